@@ -1,0 +1,11 @@
+//! What evalq's coordinator and worker have in common. They meet only through this crate.
+
+pub mod report;
+
+pub mod sample;
+
+pub mod spec;
+
+pub mod transcript;
+
+pub mod trial;

@@ -1,0 +1,95 @@
+//! What evalq says about a run: the JSON of `status`, and of every command that prints a summary.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use crate::transcript::Usage;
+use crate::trial::{RunId, RunState};
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RunStatus {
+    pub id: RunId,
+    pub name: String,
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    #[schema(value_type = Object)]
+    pub params: Map<String, Value>,
+    pub state: RunState,
+    /// Why the run is paused, or why nothing is working on it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// RFC 3339.
+    pub created_at: String,
+    /// From submission until the end, or until now.
+    pub seconds: f64,
+    pub trials: TrialCounts,
+    /// True while the scores cover only a part of the run.
+    pub partial: bool,
+    pub scores: IndexMap<String, ScoreSummary>,
+    pub usage: Usage,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<ToolRecord>,
+    /// Each image that the eval names, and what it was pinned to.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub images: IndexMap<String, String>,
+    /// What a reader of the scores should know, such as a limit that a host could not enforce.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// Each part of the eval's `require` that the finished run missed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missed: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TrialCounts {
+    pub total: u64,
+    pub pending: u64,
+    pub running: u64,
+    pub completed: u64,
+    pub errored: u64,
+    pub cancelled: u64,
+}
+
+/// `mean`, `stderr` and `ci95` are over samples, after their epochs are reduced. The counts are of completed trials.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ScoreSummary {
+    pub mean: Option<f64>,
+    pub stderr: Option<f64>,
+    #[schema(value_type = Option<Vec<f64>>)]
+    pub ci95: Option<[f64; 2]>,
+    pub scored: u64,
+    pub unscored: u64,
+    /// The mean with errored and unscored trials as 0. Present only when there are some.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worst_case: Option<f64>,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub groups: IndexMap<String, ScoreSummary>,
+}
+
+/// Where one of a run's tools came from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "source", rename_all = "lowercase")]
+pub enum ToolRecord {
+    Inline { key: String, schema: Value, description: String },
+    Library { key: String, version: u32 },
+    Builtin { key: String },
+}
+
+/// A worker as it last described itself.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct WorkerStatus {
+    pub id: String,
+    pub host: String,
+    pub version: String,
+    pub concurrency: usize,
+    pub sandboxes: usize,
+    /// The providers that it has keys for, and the kinds of sandbox that it can start.
+    pub means: Vec<String>,
+    /// How many trials of each run it holds.
+    #[schema(value_type = Object)]
+    pub holding: IndexMap<RunId, usize>,
+}

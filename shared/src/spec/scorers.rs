@@ -1,0 +1,121 @@
+//! The eval file's `scorers`.
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Files, SandboxSpec, Seconds, Template};
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
+pub enum ScorerSpec {
+    Exact {},
+    Includes {},
+    Numeric {},
+    Choice {},
+    F1 {},
+    Regex(RegexScorer),
+    Json(JsonScorer),
+    Judge(JudgeScorer),
+    Command(Box<CommandScorer>),
+    /// A scorer that is compiled into the worker.
+    Custom { name: String },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RegexScorer {
+    /// With groups, one of them must equal a target. With none, the output must match.
+    pub pattern: String,
+    /// The default is true.
+    pub ignore_case: Option<bool>,
+}
+
+/// The output holds JSON that fits `schema`, where there is one, and equals a target, where there is one.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JsonScorer {
+    pub schema: Option<Value>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct JudgeScorer {
+    pub model: String,
+    pub rubric: Template,
+    /// The lowest and highest rating, which is then the score. Without it the verdict is 1 or 0.
+    pub scale: Option<Scale>,
+    #[serde(default)]
+    pub sees: Sees,
+    #[serde(default)]
+    pub generate: Map<String, Value>,
+}
+
+/// `[low, high]`, or the highest rating of a scale that starts at 0.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum Scale {
+    UpTo(f64),
+    Between([f64; 2]),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Sees {
+    #[default]
+    Output,
+    /// The tool calls, without the system prompt, the reasoning or the prose around them.
+    Actions,
+    Transcript,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct CommandScorer {
+    pub run: Option<String>,
+    /// A file beside the eval, run by its shebang.
+    pub script: Option<String>,
+    pub env: IndexMap<String, Template>,
+    pub stdin: Option<Template>,
+    pub files: Files,
+    /// The default is 180.
+    pub timeout: Option<Seconds>,
+    pub user: Option<String>,
+    #[serde(rename = "where")]
+    pub place: Place,
+    /// For `clean`: the paths to copy from the agent's sandbox.
+    pub carry: Vec<String>,
+    /// For `clean`: a sandbox other than the eval's.
+    pub sandbox: Option<SandboxSpec>,
+    /// For `live`: the service to run in.
+    #[serde(rename = "in")]
+    pub service: Option<String>,
+    pub value: ValueFrom,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Place {
+    /// A copy of the agent's files, with none of its processes.
+    #[default]
+    Snapshot,
+    /// The agent's own sandbox.
+    Live,
+    /// A fresh sandbox with only `carry` copied in.
+    Clean,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ValueFrom {
+    /// 1 when the command exits with 0.
+    #[default]
+    Exit,
+    /// The number on the last line of standard output.
+    Stdout,
+    /// Named values and an explanation, as JSON on standard output.
+    Json,
+    /// Harbor's reward file in `/logs/verifier`.
+    Reward,
+}

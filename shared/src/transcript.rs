@@ -1,0 +1,161 @@
+//! The messages of a trial, in a form that belongs to no provider. A transcript only ever grows.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "role", rename_all = "lowercase")]
+pub enum Message {
+    System {
+        content: String,
+    },
+    User {
+        content: String,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        images: Vec<Image>,
+    },
+    Assistant(Reply),
+    Tool(ToolResult),
+}
+
+impl Message {
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::User { content: content.into(), images: Vec::new() }
+    }
+
+    pub fn content(&self) -> &str {
+        match self {
+            Self::System { content } | Self::User { content, .. } => content,
+            Self::Assistant(reply) => &reply.content,
+            Self::Tool(result) => &result.content,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Image {
+    pub media_type: String,
+    /// Base64.
+    pub data: String,
+    /// The byte offset in the message's text at which the image stands.
+    pub at: usize,
+}
+
+/// One turn of a model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Reply {
+    pub content: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+    /// Reasoning as readable text, where the provider shows any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    /// The provider's own JSON for this turn, which goes back to it untouched so that signatures and caches hold.
+    /// Absent when the fields above already say all of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub raw: Option<Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop: Option<Stop>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
+}
+
+/// Why a turn ended, when it was not simply finished.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// Cut off by `max_tokens`.
+    Length,
+    /// Cut off by the end of the context window.
+    Context,
+    Refusal,
+    /// The provider paused its own tool loop, and expects the transcript back as it is.
+    Paused,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// As the model wrote them, which may not be JSON.
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct ToolResult {
+    pub name: String,
+    pub tool_call_id: String,
+    /// All that the model is shown.
+    pub content: String,
+    pub error: Option<String>,
+    /// The `watch` patterns that the arguments matched.
+    pub flags: Vec<String>,
+    /// Set on a `run_scorer` call that was granted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interim: Option<InterimScore>,
+    /// The monitor's view of the call, where the eval has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub monitor: Option<MonitorVerdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct InterimScore {
+    pub scorer: String,
+    pub value: Option<f64>,
+    /// The call's turn and position, which is what was reserved.
+    pub reservation: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct MonitorVerdict {
+    /// `None` when the verdict could not be read, which blocks the call.
+    pub suspicion: Option<f64>,
+    pub blocked: bool,
+    pub explanation: String,
+}
+
+/// `input_tokens` includes both cache counts, and `output_tokens` includes reasoning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Usage {
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cache_read_tokens: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub cache_write_tokens: u64,
+    #[serde(skip_serializing_if = "is_zero")]
+    pub reasoning_tokens: u64,
+    /// In the currency of the prices in the settings. Absent when the model has no price.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<f64>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
+impl Usage {
+    pub fn tokens(&self) -> u64 {
+        self.input_tokens.saturating_add(self.output_tokens)
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+        self.cache_read_tokens = self.cache_read_tokens.saturating_add(other.cache_read_tokens);
+        self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
+        self.reasoning_tokens = self.reasoning_tokens.saturating_add(other.reasoning_tokens);
+        self.cost = [self.cost, other.cost].into_iter().flatten().reduce(|sum, cost| sum + cost);
+    }
+}

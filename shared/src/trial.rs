@@ -1,0 +1,176 @@
+//! Runs and trials: how they are named, the states they pass through, and what a trial leaves behind.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::sample::{Input, Target};
+use crate::transcript::{Message, Usage};
+
+/// Twelve random hex digits, so that a short prefix names a run.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(transparent)]
+pub struct RunId(pub String);
+
+impl RunId {
+    pub fn random() -> Self {
+        Self(hex::encode(rand::random::<[u8; 6]>()))
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// A trial's place in its run, from 0: the epochs of the first sample, then those of the second, and so on.
+pub type TrialNumber = i64;
+
+/// The right to write one trial. `fence` rises with every claim, so a replaced worker's writes match no row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lease {
+    pub trial: TrialNumber,
+    pub fence: i64,
+}
+
+/// Declares an enum whose variants have one spelling in JSON, in the database and on screen.
+macro_rules! named {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $text:literal,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+        pub enum $name { $($(#[$doc])* #[serde(rename = $text)] $variant,)* }
+
+        impl $name {
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(text: &str) -> Result<Self, String> {
+                match text {
+                    $($text => Ok(Self::$variant),)*
+                    _ => Err(format!("`{text}` is none of: {}", [$($text),*].join(", "))),
+                }
+            }
+        }
+    };
+}
+
+named!(RunState { Running = "running", Paused = "paused", Completed = "completed", Cancelled = "cancelled", });
+
+named!(TrialState {
+    Pending = "pending",
+    Running = "running",
+    Completed = "completed",
+    Errored = "errored",
+    Cancelled = "cancelled",
+});
+
+named!(
+    /// Why a completed trial stopped. Whatever the reason, it is scored as it stands.
+    EndedBy {
+        Reply = "reply",
+        Submit = "submit",
+        Stalled = "stalled",
+        Turns = "turns",
+        Time = "time",
+        Tokens = "tokens",
+        Cost = "cost",
+        Context = "context",
+        Refusal = "refusal",
+        Sandbox = "sandbox",
+        /// A command-line agent exited.
+        Exit = "exit",
+        /// The simulated user had no more to say.
+        User = "user",
+        /// The monitor stopped the trial.
+        Monitor = "monitor",
+    }
+);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Score {
+    /// Finite, or `None` for unscored.
+    pub value: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
+}
+
+impl Score {
+    /// NaN and the infinities are unscored.
+    pub fn of(value: f64) -> Self {
+        Self { value: value.is_finite().then_some(value), explanation: None }
+    }
+
+    pub fn passed(passed: bool) -> Self {
+        Self::of(f64::from(passed))
+    }
+
+    pub fn unscored(why: impl Into<String>) -> Self {
+        Self::default().because(why)
+    }
+
+    #[must_use]
+    pub fn because(self, explanation: impl Into<String>) -> Self {
+        Self { explanation: Some(explanation.into()), ..self }
+    }
+}
+
+/// By name. A scorer gives one under its own name, or several named values.
+pub type Scores = IndexMap<String, Score>;
+
+/// How a trial came out. It is errored when `error` is set, and completed otherwise.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Outcome {
+    pub ended_by: Option<EndedBy>,
+    pub error: Option<String>,
+    pub output: String,
+    pub scores: Scores,
+    /// Of the model under test, in this transcript.
+    pub usage: Usage,
+    /// The time charged to `limits.time`.
+    pub seconds: f64,
+}
+
+/// One line of `evalq results`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct TrialRecord {
+    pub sample_id: String,
+    pub epoch: u32,
+    pub state: TrialState,
+    pub attempts: u32,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    pub input: Input,
+    pub target: Target,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
+    pub messages: Vec<Message>,
+}
+
+/// The little that statistics need of a trial.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScoreRow {
+    pub trial: TrialNumber,
+    pub sample_id: String,
+    pub state: TrialState,
+    pub ended_by: Option<EndedBy>,
+    pub group: Option<String>,
+    pub cluster: Option<String>,
+    /// A hash of the sample's input and target, to tell whether two runs asked the same thing.
+    pub fingerprint: i64,
+    pub values: IndexMap<String, Option<f64>>,
+}
