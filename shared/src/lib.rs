@@ -1,5 +1,9 @@
 //! What evalq's coordinator and worker have in common. They meet only through this crate.
 
+pub mod number;
+
+pub mod providers;
+
 pub mod report;
 
 pub mod sample;
