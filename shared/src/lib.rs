@@ -4,11 +4,17 @@ pub mod number;
 
 pub mod providers;
 
+pub mod faults;
+
+pub mod json_schema;
+
 pub mod report;
 
 pub mod sample;
 
 pub mod spec;
+
+pub mod template;
 
 pub mod transcript;
 

@@ -1,0 +1,84 @@
+//! The Jinja that templates are written in. It has no loader, so nothing can read a file.
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value, filters};
+use serde::Serialize;
+use serde_json::ser::{PrettyFormatter, Serializer};
+
+/// One unit pays for a step or for 64 bytes, so a render handles at most 128 MiB.
+const FUEL: u64 = 2 << 20;
+const MAX_RECURSION: usize = 100;
+const MAX_INDENT: usize = 16;
+/// The filter that fails on a value with anything undefined in it.
+pub(super) const DEFINED: &str = "_defined";
+
+pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut jinja = Environment::new();
+    jinja.set_undefined_behavior(UndefinedBehavior::Strict);
+    // Errors name what is undefined only in this mode.
+    jinja.set_debug(true);
+    jinja.set_fuel(Some(FUEL));
+    jinja.set_recursion_limit(MAX_RECURSION);
+    jinja.set_auto_escape_callback(|_| AutoEscape::None);
+    jinja.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
+    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.remove_global("debug");
+    // A null prints as nothing. As `None` it would pass for a target, and reach prompts.
+    jinja.set_formatter(|out, state, value| {
+        require_defined(state, value)?;
+        if value.is_none() { Ok(()) } else { minijinja::escape_formatter(out, state, value) }
+    });
+    jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
+    jinja.add_filter("tojson", tojson);
+    jinja.add_test("none", |state: &State, value: Value| require_defined(state, &value).map(|()| value.is_none()));
+    jinja
+});
+
+/// Strict mode lets an undefined value through when it is inside a list or a map.
+fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
+    let mut pending = vec![value.clone()];
+    while let Some(value) = pending.pop() {
+        state.consume_fuel(1)?;
+        match value.kind() {
+            // The engine's own refusal is the one that knows the name.
+            ValueKind::Undefined => drop(filters::bool(state, &value)?),
+            ValueKind::Seq | ValueKind::Iterable => pending.extend(value.try_iter()?.take(FUEL as usize)),
+            ValueKind::Map => pending.extend(value.try_iter()?.filter_map(|key| value.get_item(&key).ok())),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// Jinja's own writes `<` and `'` as `\u003c` and `\u0027`, which suits a web page and spoils a prompt.
+fn tojson(state: &State, value: &Value, indent: Option<usize>, options: Kwargs) -> Result<String, Error> {
+    require_defined(state, value)?;
+    let indent = indent.or(options.get("indent")?);
+    options.assert_all_used()?;
+    let mut json = Fuelled(state, Vec::new());
+    let written = match indent.map(|width| " ".repeat(width.min(MAX_INDENT))) {
+        None => serde_json::to_writer(&mut json, value),
+        Some(indent) => {
+            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(indent.as_bytes())))
+        }
+    };
+    written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
+    Ok(String::from_utf8_lossy(&json.1).into_owned())
+}
+
+/// Pays as it writes, since a list can hold one long text many times over.
+struct Fuelled<'a, 'template, 'env>(&'a State<'template, 'env>, Vec<u8>);
+
+impl std::io::Write for Fuelled<'_, '_, '_> {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0.consume_fuel(bytes.len() as u64 / 64).map_err(std::io::Error::other)?;
+        self.1.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
