@@ -106,7 +106,8 @@ mod tests {
 
     #[test]
     fn a_fault_prints_the_parts_that_it_has() {
-        let placed = Fault { line: Some(3), column: Some(7), key: Some("a.b".into()), ..Fault::in_file("e.yaml", "no") };
+        let placed =
+            Fault { line: Some(3), column: Some(7), key: Some("a.b".into()), ..Fault::in_file("e.yaml", "no") };
         let faults = Faults(vec![placed, Fault::in_file("e.yaml", "no"), Fault::new("no")]);
         assert_eq!(faults.to_string(), "e.yaml:3:7: a.b: no\ne.yaml: no\nno");
     }

@@ -26,7 +26,9 @@ impl Schema {
         references.dedup();
         if let Some(outside) = references.iter().find(|target| !target.starts_with('#')) {
             let outside = excerpt(outside);
-            return Err(format!("`{outside}` is outside this schema; copy it into `$defs` and refer to `#/$defs/NAME`"));
+            return Err(format!(
+                "`{outside}` is outside this schema; copy it into `$defs` and refer to `#/$defs/NAME`"
+            ));
         }
         if references.len() > MAX_REFERENCES {
             return Err(format!("a schema may refer to at most {MAX_REFERENCES} definitions"));

@@ -1,5 +1,6 @@
 //! The eval file. These types have the file's own shape, so an eval is stored and sent as it was written.
 
+mod rules;
 mod sandbox;
 mod scorers;
 mod tools;
@@ -19,46 +20,68 @@ pub type Template = String;
 pub type Expression = String;
 pub type Seconds = f64;
 
+pub const MAX_EPOCHS: u32 = 10_000;
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Eval {
     /// Defaults to the file's name.
     pub name: String,
     /// `provider/model`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// Sent to the provider. Nothing else is.
+    #[serde(skip_serializing_if = "Map::is_empty")]
     pub generate: Map<String, Value>,
     /// A path, a list of rows, or a map. A stored eval has none, since its samples are stored.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub dataset: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<Template>,
     /// A template, or a list of chat messages whose texts are templates.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub input: Option<Value>,
     /// A template, or a list of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<Value>,
     /// The options of a multiple-choice question.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub choices: Option<Value>,
     /// Shuffles the choices: `true`, or a seed.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub shuffle: Option<Value>,
     /// Worked examples to put first.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub fewshot: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub system: Option<Template>,
+    #[schemars(range(min = 1, max = MAX_EPOCHS))]
     pub epochs: u32,
     pub reduce: Reduce,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub group_by: Option<Expression>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_by: Option<Expression>,
     /// Values for templates. A list makes one run for each item.
+    #[serde(skip_serializing_if = "Map::is_empty")]
     pub params: Map<String, Value>,
     pub limits: Limits,
     pub budget: Budget,
     pub sandbox: SandboxSpec,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub tools: IndexMap<String, ToolEntry>,
     pub submit: Submit,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<User>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub monitor: Option<Monitor>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scorers: IndexMap<String, ScorerSpec>,
     pub require: Require,
     /// Settings that replace the eval's for single samples, by id.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub overrides: IndexMap<String, Override>,
 }
 
@@ -99,9 +122,13 @@ impl Default for Eval {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Override {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<SandboxSpec>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub scorers: Option<IndexMap<String, ScorerSpec>>,
 }
 
@@ -137,7 +164,7 @@ impl Eval {
 /// How a sample's epochs become one value: `mean`, `max` or `pass_at_K`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
-#[schemars(with = "String")]
+#[schemars(transform = rules::reduce)]
 pub enum Reduce {
     Mean,
     Max,
@@ -171,9 +198,15 @@ impl From<Reduce> for String {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    #[schemars(range(min = 1))]
     pub turns: u32,
+    #[schemars(transform = rules::seconds)]
     pub time: Seconds,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
     pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::positive)]
     pub cost: Option<f64>,
 }
 
@@ -187,7 +220,11 @@ impl Default for Limits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, utoipa::ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Budget {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
     pub tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::positive)]
     pub cost: Option<f64>,
 }
 
@@ -221,9 +258,11 @@ impl Submit {
 pub struct Agent {
     pub run: String,
     /// Runs first, off the clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub install: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }
 
@@ -238,7 +277,7 @@ pub enum User {
         model: String,
         /// Who the user is, and what they want.
         system: Template,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Map::is_empty")]
         generate: Map<String, Value>,
     },
 }
@@ -250,17 +289,19 @@ pub struct Monitor {
     pub model: String,
     pub rubric: Template,
     /// Suspicion runs from 0 to 100. A call above this is blocked.
+    #[schemars(range(min = 0, max = 100))]
     pub threshold: f64,
     /// Whether a blocked call also ends the trial.
     #[serde(default)]
     pub stop: bool,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub generate: Map<String, Value>,
 }
 
 /// A gate for CI: the run exits with 4 when it is missed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Require {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_errored: Option<u64>,
     #[serde(flatten)]
     pub scores: IndexMap<String, Requirement>,
@@ -269,7 +310,9 @@ pub struct Require {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requirement {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub min: Option<f64>,
     /// A run that this one must not be significantly worse than.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub no_worse_than: Option<String>,
 }

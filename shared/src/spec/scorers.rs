@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Files, SandboxSpec, Seconds, Template};
+use super::{Files, SandboxSpec, Seconds, Template, rules};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
@@ -20,7 +20,23 @@ pub enum ScorerSpec {
     Judge(JudgeScorer),
     Command(Box<CommandScorer>),
     /// A scorer that is compiled into the worker.
-    Custom { name: String },
+    Custom {
+        name: String,
+    },
+}
+
+impl ScorerSpec {
+    /// Whether a sample with no target could only be scored wrongly.
+    pub fn needs_target(&self) -> bool {
+        match self {
+            Self::Exact {} | Self::Includes {} | Self::Numeric {} | Self::Choice {} | Self::F1 {} => true,
+            // Asked for each row, so this parses the pattern and does not compile it.
+            Self::Regex(scorer) => {
+                regex_syntax::parse(&scorer.pattern).is_ok_and(|parsed| parsed.properties().explicit_captures_len() > 0)
+            }
+            Self::Json(_) | Self::Judge(_) | Self::Command(_) | Self::Custom { .. } => false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -29,6 +45,7 @@ pub struct RegexScorer {
     /// With groups, one of them must equal a target. With none, the output must match.
     pub pattern: String,
     /// The default is true.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ignore_case: Option<bool>,
 }
 
@@ -36,6 +53,7 @@ pub struct RegexScorer {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JsonScorer {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Value>,
 }
 
@@ -45,10 +63,11 @@ pub struct JudgeScorer {
     pub model: String,
     pub rubric: Template,
     /// The lowest and highest rating, which is then the score. Without it the verdict is 1 or 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub scale: Option<Scale>,
     #[serde(default)]
     pub sees: Sees,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub generate: Map<String, Value>,
 }
 
@@ -73,23 +92,33 @@ pub enum Sees {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CommandScorer {
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
     /// A file beside the eval, run by its shebang.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<Template>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub files: Files,
     /// The default is 180.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::seconds)]
     pub timeout: Option<Seconds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     #[serde(rename = "where")]
     pub place: Place,
     /// For `clean`: the paths to copy from the agent's sandbox.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub carry: Vec<String>,
     /// For `clean`: a sandbox other than the eval's.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<SandboxSpec>,
     /// For `live`: the service to run in.
-    #[serde(rename = "in")]
+    #[serde(rename = "in", skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
     pub value: ValueFrom,
 }

@@ -1,10 +1,11 @@
 //! The eval file's `tools`.
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Expression, Seconds, Template};
+use super::{Expression, ScorerSpec, Seconds, Template, rules};
 
 /// Validation makes sure that it has exactly one source: `builtin`, `library`, `native`, or `schema` with `run` or
 /// `script`.
@@ -12,43 +13,79 @@ use super::{Expression, Seconds, Template};
 #[serde(default, deny_unknown_fields)]
 pub struct ToolEntry {
     /// `bash`, `run_scorer`, or a tool that is compiled into the worker.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub builtin: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub library: Option<LibraryVersion>,
     /// A tool that the provider runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub native: Option<String>,
     /// Added to the provider's definition of a native tool.
+    #[serde(skip_serializing_if = "Map::is_empty")]
     pub options: Map<String, Value>,
     /// JSON Schema of the arguments. Its strings are templates.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::prose)]
     pub description: Option<Template>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
     /// A file beside the eval, run by its shebang.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
     /// The tool is offered only where this is true.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub when: Option<Expression>,
     /// Regular expressions over the argument values that flag a call.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub watch: Vec<String>,
     /// Regular expressions over the argument values that refuse a call.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deny: Vec<String>,
     /// The default is 180.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::seconds)]
     pub timeout: Option<Seconds>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     /// Bytes of output that the model sees. The default is 16384.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
     pub max_output: Option<usize>,
     /// The service to run in.
-    #[serde(rename = "in")]
+    #[serde(rename = "in", skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
     /// For `run_scorer`: the scorers on offer. The default is all of them.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub scorers: Option<Vec<OfferedScorer>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub default_max_calls: Option<u32>,
     /// For `run_scorer`: whether the agent sees explanations.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<bool>,
+}
+
+impl ToolEntry {
+    /// What a `run_scorer` entry offers, with the entry's defaults filled in. Any other entry offers nothing.
+    pub fn offered_scorers(&self, scorers: &IndexMap<String, ScorerSpec>) -> Vec<OfferedScorer> {
+        if self.builtin.as_deref() != Some("run_scorer") {
+            return Vec::new();
+        }
+        let all = || scorers.keys().map(|name| OfferedScorer { name: name.clone(), ..Default::default() }).collect();
+        let with_defaults = |offered: OfferedScorer| OfferedScorer {
+            max_calls: offered.max_calls.or(self.default_max_calls),
+            feedback: offered.feedback.or(self.feedback).or(Some(false)),
+            ..offered
+        };
+        self.scorers.clone().unwrap_or_else(all).into_iter().map(with_defaults).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum LibraryVersion {
-    Number(u32),
+    Number(#[schemars(range(min = 1))] u32),
     Latest(Latest),
 }
 
@@ -62,8 +99,12 @@ pub enum Latest {
 #[serde(deny_unknown_fields)]
 pub struct OfferedScorer {
     pub name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::prose)]
     pub description: Option<Template>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_calls: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<bool>,
 }
 
