@@ -1,12 +1,12 @@
 //! What evalq's coordinator and worker have in common. They meet only through this crate.
 
-pub mod number;
-
-pub mod providers;
-
 pub mod faults;
 
 pub mod json_schema;
+
+pub mod number;
+
+pub mod providers;
 
 pub mod report;
 
@@ -14,7 +14,11 @@ pub mod sample;
 
 pub mod spec;
 
+pub mod telemetry;
+
 pub mod template;
+
+pub mod tls;
 
 pub mod transcript;
 
