@@ -8,7 +8,15 @@ pub mod number;
 
 pub mod providers;
 
+pub mod counters;
+
+pub mod lane;
+
+pub mod queue;
+
 pub mod report;
+
+pub mod retry;
 
 pub mod sample;
 

@@ -27,6 +27,7 @@ pub struct RunStatus {
     pub trials: TrialCounts,
     /// True while the scores cover only a part of the run.
     pub partial: bool,
+    #[schema(value_type = HashMap<String, ScoreSummary>)]
     pub scores: IndexMap<String, ScoreSummary>,
     pub usage: Usage,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -138,6 +138,7 @@ pub struct Outcome {
     pub ended_by: Option<EndedBy>,
     pub error: Option<String>,
     pub output: String,
+    #[schema(value_type = HashMap<String, Score>)]
     pub scores: Scores,
     /// Of the model under test, in this transcript.
     pub usage: Usage,

@@ -1,0 +1,54 @@
+//! A lane is what a run's trials need of a worker. Each lane has its own queue, so a worker sees only work it can do.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+pub const DOCKER: &str = "docker";
+pub const BUBBLEWRAP: &str = "bubblewrap";
+/// Not a means that a worker may lack: it marks trials that keep a sandbox from start to end.
+const AGENT: &str = "agent";
+
+pub fn provider(name: &str) -> String {
+    format!("provider:{name}")
+}
+
+pub fn tool(name: &str) -> String {
+    format!("tool:{name}")
+}
+
+pub fn scorer(name: &str) -> String {
+    format!("scorer:{name}")
+}
+
+/// The needs in order, joined by `+`, such as `agent+docker+provider:openai`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lane(pub String);
+
+impl Lane {
+    pub fn new(mut needs: BTreeSet<String>, keeps_sandbox: bool) -> Self {
+        needs.extend(keeps_sandbox.then(|| AGENT.into()));
+        Self(Vec::from_iter(needs).join("+"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn keeps_sandbox(&self) -> bool {
+        self.0.split('+').any(|need| need == AGENT)
+    }
+
+    pub fn needs(&self) -> impl Iterator<Item = &str> {
+        self.0.split('+').filter(|need| !need.is_empty() && *need != AGENT)
+    }
+
+    pub fn suits(&self, means: &[String]) -> bool {
+        self.needs().all(|need| means.iter().any(|have| have == need))
+    }
+}
+
+impl fmt::Display for Lane {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}

@@ -1,0 +1,44 @@
+//! Waiting for a service that is away. Processes start in any order and outlive any outage, so they never give up.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+
+/// A connection to a host that was cut off never fails by itself.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub trait Outage: Display {
+    /// Whether the same call may work later.
+    fn is_outage(&self) -> bool;
+    fn no_answer() -> Self;
+}
+
+/// Repeats `call` for as long as `service` is away. A call that failed may still have taken effect, so it must be
+/// safe to repeat.
+pub async fn outlast<T, E: Outage, F: Future<Output = Result<T, E>>>(
+    service: &str,
+    mut call: impl FnMut() -> F,
+) -> Result<T, E> {
+    let backoff = ExponentialBuilder::new()
+        .with_min_delay(Duration::from_millis(50))
+        .with_max_delay(Duration::from_millis(500))
+        .with_jitter()
+        .without_max_times();
+    let mut failures = 0;
+    (|| once(call()))
+        .retry(backoff)
+        .when(E::is_outage)
+        .notify(|error, _| {
+            if failures % 40 == 0 {
+                tracing::warn!("waiting for {service}: {error}");
+            }
+            failures += 1;
+        })
+        .await
+}
+
+/// One try, which does not hang.
+pub async fn once<T, E: Outage>(call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+    tokio::time::timeout(DEADLINE, call).await.unwrap_or_else(|_| Err(E::no_answer()))
+}
