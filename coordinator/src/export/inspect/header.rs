@@ -1,0 +1,70 @@
+//! The log's `header.json`: what was run, and its results.
+
+use evalq_shared::report::ScoreSummary;
+use evalq_shared::trial::RunState;
+use serde_json::{Map, Value, json};
+
+use super::messages::usage;
+use super::{Log, without_nulls};
+
+pub fn header(log: &Log) -> Value {
+    let Log { run, eval, model, .. } = *log;
+    let status = match run.state {
+        RunState::Completed => "success",
+        RunState::Cancelled => "cancelled",
+        RunState::Running | RunState::Paused => "started",
+    };
+    let scores: Vec<_> = run.scores.iter().map(|(name, summary)| score(log, name, summary)).collect();
+    json!({
+        "version": 2,
+        "status": status,
+        "eval": {
+            "eval_id": run.id,
+            "run_id": run.id,
+            "task_id": run.id,
+            "created": log.time(0.0),
+            "task": run.name,
+            "task_version": 0,
+            "task_attribs": {},
+            "task_args": run.params,
+            "task_args_passed": run.params,
+            "dataset": {"name": run.name, "samples": run.trials.total / u64::from(eval.epochs.max(1))},
+            "model": model,
+            "model_args": {},
+            "model_generate_config": {},
+            "config": {"epochs": eval.epochs, "epochs_reducer": [eval.reduce], "fail_on_error": false},
+            "packages": {"evalq": env!("CARGO_PKG_VERSION")},
+            "metadata": {"generate": eval.generate, "trials": run.trials, "tools": run.tools, "notes": run.notes},
+        },
+        "plan": {"name": "evalq", "steps": [], "config": {}},
+        "results": {"total_samples": run.trials.total, "completed_samples": run.trials.completed, "scores": scores},
+        "stats": {
+            "started_at": log.time(0.0),
+            "completed_at": log.time(run.seconds),
+            "model_usage": {model: usage(&run.usage)},
+        },
+    })
+}
+
+fn score(log: &Log, name: &str, summary: &ScoreSummary) -> Value {
+    let metrics = [
+        ("mean", summary.mean),
+        ("stderr", summary.stderr),
+        ("ci95_low", summary.ci95.map(|[low, _]| low)),
+        ("ci95_high", summary.ci95.map(|[_, high]| high)),
+        ("worst_case", summary.worst_case),
+    ];
+    let metric = |(name, value): (&str, Option<f64>)| {
+        Some((name.to_owned(), json!({"name": name, "value": value?, "params": {}})))
+    };
+    without_nulls(json!({
+        "name": name,
+        "scorer": name,
+        "reducer": log.eval.reduce,
+        "scored_samples": summary.scored,
+        "unscored_samples": summary.unscored,
+        "params": {},
+        "metrics": metrics.into_iter().filter_map(metric).collect::<Map<_, _>>(),
+        "metadata": (!summary.groups.is_empty()).then(|| json!({"groups": summary.groups})),
+    }))
+}

@@ -1,0 +1,90 @@
+//! The columns of the two tabular exports, with one row for each trial.
+
+use std::borrow::Cow;
+
+use evalq_shared::report::RunStatus;
+use evalq_shared::sample::{Input, Target};
+use evalq_shared::transcript::Message;
+use evalq_shared::trial::{Scores, TrialRecord, TrialState};
+
+pub struct Column {
+    pub name: String,
+    pub cell: Cell,
+}
+
+type ReadText = dyn Fn(&TrialRecord) -> Option<Cow<'_, str>>;
+type Read<T> = dyn Fn(&TrialRecord) -> Option<T>;
+
+/// How a column reads its cell from a trial.
+pub enum Cell {
+    Text(Box<ReadText>),
+    Whole(Box<Read<i64>>),
+    Number(Box<Read<f64>>),
+}
+
+fn text(name: &str, read: impl Fn(&TrialRecord) -> Option<Cow<'_, str>> + 'static) -> Column {
+    Column { name: name.into(), cell: Cell::Text(Box::new(read)) }
+}
+
+fn whole(name: &str, read: fn(&TrialRecord) -> u64) -> Column {
+    Column { name: name.into(), cell: Cell::Whole(Box::new(move |trial| read(trial).try_into().ok())) }
+}
+
+fn number(name: &str, read: impl Fn(&TrialRecord) -> Option<f64> + 'static) -> Column {
+    Column { name: name.into(), cell: Cell::Number(Box::new(read)) }
+}
+
+/// What both tables hold. A score's column has a prefix, so that no score can take another column's name.
+pub fn columns(run: &RunStatus) -> Vec<Column> {
+    let mut columns = vec![
+        text("sample_id", |trial| Some(trial.sample_id.as_str().into())),
+        whole("epoch", |trial| trial.epoch.into()),
+        text("state", |trial| Some(trial.state.as_str().into())),
+    ];
+    columns.extend(
+        run.scores
+            .keys()
+            .cloned()
+            .map(|name| number(&format!("score_{name}"), move |trial| scores(trial)?.get(&name)?.value)),
+    );
+    columns.extend([
+        text("group", |trial| trial.group.as_deref().map(Cow::from)),
+        text("ended_by", |trial| trial.outcome.ended_by.map(|why| why.as_str().into())),
+        whole("attempts", |trial| trial.attempts.into()),
+        number("seconds", |trial| Some(trial.outcome.seconds)),
+        whole("input_tokens", |trial| trial.outcome.usage.input_tokens),
+        whole("output_tokens", |trial| trial.outcome.usage.output_tokens),
+        number("cost", |trial| trial.outcome.usage.cost),
+        text("error", |trial| trial.outcome.error.as_deref().map(Cow::from)),
+        text("input", |trial| Some(input_text(&trial.input))),
+        text("target", |trial| match &trial.target {
+            Target::One(target) => Some(target.into()),
+            Target::Any(targets) => serde_json::to_string(targets).ok().map(Cow::from),
+        }),
+        text("output", |trial| Some(trial.outcome.output.as_str().into())),
+    ]);
+    columns
+}
+
+/// What is too bulky for a spreadsheet.
+pub fn detail_columns(run: &RunStatus) -> impl Iterator<Item = Column> {
+    let explanations = run.scores.keys().cloned().map(|name| {
+        text(&format!("explanation_{name}"), move |trial| {
+            trial.outcome.scores.get(&name)?.explanation.as_deref().map(Cow::from)
+        })
+    });
+    explanations.chain([text("messages", |trial| serde_json::to_string(&trial.messages).ok().map(Cow::from))])
+}
+
+/// Only a completed trial's scores count, as in the summary.
+pub fn scores(trial: &TrialRecord) -> Option<&Scores> {
+    (trial.state == TrialState::Completed).then_some(&trial.outcome.scores)
+}
+
+/// The text of the input, without images, and with a blank line between messages.
+pub fn input_text(input: &Input) -> Cow<'_, str> {
+    match input {
+        Input::Text(text) => text.into(),
+        Input::Messages(messages) => messages.iter().map(Message::content).collect::<Vec<_>>().join("\n\n").into(),
+    }
+}

@@ -1,0 +1,214 @@
+//! Sorts trials' values into one column for each score name, and hands each column its samples one by one.
+//!
+//! A scorer's named values are not known until a trial gives them, yet every trial that the scorer lost counts
+//! against each of them. So a scorer keeps a blank column that sees only its losses, and a new name starts as a copy.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use evalq_shared::spec::{Eval, ScorerSpec, ValueFrom};
+use evalq_shared::trial::{ScoreRow, TrialState};
+use indexmap::IndexMap;
+
+use super::epochs::Epochs;
+use super::moments::Cluster;
+
+/// The sample whose rows are being read.
+#[derive(Debug, Default)]
+pub struct Sample {
+    /// From 1, and 0 before the first row.
+    pub number: usize,
+    pub id: String,
+    pub group: Option<String>,
+    pub cluster: Option<Cluster>,
+}
+
+/// Gathers one score over a run.
+pub trait Sink: Clone {
+    /// Called once for each sample with a finished trial that gave the score, or should have.
+    fn take(&mut self, sample: &Sample, epochs: &Epochs);
+}
+
+/// A column at the end of the rows.
+pub struct Finished<S> {
+    pub name: String,
+    /// This is the own name of a scorer that has given named values.
+    pub has_named_values: bool,
+    pub sink: S,
+}
+
+#[derive(Clone)]
+struct Column<S> {
+    /// `None` for a scorer's blank.
+    name: Option<String>,
+    epochs: Epochs,
+    /// The last row that gave this column a value or a null.
+    last_row: u64,
+    sink: S,
+}
+
+/// Numbers are places in `Columns::columns`.
+struct Scorer {
+    blank: usize,
+    own: usize,
+    named: Vec<usize>,
+    /// The last row in which it gave a value or a null, and the last in which it gave a null under its own name.
+    last_row: u64,
+    last_failure: u64,
+}
+
+/// The scorers of one task, as places in `Columns::scorers`.
+struct Task {
+    scorers: Vec<usize>,
+    /// The one whose named values have no prefix.
+    bare: Option<usize>,
+}
+
+pub struct Columns<S> {
+    scorers: IndexMap<String, Scorer>,
+    /// The eval's own task, then the overrides', to which `task_of` points by sample id.
+    tasks: Vec<Task>,
+    task_of: HashMap<String, usize>,
+    clustered: bool,
+    columns: Vec<Column<S>>,
+    /// The column and the scorer of each score name.
+    names: HashMap<String, (usize, usize)>,
+    rows: u64,
+    sample: Sample,
+    task: usize,
+    /// The columns that hold epochs of `sample`.
+    open: Vec<usize>,
+}
+
+impl<S: Sink> Columns<S> {
+    pub fn new(eval: &Eval, sink: &S) -> Self {
+        let (mut scorers, mut columns, mut names, mut tasks) = (IndexMap::new(), vec![], HashMap::new(), vec![]);
+        for specs in eval.tasks().map(|task| task.scorers) {
+            let mut task = Task { scorers: Vec::new(), bare: None };
+            for (name, spec) in specs {
+                let entry = scorers.entry(name.clone());
+                let scorer = entry.index();
+                entry.or_insert_with(|| {
+                    let (blank, own) = (columns.len(), columns.len() + 1);
+                    let column = |name| Column { name, epochs: Epochs::default(), last_row: 0, sink: sink.clone() };
+                    columns.extend([None, Some(name.clone())].map(column));
+                    names.insert(name.clone(), (own, scorer));
+                    Scorer { blank, own, named: Vec::new(), last_row: 0, last_failure: 0 }
+                });
+                task.scorers.push(scorer);
+                if matches!(spec, ScorerSpec::Command(command) if command.value == ValueFrom::Reward) {
+                    task.bare.get_or_insert(scorer);
+                }
+            }
+            tasks.push(task);
+        }
+        let task_of = eval.overrides.keys().cloned().zip(1..).collect();
+        let (clustered, sample) = (eval.cluster_by.is_some(), Sample::default());
+        Self { scorers, tasks, task_of, clustered, columns, names, rows: 0, sample, task: 0, open: Vec::new() }
+    }
+
+    /// Returns the row's sample if the row is its first.
+    pub fn add(&mut self, row: &ScoreRow) -> Option<&Sample> {
+        self.rows += 1;
+        let is_first = self.sample.number == 0 || self.sample.id != row.sample_id;
+        if is_first {
+            self.close_sample();
+            self.open_sample(row);
+        }
+        match row.state {
+            TrialState::Completed => {
+                row.values.iter().for_each(|(name, value)| self.record(name, *value));
+                self.record_losses(|epochs| epochs.unscored += 1);
+            }
+            TrialState::Errored => self.record_losses(|epochs| epochs.errored += 1),
+            TrialState::Pending | TrialState::Running | TrialState::Cancelled => {}
+        }
+        is_first.then_some(&self.sample)
+    }
+
+    /// In the order of the eval's scorers, each followed by its named values.
+    pub fn finish(mut self) -> Vec<Finished<S>> {
+        self.close_sample();
+        let mut columns: Vec<_> = self.columns.into_iter().map(Some).collect();
+        let mut finished = Vec::new();
+        for scorer in self.scorers.values() {
+            for &place in [scorer.own].iter().chain(&scorer.named) {
+                if let Some(Column { name: Some(name), sink, .. }) = columns[place].take() {
+                    let has_named_values = place == scorer.own && !scorer.named.is_empty();
+                    finished.push(Finished { name, has_named_values, sink });
+                }
+            }
+        }
+        finished
+    }
+
+    fn open_sample(&mut self, row: &ScoreRow) {
+        self.sample.number += 1;
+        self.sample.id.clone_from(&row.sample_id);
+        self.sample.group.clone_from(&row.group);
+        // A sample with no cluster is alone in one.
+        let cluster = row.cluster.as_ref().ok_or(&row.sample_id);
+        self.sample.cluster = self.clustered.then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one(cluster));
+        self.task = self.task_of.get(&row.sample_id).copied().unwrap_or(0);
+    }
+
+    fn close_sample(&mut self) {
+        for place in self.open.drain(..) {
+            let column = &mut self.columns[place];
+            column.sink.take(&self.sample, &column.epochs);
+            column.epochs.clear();
+        }
+    }
+
+    fn record(&mut self, name: &str, value: Option<f64>) {
+        let Some((place, scorer)) = self.names.get(name).copied().or_else(|| self.add_name(name)) else { return };
+        let (column, scorer) = (&mut self.columns[place], &mut self.scorers[scorer]);
+        (column.last_row, scorer.last_row) = (self.rows, self.rows);
+        if column.epochs.is_empty() {
+            self.open.push(place);
+        }
+        if let Some(value) = value.filter(|value| value.is_finite()) {
+            column.epochs.values.push(value);
+        } else {
+            column.epochs.unscored += 1;
+            if place == scorer.own {
+                scorer.last_failure = self.rows;
+            }
+        }
+    }
+
+    /// Counts the row against every name of each scorer that failed in it or gave nothing.
+    fn record_losses(&mut self, count: impl Fn(&mut Epochs)) {
+        for &scorer in &self.tasks[self.task].scorers {
+            let scorer = &self.scorers[scorer];
+            if scorer.last_row == self.rows && scorer.last_failure != self.rows {
+                continue;
+            }
+            for &place in [scorer.blank, scorer.own].iter().chain(&scorer.named) {
+                let column = &mut self.columns[place];
+                if column.last_row != self.rows {
+                    if column.epochs.is_empty() {
+                        self.open.push(place);
+                    }
+                    count(&mut column.epochs);
+                }
+            }
+        }
+    }
+
+    /// A name belongs to the scorer that it has as a prefix, else to the one that gives bare names, else to the first.
+    fn add_name(&mut self, name: &str) -> Option<(usize, usize)> {
+        let task = &self.tasks[self.task];
+        let by_prefix = name.rmatch_indices('.').find_map(|(dot, _)| self.scorers.get_index_of(&name[..dot]));
+        let owner = by_prefix.or(task.bare).or(task.scorers.first().copied())?;
+        let (scorer, place) = (&mut self.scorers[owner], self.columns.len());
+        let column = Column { name: Some(name.to_owned()), ..self.columns[scorer.blank].clone() };
+        if !column.epochs.is_empty() {
+            self.open.push(place);
+        }
+        self.columns.push(column);
+        scorer.named.push(place);
+        self.names.insert(name.to_owned(), (place, owner));
+        Some((place, owner))
+    }
+}

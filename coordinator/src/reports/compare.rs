@@ -1,0 +1,172 @@
+//! A paired test of two runs, for each score that they share.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::distributions::{paired_rates, sign_test, t_test, wilson};
+use super::epochs::is_zero_or_one;
+use super::moments::{Moments, saturate};
+use super::sample_scores::{SampleScores, Values};
+
+/// How many improved samples are listed for a score, and how many worsened ones.
+pub const MAX_FLIPS_LISTED: u64 = 100;
+
+/// Two means this close, relative to their size, differ only by the order in which their terms were added.
+const ROUNDING: f64 = 1e-13;
+
+pub fn nearly_equal(a: f64, b: f64) -> bool {
+    (a - b).abs() <= ROUNDING * a.abs().max(b.abs())
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Comparison {
+    #[schema(value_type = HashMap<String, PairedScore>)]
+    pub scores: IndexMap<String, PairedScore>,
+}
+
+/// Over the samples that have a value in both runs. With none, the numbers are absent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PairedScore {
+    pub pairs: u64,
+    /// The samples that have a value in only one run, and are left out.
+    pub unpaired: u64,
+    pub mean_a: Option<f64>,
+    pub mean_b: Option<f64>,
+    /// B minus A.
+    pub difference: Option<f64>,
+    #[schema(value_type = Option<Vec<f64>>)]
+    pub ci95: Option<[f64; 2]>,
+    /// Two-sided.
+    pub p_value: Option<f64>,
+    pub test: Option<PairedTest>,
+    /// How many samples score higher in B.
+    pub improved: u64,
+    pub worsened: u64,
+    /// The first 100 that improved and the first 100 that worsened, in B's order.
+    pub flipped: Vec<Flip>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PairedTest {
+    Mcnemar,
+    PairedT,
+    ClusteredT,
+    /// The differences show no spread, so t is undefined.
+    Sign,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Flip {
+    pub sample_id: String,
+    pub a: f64,
+    pub b: f64,
+}
+
+pub fn compare(a: &SampleScores, b: &SampleScores) -> Result<Comparison, String> {
+    let runs = Matched::by_id(a, b)?;
+    let shared = b.scores.iter().filter_map(|(name, in_b)| Some((name.clone(), runs.test(a.scores.get(name)?, in_b))));
+    let scores: IndexMap<_, _> = shared.collect();
+    if scores.is_empty() {
+        let [in_a, in_b] = [a, b].map(|run| listed(run.scores.keys()));
+        return Err(format!("the runs share no score: the first has {in_a}, and the second has {in_b}"));
+    }
+    Ok(Comparison { scores })
+}
+
+/// Score names for a message.
+pub fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names: Vec<_> = names.map(|name| format!("`{name}`")).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+struct Matched<'a> {
+    a: &'a SampleScores,
+    b: &'a SampleScores,
+    /// For each of B's samples, its place in A.
+    places: Vec<Option<usize>>,
+}
+
+impl<'a> Matched<'a> {
+    fn by_id(a: &'a SampleScores, b: &'a SampleScores) -> Result<Self, String> {
+        let by_id: HashMap<_, _> = a.samples.iter().map(|sample| &*sample.id).zip(0..).collect();
+        let places: Vec<Option<usize>> = b.samples.iter().map(|sample| by_id.get(&*sample.id).copied()).collect();
+        let shared = || b.samples.iter().zip(&places).filter_map(|(in_b, place)| Some((&a.samples[(*place)?], in_b)));
+        let mut changed = shared().filter(|(in_a, in_b)| in_a.fingerprint != in_b.fingerprint);
+        if let Some((first, _)) = changed.next() {
+            return Err(format!(
+                "the runs did not ask the same thing: the input or target differs in {} of {} shared samples, first \
+                 in `{}`",
+                changed.count() + 1,
+                shared().count(),
+                first.id
+            ));
+        }
+        if shared().next().is_none() {
+            return Err("the runs share no sample id".into());
+        }
+        Ok(Self { a, b, places })
+    }
+
+    fn test(&self, in_a: &Values, in_b: &Values) -> PairedScore {
+        let mut score = PairedScore::default();
+        let [mut all_a, mut all_b, mut differences] = [1; 3].map(Moments::new);
+        let mut zero_or_one = true;
+        for &(place_b, b) in &in_b.by_place {
+            let Some((place_a, a)) = self.places[place_b].and_then(|place| Some((place, in_a.at(place)?))) else {
+                continue;
+            };
+            let sample = &self.b.samples[place_b];
+            let difference = if nearly_equal(a, b) { 0.0 } else { saturate(b - a) };
+            all_a.add(a, None);
+            all_b.add(b, None);
+            differences.add(difference, sample.cluster.or(self.a.samples[place_a].cluster));
+            zero_or_one &= is_zero_or_one(a) && is_zero_or_one(b);
+            if difference != 0.0 {
+                let count = if difference > 0.0 { &mut score.improved } else { &mut score.worsened };
+                *count += 1;
+                if *count <= MAX_FLIPS_LISTED {
+                    score.flipped.push(Flip { sample_id: sample.id.to_string(), a, b });
+                }
+            }
+        }
+        score.pairs = differences.count();
+        score.unpaired = (in_a.by_place.len() + in_b.by_place.len()) as u64 - 2 * score.pairs;
+        (score.mean_a, score.mean_b, score.difference) = (all_a.mean(), all_b.mean(), differences.mean());
+        let Some(mean) = score.difference else { return score };
+
+        // McNemar's test takes the pairs to be independent, which those of one cluster are not.
+        let independent = differences.units() == score.pairs;
+        let (test, p_value, ci95) = if zero_or_one && independent {
+            let (up, down) = (score.improved, score.worsened);
+            (PairedTest::Mcnemar, sign_test(up, down), Some(paired_rates(up, down, score.pairs)))
+        } else {
+            test_mean(mean, &differences, in_a.is_rate && in_b.is_rate)
+        };
+        PairedScore { test: Some(test), p_value: Some(p_value), ci95, ..score }
+    }
+}
+
+/// Tests whether the mean of the differences is 0. Those of `rates` are bound to lie from -1 to 1.
+fn test_mean(mean: f64, differences: &Moments, rates: bool) -> (PairedTest, f64, Option<[f64; 2]>) {
+    let spread = differences.spread();
+    if let Some(spread) = spread.filter(|spread| spread.stderr > ROUNDING * mean.abs()) {
+        let independent = differences.units() == differences.count();
+        let test = if independent { PairedTest::PairedT } else { PairedTest::ClusteredT };
+        let ci95 = spread.around(mean).map(|end| if rates { end.clamp(-1.0, 1.0) } else { end });
+        return (test, t_test(mean / spread.stderr, spread.freedom), Some(ci95));
+    }
+    // Every unit moved alike. SciPy's t-test answers 0 or NaN here, however few they are.
+    let moved = if mean == 0.0 { 0 } else { differences.units() };
+    let ci95 = if rates {
+        // Up to this share of samples could behave in any other way and still not have shown up.
+        let [_, unseen] = wilson(0.0, differences.effective_units());
+        Some([-1.0, 1.0].map(|bound| mean + unseen * (bound - mean)))
+    } else {
+        spread.map(|spread| spread.around(mean))
+    };
+    (PairedTest::Sign, sign_test(moved, 0), ci95)
+}

@@ -1,0 +1,129 @@
+//! A run's summary of each score, made in one pass. Memory grows with groups and clusters, never with trials.
+
+use evalq_shared::report::ScoreSummary;
+use evalq_shared::spec::{Eval, Reduce};
+use evalq_shared::trial::ScoreRow;
+use indexmap::IndexMap;
+
+use super::columns::{Columns, Finished, Sample, Sink};
+use super::distributions::{Z, t_critical, wilson};
+use super::epochs::Epochs;
+use super::moments::{Moments, Spread};
+
+pub struct Tally(Columns<Grouped>);
+
+impl Tally {
+    pub fn new(eval: &Eval) -> Self {
+        let whole = Totals::new(eval.reduce, eval.epochs);
+        Self(Columns::new(eval, &Grouped { whole, groups: IndexMap::new() }))
+    }
+
+    pub fn add(&mut self, row: &ScoreRow) {
+        self.0.add(row);
+    }
+
+    pub fn finish(self) -> IndexMap<String, ScoreSummary> {
+        let summarise = |Finished { name, has_named_values, sink }: Finished<Grouped>| {
+            let summary = sink.summary();
+            if !has_named_values || summary.scored > 0 {
+                return Some((name, summary));
+            }
+            // Only its named values have means, so the scorer's own name is there just to show its failures.
+            let unscored = summary.unscored;
+            (unscored > 0).then(|| (name, ScoreSummary { unscored, ..ScoreSummary::default() }))
+        };
+        self.0.finish().into_iter().filter_map(summarise).collect()
+    }
+}
+
+#[derive(Clone)]
+struct Grouped {
+    whole: Totals,
+    groups: IndexMap<String, Totals>,
+}
+
+impl Sink for Grouped {
+    fn take(&mut self, sample: &Sample, epochs: &Epochs) {
+        self.whole.take(sample, epochs);
+        let Some(name) = &sample.group else { return };
+        if let Some(group) = self.groups.get_mut(name) {
+            group.take(sample, epochs);
+        } else {
+            let mut group = Totals::new(self.whole.reduce, self.whole.epochs);
+            group.take(sample, epochs);
+            self.groups.insert(name.clone(), group);
+        }
+    }
+}
+
+impl Grouped {
+    fn summary(self) -> ScoreSummary {
+        // Whether a score is a pass rate is judged over the whole run: a small group may hold only 0 and 1 by chance.
+        let (is_rate, bounded) = (self.whole.is_rate, self.whole.values.within_unit_range());
+        let groups = self.groups.into_iter().map(|(name, group)| (name, group.summary(is_rate, bounded))).collect();
+        ScoreSummary { groups, ..self.whole.summary(is_rate, bounded) }
+    }
+}
+
+#[derive(Clone)]
+struct Totals {
+    reduce: Reduce,
+    epochs: u32,
+    values: Moments,
+    worst_case: Moments,
+    is_rate: bool,
+    scored: u64,
+    unscored: u64,
+    errored: u64,
+}
+
+impl Sink for Totals {
+    fn take(&mut self, sample: &Sample, epochs: &Epochs) {
+        self.scored += epochs.values.len() as u64;
+        self.unscored += epochs.unscored;
+        self.errored += epochs.errored;
+        self.is_rate &= epochs.is_rate(self.reduce);
+        let value = epochs.value(self.reduce);
+        if let Some(value) = value {
+            self.values.add(value, sample.cluster);
+        }
+        if let Some(worst) = if epochs.lost() == 0 { value } else { epochs.worst_case(self.reduce) } {
+            self.worst_case.add(worst, None);
+        }
+    }
+}
+
+impl Totals {
+    fn new(reduce: Reduce, epochs: u32) -> Self {
+        let (values, worst_case) = (Moments::new(epochs), Moments::new(epochs));
+        Self { reduce, epochs, values, worst_case, is_rate: true, scored: 0, unscored: 0, errored: 0 }
+    }
+
+    /// `bounded` says that every value lies from 0 to 1.
+    fn summary(&self, is_rate: bool, bounded: bool) -> ScoreSummary {
+        let (mean, spread) = (self.values.mean(), self.values.spread());
+        let varying = spread.filter(|spread| spread.stderr > 0.0);
+        let ci95 = mean.and_then(|mean| match varying {
+            Some(spread) if is_rate => Some(wilson(mean, self.effective_tries(mean, spread))),
+            Some(spread) if bounded => Some(spread.around(mean).map(|end| end.clamp(0.0, 1.0))),
+            None if bounded => Some(wilson(mean, self.values.effective_units())),
+            _ => spread.map(|spread| spread.around(mean)),
+        });
+        ScoreSummary {
+            mean,
+            stderr: spread.map(|spread| spread.stderr),
+            ci95,
+            scored: self.scored,
+            unscored: self.unscored,
+            worst_case: self.worst_case.mean().filter(|_| self.unscored + self.errored > 0),
+            groups: IndexMap::new(),
+        }
+    }
+
+    /// How many independent 0/1 tries would give this spread (Korn and Graubard). That is no fewer than the samples
+    /// or clusters, and no more than the trials. For plain 0/1 values it comes to their number.
+    fn effective_tries(&self, rate: f64, spread: Spread) -> f64 {
+        let tries = rate * (1.0 - rate) * (Z / t_critical(spread.freedom) / spread.stderr).powi(2);
+        tries.min(self.values.scores()).max(self.values.effective_units())
+    }
+}
