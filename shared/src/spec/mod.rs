@@ -1,18 +1,33 @@
 //! The eval file. These types have the file's own shape, so an eval is stored and sent as it was written.
 
+mod checks;
+mod conform;
+mod document;
+mod findings;
+mod places;
 mod rules;
 mod sandbox;
+mod scalars;
 mod scorers;
+mod shape;
+mod source;
 mod tools;
+mod uses;
+mod validation;
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::document::{Format, MAX_NESTING};
+pub use self::places::Places;
 pub use self::sandbox::*;
 pub use self::scorers::*;
+pub use self::source::MAX_FILE_BYTES;
 pub use self::tools::*;
+pub use self::uses::{TemplateSource, TemplateUse};
+pub use self::validation::*;
 
 /// Jinja over the TaskState.
 pub type Template = String;

@@ -25,7 +25,7 @@ impl TemplateError {
         self.undefined.as_deref()
     }
 
-    pub(super) fn new(message: impl Display) -> Self {
+    pub(crate) fn new(message: impl Display) -> Self {
         Self { message: message.to_string(), undefined: None }
     }
 

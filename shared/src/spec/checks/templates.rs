@@ -1,0 +1,66 @@
+//! Every template and expression must compile. Whether its names exist shows once there are rows.
+
+use serde_json::Value;
+
+use super::Checks;
+use crate::spec::findings::Key;
+use crate::spec::uses::Uses;
+use crate::spec::{Eval, TemplateSource};
+use crate::template::Templates;
+
+impl Checks<'_> {
+    pub(super) fn templates(&mut self, eval: &Eval) {
+        eval.id.iter().for_each(|id| self.compiles(&Key::top("id"), TemplateSource::Text(id)));
+        for (key, value) in [("input", &eval.input), ("target", &eval.target)] {
+            value.iter().for_each(|value| self.strings_compile(&Key::top(key), value));
+        }
+        for (key, expression) in [("group_by", &eval.group_by), ("cluster_by", &eval.cluster_by)] {
+            expression
+                .iter()
+                .for_each(|expression| self.compiles(&Key::top(key), TemplateSource::Expression(expression)));
+        }
+        let (top, mut uses) = (Key::default(), Uses::default());
+        uses.common(eval);
+        uses.sandbox(&top, &eval.sandbox);
+        uses.scorers(&top, &eval.scorers);
+        eval.agent.iter().for_each(|agent| uses.agent(&top, agent));
+        for (id, own) in &eval.overrides {
+            let key = Key::top("overrides").join(id);
+            own.sandbox.iter().for_each(|sandbox| uses.sandbox(&key, sandbox));
+            own.scorers.iter().for_each(|scorers| uses.scorers(&key, scorers));
+            own.agent.iter().for_each(|agent| uses.agent(&key, agent));
+        }
+        self.syntax(uses);
+    }
+
+    pub(super) fn syntax(&mut self, uses: Uses<'_>) {
+        uses.found.into_iter().for_each(|found| self.compiles(&Key(found.path), found.source));
+    }
+
+    fn compiles(&mut self, key: &Key, source: TemplateSource<'_>) {
+        let compiled = match source {
+            TemplateSource::Text(template) => Templates::check(template),
+            TemplateSource::Expression(expression) => Templates::check_expression(expression),
+            TemplateSource::Schema(schema) => return self.strings_compile(key, schema),
+        };
+        if let Err(error) = compiled {
+            self.findings.refuse(key, error);
+        }
+    }
+
+    fn strings_compile(&mut self, key: &Key, value: &Value) {
+        match value {
+            Value::String(template) => self.compiles(key, TemplateSource::Text(template)),
+            Value::Array(items) => {
+                items.iter().enumerate().for_each(|(n, item)| self.strings_compile(&key.join(n), item))
+            }
+            Value::Object(entries) => {
+                for (name, value) in entries {
+                    self.compiles(&key.join(name), TemplateSource::Text(name));
+                    self.strings_compile(&key.join(name), value);
+                }
+            }
+            _ => {}
+        }
+    }
+}

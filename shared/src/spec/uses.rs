@@ -1,0 +1,190 @@
+//! The models and templates that an eval names, wherever they stand in it.
+
+use indexmap::{IndexMap, IndexSet};
+use serde_json::Value;
+
+use super::findings::Key;
+use super::{Agent, Eval, FileSource, Files, Override, SandboxSpec, ScorerSpec, Template, ToolEntry, User};
+use crate::json_schema::Schema;
+use crate::template::{Context, TemplateError, Templates, is_template};
+
+/// Something that a trial renders.
+#[derive(Clone, Debug)]
+pub struct TemplateUse<'a> {
+    /// Its key in the file.
+    pub path: Vec<String>,
+    pub source: TemplateSource<'a>,
+    /// It is rendered only where this expression holds.
+    pub when: Option<&'a str>,
+    /// It is rendered after the model has replied, so it may read `messages` that a dry run does not have.
+    pub late: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum TemplateSource<'a> {
+    Text(&'a str),
+    Expression(&'a str),
+    /// A tool's schema.
+    Schema(&'a Value),
+}
+
+impl TemplateUse<'_> {
+    /// Renders it as a trial would, and throws the result away.
+    pub fn dry_run(&self, templates: &Templates, context: &Context) -> Result<(), TemplateError> {
+        // A `when` that fails is reported by its own use.
+        if self.when.is_some_and(|when| templates.holds(when, context) != Ok(true)) {
+            return Ok(());
+        }
+        match self.source {
+            TemplateSource::Text(template) => templates.render(template, context).map(drop),
+            TemplateSource::Expression(expression) => templates.evaluate(expression, context).map(drop),
+            TemplateSource::Schema(schema) => {
+                Schema::compile(&templates.render_value(schema, context)?).map(drop).map_err(TemplateError::new)
+            }
+        }
+    }
+}
+
+impl Eval {
+    /// Every `provider/model` that a run calls, the one under test first.
+    pub fn models(&self) -> Vec<&str> {
+        let user = if let Some(User::Model { model, .. }) = &self.user { Some(model) } else { None };
+        let own = self.overrides.values().filter_map(|own| own.scorers.as_ref());
+        let judges = [&self.scorers]
+            .into_iter()
+            .chain(own)
+            .flat_map(IndexMap::values)
+            .filter_map(|scorer| if let ScorerSpec::Judge(judge) = scorer { Some(&judge.model) } else { None });
+        let all = self.model.iter().chain(judges).chain(user).chain(self.monitor.iter().map(|monitor| &monitor.model));
+        all.map(String::as_str).collect::<IndexSet<_>>().into_iter().collect()
+    }
+
+    /// What a trial of this sample renders. Plain text is left out, and so is what makes the sample itself.
+    pub fn templates(&self, sample_id: &str) -> impl Iterator<Item = TemplateUse<'_>> + use<'_> {
+        let own = self.overrides.get(sample_id);
+        let holder = |is_own: fn(&Override) -> bool| match own {
+            Some(own) if is_own(own) => Key::top("overrides").join(sample_id),
+            _ => Key::default(),
+        };
+        let (task, mut uses) = (self.task(sample_id), Uses::default());
+        uses.common(self);
+        uses.sandbox(&holder(|own| own.sandbox.is_some()), task.sandbox);
+        task.agent.inspect(|agent| uses.agent(&holder(|own| own.agent.is_some()), agent));
+        uses.scorers(&holder(|own| own.scorers.is_some()), task.scorers);
+        uses.found.into_iter()
+    }
+}
+
+/// Each method takes the key of the map that holds its part.
+#[derive(Default)]
+pub(super) struct Uses<'a> {
+    pub found: Vec<TemplateUse<'a>>,
+    when: Option<&'a str>,
+    late: bool,
+}
+
+impl<'a> Uses<'a> {
+    /// The parts that no override replaces.
+    pub fn common(&mut self, eval: &'a Eval) {
+        let top = Key::default();
+        self.text(&top, &["system"], eval.system.as_ref());
+        self.tools(&Key::top("tools"), &eval.tools);
+        self.late = true;
+        match &eval.user {
+            Some(User::Lines(lines)) => {
+                lines.iter().enumerate().for_each(|(n, line)| self.text(&top, &["user", &n.to_string()], Some(line)));
+            }
+            Some(User::From(expression)) => self.add(&top, &["user"], TemplateSource::Expression(expression)),
+            Some(User::Model { system, .. }) => self.text(&top, &["user", "system"], Some(system)),
+            None => {}
+        }
+        self.text(&top, &["monitor", "rubric"], eval.monitor.as_ref().map(|monitor| &monitor.rubric));
+        self.late = false;
+    }
+
+    pub fn tools(&mut self, holder: &Key, tools: &'a IndexMap<String, ToolEntry>) {
+        for (name, tool) in tools {
+            if let Some(when) = &tool.when {
+                self.add(holder, &[name, "when"], TemplateSource::Expression(when));
+            }
+            self.when = tool.when.as_deref();
+            self.text(holder, &[name, "description"], tool.description.as_ref());
+            if let Some(schema) = tool.schema.as_ref().filter(|schema| has_templates(schema)) {
+                self.add(holder, &[name, "schema"], TemplateSource::Schema(schema));
+            }
+            for (n, offered) in tool.scorers.iter().flatten().enumerate() {
+                self.text(holder, &[name, "scorers", &n.to_string(), "description"], offered.description.as_ref());
+            }
+            self.when = None;
+        }
+    }
+
+    pub fn sandbox(&mut self, holder: &Key, sandbox: &'a SandboxSpec) {
+        let key = holder.join("sandbox");
+        self.text(&key, &["image"], sandbox.image.as_ref());
+        self.text(&key, &["build"], sandbox.build.as_ref());
+        self.env(&key, &sandbox.env);
+        self.files(&key, &sandbox.files);
+        for (name, service) in &sandbox.services {
+            let key = key.join("services").join(name);
+            self.text(&key, &["image"], service.image.as_ref());
+            self.text(&key, &["build"], service.build.as_ref());
+            self.env(&key, &service.env);
+        }
+    }
+
+    pub fn agent(&mut self, holder: &Key, agent: &'a Agent) {
+        self.env(&holder.join("agent"), &agent.env);
+    }
+
+    pub fn scorers(&mut self, holder: &Key, scorers: &'a IndexMap<String, ScorerSpec>) {
+        self.late = true;
+        for (name, scorer) in scorers {
+            match scorer {
+                ScorerSpec::Judge(judge) => self.text(holder, &["scorers", name, "rubric"], Some(&judge.rubric)),
+                ScorerSpec::Command(command) => {
+                    let key = holder.join("scorers").join(name);
+                    self.env(&key, &command.env);
+                    self.text(&key, &["stdin"], command.stdin.as_ref());
+                    self.files(&key, &command.files);
+                    command.sandbox.iter().for_each(|sandbox| self.sandbox(&key, sandbox));
+                }
+                _ => {}
+            }
+        }
+        self.late = false;
+    }
+
+    fn env(&mut self, holder: &Key, env: &'a IndexMap<String, Template>) {
+        env.iter().for_each(|(name, value)| self.text(holder, &["env", name], Some(value)));
+    }
+
+    fn files(&mut self, holder: &Key, files: &'a Files) {
+        for (name, file) in files {
+            match file {
+                FileSource::Text(text) => self.text(holder, &["files", name], Some(text)),
+                FileSource::Path { path } => self.text(holder, &["files", name, "path"], Some(path)),
+            }
+        }
+    }
+
+    fn text(&mut self, holder: &Key, steps: &[&str], template: Option<&'a Template>) {
+        if let Some(template) = template.filter(|text| is_template(text)) {
+            self.add(holder, steps, TemplateSource::Text(template));
+        }
+    }
+
+    fn add(&mut self, holder: &Key, steps: &[&str], source: TemplateSource<'a>) {
+        let path = holder.0.iter().map(String::as_str).chain(steps.iter().copied()).map(str::to_owned).collect();
+        self.found.push(TemplateUse { path, source, when: self.when, late: self.late });
+    }
+}
+
+pub(super) fn has_templates(value: &Value) -> bool {
+    match value {
+        Value::String(text) => is_template(text),
+        Value::Array(items) => items.iter().any(has_templates),
+        Value::Object(entries) => entries.iter().any(|(key, value)| is_template(key) || has_templates(value)),
+        _ => false,
+    }
+}
