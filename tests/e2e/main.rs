@@ -1,0 +1,12 @@
+//! Drives the built binary as a user would, against real services and sandboxes. Only the model is a stand-in.
+//!
+//! Run these with `scripts/test --test e2e`, or after `scripts/services up && eval "$(scripts/services env)"`.
+
+#![cfg(test)]
+
+mod support;
+
+mod cluster;
+mod recovery;
+mod runs;
+mod telemetry;

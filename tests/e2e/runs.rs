@@ -1,0 +1,117 @@
+//! `evalq run` with no cluster: questions, an agent, a judge, and input that is refused.
+
+use std::time::Duration;
+
+use evalq_shared::report::RunStatus;
+use evalq_shared::trial::{EndedBy, RunState};
+use serde_json::{Value, json};
+
+use crate::support::{
+    GENERIC_ANSWER, Lab, OUTPUT_TOKENS, bash, call, say, script, submit, test_image, tool_results, until,
+};
+
+#[test]
+fn each_sample_is_asked_once_and_scored() {
+    let lab = Lab::new();
+    let rows: Vec<_> = (40..44).map(|target| json!({"input": format!("Is it {target}?"), "target": target})).collect();
+    let run = lab.run(json!({"dataset": rows, "scorers": {"right": {"type": "numeric"}}}), &[]);
+
+    assert_eq!((run.state, run.trials.completed, run.scores["right"].mean), (RunState::Completed, 4, Some(0.25)));
+    assert_eq!((lab.model.requests(), run.usage.output_tokens), (4, 4 * OUTPUT_TOKENS));
+    let results = lab.results(&run);
+    let values: Vec<_> = results.iter().map(|trial| trial.outcome.scores["right"].value).collect();
+    assert_eq!(values, [0., 0., 1., 0.].map(Some));
+    assert_eq!(results[0].outcome.output, GENERIC_ANSWER);
+    assert_eq!(lab.json::<Vec<RunStatus>>(&["runs"])[0].id, run.id);
+}
+
+#[test]
+fn an_agent_runs_bash_and_submits_in_both_sandboxes() {
+    for sandbox in [json!({}), json!({"image": test_image()})] {
+        let row = script([
+            bash("echo out; echo err >&2; echo kept > note"),
+            say("Let me think."),
+            bash("cat note; exit 42").and(call("bash", "{broken")),
+            submit(),
+        ]);
+        let trial = Lab::new().trial(json!({
+            "dataset": [row],
+            "sandbox": sandbox,
+            "tools": {"bash": {"builtin": "bash"}},
+            "scorers": {"note": {"type": "command", "run": "grep -q kept note"}},
+        }));
+
+        let [both, failed, broken, submitted] = tool_results(&trial)[..] else { panic!("{trial:?}") };
+        assert_eq!(both.content, "err\n\nout\n");
+        assert!(failed.content.starts_with("kept\n") && failed.content.contains("42"), "{failed:?}");
+        assert!(broken.error.is_some());
+        assert_eq!(submitted.content, "[TASK SUBMITTED]");
+        assert_eq!((trial.outcome.ended_by, trial.outcome.scores["note"].value), (Some(EndedBy::Submit), Some(1.)));
+    }
+}
+
+#[test]
+fn a_slow_reply_ends_the_trial_at_its_time_limit() {
+    let row = script([say("too late").after(Duration::from_secs(3600))]);
+    let trial = Lab::new().trial(json!({"dataset": [row], "limits": {"time": 1}}));
+    assert_eq!((trial.outcome.ended_by, &*trial.outcome.output), (Some(EndedBy::Time), ""));
+}
+
+#[test]
+fn a_verdict_that_cannot_be_read_is_unscored() {
+    let lab = Lab::new();
+    lab.model.fix("judge", say("Who can say?"));
+    let scorers = json!({"kind": {"type": "judge", "model": "mock/judge", "rubric": "Is it kind?"}});
+    let run: RunStatus =
+        lab.start_run(json!({"dataset": [{"input": "Hello"}], "scorers": scorers}), &[]).exits(1).json();
+
+    assert_eq!((run.scores["kind"].mean, run.scores["kind"].unscored), (None, 1));
+    assert!(lab.model.last_request()["messages"].to_string().contains("Is it kind?"));
+}
+
+#[test]
+fn an_errored_trial_is_counted_apart_and_can_be_retried() {
+    let lab = Lab::new();
+    let rows = [script([say("fine")]), script([say("fine").failing(400, "invalid_request_error")])];
+    let run: RunStatus = lab.start_run(json!({"dataset": rows}), &[]).exits(1).json();
+    let ok = &run.scores["ok"];
+    assert_eq!((run.trials.errored, ok.mean, ok.worst_case), (1, Some(1.), Some(0.5)));
+
+    lab.model.heal();
+    let run: RunStatus = lab.json(&["retry", &run.id.0]);
+    assert_eq!((run.trials.completed, lab.model.requests()), (2, 3));
+}
+
+#[test]
+fn a_killed_run_is_finished_by_resume() {
+    let lab = Lab::new();
+    let mut running = lab.start_run(json!({"dataset": [script([say("done").behind("reply")])]}), &[]);
+    until("the trial asks the model", || lab.model.arrivals("reply") == 1);
+    running.kill();
+
+    lab.model.open("reply");
+    let killed: Vec<RunStatus> = lab.json(&["runs"]);
+    assert_eq!(lab.json::<RunStatus>(&["resume", &killed[0].id.0]).trials.completed, 1);
+}
+
+#[test]
+fn bad_input_is_named_and_stops_before_any_model_call() {
+    let lab = Lab::new();
+    lab.write("broken.jsonl", "{\"input\": \"fine\"}\n{\"input\": \n");
+    let rows = json!([{"input": "fine", "question": "fine"}]);
+    let cases = [
+        (json!({"dataset": "absent.jsonl"}), "absent.jsonl"),
+        (json!({"dataset": "broken.jsonl"}), "broken.jsonl:2"),
+        (json!({"dataset": rows, "epoch": 2}), "epochs"),
+        (json!({"dataset": rows, "input": "{{ row.questoin }}"}), "questoin"),
+        (json!({"dataset": rows, "model": "nowhere/small"}), "nowhere"),
+    ];
+    for (spec, named) in cases {
+        let stderr = lab.start_run(spec, &[]).exits(2).stderr;
+        assert!(stderr.contains(named), "`{named}` is not in: {stderr}");
+    }
+    let mut keyless = lab.command(&["run", lab.eval(json!({"dataset": rows}))]);
+    assert!(lab.start(keyless.env_remove("MOCK_API_KEY")).exits(2).stderr.contains("MOCK_API_KEY"));
+
+    assert_eq!((lab.model.requests(), lab.json::<Value>(&["runs"])), (0, json!([])));
+}

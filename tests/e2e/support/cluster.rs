@@ -1,0 +1,120 @@
+//! Coordinators and workers around a [`Lab`], whose commands from then on are a client's: they know a coordinator's
+//! address and token, and no service's.
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use reqwest::Url;
+
+use super::process::Process;
+use super::{Lab, Service, Services, free_address, get, until};
+
+pub const TOKEN: &str = "lab-token-00112233445566778899aabbccddeeff";
+
+pub struct Cluster<'a> {
+    /// The one that the lab's commands talk to.
+    pub coordinator: Coordinator,
+    servers: Servers<'a>,
+    _database: Option<Database>,
+}
+
+pub struct Coordinator {
+    pub process: Process,
+    address: SocketAddr,
+}
+
+/// Makes the commands that have the services' URLs.
+struct Servers<'a> {
+    lab: &'a Lab,
+    urls: [(Service, Url); 3],
+}
+
+impl<'a> Cluster<'a> {
+    /// One coordinator and no worker yet, on the services that all tests share, with a database of its own.
+    pub fn new(lab: &'a Lab) -> Self {
+        let database = Database::create();
+        let mut urls = Service::ALL.map(|service| (service, service.shared_url()));
+        urls[0].1.set_path(&database.name);
+        Self::start(Servers { lab, urls }, Some(database))
+    }
+
+    /// The same, on services that the test may crash.
+    pub fn on(lab: &'a Lab, services: &Services) -> Self {
+        Self::start(Servers { lab, urls: Service::ALL.map(|service| (service, services.url(service))) }, None)
+    }
+
+    fn start(servers: Servers<'a>, database: Option<Database>) -> Self {
+        servers.lab.set_env("EVALQ_TOKEN", TOKEN);
+        let coordinator = servers.coordinator(free_address());
+        servers.lab.set_env("EVALQ_SERVER", coordinator.url());
+        Self { coordinator, servers, _database: database }
+    }
+
+    pub fn worker(&self, flags: &[&str]) -> Process {
+        self.worker_with(flags, &[])
+    }
+
+    pub fn worker_with(&self, flags: &[&str], env: &[(&str, &str)]) -> Process {
+        self.servers.lab.start(self.servers.command("worker").args(flags).envs(env.iter().copied()))
+    }
+
+    pub fn another_coordinator(&self) -> Coordinator {
+        self.servers.coordinator(free_address())
+    }
+
+    /// Kills it if it is alive, and starts another at the same address.
+    pub fn restart_coordinator(&mut self) {
+        self.coordinator.process.kill();
+        self.coordinator = self.servers.coordinator(self.coordinator.address);
+    }
+}
+
+impl Coordinator {
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+}
+
+impl Servers<'_> {
+    fn command(&self, role: &str) -> Command {
+        let urls = self.urls.iter().map(|(service, url)| (format!("EVALQ_{}", service.setting()), url.as_str()));
+        let mut command = self.lab.command(&[role]);
+        command.env_remove("EVALQ_SERVER").envs(urls);
+        command
+    }
+
+    fn coordinator(&self, address: SocketAddr) -> Coordinator {
+        let process = self.lab.start(self.command("coordinator").env("EVALQ_LISTEN", address.to_string()));
+        let mut coordinator = Coordinator { process, address };
+        until("the coordinator is ready", || {
+            assert!(coordinator.process.is_running(), "the coordinator ended");
+            get(&format!("{}/healthz", coordinator.url())).is_some()
+        });
+        coordinator
+    }
+}
+
+/// On the shared Postgres. Queues and Redis keys are named after an id in it, so they are the test's own too.
+struct Database {
+    name: String,
+}
+
+impl Database {
+    fn create() -> Self {
+        let name = format!("evalq_e2e_{:016x}", rand::random::<u64>());
+        assert!(psql(&format!("CREATE DATABASE {name}")), "could not create a database");
+        Self { name }
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        psql(&format!("DROP DATABASE {} WITH (FORCE)", self.name));
+    }
+}
+
+fn psql(statement: &str) -> bool {
+    let url = Service::Postgres.shared_url();
+    let status = Command::new("psql").args(["--no-psqlrc", "--quiet", "--command", statement, url.as_str()]).status();
+    status.is_ok_and(|status| status.success())
+}

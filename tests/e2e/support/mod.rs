@@ -1,0 +1,67 @@
+//! What the end-to-end tests share. Everything here blocks, and cleans up when it is dropped.
+
+mod cluster;
+mod collector;
+mod lab;
+mod model;
+mod process;
+mod relay;
+mod script;
+mod server;
+mod services;
+
+use std::time::{Duration, Instant};
+
+use evalq_shared::transcript::{Message, ToolResult};
+use evalq_shared::trial::TrialRecord;
+
+pub use self::cluster::Cluster;
+pub use self::collector::Collector;
+pub use self::lab::{API_KEY, Lab};
+pub use self::model::{GENERIC_ANSWER, OUTPUT_TOKENS};
+pub use self::script::{bash, call, say, script, submit};
+pub use self::server::free_address;
+pub use self::services::{Service, Services};
+
+/// Long enough for a lease to expire on a busy machine. Only a failing test waits it out.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    until_some(what, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn until_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(started.elapsed() < PATIENCE, "not within {PATIENCE:?}: {what}");
+        std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(200)));
+    }
+}
+
+pub fn http() -> reqwest::blocking::Client {
+    evalq_shared::tls::install_tls_provider();
+    reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+}
+
+/// The body of a page that answers with success.
+pub fn get(url: &str) -> Option<String> {
+    http().get(url).send().ok()?.error_for_status().ok()?.text().ok()
+}
+
+/// A Docker image with Debian, python3 and procps.
+pub fn test_image() -> String {
+    std::env::var("EVALQ_TEST_IMAGE").unwrap_or_else(|_| "evalq-test:latest".into())
+}
+
+pub fn tool_results(trial: &TrialRecord) -> Vec<&ToolResult> {
+    let results = trial.messages.iter().filter_map(|message| match message {
+        Message::Tool(result) => Some(result),
+        _ => None,
+    });
+    results.collect()
+}

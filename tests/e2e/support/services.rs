@@ -1,0 +1,109 @@
+//! A Postgres, a RabbitMQ and a Redis of a test's own, to crash and cut off. They take some seconds to start.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use reqwest::Url;
+use tempfile::TempDir;
+
+use super::relay::Relay;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Service {
+    Postgres,
+    RabbitMq,
+    Redis,
+}
+
+impl Service {
+    pub const ALL: [Self; 3] = [Self::Postgres, Self::RabbitMq, Self::Redis];
+
+    /// Follows `EVALQ_` in the binary's variable, and `EVALQ_TEST_` in that of the tests.
+    pub fn setting(self) -> &'static str {
+        match self {
+            Self::Postgres => "DATABASE_URL",
+            Self::RabbitMq => "AMQP_URL",
+            Self::Redis => "REDIS_URL",
+        }
+    }
+
+    /// Of the one that all tests share.
+    pub fn shared_url(self) -> Url {
+        let variable = format!("EVALQ_TEST_{}", self.setting());
+        let url = std::env::var(&variable).unwrap_or_else(|_| panic!("{variable} is not set: use scripts/test"));
+        url.parse().unwrap()
+    }
+}
+
+pub struct Services {
+    /// Stops the services when its stdin closes, which also happens if the test is killed.
+    holder: Child,
+    relayed: HashMap<Service, (Url, Relay)>,
+    folder: TempDir,
+}
+
+impl Services {
+    pub fn start() -> Self {
+        let folder = TempDir::with_prefix("evalq-services-").unwrap();
+        let mut hold = script(folder.path());
+        // A group of its own keeps Ctrl-C from ending it before it has cleaned up.
+        let mut holder =
+            hold.arg("hold").stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn().unwrap();
+        let mut exports = BufReader::new(holder.stdout.take().unwrap()).lines();
+        let relayed = Service::ALL.map(|service| {
+            let export = exports.next().expect("the services did not start").unwrap();
+            let prefix = format!("export EVALQ_TEST_{}=", service.setting());
+            let mut url: Url = export.strip_prefix(&prefix).unwrap().parse().unwrap();
+            let relay = Relay::to(url.port().unwrap());
+            url.set_port(Some(relay.port())).unwrap();
+            (service, (url, relay))
+        });
+        Self { holder, relayed: relayed.into(), folder }
+    }
+
+    pub fn url(&self, service: Service) -> Url {
+        self.relayed[&service].0.clone()
+    }
+
+    /// As a crash would.
+    pub fn stop(&self, service: Service) {
+        self.tell("stop", service);
+    }
+
+    /// Stops the service if it is up, and starts it again. Postgres keeps its data, and the others come back empty.
+    pub fn restart(&self, service: Service) {
+        self.stop(service);
+        self.tell("up", service);
+    }
+
+    /// No byte passes to or from the service until [`Services::mend`].
+    pub fn cut(&self, service: Service) {
+        self.relayed[&service].1.set_cut(true);
+    }
+
+    pub fn mend(&self, service: Service) {
+        self.relayed[&service].1.set_cut(false);
+    }
+
+    fn tell(&self, verb: &str, service: Service) {
+        let name = format!("{service:?}").to_lowercase();
+        let status = script(self.folder.path()).args([verb, &name]).status().unwrap();
+        assert!(status.success(), "scripts/services {verb} {name}: {status}");
+    }
+}
+
+impl Drop for Services {
+    fn drop(&mut self) {
+        // Waiting closes its stdin first.
+        let _ = self.holder.wait();
+    }
+}
+
+fn script(folder: &Path) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/services"));
+    command.env("EVALQ_SERVICES_DIR", folder);
+    command
+}
