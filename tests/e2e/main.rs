@@ -7,6 +7,7 @@
 mod support;
 
 mod cluster;
+mod deploy;
 mod recovery;
 mod runs;
 mod telemetry;
