@@ -14,6 +14,8 @@ pub mod lane;
 
 pub mod queue;
 
+pub mod policy;
+
 pub mod report;
 
 pub mod retry;

@@ -1,0 +1,72 @@
+//! The guest's end of a call: replies going out, and an upload coming in.
+
+use std::io::{self, Cursor, ErrorKind, Read, Write};
+use std::sync::mpsc::Receiver;
+
+use crate::protocol::{CHUNK, Failure, Reply};
+use crate::wire::frame;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Call(pub u64);
+
+impl Call {
+    pub fn reply(self, reply: Reply) {
+        let mut out = io::stdout().lock();
+        if out.write_all(&frame(&(self.0, reply))).and_then(|()| out.flush()).is_err() {
+            // The worker is gone, and the sandbox goes with it.
+            std::process::exit(0);
+        }
+    }
+
+    pub fn send(self, data: &[u8]) {
+        data.chunks(CHUNK).for_each(|chunk| self.reply(Reply::Data(chunk.to_vec())));
+    }
+
+    pub fn finish(self, result: Result<u32, Failure>) {
+        self.reply(result.map_or_else(Reply::Failed, Reply::Done));
+    }
+
+    /// A request that no sandbox could meet is refused. Any other failure comes from what was done to this one.
+    pub fn finish_io(self, result: io::Result<u32>) {
+        use ErrorKind::{InvalidData, InvalidFilename, InvalidInput, ReadOnlyFilesystem};
+        self.finish(result.map_err(|error| match error.kind() {
+            InvalidData | InvalidFilename | InvalidInput | ReadOnlyFilesystem => Failure::Refused(error.to_string()),
+            _ => Failure::Broken(error.to_string()),
+        }));
+    }
+}
+
+impl Write for Call {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.send(data);
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A call's data frames as one stream. An archive marks its own end, so an empty frame is an error.
+pub struct Upload {
+    chunks: Receiver<Vec<u8>>,
+    current: Cursor<Vec<u8>>,
+}
+
+impl Upload {
+    pub fn new(chunks: Receiver<Vec<u8>>) -> Self {
+        Self { chunks, current: Cursor::default() }
+    }
+}
+
+impl Read for Upload {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.position() == self.current.get_ref().len() as u64 {
+            self.current = Cursor::new(self.chunks.recv().unwrap_or_default());
+        }
+        if self.current.get_ref().is_empty() {
+            return Err(crate::wire::malformed("the archive is cut short"));
+        }
+        self.current.read(buffer)
+    }
+}

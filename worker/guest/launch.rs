@@ -1,0 +1,154 @@
+//! Turns a request to run something into a process.
+
+use std::fs::{self, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind, PipeReader, Write};
+use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::folder::remove;
+use crate::protocol::{Failure, Launch, Run, SCRATCH, Setup};
+use crate::sandbox::{Missing, Sandbox};
+use crate::sys;
+use crate::users::{Accounts, User};
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Linux takes no argument of 128 KiB, so a longer command is read from a file.
+const MAX_INLINE_COMMAND: usize = 120 << 10;
+
+pub struct Started {
+    pub pid: i32,
+    pub pipes: [PipeReader; 2],
+    pub scratch: Scratch,
+}
+
+pub enum NotLaunched {
+    ProcessLimit,
+    /// The fault is in this one command.
+    Command(String),
+    Sandbox(Failure),
+}
+
+impl From<io::Error> for NotLaunched {
+    fn from(error: io::Error) -> Self {
+        broken(format!("cannot start a command: {error}"))
+    }
+}
+
+fn broken(why: String) -> NotLaunched {
+    NotLaunched::Sandbox(Failure::Broken(why))
+}
+
+pub fn find_shell(setup: &Setup) -> Option<PathBuf> {
+    let path = setup.env.iter().rfind(|(name, _)| name == "PATH").map_or("", |(_, path)| path);
+    let folders = || path.split(':').chain(DEFAULT_PATH.split(':')).filter(|folder| folder.starts_with('/'));
+    let mut candidates =
+        ["bash", "sh"].into_iter().flat_map(|shell| folders().map(move |folder| Path::new(folder).join(shell)));
+    candidates.find(|shell| shell.is_file())
+}
+
+pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
+    let Sandbox { setup, .. } = sandbox;
+    let user = choose_user(sandbox, run.user.as_deref()).map_err(|why| NotLaunched::Sandbox(Failure::Refused(why)))?;
+    // A name that cannot be guessed, so that nothing can be planted there beforehand.
+    let folder = Path::new(SCRATCH).join(format!("{:x}", RandomState::new().hash_one(())));
+    let scratch = Scratch { folder, owner: (user.uid, user.gid) };
+    let mut command = program(setup, &run.launch, &scratch)?;
+
+    command.env_clear().envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name)]);
+    command.envs(setup.env.iter().chain(&run.env).map(|(name, value)| (name, value)));
+    if let Some((variable, content)) = &run.attachment {
+        command.env(variable, scratch.add(".attachment.json", content)?);
+    }
+    command.stdin(if run.stdin.is_empty() {
+        Stdio::null()
+    } else {
+        File::open(scratch.add(".stdin", &run.stdin)?)?.into()
+    });
+    if !setup.workdir.is_dir() {
+        sandbox.resolve(&setup.workdir, Missing::Create)?;
+    }
+    command.current_dir(&setup.workdir);
+
+    let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+    for pipe in [&stdout, &stderr] {
+        sys::set_nonblocking(pipe)?;
+        // Only a pipe's owner can open it again as /dev/stderr.
+        fchown(pipe, Some(user.uid), Some(user.gid))?;
+    }
+    command.stdout(stdout_end).stderr(stderr_end);
+    sys::confine(&mut command, user, setup.memory, setup.processes);
+
+    match command.spawn() {
+        Ok(child) => Ok(Started { pid: child.id() as i32, pipes: [stdout, stderr], scratch }),
+        Err(error) => Err(match (error.kind(), &run.launch) {
+            (ErrorKind::WouldBlock, _) => NotLaunched::ProcessLimit,
+            (ErrorKind::InvalidInput, _) => NotLaunched::Command("the command or its environment holds a NUL".into()),
+            (ErrorKind::ArgumentListTooLong, _) => NotLaunched::Command("the environment is too large".into()),
+            (_, Launch::Shell(..)) => broken(format!("the shell no longer starts: {error}")),
+            (_, Launch::Script(name, _)) => {
+                NotLaunched::Command(format!("cannot start {name} by its #! line: {error}"))
+            }
+            (_, Launch::Words(words)) => NotLaunched::Command(format!("cannot start {words:?}: {error}")),
+        }),
+    }
+}
+
+fn choose_user(sandbox: &Sandbox, name: Option<&str>) -> Result<User, String> {
+    let Some(name) = name else { return Ok(sandbox.user.clone()) };
+    let user = sandbox.accounts.find(name).or_else(|| Accounts::read().find(name));
+    match user.ok_or_else(|| format!("the sandbox has no user `{name}`"))? {
+        user if sandbox.setup.single_user && user.uid != sandbox.user.uid => {
+            Err(format!("cannot run as `{name}`: a sandbox with no image has one user, which `sandbox.user` names"))
+        }
+        user => Ok(user),
+    }
+}
+
+fn program(setup: &Setup, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {
+    let mut command;
+    match launch {
+        Launch::Shell(text, login) => {
+            command = Command::new(find_shell(setup).ok_or_else(|| broken("the sandbox has no shell left".into()))?);
+            command.args(login.then_some("-l")).args(["-c", "--"]);
+            if text.len() > MAX_INLINE_COMMAND && !text.contains('\0') {
+                command.arg(format!(". {}", scratch.add(".command", text.as_bytes())?.display()));
+            } else {
+                command.arg(text);
+            }
+        }
+        Launch::Script(name, content) => {
+            let name = Path::new(name).file_name().unwrap_or("script".as_ref());
+            command = Command::new(scratch.add(name, content)?);
+        }
+        Launch::Words(words) => {
+            command = Command::new(words.first().map_or("", String::as_str));
+            command.args(words.iter().skip(1));
+        }
+    }
+    Ok(command)
+}
+
+/// The files that last as long as one command.
+pub struct Scratch {
+    folder: PathBuf,
+    owner: (u32, u32),
+}
+
+impl Scratch {
+    fn add(&self, name: impl AsRef<Path>, content: &[u8]) -> io::Result<PathBuf> {
+        fs::create_dir_all(&self.folder)?;
+        let path = self.folder.join(name);
+        let mut file = File::create_new(&path)?;
+        file.set_permissions(Permissions::from_mode(0o500))?;
+        fchown(&file, Some(self.owner.0), Some(self.owner.1))?;
+        file.write_all(content).map(|()| path)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = remove(&self.folder);
+    }
+}

@@ -1,0 +1,104 @@
+//! The limits that the guest keeps by watching: disk under Docker, and total memory under bubblewrap.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::folder::open_regular;
+use crate::processes::{self, Process};
+use crate::sandbox::Sandbox;
+use crate::sys::{self, Type};
+
+const PERIOD: Duration = Duration::from_millis(200);
+/// Others can free space as fast as this sandbox takes it, so a busy sandbox is also measured this often.
+const RECOUNT: Duration = Duration::from_secs(15);
+/// What any entry costs, so that empty files count too.
+const ENTRY_BYTES: u64 = 256;
+
+pub struct DiskWatch {
+    estimate: Mutex<Estimate>,
+    overrun: AtomicBool,
+}
+
+/// Measuring takes a walk, so it waits until the host's disk has shrunk enough for the limit to be in doubt.
+struct Estimate {
+    at_most: u64,
+    host_free: u64,
+    recount_at: Instant,
+}
+
+impl DiskWatch {
+    pub fn new() -> Self {
+        let estimate = Estimate { at_most: 0, host_free: sys::free_space(), recount_at: Instant::now() + RECOUNT };
+        Self { estimate: Mutex::new(estimate), overrun: AtomicBool::new(false) }
+    }
+
+    /// True once for each time that the limit was passed.
+    pub fn take_overrun(&self) -> bool {
+        self.overrun.swap(false, Ordering::SeqCst)
+    }
+}
+
+pub fn watch(sandbox: &Sandbox) {
+    loop {
+        std::thread::sleep(PERIOD);
+        if processes::any() {
+            sandbox.setup.memory.into_iter().for_each(check_memory);
+            check_disk(sandbox);
+        }
+    }
+}
+
+/// Kills the largest processes until the rest fit, as the kernel would in a cgroup.
+fn check_memory(limit: u64) {
+    if processes::all().map(|process| process.resident_bytes()).sum::<u64>() <= limit {
+        return;
+    }
+    let sizes = processes::all().map(|process: Process| (process.proportional_bytes(), process.pid));
+    shed_largest(sizes.collect(), limit, sys::kill_now);
+}
+
+/// Past the limit, kills every process and empties the largest files, so that the rest can still be scored.
+pub fn check_disk(sandbox: &Sandbox) {
+    let (Some(limit), Ok(mut estimate)) = (sandbox.setup.disk, sandbox.disk.estimate.lock()) else { return };
+    let (began, host_free) = (Instant::now(), sys::free_space());
+    estimate.at_most += estimate.host_free.saturating_sub(host_free);
+    estimate.host_free = host_free;
+    if estimate.at_most <= limit && began < estimate.recount_at {
+        return;
+    }
+    estimate.at_most = 0;
+    measure(sandbox, |bytes, _| estimate.at_most += bytes);
+    estimate.recount_at = Instant::now() + RECOUNT.max(began.elapsed() * 20);
+    if estimate.at_most > limit {
+        sandbox.disk.overrun.store(true, Ordering::SeqCst);
+        sys::kill_now(-1);
+        let mut files = Vec::new();
+        measure(sandbox, |bytes, path| files.push((bytes, path.to_path_buf())));
+        shed_largest(files, limit / 10 * 9, |path: PathBuf| {
+            drop(open_regular(&path, File::options().write(true).truncate(true)));
+        });
+    }
+}
+
+fn measure(sandbox: &Sandbox, mut count: impl FnMut(u64, &std::path::Path)) {
+    // A walk that fails has still counted what it saw.
+    let _ = sandbox.baseline.changes(&mut |change| {
+        let names = if change.stat.kind() == Type::File { change.stat.links.max(1) } else { 1 };
+        count(ENTRY_BYTES + change.stat.bytes_on_disk() / u64::from(names), change.path);
+        Ok(())
+    });
+}
+
+fn shed_largest<T>(mut sizes: Vec<(u64, T)>, limit: u64, mut shed: impl FnMut(T)) {
+    sizes.sort_by_key(|&(size, _)| size);
+    let mut total = 0;
+    for (size, item) in sizes {
+        total += size;
+        if total > limit {
+            shed(item);
+        }
+    }
+}

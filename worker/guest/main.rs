@@ -1,0 +1,118 @@
+//! The guest: process 1 of every sandbox, which runs commands and moves files for the worker.
+//!
+//! As process 1 it cannot be signalled from inside, and everything in the sandbox dies when it exits, which it
+//! does as soon as the channel closes. It uses only `std`, so that `build.rs` can compile it with plain `rustc`.
+
+#![cfg_attr(not(target_os = "linux"), no_main)]
+#![cfg(target_os = "linux")]
+
+mod carry;
+mod changes;
+mod channel;
+mod commands;
+mod folder;
+mod launch;
+mod limits;
+mod pack;
+mod processes;
+mod protocol;
+mod proxy;
+mod sandbox;
+mod sys;
+mod unpack;
+mod users;
+mod wire;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::os::fd::AsFd;
+use std::sync::mpsc;
+use std::thread;
+
+use channel::{Call, Upload};
+use commands::Commands;
+use protocol::{CHUNK, DUPLEX_FLAG, MAX_REQUEST, Request};
+use sandbox::Sandbox;
+
+type FileJob = Box<dyn FnOnce() + Send>;
+
+/// Frames of an upload that may wait in memory.
+const UPLOAD_WINDOW: usize = 8;
+
+fn main() -> io::Result<()> {
+    if std::process::id() != 1 {
+        return Err(io::Error::other("this program runs only as the first process of a sandbox"));
+    }
+    sys::guard_self()?;
+    let duplex = std::env::args().any(|argument| argument == DUPLEX_FLAG);
+    let input =
+        if duplex { io::stdout().as_fd().try_clone_to_owned() } else { io::stdin().as_fd().try_clone_to_owned() };
+    match serve(BufReader::with_capacity(CHUNK, File::from(input?))) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => Ok(()),
+        other => other,
+    }
+}
+
+fn serve(mut input: impl Read) -> io::Result<()> {
+    let mut next = || wire::read_frame::<(u64, Request)>(&mut input, MAX_REQUEST);
+    let (id, Request::Start(setup)) = next()? else { return Err(wire::malformed("the first call must be Start")) };
+    let sandbox: &Sandbox = match Sandbox::prepare(setup) {
+        Ok(sandbox) => Box::leak(Box::new(sandbox)),
+        Err(error) => {
+            Call(id).finish(Err(protocol::Failure::Refused(error.to_string())));
+            return next().map(drop);
+        }
+    };
+
+    // These threads start now, because a fork bomb would leave no room for them later.
+    let commands = Commands::start(sandbox)?;
+    let (file_jobs, queued) = mpsc::channel::<FileJob>();
+    thread::Builder::new().spawn(move || queued.into_iter().for_each(|job| job()))?;
+    thread::Builder::new().spawn(|| limits::watch(sandbox))?;
+    Call(id).finish(Ok(0));
+
+    let queue = |job: FileJob| file_jobs.send(job).map_err(|_| io::Error::other("the file thread has ended"));
+    let mut upload = None;
+    let mut listeners = HashMap::new();
+    let mut connections = HashMap::<u64, proxy::Connection>::new();
+    loop {
+        let (id, request) = next()?;
+        let call = Call(id);
+        match request {
+            Request::Start(_) => return Err(wire::malformed("a second Start")),
+            Request::Run(run) => commands.run(call, run),
+            Request::Unpack(only) => {
+                let (sender, chunks) = mpsc::sync_channel(UPLOAD_WINDOW);
+                upload = Some((id, sender));
+                queue(Box::new(move || {
+                    call.finish_io(unpack::unpack(sandbox, Upload::new(chunks), only).map(|()| 0))
+                }))?;
+            }
+            Request::Snapshot => queue(Box::new(move || call.finish_io(pack::snapshot(sandbox, call).map(u32::from))))?,
+            Request::Read(path, max) => {
+                queue(Box::new(move || call.finish_io(pack::read(sandbox, &path, max, call).map(u32::from))))?;
+            }
+            Request::Background => call.finish(Ok(processes::any().into())),
+            Request::Listen => call.finish_io(proxy::listen().map(|(port, listener)| {
+                listeners.insert(port, listener);
+                port
+            })),
+            Request::Accept(port) => {
+                connections.extend(listeners.get(&port).map(|listener| (id, listener.accept(call))));
+            }
+            Request::Data(bytes) => match (&upload, connections.get(&id)) {
+                // An upload that has failed no longer reads, and has said why.
+                (Some((uploading, chunks)), _) if *uploading == id => drop(chunks.send(bytes)),
+                (_, Some(connection)) => connection.write(bytes),
+                _ => {}
+            },
+            Request::Ack => connections.get(&id).into_iter().for_each(proxy::Connection::acknowledge),
+            Request::Cancel => {
+                upload.take_if(|(uploading, _)| *uploading == id);
+                connections.remove(&id);
+                commands.kill(call);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Sends files out: one file, or an archive of everything that has changed.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::changes::{Change, unless_gone};
+use crate::channel::Call;
+use crate::folder::{about, open_regular};
+use crate::protocol::{CHUNK, Entry, Kind, Record};
+use crate::sandbox::{Missing, Sandbox, split};
+use crate::sys::{self, Stat, Type};
+use crate::wire::frame;
+use crate::{limits, processes};
+
+/// Says whether there was a regular file.
+pub fn read(sandbox: &Sandbox, path: &Path, max: u64, call: Call) -> io::Result<bool> {
+    let (parent, name) = split(path);
+    let opened = sandbox.resolve(parent, Missing::Fail);
+    let Ok(file) = opened.and_then(|(folder, _)| open_regular(&folder.at(name), File::options().read(true))) else {
+        return Ok(false);
+    };
+    let mut out = BufWriter::with_capacity(CHUNK, call);
+    io::copy(&mut file.take(max), &mut out)?;
+    out.flush().map(|()| true)
+}
+
+/// Says whether the archive is exact, which it is if nothing else was running.
+pub fn snapshot(sandbox: &Sandbox, call: Call) -> io::Result<bool> {
+    limits::check_disk(sandbox);
+    let quiet = !processes::any();
+    let mut packer = Packer { out: BufWriter::with_capacity(CHUNK, call), first_names: HashMap::new() };
+    sandbox.baseline.changes(&mut |change| unless_gone(packer.add(&change)).map(drop).map_err(about(change.path)))?;
+    packer.write(&Record::End)?;
+    packer.out.flush()?;
+    Ok(quiet && !processes::any())
+}
+
+struct Packer {
+    out: BufWriter<Call>,
+    /// Where each file with several names was first seen, by device and inode.
+    first_names: HashMap<(u64, u64), PathBuf>,
+}
+
+impl Packer {
+    fn add(&mut self, change: &Change) -> io::Result<()> {
+        let Change { path, at, stat, names } = *change;
+        match stat.kind() {
+            Type::Folder => self.entry(change, Kind::Folder(names.to_vec())),
+            Type::Symlink => self.entry(change, Kind::Symlink(fs::read_link(at)?)),
+            Type::Fifo => self.entry(change, Kind::Fifo),
+            // A socket means nothing without its process.
+            Type::Other => Ok(()),
+            Type::File => {
+                if let Some(original) = self.first_names.get(&(stat.device, stat.inode)) {
+                    return self.entry(change, Kind::HardLink(original.clone()));
+                }
+                let file = open_regular(at, File::options().read(true))?;
+                if stat.links > 1 {
+                    self.first_names.insert((stat.device, stat.inode), path.into());
+                }
+                self.entry(change, Kind::File(stat.size, stat.links > 1))?;
+                self.content(&file, stat)
+            }
+        }
+    }
+
+    fn entry(&mut self, &Change { path, stat, .. }: &Change, kind: Kind) -> io::Result<()> {
+        let (owner, modified) = (Some((stat.uid, stat.gid)), (stat.modified.seconds, stat.modified.nanoseconds));
+        self.write(&Record::Entry(Entry { path: path.into(), kind, mode: stat.permissions(), owner, modified }))
+    }
+
+    fn content(&mut self, file: &File, stat: &Stat) -> io::Result<()> {
+        let is_sparse = stat.size > stat.bytes_on_disk() + CHUNK as u64;
+        let mut offset = 0;
+        while offset < stat.size {
+            let stretch = if is_sparse { sys::next_data(file, offset) } else { Some((offset, stat.size)) };
+            let Some((start, end)) = stretch else { break };
+            let mut bytes = vec![0; end.min(stat.size).saturating_sub(start).min(CHUNK as u64) as usize];
+            let length = file.read_at(&mut bytes, start)?;
+            if length == 0 {
+                break;
+            }
+            bytes.truncate(length);
+            self.write(&Record::Part(start, bytes))?;
+            offset = start + length as u64;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, record: &Record) -> io::Result<()> {
+        self.out.write_all(&frame(record))
+    }
+}

@@ -1,0 +1,166 @@
+//! What the worker and the guest say to each other. Both compile this file.
+//!
+//! Every frame is `(call id, message)`. The worker opens a call, and the guest answers with any number of
+//! `Data` and one `Done` or `Failed`. The guest never speaks first.
+
+use std::path::PathBuf;
+
+use super::wire::{Wire, wire};
+
+/// The most data in one frame.
+pub const CHUNK: usize = 128 << 10;
+/// The longest frame that the guest reads: a command with its stdin and files, or one folder's listing.
+pub const MAX_REQUEST: usize = 256 << 20;
+/// A tmpfs for files that last as long as one command. No snapshot covers it.
+pub const SCRATCH: &str = "/dev/.evalq-run";
+/// Tells the guest that its stdout is a socket that carries both directions.
+pub const DUPLEX_FLAG: &str = "--duplex";
+
+wire! {
+    enum Request {
+        /// The first call.
+        0 => Start(setup: Setup),
+        /// Answered by the frame of an `Output`, as data.
+        1 => Run(run: Run),
+        /// Followed by an archive, as data. With paths, only what is under them is taken.
+        2 => Unpack(only: Option<Vec<PathBuf>>),
+        /// Answered by an archive, as data, and whether it is exact.
+        3 => Snapshot,
+        /// Answered by the file's first bytes, and whether it is a regular file.
+        4 => Read(path: PathBuf, max: u64),
+        /// Answered by whether any process but the guest is alive.
+        5 => Background,
+        /// Answered by a port.
+        6 => Listen,
+        /// Answered by `Ack` once someone connects to the port. Then each side sends data, waiting for an `Ack`
+        /// after every frame so that a slow connection cannot block the channel.
+        /// Empty data is the client's end of file.
+        7 => Accept(port: u32),
+        8 => Data(bytes: Vec<u8>),
+        9 => Ack,
+        /// Kills the call's command, or abandons its upload or connection.
+        10 => Cancel,
+    }
+}
+
+wire! {
+    enum Reply {
+        0 => Data(bytes: Vec<u8>),
+        1 => Ack,
+        2 => Done(value: u32),
+        3 => Failed(failure: Failure),
+    }
+}
+
+wire! {
+    enum Failure {
+        0 => Broken(why: String),
+        1 => Refused(why: String),
+    }
+}
+
+wire! {
+    #[derive(Default)]
+    struct Setup {
+        /// Written before anything counts as a change.
+        files: Vec<(PathBuf, String)>,
+        env: Vec<(String, String)>,
+        workdir: PathBuf,
+        user: String,
+        /// No other user can be switched to.
+        single_user: bool,
+        needs_shell: bool,
+        /// The limits that the guest has to keep, because nothing outside it does.
+        memory: Option<u64>,
+        processes: Option<u64>,
+        disk: Option<u64>,
+    }
+}
+
+wire! {
+    struct Run {
+        launch: Launch,
+        env: Vec<(String, String)>,
+        stdin: Vec<u8>,
+        user: Option<String>,
+        max_output: u64,
+        attachment: Option<(String, Vec<u8>)>,
+    }
+}
+
+wire! {
+    enum Launch {
+        0 => Shell(text: String, login: bool),
+        1 => Script(name: String, content: Vec<u8>),
+        2 => Words(words: Vec<String>),
+    }
+}
+
+wire! {
+    /// How a command ended, and what it printed.
+    struct Output {
+        stdout: Captured,
+        stderr: Captured,
+        exit: Exit,
+    }
+}
+
+wire! {
+    /// One stream of a command.
+    #[derive(Default)]
+    struct Captured {
+        head: Vec<u8>,
+        tail: Vec<u8>,
+        /// The bytes that were dropped between the head and the tail.
+        omitted: u64,
+    }
+}
+
+wire! {
+    enum Exit {
+        /// 128 + n for signal n.
+        0 => Code(code: i32),
+        1 => TimedOut,
+        2 => NotStarted(why: String),
+    }
+}
+
+impl Output {
+    pub fn silent(exit: Exit) -> Self {
+        Self { stdout: Captured::default(), stderr: Captured::default(), exit }
+    }
+}
+
+wire! {
+    /// An archive is a series of these frames, with parents before their children.
+    /// Snapshots are stored, so a change here or below needs a new snapshot version.
+    enum Record {
+        0 => Entry(entry: Entry),
+        /// Part of the last file. What no part covers is a hole.
+        1 => Part(offset: u64, bytes: Vec<u8>),
+        2 => End,
+    }
+}
+
+wire! {
+    struct Entry {
+        path: PathBuf,
+        kind: Kind,
+        mode: u32,
+        /// User and group. The default is the sandbox's user.
+        owner: Option<(u32, u32)>,
+        /// Seconds and nanoseconds.
+        modified: (i64, u32),
+    }
+}
+
+wire! {
+    enum Kind {
+        /// Whatever else the folder holds is removed, which is how deletions travel.
+        0 => Folder(names: Vec<PathBuf>),
+        1 => File(size: u64, has_other_names: bool),
+        2 => Symlink(target: PathBuf),
+        3 => HardLink(original: PathBuf),
+        4 => Fifo,
+    }
+}

@@ -1,0 +1,96 @@
+//! What every part of the guest knows about its sandbox, and how paths are resolved in it.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::fchown;
+use std::path::{Path, PathBuf};
+
+use crate::changes::Baseline;
+use crate::folder::{Folder, about, remove};
+use crate::limits::DiskWatch;
+use crate::protocol::Setup;
+use crate::sys::{Stat, Type};
+use crate::users::{Accounts, User};
+
+const MAX_LINKS: usize = 40;
+
+pub struct Sandbox {
+    pub setup: Setup,
+    pub user: User,
+    /// As they were at the start, so that a command cannot take a user away.
+    pub accounts: Accounts,
+    pub baseline: Baseline,
+    pub disk: DiskWatch,
+}
+
+/// What to do where a folder on the way is missing, or is something else.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Missing {
+    Fail,
+    Create,
+}
+
+impl Sandbox {
+    pub fn prepare(setup: Setup) -> io::Result<Self> {
+        for (path, text) in &setup.files {
+            fs::write(path, text).map_err(about(path))?;
+        }
+        let accounts = Accounts::read();
+        let user = accounts.find(&setup.user);
+        let user = user.ok_or_else(|| io::Error::other(format!("the image has no user `{}`", setup.user)))?;
+        if setup.needs_shell && crate::launch::find_shell(&setup).is_none() {
+            return Err(io::Error::other("the image has neither bash nor sh"));
+        }
+        let sandbox = Self { baseline: Baseline::take()?, disk: DiskWatch::new(), setup, user, accounts };
+        sandbox.resolve(&sandbox.setup.workdir, Missing::Create).map_err(about(&sandbox.setup.workdir))?;
+        Ok(sandbox)
+    }
+
+    /// Opens a folder and gives its real path. The image's own links are followed. Any newer link is not a folder.
+    pub fn resolve(&self, path: &Path, missing: Missing) -> io::Result<(Folder, PathBuf)> {
+        let mut real = PathBuf::from("/");
+        let mut folder = Folder::open(&real)?;
+        let mut ahead: VecDeque<OsString> = path.iter().map(Into::into).collect();
+        let mut links = 0;
+        while let Some(name) = ahead.pop_front() {
+            let next = folder.at(&name);
+            folder = match Folder::open(&next) {
+                Ok(inner) => inner,
+                Err(_) if links < MAX_LINKS && self.is_image_link(&next) => {
+                    links += 1;
+                    fs::read_link(&next)?.iter().rev().for_each(|part| ahead.push_front(part.into()));
+                    continue;
+                }
+                Err(error) if missing == Missing::Create && is_no_folder(&error) => {
+                    remove(&next)?;
+                    fs::create_dir(&next)?;
+                    let inner = Folder::open(&next)?;
+                    fchown(&inner.0, Some(self.user.uid), Some(self.user.gid))?;
+                    inner
+                }
+                Err(error) => return Err(error),
+            };
+            if name == ".." {
+                real.pop();
+            } else {
+                real.push(name);
+            }
+        }
+        Ok((folder, real))
+    }
+
+    fn is_image_link(&self, path: &Path) -> bool {
+        Stat::of(path).is_ok_and(|stat| stat.kind() == Type::Symlink && !self.baseline.is_changed(&stat))
+    }
+}
+
+pub fn is_no_folder(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// A path's folder, and its name in that folder.
+pub fn split(path: &Path) -> (&Path, &Path) {
+    path.parent().zip(path.file_name().map(Path::new)).unwrap_or((path, Path::new(".")))
+}

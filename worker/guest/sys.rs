@@ -1,0 +1,259 @@
+//! The system calls that `std` lacks, for 64-bit Linux. All of the guest's `unsafe` is here.
+
+#![expect(unsafe_code, reason = "the guest has no dependencies, so it declares its own system calls")]
+
+use std::ffi::{CString, c_char, c_int, c_long, c_ulong};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::time::Duration;
+
+use crate::users::User;
+
+const ARM: bool = cfg!(any(target_arch = "aarch64", target_arch = "powerpc64"));
+pub const O_DIRECTORY: c_int = if ARM { 0o40000 } else { 0o200000 };
+pub const O_NOFOLLOW: c_int = if ARM { 0o100000 } else { 0o400000 };
+pub const O_NONBLOCK: c_int = 0o4000;
+const O_WRONLY: c_int = 1;
+const O_CLOEXEC: c_int = 0o2000000;
+const SYS_STATX: c_long = if cfg!(target_arch = "x86_64") { 332 } else { 291 };
+const AT_FDCWD: c_int = -100;
+const AT_SYMLINK_NOFOLLOW: c_int = 0x100;
+const AT_STATX_FORCE_SYNC: c_int = 0x2000;
+const STATX_BASIC_STATS: c_int = 0x7ff;
+const PR_SET_DUMPABLE: c_int = 4;
+const PR_CAP_AMBIENT: c_int = 47;
+const PR_CAP_AMBIENT_CLEAR_ALL: c_ulong = 4;
+const RLIMIT_DATA: c_int = 2;
+const RLIMIT_CORE: c_int = 4;
+const RLIMIT_NPROC: c_int = 6;
+const F_SETFL: c_int = 4;
+const POLLIN: i16 = 1;
+const SEEK_DATA: c_int = 3;
+const SEEK_HOLE: c_int = 4;
+const ENXIO: c_int = 6;
+const SIGKILL: c_int = 9;
+const SIGCHLD: c_int = 17;
+const WNOHANG: c_int = 1;
+const NONE: c_ulong = 0;
+
+#[repr(C)]
+struct PollFd {
+    fd: c_int,
+    events: i16,
+    returned: i16,
+}
+
+unsafe extern "C" {
+    safe fn getuid() -> u32;
+    safe fn kill(pid: c_int, signal: c_int) -> c_int;
+    safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
+    safe fn setgid(gid: u32) -> c_int;
+    safe fn setsid() -> c_int;
+    safe fn setuid(uid: u32) -> c_int;
+    safe fn umask(mask: u32) -> u32;
+    fn __errno_location() -> *mut c_int;
+    fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
+    fn mkfifo(path: *const c_char, mode: u32) -> c_int;
+    fn open(path: *const c_char, flags: c_int, ...) -> c_int;
+    fn poll(fds: *mut PollFd, count: c_ulong, milliseconds: c_int) -> c_int;
+    fn prctl(option: c_int, ...) -> c_int;
+    fn setgroups(count: usize, groups: *const u32) -> c_int;
+    fn setrlimit(resource: c_int, limits: *const [u64; 2]) -> c_int;
+    fn signal(signal: c_int, handler: extern "C" fn(c_int)) -> usize;
+    fn statvfs(path: *const c_char, out: *mut [u64; 16]) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
+    fn utimensat(folder: c_int, path: *const c_char, times: *const [[i64; 2]; 2], flags: c_int) -> c_int;
+    fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
+    fn write(fd: c_int, bytes: *const u8, count: usize) -> isize;
+}
+
+fn check(result: impl Into<i64>) -> io::Result<()> {
+    if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn c_path(path: &Path) -> io::Result<CString> {
+    Ok(CString::new(path.as_os_str().as_bytes())?)
+}
+
+/// Puts the guest's memory and its channel out of reach of `ptrace` and `/proc`, even for root in the sandbox.
+pub fn guard_self() -> io::Result<()> {
+    umask(0o022);
+    // SAFETY: takes only integers.
+    check(unsafe { prctl(PR_SET_DUMPABLE, NONE, NONE, NONE, NONE) })
+}
+
+/// Gives the command a session of its own, its user and its limits, and puts it first in line when memory runs out.
+pub fn confine(command: &mut Command, user: User, memory: Option<u64>, processes: Option<u64>) {
+    let prepare = move || {
+        check(setsid())?;
+        // SAFETY: every pointer is to a live value of the stated length.
+        unsafe {
+            let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
+            write(score, b"1000".as_ptr(), 4);
+            prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, NONE, NONE, NONE);
+            for (resource, limit) in [(RLIMIT_CORE, Some(0)), (RLIMIT_DATA, memory), (RLIMIT_NPROC, processes)] {
+                // This fails only where the limit is lower already.
+                limit.map(|limit| setrlimit(resource, &[limit, limit]));
+            }
+            // Bubblewrap forbids this call, and has only one user anyway.
+            let groups = check(setgroups(user.groups.len(), user.groups.as_ptr()));
+            if user.uid != getuid() {
+                groups?;
+            }
+        }
+        check(setgid(user.gid))?;
+        check(setuid(user.uid))
+    };
+    // SAFETY: the closure makes system calls only, and neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// Writes a byte to `bell` whenever a child exits.
+pub fn ring_on_child_exit(bell: UnixStream) {
+    static BELL: AtomicI32 = AtomicI32::new(-1);
+    extern "C" fn ring(_: c_int) {
+        // SAFETY: `write` may be called in a signal handler, and errno is left as it was.
+        unsafe {
+            let errno = *__errno_location();
+            write(BELL.load(Ordering::Relaxed), &0, 1);
+            *__errno_location() = errno;
+        }
+    }
+    BELL.store(bell.into_raw_fd(), Ordering::Relaxed);
+    // SAFETY: see the handler.
+    unsafe { signal(SIGCHLD, ring) };
+}
+
+/// A child or orphan that has exited, with its code as a shell reports it.
+pub fn reap() -> Option<(i32, i32)> {
+    let mut status = 0;
+    // SAFETY: `status` is live.
+    let pid = unsafe { waitpid(-1, &mut status, WNOHANG) };
+    let status = ExitStatus::from_raw(status);
+    (pid > 0).then(|| (pid, status.code().unwrap_or(128 + status.signal().unwrap_or(0))))
+}
+
+/// A negative id is a process group, and -1 is everything in the sandbox but the guest.
+pub fn kill_now(pid: i32) {
+    kill(pid, SIGKILL);
+}
+
+pub fn set_nonblocking(fd: &impl AsRawFd) -> io::Result<()> {
+    // SAFETY: takes only integers.
+    check(unsafe { fcntl(fd.as_raw_fd(), F_SETFL, O_NONBLOCK) })
+}
+
+/// Waits until one of `fds` can be read, a signal arrives or the time is up.
+pub fn wait_readable(fds: impl Iterator<Item = RawFd>, timeout: Option<Duration>) {
+    let mut fds: Vec<_> = fds.map(|fd| PollFd { fd, events: POLLIN, returned: 0 }).collect();
+    let milliseconds = timeout.map_or(-1, |timeout| timeout.as_millis() as c_int + 1);
+    // SAFETY: `fds` is live and has this length.
+    unsafe { poll(fds.as_mut_ptr(), fds.len() as c_ulong, milliseconds) };
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+    _reserved: u32,
+}
+
+/// The kernel's `struct statx`.
+#[repr(C)]
+#[derive(Default)]
+pub struct Stat {
+    _mask_to_attributes: [u64; 2],
+    pub links: u32,
+    pub uid: u32,
+    pub gid: u32,
+    mode: u16,
+    pub inode: u64,
+    pub size: u64,
+    blocks: u64,
+    _attributes_mask_to_birth: [u64; 5],
+    pub changed: Time,
+    pub modified: Time,
+    _special_device: u64,
+    pub device: u64,
+    _spare: [u64; 14],
+}
+
+#[derive(PartialEq)]
+pub enum Type {
+    Folder,
+    File,
+    Symlink,
+    Fifo,
+    Other,
+}
+
+impl Stat {
+    /// Does not follow a link, and bypasses FUSE's cache, which does not notice a folder being copied up.
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let (path, mut stat) = (c_path(path)?, Self::default());
+        let flags = AT_SYMLINK_NOFOLLOW | AT_STATX_FORCE_SYNC;
+        // SAFETY: both pointers are live, and `Stat` has the kernel's 256 bytes.
+        check(unsafe { syscall(SYS_STATX, AT_FDCWD, path.as_ptr(), flags, STATX_BASIC_STATS, &raw mut stat) })?;
+        Ok(stat)
+    }
+
+    pub fn kind(&self) -> Type {
+        match self.mode >> 12 {
+            0o01 => Type::Fifo,
+            0o04 => Type::Folder,
+            0o10 => Type::File,
+            0o12 => Type::Symlink,
+            _ => Type::Other,
+        }
+    }
+
+    pub fn permissions(&self) -> u32 {
+        u32::from(self.mode & 0o7777)
+    }
+
+    pub fn bytes_on_disk(&self) -> u64 {
+        self.blocks * 512
+    }
+}
+
+const _: () = assert!(size_of::<Stat>() == 256);
+
+/// Does not follow a link.
+pub fn set_modified(path: &Path, (seconds, nanoseconds): (i64, u32)) -> io::Result<()> {
+    let times = [[seconds, nanoseconds.into()]; 2];
+    // SAFETY: both pointers are live.
+    check(unsafe { utimensat(AT_FDCWD, c_path(path)?.as_ptr(), &times, AT_SYMLINK_NOFOLLOW) })
+}
+
+pub fn make_fifo(path: &Path) -> io::Result<File> {
+    // SAFETY: the pointer is live.
+    check(unsafe { mkfifo(c_path(path)?.as_ptr(), 0o600) })?;
+    File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)
+}
+
+/// The free bytes of the file system that holds `/`.
+pub fn free_space() -> u64 {
+    let mut fields = [0; 16];
+    // SAFETY: `fields` is larger than `struct statvfs`.
+    unsafe { statvfs(c"/".as_ptr(), &mut fields) };
+    let [_, fragment_size, _, free_fragments, ..] = fields;
+    fragment_size.saturating_mul(free_fragments)
+}
+
+/// The next stretch of a sparse file that is not a hole.
+pub fn next_data(file: &File, from: u64) -> Option<(u64, u64)> {
+    match u64::try_from(lseek(file.as_raw_fd(), from as i64, SEEK_DATA)) {
+        Ok(start) => Some((start, lseek(file.as_raw_fd(), start as i64, SEEK_HOLE) as u64)),
+        Err(_) if io::Error::last_os_error().raw_os_error() == Some(ENXIO) => None,
+        Err(_) => Some((from, u64::MAX)),
+    }
+}

@@ -1,0 +1,151 @@
+//! Brings files in: applies an archive, or only the paths that a clean scorer carries over.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt, fchown, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use crate::carry::Carry;
+use crate::folder::{Folder, about, open_regular, remove};
+use crate::protocol::{Entry, Kind, MAX_REQUEST, Record};
+use crate::sandbox::{Missing, Sandbox, split};
+use crate::sys;
+use crate::wire::read_frame;
+
+pub fn unpack(sandbox: &Sandbox, mut input: impl Read, only: Option<Vec<PathBuf>>) -> io::Result<()> {
+    let mut writer = Writer { sandbox, parent: None, folder_times: Vec::new() };
+    let mut carry = only.map(|paths| Carry::new(sandbox, &paths));
+    let mut record = read_frame(&mut input, MAX_REQUEST)?;
+    while let Record::Entry(entry) = record {
+        let entry = match &mut carry {
+            Some(carry) => carry.select(entry)?,
+            None => Some(entry),
+        };
+        let file = entry.as_ref().map(|entry| writer.create(entry).map_err(about(&entry.path))).transpose()?;
+        let target = entry.as_ref().zip(file.flatten());
+        record = loop {
+            match (read_frame(&mut input, MAX_REQUEST)?, &target) {
+                (Record::Part(offset, bytes), Some((entry, file))) => {
+                    file.write_all_at(&bytes, offset).map_err(about(&entry.path))?;
+                }
+                (Record::Part(..), None) => {}
+                (next, _) => break next,
+            }
+        };
+        if let Some((entry, file)) = target {
+            writer.close(entry, file).map_err(about(&entry.path))?;
+        }
+    }
+    carry.map(Carry::finish).transpose()?;
+    // Filling a folder changes its time, so these come last.
+    for (path, modified) in std::mem::take(&mut writer.folder_times) {
+        sys::set_modified(&writer.place(&path)?, modified).map_err(about(&path))?;
+    }
+    Ok(())
+}
+
+struct Writer<'a> {
+    sandbox: &'a Sandbox,
+    /// The last entry's folder, which is usually the next one's too.
+    parent: Option<(PathBuf, Folder)>,
+    folder_times: Vec<(PathBuf, (i64, u32))>,
+}
+
+impl Writer<'_> {
+    /// A way to `path` that holds until the next call.
+    fn place(&mut self, path: &Path) -> io::Result<PathBuf> {
+        let (parent, name) = split(path);
+        let open = match self.parent.take().filter(|(last, _)| last == parent) {
+            Some(open) => open,
+            None => (parent.into(), self.sandbox.resolve(parent, Missing::Create)?.0),
+        };
+        Ok(self.parent.insert(open).1.at(name))
+    }
+
+    fn owner(&self, entry: &Entry) -> (u32, u32) {
+        entry.owner.unwrap_or((self.sandbox.user.uid, self.sandbox.user.gid))
+    }
+
+    /// Changing the owner clears the set-id bits, so the mode comes second.
+    fn set_owner_and_mode(&self, entry: &Entry, file: &File) -> io::Result<()> {
+        let (uid, gid) = self.owner(entry);
+        fchown(file, Some(uid), Some(gid))?;
+        file.set_permissions(Permissions::from_mode(entry.mode))
+    }
+
+    /// Gives back a file that still needs its content.
+    fn create(&mut self, entry: &Entry) -> io::Result<Option<File>> {
+        let at = self.place(&entry.path)?;
+        match &entry.kind {
+            Kind::File(..) => return create_file(&at).map(Some),
+            Kind::Folder(names) => {
+                self.set_owner_and_mode(entry, &create_folder(&at, names)?.0)?;
+                self.folder_times.push((entry.path.clone(), entry.modified));
+                return Ok(None);
+            }
+            Kind::HardLink(original) => {
+                let (parent, name) = split(original);
+                let (folder, _) = self.sandbox.resolve(parent, Missing::Fail)?;
+                remove(&at)?;
+                if fs::hard_link(folder.at(name), &at).is_err() {
+                    let (mut original, mut copy) =
+                        (open_regular(&folder.at(name), File::options().read(true))?, create_file(&at)?);
+                    io::copy(&mut original, &mut copy)?;
+                    self.set_owner_and_mode(entry, &copy)?;
+                }
+            }
+            Kind::Symlink(target) => {
+                remove(&at)?;
+                symlink(target, &at)?;
+                let (uid, gid) = self.owner(entry);
+                lchown(&at, Some(uid), Some(gid))?;
+            }
+            Kind::Fifo => {
+                remove(&at)?;
+                self.set_owner_and_mode(entry, &sys::make_fifo(&at)?)?;
+            }
+        }
+        sys::set_modified(&at, entry.modified).map(|()| None)
+    }
+
+    fn close(&mut self, entry: &Entry, file: File) -> io::Result<()> {
+        if let Kind::File(size, _) = entry.kind
+            && file.metadata()?.len() != size
+        {
+            file.set_len(size)?;
+        }
+        self.set_owner_and_mode(entry, &file)?;
+        // FUSE writes on close, which would change the time again.
+        drop(file);
+        sys::set_modified(&self.place(&entry.path)?, entry.modified)
+    }
+}
+
+fn create_file(at: &Path) -> io::Result<File> {
+    File::create_new(at).or_else(|_| match remove(at) {
+        // Docker mounts /etc/hosts and its like, so they can only be rewritten.
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+            open_regular(at, File::options().write(true).truncate(true))
+        }
+        removed => removed.and_then(|()| File::create_new(at)),
+    })
+}
+
+/// Leaves a real folder that holds nothing but `names`.
+fn create_folder(at: &Path, names: &[PathBuf]) -> io::Result<Folder> {
+    let Ok(folder) = Folder::open(at) else {
+        remove(at)?;
+        fs::create_dir(at)?;
+        return Folder::open(at);
+    };
+    let keep: HashSet<_> = names.iter().collect();
+    for name in folder.names()?.iter().filter(|name| !keep.contains(name)) {
+        match remove(&folder.at(name)) {
+            // A mount point has to stay.
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+            other => other?,
+        }
+    }
+    Ok(folder)
+}

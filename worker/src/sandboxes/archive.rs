@@ -1,0 +1,160 @@
+//! The worker's side of archives: making one from files to copy in, and keeping one as a snapshot.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Component, Path, PathBuf};
+
+use bytes::Bytes;
+use tar::EntryType;
+use tempfile::{NamedTempFile, TempPath};
+
+use super::protocol::{CHUNK, Entry, Kind, Record};
+use super::wire::{frame, malformed};
+
+/// Starts a snapshot's file. A zstd stream of records follows.
+const SNAPSHOT_HEADER: &[u8] = b"evalq snapshot 1\n";
+const COMPRESSION_LEVEL: i32 = 1;
+
+/// What to put at a path in a sandbox.
+pub enum Content<'a> {
+    Bytes(Bytes),
+    File {
+        path: &'a Path,
+        executable: bool,
+    },
+    /// A tar of the folder's contents.
+    Folder {
+        tar: &'a Path,
+    },
+}
+
+/// Every change to a sandbox's files since it started.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub file: TempPath,
+    /// Of the file, which is compressed.
+    pub size: u64,
+    /// False if processes were alive, and may have been writing.
+    pub exact: bool,
+}
+
+pub struct SnapshotWriter(zstd::Encoder<'static, NamedTempFile>);
+
+impl SnapshotWriter {
+    pub fn new() -> io::Result<Self> {
+        let mut file = NamedTempFile::with_prefix("evalq-snapshot-")?;
+        file.write_all(SNAPSHOT_HEADER)?;
+        zstd::Encoder::new(file, COMPRESSION_LEVEL).map(Self)
+    }
+
+    pub fn write(&mut self, records: &[u8]) -> io::Result<()> {
+        self.0.write_all(records)
+    }
+
+    pub fn finish(self) -> io::Result<Snapshot> {
+        let (file, path) = self.0.finish()?.into_parts();
+        Ok(Snapshot { file: path, size: file.metadata()?.len(), exact: false })
+    }
+}
+
+pub fn replay_snapshot(path: &Path, out: &mut dyn Write) -> io::Result<()> {
+    let mut file = File::open(path)?;
+    let mut header = Vec::new();
+    (&mut file).take(SNAPSHOT_HEADER.len() as u64).read_to_end(&mut header)?;
+    if header != SNAPSHOT_HEADER {
+        return Err(malformed("this is not a snapshot that this version of evalq can read"));
+    }
+    zstd::stream::copy_decode(file, out).map_err(invalid_unless_system)
+}
+
+/// [`Content`] that can move to another thread.
+pub enum Source {
+    Bytes(Bytes),
+    File(PathBuf, bool),
+    Tar(PathBuf),
+    OpenFolder,
+}
+
+impl From<Content<'_>> for Source {
+    fn from(content: Content) -> Self {
+        match content {
+            Content::Bytes(bytes) => Self::Bytes(bytes),
+            Content::File { path, executable } => Self::File(path.into(), executable),
+            Content::Folder { tar } => Self::Tar(tar.into()),
+        }
+    }
+}
+
+impl Source {
+    pub fn write(self, destination: &Path, out: &mut dyn Write) -> io::Result<()> {
+        // One time for all, so that `make` sees no order among the files.
+        let mut archive = Archive { out, now: jiff::Timestamp::now().as_second() };
+        match self {
+            Self::Bytes(bytes) => archive.file(destination, 0o644, bytes.len() as u64, &bytes[..])?,
+            Self::File(path, executable) => {
+                let file = File::open(path)?;
+                archive.file(destination, if executable { 0o755 } else { 0o644 }, file.metadata()?.len(), file)?;
+            }
+            Self::Tar(path) => archive.tar(destination, File::open(path)?).map_err(invalid_unless_system)?,
+            Self::OpenFolder => archive.entry(destination, 0o777, Kind::Folder(Vec::new()))?,
+        }
+        archive.record(&Record::End)
+    }
+}
+
+struct Archive<'a> {
+    out: &'a mut dyn Write,
+    now: i64,
+}
+
+impl Archive<'_> {
+    fn record(&mut self, record: &Record) -> io::Result<()> {
+        self.out.write_all(&frame(record))
+    }
+
+    fn entry(&mut self, path: &Path, mode: u32, kind: Kind) -> io::Result<()> {
+        self.record(&Record::Entry(Entry { path: path.into(), kind, mode, owner: None, modified: (self.now, 0) }))
+    }
+
+    fn file(&mut self, path: &Path, mode: u32, size: u64, mut content: impl Read) -> io::Result<()> {
+        self.entry(path, mode, Kind::File(size, false))?;
+        for offset in (0..size).step_by(CHUNK) {
+            let mut bytes = vec![0; (size - offset).min(CHUNK as u64) as usize];
+            content.read_exact(&mut bytes)?;
+            self.record(&Record::Part(offset, bytes))?;
+        }
+        Ok(())
+    }
+
+    fn tar(&mut self, destination: &Path, tar: File) -> io::Result<()> {
+        self.entry(destination, 0o755, Kind::Folder(Vec::new()))?;
+        for member in tar::Archive::new(io::BufReader::new(tar)).entries()? {
+            let member = member?;
+            let path = inside(destination, &member.path()?)?;
+            let mode = member.header().mode()? & 0o777;
+            let target = || member.link_name()?.ok_or_else(|| malformed("a link has no target"));
+            match member.header().entry_type() {
+                _ if path == destination => {}
+                EntryType::Directory => self.entry(&path, mode, Kind::Folder(Vec::new()))?,
+                EntryType::Regular => self.file(&path, mode, member.size(), member)?,
+                EntryType::Symlink => self.entry(&path, mode, Kind::Symlink(target()?.into()))?,
+                EntryType::Link => self.entry(&path, mode, Kind::HardLink(inside(destination, &target()?)?))?,
+                _ => return Err(malformed(&format!("{} is not a file, a folder or a link", path.display()))),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn inside(folder: &Path, member: &Path) -> io::Result<PathBuf> {
+    if member.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        Ok(folder.join(member).components().collect())
+    } else {
+        Err(malformed(&format!("{} is outside its folder", member.display())))
+    }
+}
+
+/// An error that the system did not raise is about the data.
+fn invalid_unless_system(error: io::Error) -> io::Error {
+    if error.raw_os_error().is_some() { error } else { malformed(&error.to_string()) }
+}

@@ -1,0 +1,177 @@
+//! The sandbox for evals with no image: the host's `/usr`, read-only, under a root that lives in memory.
+
+use std::io::{self, Seek, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use evalq_shared::policy::Policy;
+use evalq_shared::spec::{Network, SandboxSpec};
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::channel::{Channel, Enclosure, Symptom};
+use super::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
+use super::limits::Limits;
+use super::protocol::{DUPLEX_FLAG, SCRATCH, Setup};
+use super::teardown::Teardown;
+use super::{Sandbox, SandboxError};
+
+/// Who runs the sandbox when the worker is root, so that root inside is nobody outside.
+const NOBODY: u32 = 65534;
+const ORDINARY_USER: u32 = 1000;
+const SHARED_MEMORY: u64 = 64 << 20;
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// Links into `/usr` on most systems, and folders of their own on older ones.
+const SYSTEM_FOLDERS: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+/// `/usr` has links that go through the first, and finds some libraries through the second.
+const SYSTEM_INDEXES: [&str; 2] = ["/etc/alternatives", "/etc/ld.so.cache"];
+const NETWORK_FILES: [&str; 3] = ["/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/ca-trust"];
+const ADVICE: &str = "A sandbox with no image needs Linux, bubblewrap 0.8 or later (`sudo apt install bubblewrap`) \
+    and unprivileged user namespaces, which AppArmor or a container may forbid. Or name a Docker `image`";
+
+pub async fn start(spec: &SandboxSpec, policy: &Policy, mut teardown: Teardown) -> Result<Sandbox, SandboxError> {
+    if !spec.services.is_empty() {
+        return Err(SandboxError::Refused("a sandbox with `services` needs an `image` or a `build`".into()));
+    }
+    let limits = Limits::new(spec, policy);
+    let user = User::named(spec.user.as_deref().unwrap_or("root"));
+    let (socket, child) = spawn(guest::program()?, arguments(spec, limits, &user))
+        .map_err(|error| SandboxError::Fault(format!("cannot start bwrap: {error}. {ADVICE}")))?;
+    let process = Process(Arc::new(Mutex::new(child)));
+    teardown.add(process.clone().end());
+
+    let setup = Setup {
+        files: user.etc(),
+        env: [("LANG".into(), "C.UTF-8".into())].into_iter().chain(spec.env.clone()).collect(),
+        workdir: Path::new("/").join(spec.workdir.as_deref().unwrap_or(DEFAULT_WORKDIR)),
+        user: user.id.to_string(),
+        single_user: true,
+        needs_shell: true,
+        memory: Some(limits.memory),
+        processes: Some(limits.processes),
+        disk: None,
+    };
+    let (input, output) = socket.into_split();
+    let guest = Guest::start(Channel::open(input, output, process), setup).await.map_err(|error| match error {
+        SandboxError::Fault(why) => SandboxError::Fault(format!("{why}. {ADVICE}")),
+        other => other,
+    })?;
+    let mut sandbox = Sandbox::new(guest, limits, teardown);
+    sandbox.warnings.extend(limits.cpus.map(|_| "`cpus` is not enforced in a sandbox with no image".into()));
+    Ok(sandbox)
+}
+
+/// Bubblewrap copies the guest from its stdin, so the channel is a socket on its stdout.
+fn spawn(program: &[u8], arguments: Vec<String>) -> io::Result<(tokio::net::UnixStream, Child)> {
+    let mut copy = tempfile::tempfile()?;
+    copy.write_all(program)?;
+    copy.rewind()?;
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+
+    let mut command = Command::new("bwrap");
+    command.args(arguments).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir("/");
+    command.stdin(copy).stdout(OwnedFd::from(theirs)).stderr(Stdio::piped());
+    // Ctrl-C must reach only the worker, which decides what becomes of its sandboxes.
+    command.process_group(0);
+    if rustix::process::geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    Ok((tokio::net::UnixStream::from_std(ours)?, command.spawn()?))
+}
+
+fn arguments(spec: &SandboxSpec, limits: Limits, user: &User) -> Vec<String> {
+    let mut arguments = Vec::new();
+    let mut add = |words: &[&str]| arguments.extend(words.iter().map(|word| word.to_string()));
+    let (id, guest) = (user.id.to_string(), format!("{GUEST_FOLDER}/guest"));
+
+    add(&["--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--new-session", "--clearenv"]);
+    add(&["--hostname", HOSTNAME, "--uid", &id, "--gid", &id]);
+    // Lets the guest read what a command has made unreadable. It reaches no further than the sandbox's own files.
+    add(&["--cap-add", "CAP_DAC_OVERRIDE"]);
+    add(&["--size", &limits.disk.to_string(), "--tmpfs", "/", "--ro-bind", "/usr", "/usr", "--proc", "/proc"]);
+    for folder in SYSTEM_FOLDERS {
+        match std::fs::read_link(folder) {
+            Ok(target) => add(&["--symlink", &target.to_string_lossy(), folder]),
+            Err(_) => add(&["--ro-bind-try", folder, folder]),
+        }
+    }
+    add(&["--dir", "/etc", "--dir", &user.home, "--perms", "1777", "--dir", "/tmp"]);
+    add(&["--dir", "/var", "--perms", "1777", "--dir", "/var/tmp"]);
+    SYSTEM_INDEXES.iter().for_each(|path| add(&["--ro-bind-try", path, path]));
+    if spec.network == Network::Public {
+        add(&["--share-net"]);
+        NETWORK_FILES.iter().for_each(|path| add(&["--ro-bind-try", path, path]));
+    }
+    add(&["--dev", "/dev", "--size", &SHARED_MEMORY.to_string(), "--tmpfs", "/dev/shm"]);
+    add(&["--size", &SCRATCH_SIZE.to_string(), "--tmpfs", SCRATCH]);
+    add(&["--perms", "0555", "--ro-bind-data", "0", &guest, "--remount-ro", "/dev"]);
+    add(&["--chdir", "/", &guest, DUPLEX_FLAG]);
+    arguments
+}
+
+/// The sandbox's only user.
+struct User {
+    name: String,
+    id: u32,
+    home: String,
+}
+
+impl User {
+    fn named(user: &str) -> Self {
+        let (name, id) = match user.split(':').next().unwrap_or(user) {
+            "root" | "0" => return Self { name: "root".into(), id: 0, home: "/root".into() },
+            name => name.parse().map_or((name, ORDINARY_USER), |id| ("user", id)),
+        };
+        Self { name: name.into(), id, home: format!("/home/{name}") }
+    }
+
+    fn etc(&self) -> Vec<(PathBuf, String)> {
+        let Self { name, id, home } = self;
+        vec![
+            guest::hosts_file(),
+            ("/etc/passwd".into(), format!("{name}:x:{id}:{id}::{home}:/bin/sh\n")),
+            ("/etc/group".into(), format!("{name}:x:{id}:\n")),
+            ("/etc/nsswitch.conf".into(), "passwd: files\ngroup: files\nhosts: files dns\n".into()),
+        ]
+    }
+}
+
+/// The `bwrap` outside the sandbox, which exits as the guest does.
+#[derive(Clone)]
+struct Process(Arc<Mutex<Child>>);
+
+impl Process {
+    async fn end(self) {
+        let mut child = self.0.lock().await;
+        if timeout(EXIT_PATIENCE, child.wait()).await.is_err() {
+            let _ = child.kill().await;
+        }
+    }
+}
+
+#[async_trait]
+impl Enclosure for Process {
+    async fn explain(&self, symptom: Symptom) -> SandboxError {
+        let mut child = self.0.lock().await;
+        let (Symptom::Closed, Ok(Ok(status))) = (symptom, timeout(EXIT_PATIENCE, child.wait()).await) else {
+            return SandboxError::Broken("the sandbox stopped answering".into());
+        };
+        let mut said = Vec::new();
+        if let Some(stderr) = child.stderr.take() {
+            let _ = timeout(EXIT_PATIENCE, stderr.take(2000).read_to_end(&mut said)).await;
+        }
+        let why = format!("the sandbox ended ({status}) {}", String::from_utf8_lossy(&said)).trim_end().to_string();
+        // Nothing inside can signal process 1, so a kill came from outside.
+        let was_killed = status.signal().is_some() || status.code() == Some(guest::KILLED);
+        if was_killed { SandboxError::Fault(why) } else { SandboxError::Broken(why) }
+    }
+}

@@ -1,0 +1,225 @@
+//! The worker's end of the channel to one guest: many calls at once over one byte stream.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::SandboxError;
+use super::protocol::{CHUNK, Failure, Reply, Request};
+use super::wire::{decode, frame, frame_length};
+
+/// The longest frame that a guest may send.
+pub const MAX_REPLY: usize = CHUNK + 1024;
+/// Frames that may wait in memory: for each call coming in, and for all uploads going out.
+const WINDOW: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Symptom {
+    Closed,
+    Silent,
+}
+
+/// What holds a guest. Only it can tell whether the agent or the infrastructure ended the guest.
+#[async_trait]
+pub trait Enclosure: Send + Sync + 'static {
+    async fn explain(&self, symptom: Symptom) -> SandboxError;
+}
+
+/// Dropping it closes the stream, which makes the guest exit.
+pub struct Channel {
+    shared: Arc<Shared>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Opens calls, without keeping the channel open.
+#[derive(Clone)]
+pub struct Caller(Arc<Shared>);
+
+struct Shared {
+    outgoing: mpsc::UnboundedSender<(Vec<u8>, Option<OwnedSemaphorePermit>)>,
+    upload_window: Arc<Semaphore>,
+    calls: Mutex<HashMap<u64, mpsc::Sender<Reply>>>,
+    next_id: AtomicU64,
+    silent: CancellationToken,
+    /// Why the channel ended, once it has.
+    verdict: watch::Sender<Option<SandboxError>>,
+}
+
+impl Channel {
+    pub fn open(
+        input: impl AsyncRead + Send + Unpin + 'static,
+        mut output: impl AsyncWrite + Send + Unpin + 'static,
+        enclosure: impl Enclosure,
+    ) -> Self {
+        let (outgoing, mut queued) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            outgoing,
+            upload_window: Arc::new(Semaphore::new(WINDOW)),
+            calls: Mutex::default(),
+            next_id: AtomicU64::default(),
+            silent: CancellationToken::new(),
+            verdict: watch::Sender::default(),
+        });
+        let state = shared.clone();
+        let task = tokio::spawn(async move {
+            let write = async {
+                while let Some((frame, _permit)) = queued.recv().await {
+                    output.write_all(&frame).await?;
+                    output.flush().await?;
+                }
+                io::Result::Ok(())
+            };
+            let verdict = tokio::select! {
+                error = state.deliver(input) => match error.kind() {
+                    io::ErrorKind::InvalidData => SandboxError::Broken(format!("the sandbox's channel is garbled: {error}")),
+                    _ => enclosure.explain(Symptom::Closed).await,
+                },
+                _ = write => enclosure.explain(Symptom::Closed).await,
+                () = state.silent.cancelled() => enclosure.explain(Symptom::Silent).await,
+            };
+            state.verdict.send_replace(Some(verdict));
+        });
+        Self { shared, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller(self.shared.clone())
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.shared.verdict.send_replace(Some(SandboxError::Fault("the sandbox has ended".into())));
+    }
+}
+
+impl Shared {
+    async fn deliver(&self, input: impl AsyncRead + Unpin) -> io::Error {
+        let mut input = BufReader::new(input);
+        loop {
+            let (id, reply) = match read_reply(&mut input).await {
+                Ok(message) => message,
+                Err(error) => return error,
+            };
+            // A call that was dropped no longer wants its replies.
+            let call = self.calls.lock().get(&id).cloned();
+            if let Some(call) = call {
+                let _ = call.send(reply).await;
+            }
+        }
+    }
+
+    async fn verdict(&self) -> SandboxError {
+        let mut verdicts = self.verdict.subscribe();
+        loop {
+            if let Some(verdict) = verdicts.borrow_and_update().clone() {
+                return verdict;
+            }
+            let _ = verdicts.changed().await;
+        }
+    }
+}
+
+pub async fn read_reply(input: &mut (impl AsyncRead + Unpin)) -> io::Result<(u64, Reply)> {
+    let mut header = [0; 4];
+    input.read_exact(&mut header).await?;
+    let mut body = vec![0; frame_length(header, MAX_REPLY)?];
+    input.read_exact(&mut body).await?;
+    decode(&body)
+}
+
+impl Caller {
+    pub fn call(&self, request: Request) -> Call {
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        let (sender, replies) = mpsc::channel(WINDOW);
+        self.0.calls.lock().insert(id, sender);
+        let call = Call { sender: CallSender { id, shared: self.0.clone() }, replies, finished: false };
+        call.sender.send(request);
+        call
+    }
+
+    /// Ends the channel because the guest has missed a deadline, and says who is to blame.
+    pub async fn give_up(&self) -> SandboxError {
+        self.0.silent.cancel();
+        self.0.verdict().await
+    }
+}
+
+/// Dropping an unfinished call cancels it in the guest.
+pub struct Call {
+    pub sender: CallSender,
+    replies: mpsc::Receiver<Reply>,
+    finished: bool,
+}
+
+#[derive(Clone)]
+pub struct CallSender {
+    id: u64,
+    shared: Arc<Shared>,
+}
+
+pub enum Answer {
+    Data(Vec<u8>),
+    Ack,
+    Done(u32),
+}
+
+impl Call {
+    pub async fn next(&mut self) -> Result<Answer, SandboxError> {
+        let reply = tokio::select! {
+            biased;
+            Some(reply) = self.replies.recv() => reply,
+            verdict = self.sender.shared.verdict() => return Err(verdict),
+        };
+        self.finished = matches!(reply, Reply::Done(_) | Reply::Failed(_));
+        match reply {
+            Reply::Data(bytes) => Ok(Answer::Data(bytes)),
+            Reply::Ack => Ok(Answer::Ack),
+            Reply::Done(value) => Ok(Answer::Done(value)),
+            Reply::Failed(Failure::Broken(why)) => Err(SandboxError::Broken(why)),
+            Reply::Failed(Failure::Refused(why)) => Err(SandboxError::Refused(why)),
+        }
+    }
+
+    /// All of the call's data, up to a limit, and its final value.
+    pub async fn collect(&mut self, max: u64) -> Result<(Vec<u8>, u32), SandboxError> {
+        let mut data = Vec::new();
+        loop {
+            match self.next().await? {
+                Answer::Data(bytes) if (data.len() + bytes.len()) as u64 <= max => data.extend(bytes),
+                Answer::Done(value) => return Ok((data, value)),
+                _ => return Err(SandboxError::Broken("the sandbox sent more than it was asked for".into())),
+            }
+        }
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.sender.shared.calls.lock().remove(&self.sender.id);
+        if !self.finished {
+            self.sender.send(Request::Cancel);
+        }
+    }
+}
+
+// A send to a channel that has ended is dropped here, and shows as the verdict in `Call::next`.
+impl CallSender {
+    pub fn send(&self, request: Request) {
+        let _ = self.shared.outgoing.send((frame(&(self.id, request)), None));
+    }
+
+    /// Waits until the channel has room.
+    pub async fn upload(&self, bytes: Vec<u8>) {
+        let permit = self.shared.upload_window.clone().acquire_owned().await.ok();
+        let _ = self.shared.outgoing.send((frame(&(self.id, Request::Data(bytes))), permit));
+    }
+}

@@ -1,0 +1,66 @@
+//! A command to run in a sandbox.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::protocol::{Launch, Run};
+
+#[derive(Clone, Debug)]
+pub enum Program {
+    /// Run by `bash -c`, or `sh -c` where there is no bash.
+    Shell(String),
+    LoginShell(String),
+    /// Run by its `#!` line, from a file that no later command or snapshot can find.
+    Script {
+        name: String,
+        content: Bytes,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct Command {
+    pub program: Program,
+    pub env: Vec<(String, String)>,
+    pub stdin: Bytes,
+    pub user: Option<String>,
+    /// The container to run in, if not the main one.
+    pub service: Option<String>,
+    pub timeout: Duration,
+    /// The bytes to keep of each stream: half from its head, half from its tail.
+    pub max_output: usize,
+    /// A variable, and the content of the file that it names while the command runs.
+    pub attachment: Option<(String, Bytes)>,
+}
+
+impl Command {
+    pub fn new(program: Program) -> Self {
+        Self {
+            program,
+            env: Vec::new(),
+            stdin: Bytes::new(),
+            user: None,
+            service: None,
+            timeout: Duration::from_secs(180),
+            max_output: 16 << 10,
+            attachment: None,
+        }
+    }
+}
+
+impl From<Command> for Run {
+    fn from(command: Command) -> Self {
+        Self {
+            launch: match command.program {
+                Program::Shell(text) => Launch::Shell(text, false),
+                Program::LoginShell(text) => Launch::Shell(text, true),
+                Program::Script { name, content } => Launch::Script(name, content.into()),
+            },
+            env: command.env,
+            stdin: command.stdin.into(),
+            user: command.user,
+            max_output: command.max_output as u64,
+            attachment: command.attachment.map(|(variable, content)| (variable, content.into())),
+        }
+    }
+}

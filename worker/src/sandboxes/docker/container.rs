@@ -1,0 +1,238 @@
+//! One container: its settings, its start, the cause of its death, and its removal.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bollard::container::LogOutput;
+use bollard::models::{
+    ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig, NetworkingConfig,
+};
+use bollard::query_parameters::{AttachContainerOptions, EventsOptions, RemoveContainerOptions, WaitContainerOptions};
+use evalq_shared::spec::Service;
+use futures::StreamExt;
+use tokio::time::timeout;
+use tokio_util::io::StreamReader;
+
+use super::images::Image;
+use super::network::PrivateNetwork;
+use super::{Docker, Labels, guest_volume, status};
+use crate::sandboxes::SandboxError;
+use crate::sandboxes::channel::{Channel, Enclosure, Symptom};
+use crate::sandboxes::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
+use crate::sandboxes::limits::Limits;
+use crate::sandboxes::protocol::{SCRATCH, Setup};
+use crate::sandboxes::sandbox::MAIN;
+use crate::sandboxes::teardown::Teardown;
+
+/// The guest's volume may have been pruned, or be half filled by another evalq.
+const START_ATTEMPTS: usize = 3;
+/// How long a container gets to go by itself once its channel has closed.
+const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+const DAEMON_PATIENCE: Duration = Duration::from_secs(30);
+
+/// What an eval asks of one container, with the gaps filled from its image.
+pub struct Plan {
+    pub name: String,
+    /// What a service runs.
+    pub program: Vec<String>,
+    pub limits: Limits,
+    image: String,
+    setup: Setup,
+}
+
+impl Plan {
+    pub fn new(name: &str, service: &Service, Image { id, config, .. }: &Image, limits: Limits) -> Self {
+        let choose = |ours: &Option<String>, images: &Option<String>| {
+            ours.iter().chain(images).find(|it| !it.is_empty()).cloned()
+        };
+        let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
+        let workdir = choose(&service.workdir, &config.working_dir);
+        let setup = Setup {
+            env: image_env.map(|(name, value)| (name.into(), value.into())).chain(service.env.clone()).collect(),
+            workdir: Path::new("/").join(workdir.as_deref().unwrap_or(if name == MAIN {
+                DEFAULT_WORKDIR
+            } else {
+                "/"
+            })),
+            user: choose(&service.user, &config.user).unwrap_or_else(|| "0".into()),
+            needs_shell: name == MAIN,
+            disk: Some(limits.disk),
+            ..Setup::default()
+        };
+        // As in Compose, a new entrypoint also drops the image's command.
+        let image_command = config.cmd.as_ref().filter(|_| service.entrypoint.is_none());
+        let words =
+            [service.entrypoint.as_ref().or(config.entrypoint.as_ref()), service.command.as_ref().or(image_command)];
+        let program = words.into_iter().flatten().flatten().cloned().collect();
+        Self { name: name.into(), program, limits, image: id.clone(), setup }
+    }
+
+    fn body(&self, labels: &Labels, network: Option<&PrivateNetwork>) -> ContainerCreateBody {
+        let memory = i64::try_from(self.limits.memory).ok();
+        let host_config = HostConfig {
+            auto_remove: Some(true),
+            log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
+            mounts: Some(vec![guest_volume::mount(GUEST_FOLDER, true)]),
+            tmpfs: Some(HashMap::from([(SCRATCH.into(), format!("exec,mode=711,size={SCRATCH_SIZE}"))])),
+            security_opt: Some(vec!["no-new-privileges".into()]),
+            cap_drop: Some(vec!["NET_RAW".into(), "MKNOD".into()]),
+            // The guest is the init, and has to be process 1.
+            init: Some(false),
+            memory,
+            memory_swap: memory,
+            nano_cpus: self.limits.cpus.map(|cpus| (cpus * 1e9) as i64),
+            pids_limit: i64::try_from(self.limits.processes).ok(),
+            network_mode: Some(network.map_or("none", |network| &network.name).into()),
+            // Older daemons look up outside names even for a closed network, which is a way out for data.
+            dns: network.filter(|network| network.is_closed).map(|_| vec!["127.0.0.1".into()]),
+            ..Default::default()
+        };
+        let endpoint = EndpointSettings { aliases: Some(vec![self.name.clone()]), ..Default::default() };
+        ContainerCreateBody {
+            image: Some(self.image.clone()),
+            entrypoint: Some(vec![format!("{GUEST_FOLDER}/guest")]),
+            user: Some("0:0".into()),
+            working_dir: Some("/".into()),
+            hostname: Some(if network.is_some() { &self.name } else { HOSTNAME }.into()),
+            labels: Some(labels.clone()),
+            healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+            // The daemon closes stdin when the worker's connection goes, however the worker died.
+            open_stdin: Some(true),
+            stdin_once: Some(true),
+            // Twice as quick as the `none` network, but it leaves /etc/hosts to us.
+            network_disabled: Some(network.is_none()),
+            networking_config: network.map(|network| NetworkingConfig {
+                endpoints_config: Some(HashMap::from([(network.name.clone(), endpoint)])),
+            }),
+            host_config: Some(host_config),
+            ..Default::default()
+        }
+    }
+}
+
+impl Docker {
+    /// Gives the guest, and the daemon's warnings about limits that it dropped.
+    pub(super) async fn run_container(
+        &self,
+        plan: &Plan,
+        labels: &Labels,
+        network: Option<&PrivateNetwork>,
+        teardown: &mut Teardown,
+    ) -> Result<(Guest, Vec<String>), SandboxError> {
+        let client = self.client().await?;
+        let (mut attempts, mut failed) = (0, None);
+        loop {
+            attempts += 1;
+            let generation = self.guest_volume.ensure(client, &plan.image, labels, failed).await;
+            let generation = generation.inspect_err(|_| self.images.forget(&plan.image))?;
+            let created = client.create_container(None, plan.body(labels, network)).await.map_err(|error| {
+                self.images.forget(&plan.image);
+                match status(&error) {
+                    Some(400) => SandboxError::Refused(error.to_string()),
+                    _ => SandboxError::fault("create a container", error),
+                }
+            })?;
+            let container = Container { client: client.clone(), id: created.id };
+            let setup =
+                Setup { files: Vec::from_iter(network.is_none().then(guest::hosts_file)), ..plan.setup.clone() };
+            match container.clone().start(setup).await {
+                Ok(guest) => {
+                    teardown.add(container.end());
+                    let warnings = created.warnings.into_iter().filter(|warning| !warning.contains("DNS"));
+                    return Ok((guest, warnings.collect()));
+                }
+                Err(error) => {
+                    remove(container.client, container.id).await;
+                    if attempts == START_ATTEMPTS || !matches!(error, SandboxError::Fault(_)) {
+                        return Err(error);
+                    }
+                    failed = Some(generation);
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Container {
+    client: bollard::Docker,
+    id: String,
+}
+
+impl Container {
+    async fn start(self, setup: Setup) -> Result<Guest, SandboxError> {
+        let failed = |error| SandboxError::fault("start a container", error);
+        let options = AttachContainerOptions { stream: true, stdin: true, stdout: true, ..Default::default() };
+        let attached = self.client.attach_container(&self.id, Some(options)).await.map_err(failed)?;
+        self.client.start_container(&self.id, None).await.map_err(failed)?;
+        let output = attached.output.map(|chunk| chunk.map(LogOutput::into_bytes).map_err(io::Error::other));
+        Guest::start(Channel::open(StreamReader::new(output), attached.input, self), setup).await
+    }
+
+    async fn end(self) {
+        if timeout(EXIT_PATIENCE, removed(&self.client, &self.id)).await != Ok(true) {
+            remove(self.client, self.id).await;
+        }
+    }
+
+    /// The container is removed as it dies, so only the daemon's recent events can say why.
+    async fn cause_of_death(&self) -> SandboxError {
+        let filters = Some(HashMap::from([("container".into(), vec![self.id.clone()])]));
+        let mut events = self.client.events(Some(EventsOptions { since: Some("1".into()), until: None, filters }));
+        let (mut out_of_memory, mut code) = (false, None);
+        while let Ok(Some(Ok(event))) = timeout(DAEMON_PATIENCE / 3, events.next()).await {
+            match event.action.as_deref() {
+                Some("kill") => return SandboxError::Fault("the sandbox's container was stopped from outside".into()),
+                Some("oom") => out_of_memory = true,
+                Some("die") => code = event.actor.and_then(|actor| actor.attributes?.get("exitCode")?.parse().ok()),
+                Some("destroy") => break,
+                _ => {}
+            }
+        }
+        match code {
+            Some(guest::KILLED) if out_of_memory => SandboxError::Broken("the sandbox ran out of memory".into()),
+            // The daemon records 255 for a container that it has lost track of.
+            None | Some(0 | 255 | guest::KILLED) => SandboxError::Fault("the sandbox's container was lost".into()),
+            Some(code) => SandboxError::Broken(format!("the sandbox crashed with exit code {code}")),
+        }
+    }
+}
+
+#[async_trait]
+impl Enclosure for Container {
+    async fn explain(&self, symptom: Symptom) -> SandboxError {
+        if symptom == Symptom::Closed {
+            return self.cause_of_death().await;
+        }
+        let inspected = timeout(DAEMON_PATIENCE, self.client.inspect_container(&self.id, None)).await;
+        match inspected.ok().and_then(|inspected| inspected.ok()?.state) {
+            Some(state) if state.running == Some(true) && state.paused != Some(true) => {
+                SandboxError::Broken("the sandbox stopped answering".into())
+            }
+            _ => SandboxError::Fault("the sandbox's container is paused or gone, or Docker is not answering".into()),
+        }
+    }
+}
+
+pub async fn remove(client: bollard::Docker, id: String) {
+    let options = RemoveContainerOptions { force: true, v: true, link: false };
+    match client.remove_container(&id, Some(options)).await {
+        // The daemon is at it already.
+        Err(error) if status(&error) == Some(409) => drop(timeout(DAEMON_PATIENCE, removed(&client, &id)).await),
+        Err(error) if status(&error) != Some(404) => {
+            tracing::warn!(%error, container = id, "cannot remove a container")
+        }
+        _ => {}
+    }
+}
+
+async fn removed(client: &bollard::Docker, id: &str) -> bool {
+    match client.wait_container(id, Some(WaitContainerOptions { condition: "removed".into() })).next().await {
+        Some(Ok(_)) => true,
+        Some(Err(error)) => status(&error) == Some(404),
+        None => false,
+    }
+}

@@ -1,0 +1,202 @@
+//! Finds, pulls and builds images. However many trials ask at once, a host does each pull or build once.
+
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bollard::errors::Error;
+use bollard::models::ImageConfig;
+use bollard::query_parameters::{BuildImageOptions, CreateImageOptions, InspectImageOptions};
+use futures::TryStreamExt;
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::ReaderStream;
+
+use super::{Docker, status, unreachable};
+use crate::sandboxes::SandboxError;
+
+const BUILD_REPOSITORY: &str = "evalq-build";
+const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(1800);
+const PULL_SILENCE: Duration = Duration::from_secs(600);
+const PROGRESS_PERIOD: Duration = Duration::from_secs(5);
+/// A failed pull or build stands for this long, so that the trials queued behind it do not each repeat it.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
+const LOCK_POLL: Duration = Duration::from_millis(200);
+const KEPT_BUILD_LOG: usize = 4000;
+
+pub struct Image {
+    pub id: String,
+    pub config: ImageConfig,
+    digests: Vec<String>,
+}
+
+/// Held while an image is fetched. It keeps the last refusal, and when that was.
+type Turn = Arc<tokio::sync::Mutex<Option<(Instant, SandboxError)>>>;
+
+#[derive(Default)]
+pub struct Images {
+    /// Only by names that cannot come to mean another image.
+    known: Mutex<HashMap<String, Arc<Image>>>,
+    turns: Mutex<HashMap<String, Turn>>,
+}
+
+impl Images {
+    /// For an image that may have been removed from the host.
+    pub fn forget(&self, id: &str) {
+        self.known.lock().retain(|_, image| image.id != id);
+    }
+}
+
+impl Docker {
+    pub async fn pin(&self, name: &str) -> Result<String, SandboxError> {
+        let image = self.image(name).await?;
+        let is_same_repository = |digest: &&String| repository(digest) == repository(name);
+        Ok(image.digests.iter().find(is_same_repository).unwrap_or(&image.id).clone())
+    }
+
+    pub(super) async fn image(&self, name: &str) -> Result<Arc<Image>, SandboxError> {
+        self.find_or(name, self.pull(name)).await
+    }
+
+    pub async fn build(&self, hash: &str, context: &Path, limit: Option<Duration>) -> Result<String, SandboxError> {
+        let (name, limit) = (format!("{BUILD_REPOSITORY}:{hash}"), limit.unwrap_or(DEFAULT_BUILD_TIMEOUT));
+        let too_slow = |_| SandboxError::Refused(format!("the build took more than {} s", limit.as_secs_f64()));
+        self.find_or(&name, async { timeout(limit, self.run_build(&name, context)).await.map_err(too_slow)? }).await?;
+        Ok(name)
+    }
+
+    async fn find_or(
+        &self,
+        name: &str,
+        fetch: impl Future<Output = Result<(), SandboxError>>,
+    ) -> Result<Arc<Image>, SandboxError> {
+        if let Some(image) = self.find(name).await? {
+            return Ok(image);
+        }
+        let turn = self.images.turns.lock().entry(name.into()).or_default().clone();
+        let mut last_refusal = turn.lock().await;
+        let _host_turn = lock_on_host(name).await;
+        if let Some(image) = self.find(name).await? {
+            return Ok(image);
+        }
+        if let Some((_, refusal)) = last_refusal.as_ref().filter(|(at, _)| at.elapsed() < REFUSAL_LIFETIME) {
+            return Err(refusal.clone());
+        }
+        fetch.await.inspect_err(|error| {
+            *last_refusal = matches!(error, SandboxError::Refused(_)).then(|| (Instant::now(), error.clone()));
+        })?;
+        self.find(name).await?.ok_or_else(|| SandboxError::Fault(format!("the image {name} vanished as it arrived")))
+    }
+
+    async fn find(&self, name: &str) -> Result<Option<Arc<Image>>, SandboxError> {
+        if let Some(image) = self.images.known.lock().get(name) {
+            return Ok(Some(image.clone()));
+        }
+        let is_name_character = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
+        if name.split('/').any(|part| !part.starts_with(char::is_alphanumeric)) || !name.chars().all(is_name_character)
+        {
+            return Err(SandboxError::Refused(format!("`{name}` is not the name of an image")));
+        }
+        let found = match self.client().await?.inspect_image(name, None::<InspectImageOptions>).await {
+            Ok(found) => found,
+            Err(error) if status(&error) == Some(404) => return Ok(None),
+            Err(error) if status(&error) == Some(400) => {
+                return Err(SandboxError::Refused(format!("image {name}: {error}")));
+            }
+            Err(error) => return Err(unreachable(error)),
+        };
+        let (id, config) = (found.id.unwrap_or_else(|| name.into()), found.config.unwrap_or_default());
+        let image = Arc::new(Image { id, config, digests: found.repo_digests.unwrap_or_default() });
+        if name == image.id || name.contains('@') || repository(name) == BUILD_REPOSITORY {
+            self.images.known.lock().insert(name.into(), image.clone());
+        }
+        Ok(Some(image))
+    }
+
+    async fn pull(&self, name: &str) -> Result<(), SandboxError> {
+        let missing = |why: &str| SandboxError::Refused(format!("the image {name} is not on this host, and {why}"));
+        if name.starts_with("sha256:") || repository(name) == BUILD_REPOSITORY {
+            return Err(missing("comes from no registry"));
+        }
+        self.policy.may_pull(name).map_err(|why| missing(&why))?;
+        // With no tag, Docker would pull every tag.
+        let tag = (repository(name) == name).then(|| "latest".into());
+        let options = CreateImageOptions { from_image: Some(name.into()), tag, ..Default::default() };
+        let mut updates = self.client().await?.create_image(Some(options), None, None);
+        let failed = |error: Error| match status(&error) {
+            Some(400 | 401 | 403 | 404) => missing(&format!("cannot be pulled: {error}")),
+            _ => SandboxError::fault(&format!("pull {name}, which is not on this host"), error),
+        };
+
+        tracing::info!("pulling {name}");
+        let (mut layers, mut reported) = (HashMap::new(), Instant::now());
+        let stalled = |_| SandboxError::Fault(format!("the pull of {name} has stalled"));
+        while let Some(update) = timeout(PULL_SILENCE, updates.try_next()).await.map_err(stalled)?.map_err(failed)? {
+            if let (Some("Downloading"), Some(progress)) = (update.status.as_deref(), update.progress_detail) {
+                layers.insert(update.id, (progress.current.unwrap_or(0), progress.total.unwrap_or(0)));
+            }
+            if reported.elapsed() > PROGRESS_PERIOD {
+                let (done, total) = layers.values().fold((0, 0), |sum, layer| (sum.0 + layer.0, sum.1 + layer.1));
+                tracing::info!("pulling {name}: {} of {} MB", done / 1_000_000, total / 1_000_000);
+                reported = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_build(&self, name: &str, context: &Path) -> Result<(), SandboxError> {
+        let context =
+            tokio::fs::File::open(context).await.map_err(|error| SandboxError::fault("read a build context", error))?;
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(context, 128 << 10));
+        let options = BuildImageOptions {
+            dockerfile: "Dockerfile".into(),
+            t: Some(name.into()),
+            rm: true,
+            forcerm: true,
+            ..Default::default()
+        };
+        let mut updates = self.client().await?.build_image(options, None, Some(body));
+
+        tracing::info!("building {name:.24}");
+        let mut log = String::new();
+        loop {
+            match updates.try_next().await {
+                Ok(None) => return Ok(()),
+                Ok(Some(update)) => {
+                    let text = update.stream.unwrap_or_default();
+                    if text.starts_with("Step ") {
+                        tracing::info!("building {name:.24}: {:.100}", text.trim_end());
+                    }
+                    log.push_str(&text);
+                    log.drain(..log.floor_char_boundary(log.len().saturating_sub(KEPT_BUILD_LOG)));
+                }
+                Err(
+                    Error::DockerStreamError { error: why } | Error::DockerResponseServerError { message: why, .. },
+                ) => {
+                    return Err(SandboxError::Refused(format!("the build failed: {why}\n{log}").trim_end().into()));
+                }
+                Err(error) => return Err(SandboxError::fault("build an image", error)),
+            }
+        }
+    }
+}
+
+/// An image's name without its tag or digest.
+fn repository(name: &str) -> &str {
+    let name = name.split('@').next().unwrap_or(name);
+    name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(repository, _)| repository)
+}
+
+/// Waits for this user's other evalqs on the host. With no lock to be had, the work is only done twice.
+async fn lock_on_host(name: &str) -> Option<File> {
+    let (user, key) = (rustix::process::geteuid().as_raw(), hex::encode(&Sha256::digest(name)[..8]));
+    let path = std::env::temp_dir().join(format!("evalq-{user}-image-{key}.lock"));
+    let file = File::options().create(true).append(true).open(path).ok()?;
+    while let Err(TryLockError::WouldBlock) = file.try_lock() {
+        sleep(LOCK_POLL).await;
+    }
+    Some(file)
+}

@@ -1,0 +1,214 @@
+//! One running guest, and the calls that it takes. The deadlines are kept here, outside the sandbox.
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Component, PathBuf};
+use std::time::Duration;
+
+use tokio::sync::{Mutex, mpsc};
+use tokio::task::spawn_blocking;
+
+use super::SandboxError;
+use super::archive::{Snapshot, SnapshotWriter};
+use super::channel::{Answer, Call, Caller, Channel};
+use super::protocol::{CHUNK, Exit, MAX_REQUEST, Output, Request, Run, Setup};
+use super::wire::{frame, read_frame};
+
+pub const DEFAULT_WORKDIR: &str = "/workspace";
+pub const HOSTNAME: &str = "sandbox";
+/// Where the guest's program is mounted. Under `/dev`, it is in nobody's way and changes nothing in the image.
+pub const GUEST_FOLDER: &str = "/dev/.evalq-guest";
+pub const SCRATCH_SIZE: usize = MAX_REQUEST;
+/// The guest's exit code after SIGKILL.
+pub const KILLED: i32 = 137;
+
+/// How long a guest may take over something small, on a host that is very busy.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a guest may go without progress in work on files.
+const FILE_PATIENCE: Duration = Duration::from_secs(300);
+/// Room in a frame for what surrounds its content.
+const OVERHEAD: usize = 64 << 10;
+
+pub fn program() -> Result<&'static [u8], SandboxError> {
+    static PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+    if PROGRAM.is_empty() {
+        let target = format!("{}-unknown-linux-musl", std::env::consts::ARCH);
+        let advice = format!("run `rustup target add {target}`, then build evalq again");
+        return Err(SandboxError::Refused(format!("this evalq was built without sandboxes; {advice}")));
+    }
+    Ok(PROGRAM)
+}
+
+pub fn hosts_file() -> (PathBuf, String) {
+    ("/etc/hosts".into(), format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tip6-localhost\n"))
+}
+
+pub struct Guest {
+    channel: Channel,
+    workdir: PathBuf,
+    /// The guest works on files one call at a time, so a second upload would block the first.
+    file_turn: Mutex<()>,
+}
+
+impl Guest {
+    pub async fn start(channel: Channel, setup: Setup) -> Result<Self, SandboxError> {
+        let guest = Self { channel, workdir: setup.workdir.clone(), file_turn: Mutex::default() };
+        match guest.ask(Request::Start(setup), FILE_PATIENCE).await {
+            Ok(_) => Ok(guest),
+            // No agent has run yet.
+            Err(SandboxError::Broken(why)) => Err(SandboxError::Fault(why)),
+            Err(other) => Err(other),
+        }
+    }
+
+    pub fn caller(&self) -> Caller {
+        self.channel.caller()
+    }
+
+    pub fn absolute(&self, path: &str) -> PathBuf {
+        self.workdir.join(path).components().collect()
+    }
+
+    /// A path that may be replaced.
+    pub fn destination(&self, path: &str) -> Result<PathBuf, SandboxError> {
+        let absolute = self.absolute(path);
+        match absolute.components().next_back() {
+            Some(Component::Normal(_)) => Ok(absolute),
+            _ => Err(SandboxError::Refused(format!("`{path}` does not name a file or folder to write"))),
+        }
+    }
+
+    /// Kills the command when `stop` resolves, and still gives what it printed.
+    pub async fn run(&self, run: Run, stop: impl Future<Output = ()>) -> Result<Output, SandboxError> {
+        if frame(&run).len() + OVERHEAD > MAX_REQUEST {
+            let why = format!("the command and its input are over {} MiB", MAX_REQUEST >> 20);
+            return Ok(Output::silent(Exit::NotStarted(why)));
+        }
+        let max = run.max_output.saturating_mul(2).saturating_add(OVERHEAD as u64);
+        let mut call = self.caller().call(Request::Run(run));
+        let sender = call.sender.clone();
+        let overdue = async {
+            stop.await;
+            sender.send(Request::Cancel);
+            tokio::time::sleep(PATIENCE).await;
+            self.caller().give_up().await
+        };
+        let (data, _) = tokio::select! {
+            biased;
+            collected = call.collect(max) => collected?,
+            error = overdue => return Err(error),
+        };
+        read_frame(&mut data.as_slice(), data.len())
+            .map_err(|error| SandboxError::Broken(format!("a command's result is garbled: {error}")))
+    }
+
+    pub async fn has_background(&self) -> Result<bool, SandboxError> {
+        Ok(self.ask(Request::Background, FILE_PATIENCE).await? != 0)
+    }
+
+    pub async fn listen(&self) -> Result<u32, SandboxError> {
+        self.ask(Request::Listen, PATIENCE).await
+    }
+
+    pub async fn read(&self, path: &str, max: usize) -> Result<Option<Vec<u8>>, SandboxError> {
+        let _turn = self.file_turn.lock().await;
+        let mut call = self.caller().call(Request::Read(self.absolute(path), max as u64));
+        let (data, found) = self.within(FILE_PATIENCE, call.collect(max as u64)).await??;
+        Ok((found != 0).then_some(data))
+    }
+
+    /// Streams in the archive that `write` makes, on a thread where it may block.
+    pub async fn unpack(
+        &self,
+        only: Option<Vec<PathBuf>>,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
+    ) -> Result<(), SandboxError> {
+        let _turn = self.file_turn.lock().await;
+        let mut call = self.caller().call(Request::Unpack(only));
+        let sender = call.sender.clone();
+        let (chunks, mut received) = mpsc::channel(1);
+        let writing = spawn_blocking(move || {
+            let mut out = BufWriter::with_capacity(CHUNK, Chunks(chunks));
+            write(&mut out).and_then(|()| out.flush())
+        });
+        let upload = async {
+            while let Some(chunk) = received.recv().await {
+                self.within(FILE_PATIENCE, sender.upload(chunk)).await?;
+            }
+            joined(writing.await).map_err(|error| match error.kind() {
+                io::ErrorKind::InvalidData => SandboxError::Refused(format!("cannot copy files in: {error}")),
+                _ => SandboxError::fault("read the files to copy in", error),
+            })?;
+            sender.upload(Vec::new()).await;
+            self.within(FILE_PATIENCE, std::future::pending()).await
+        };
+        tokio::select! {
+            biased;
+            done = call.collect(0) => done.map(drop),
+            failed = upload => failed,
+        }
+    }
+
+    pub async fn snapshot(&self, max: u64) -> Result<Snapshot, SandboxError> {
+        let _turn = self.file_turn.lock().await;
+        let mut call = self.caller().call(Request::Snapshot);
+        let (chunks, mut received) = mpsc::channel::<Vec<u8>>(1);
+        let saving = spawn_blocking(move || {
+            let mut writer = SnapshotWriter::new()?;
+            while let Some(chunk) = received.blocking_recv() {
+                writer.write(&chunk)?;
+            }
+            writer.finish()
+        });
+        let exact = self.download(&mut call, max, chunks).await?;
+        let snapshot = joined(saving.await).map_err(|error| SandboxError::fault("save a snapshot", error))?;
+        Ok(Snapshot { exact, ..snapshot })
+    }
+
+    async fn download(&self, call: &mut Call, max: u64, chunks: mpsc::Sender<Vec<u8>>) -> Result<bool, SandboxError> {
+        let mut total = 0;
+        loop {
+            let chunk = match self.within(FILE_PATIENCE, call.next()).await?? {
+                Answer::Data(chunk) => chunk,
+                Answer::Ack => continue,
+                Answer::Done(exact) => return Ok(exact != 0),
+            };
+            total += chunk.len() as u64;
+            if total > max {
+                return Err(SandboxError::Broken(format!("the changed files are over {} MiB", max >> 20)));
+            }
+            if chunks.send(chunk).await.is_err() {
+                // Saving has failed, and says why.
+                return Ok(false);
+            }
+        }
+    }
+
+    async fn ask(&self, request: Request, patience: Duration) -> Result<u32, SandboxError> {
+        Ok(self.within(patience, self.caller().call(request).collect(0)).await??.1)
+    }
+
+    async fn within<T>(&self, patience: Duration, work: impl Future<Output = T>) -> Result<T, SandboxError> {
+        match tokio::time::timeout(patience, work).await {
+            Ok(value) => Ok(value),
+            Err(_) => Err(self.caller().give_up().await),
+        }
+    }
+}
+
+fn joined<T>(result: Result<io::Result<T>, tokio::task::JoinError>) -> io::Result<T> {
+    result?
+}
+
+struct Chunks(mpsc::Sender<Vec<u8>>);
+
+impl Write for Chunks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let chunk = &bytes[..bytes.len().min(CHUNK)];
+        self.0.blocking_send(chunk.to_vec()).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        Ok(chunk.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! A sandbox's limits: what its spec asks for, else the defaults, under the policy's ceilings.
+
+use evalq_shared::policy::Policy;
+use evalq_shared::spec::{SandboxSpec, Size};
+
+const DEFAULT_MEMORY: Size = Size(4 << 30);
+const DEFAULT_DOCKER_DISK: Size = Size(10 << 30);
+/// Less, because bubblewrap's files are held in memory.
+const DEFAULT_BUBBLEWRAP_DISK: Size = Size(2 << 30);
+const DEFAULT_PROCESSES: u32 = 1024;
+/// The guest's threads count as processes, and should not use up a small limit.
+const GUEST_THREADS: u64 = 4;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub cpus: Option<f64>,
+    pub memory: u64,
+    pub disk: u64,
+    pub processes: u64,
+}
+
+impl Limits {
+    pub fn new(spec: &SandboxSpec, policy: &Policy) -> Self {
+        let disk = if spec.needs_docker() { DEFAULT_DOCKER_DISK } else { DEFAULT_BUBBLEWRAP_DISK };
+        Self {
+            cpus: spec.cpus.or(policy.max_cpus),
+            memory: capped(spec.memory.unwrap_or(DEFAULT_MEMORY), policy.max_memory).0,
+            disk: capped(spec.disk.unwrap_or(disk), policy.max_disk).0,
+            processes: u64::from(capped(spec.processes.unwrap_or(DEFAULT_PROCESSES), policy.max_processes))
+                + GUEST_THREADS,
+        }
+    }
+
+    /// The most that a snapshot may hold before compression. The rest is for `/dev/shm` and for names.
+    pub fn snapshot(&self) -> u64 {
+        self.disk.saturating_add(512 << 20)
+    }
+}
+
+fn capped<T: Ord + Copy>(value: T, ceiling: Option<T>) -> T {
+    ceiling.map_or(value, |ceiling| value.min(ceiling))
+}

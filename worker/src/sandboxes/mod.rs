@@ -1,0 +1,122 @@
+//! Sandboxes, on Docker or bubblewrap. Both run the same guest program as their first process, and everything
+//! after the start goes through it, so a backend only has to start it, explain its death and clear up.
+
+mod archive;
+mod bubblewrap;
+mod channel;
+mod command;
+mod docker;
+mod guest;
+mod limits;
+#[path = "../../guest/protocol.rs"]
+mod protocol;
+mod proxy;
+mod sandbox;
+mod services;
+mod teardown;
+#[cfg(test)]
+mod tests;
+#[path = "../../guest/wire.rs"]
+mod wire;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evalq_shared::policy::Policy;
+use evalq_shared::spec::SandboxSpec;
+use evalq_shared::trial::RunId;
+
+pub use archive::{Content, Snapshot};
+pub use command::{Command, Program};
+pub use protocol::{Captured, Exit, Output};
+pub use sandbox::Sandbox;
+
+use docker::Docker;
+use teardown::Janitor;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SandboxError {
+    /// The agent's own commands wrecked the sandbox, or passed one of its limits.
+    #[error("{0}")]
+    Broken(String),
+    /// The infrastructure failed, so another attempt may work.
+    #[error("{0}")]
+    Fault(String),
+    /// The policy or the eval is in the way, so another attempt cannot help.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl SandboxError {
+    fn fault(doing: &str, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self::Fault(format!("cannot {doing}: {:#}", anyhow::Error::new(cause)))
+    }
+}
+
+/// Starts a worker's sandboxes.
+pub struct Sandboxes {
+    policy: Policy,
+    docker: Arc<Docker>,
+    janitor: Janitor,
+}
+
+impl Sandboxes {
+    /// Touches nothing until it is used.
+    pub fn new(deployment: &str, policy: Policy) -> Self {
+        Self { docker: Arc::new(Docker::new(deployment, policy.clone())), policy, janitor: Janitor::new() }
+    }
+
+    /// Whether this host can start that kind of sandbox. The error says what is missing, and how to get it.
+    pub async fn check(&self, docker: bool) -> Result<(), String> {
+        let checked = match guest::program() {
+            Err(missing) => Err(missing),
+            Ok(_) if docker => self.docker.check().await,
+            Ok(_) => self.start(&RunId::random(), &SandboxSpec::default()).await.map(drop),
+        };
+        checked.map_err(|error| error.to_string())
+    }
+
+    /// Removes what evalqs that are provably dead left on this host.
+    pub async fn sweep(&self) {
+        if let Err(error) = self.docker.sweep().await {
+            tracing::debug!(%error, "left-over containers were not swept");
+        }
+    }
+
+    /// A name for the image that cannot come to mean another: its digest, else its id. Pulls it if need be.
+    pub async fn pin(&self, image: &str) -> Result<String, SandboxError> {
+        self.docker.pin(image).await
+    }
+
+    /// The image for a build context whose content has this hash. Each host builds it once.
+    pub async fn build(
+        &self,
+        hash: &str,
+        context_tar: &Path,
+        timeout: Option<Duration>,
+    ) -> Result<String, SandboxError> {
+        self.policy.may_build().map_err(SandboxError::Refused)?;
+        self.docker.build(hash, context_tar, timeout).await
+    }
+
+    /// Starts a rendered spec in which every `build` has become an `image`, and waits until its services are
+    /// healthy. `files`, `setup` and the main `healthcheck` are left to the caller.
+    pub async fn start(&self, run: &RunId, spec: &SandboxSpec) -> Result<Sandbox, SandboxError> {
+        let refusals = self.policy.refusals(spec);
+        if !refusals.is_empty() {
+            return Err(SandboxError::Refused(refusals.join("; ")));
+        }
+        let teardown = self.janitor.admit().await;
+        if spec.needs_docker() {
+            self.docker.start(run, spec, teardown).await
+        } else {
+            bubblewrap::start(spec, &self.policy, teardown).await
+        }
+    }
+
+    /// Waits until every sandbox that was dropped is really gone.
+    pub async fn drain(&self) {
+        self.janitor.drain().await;
+    }
+}

@@ -1,0 +1,122 @@
+//! A running sandbox: what a trial can do with it.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::io::DuplexStream;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::archive::{Content, Snapshot, Source, replay_snapshot};
+use super::guest::Guest;
+use super::limits::Limits;
+use super::services::Daemon;
+use super::teardown::Teardown;
+use super::{Command, Output, SandboxError, proxy};
+
+/// The main container's name among its services.
+pub const MAIN: &str = "main";
+
+/// Dropping it ends it, in the background. Its methods may run at the same time.
+pub struct Sandbox {
+    main: Guest,
+    pub(super) services: HashMap<String, Arc<Guest>>,
+    pub(super) daemons: Vec<Daemon>,
+    pub(super) warnings: Vec<String>,
+    limits: Limits,
+    interruption: Mutex<CancellationToken>,
+    /// Last, so that the channels close before it runs. The lock only makes it `Sync`.
+    _teardown: Mutex<Teardown>,
+}
+
+impl Sandbox {
+    pub(super) fn new(main: Guest, limits: Limits, teardown: Teardown) -> Self {
+        Self {
+            main,
+            services: HashMap::new(),
+            daemons: Vec::new(),
+            warnings: Vec::new(),
+            limits,
+            interruption: Mutex::default(),
+            _teardown: Mutex::new(teardown),
+        }
+    }
+
+    /// The limits that this host cannot enforce.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Dropping the future kills the command's process group.
+    pub async fn exec(&self, command: Command) -> Result<Output, SandboxError> {
+        let guest = self.guest(command.service.as_deref())?;
+        let (timeout, interruption) = (command.timeout, self.interruption.lock().clone());
+        let stop = async move { drop(tokio::time::timeout(timeout, interruption.cancelled()).await) };
+        guest.run(command.into(), stop).await
+    }
+
+    /// Makes every running [`Sandbox::exec`] time out now. Later ones run as usual.
+    pub async fn interrupt(&self) {
+        std::mem::take(&mut *self.interruption.lock()).cancel();
+    }
+
+    /// Replaces whatever is at `path`, which is under the working folder if it is relative.
+    /// Follows the image's own links on the way there, and replaces any other.
+    pub async fn put(&self, service: Option<&str>, path: &str, content: Content<'_>) -> Result<(), SandboxError> {
+        self.write(service, path, content.into()).await
+    }
+
+    /// Makes `path` a real, empty folder that anyone may write to.
+    pub async fn reset_folder(&self, service: Option<&str>, path: &str) -> Result<(), SandboxError> {
+        self.write(service, path, Source::OpenFolder).await
+    }
+
+    /// The first `max` bytes of a regular file. `None` if it is missing, is anything else, or is behind a new link.
+    pub async fn read(&self, service: Option<&str>, path: &str, max: usize) -> Result<Option<Vec<u8>>, SandboxError> {
+        self.guest(service)?.read(path, max).await
+    }
+
+    /// Whether any process is alive, which is always so with services.
+    pub async fn has_background(&self) -> Result<bool, SandboxError> {
+        Ok(!self.services.is_empty() || self.main.has_background().await?)
+    }
+
+    /// Covers the main container only.
+    pub async fn snapshot(&self) -> Result<Snapshot, SandboxError> {
+        let snapshot = self.main.snapshot(self.limits.snapshot()).await?;
+        Ok(Snapshot { exact: snapshot.exact && self.services.is_empty(), ..snapshot })
+    }
+
+    /// Applies a snapshot to a fresh sandbox of the same spec. With `only`, just those paths become as the snapshot
+    /// has them, less any link that leads somewhere else than into them or to one of the image's programs.
+    pub async fn restore(&self, snapshot: &Path, only: Option<&[String]>) -> Result<(), SandboxError> {
+        let only = only.map(|paths| paths.iter().map(|path| self.main.absolute(path)).collect());
+        let snapshot = snapshot.to_owned();
+        self.main.unpack(only, move |out| replay_snapshot(&snapshot, out)).await
+    }
+
+    /// Opens a localhost port inside, whose connections come out here. It needs no network.
+    pub async fn listen(&self) -> Result<(u16, mpsc::Receiver<DuplexStream>), SandboxError> {
+        let port = self.main.listen().await?;
+        let (sender, connections) = mpsc::channel(1);
+        tokio::spawn(proxy::accept(self.main.caller(), port, sender));
+        Ok((port as u16, connections))
+    }
+
+    async fn write(&self, service: Option<&str>, path: &str, source: Source) -> Result<(), SandboxError> {
+        let guest = self.guest(service)?;
+        let destination = guest.destination(path)?;
+        guest.unpack(None, move |out| source.write(&destination, out)).await
+    }
+
+    fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {
+        let name = service.unwrap_or(MAIN);
+        match self.services.get(name) {
+            Some(guest) => Ok(guest),
+            None if name == MAIN => Ok(&self.main),
+            None => Err(SandboxError::Refused(format!("the sandbox has no service `{name}`"))),
+        }
+    }
+}

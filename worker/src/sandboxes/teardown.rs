@@ -1,0 +1,70 @@
+//! Ends dropped sandboxes in the background, without letting that work pile up.
+
+use std::sync::Arc;
+
+use futures::future::{BoxFuture, join_all};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio_util::task::TaskTracker;
+
+const REMOVALS_AT_ONCE: usize = 16;
+
+#[derive(Clone)]
+pub struct Janitor {
+    tasks: TaskTracker,
+    turns: Arc<Semaphore>,
+}
+
+impl Janitor {
+    pub fn new() -> Self {
+        let tasks = TaskTracker::new();
+        // A closed tracker still takes tasks. Closing only lets `wait` return whenever there are none.
+        tasks.close();
+        Self { tasks, turns: Arc::new(Semaphore::new(REMOVALS_AT_ONCE)) }
+    }
+
+    /// Queues behind the removals that are waiting, so that sandboxes never start faster than they end.
+    pub async fn admit(&self) -> Teardown {
+        drop(self.turns.acquire().await);
+        Teardown { janitor: self.clone(), runtime: Handle::current(), first: Vec::new(), last: None }
+    }
+
+    pub async fn drain(&self) {
+        self.tasks.wait().await;
+    }
+}
+
+/// The steps that end one sandbox. They run when this is dropped, even if the sandbox is only half started.
+pub struct Teardown {
+    janitor: Janitor,
+    runtime: Handle,
+    first: Vec<BoxFuture<'static, ()>>,
+    last: Option<BoxFuture<'static, ()>>,
+}
+
+impl Teardown {
+    pub fn add(&mut self, step: impl Future<Output = ()> + Send + 'static) {
+        self.first.push(Box::pin(step));
+    }
+
+    pub fn finally(&mut self, step: impl Future<Output = ()> + Send + 'static) {
+        self.last = Some(Box::pin(step));
+    }
+
+    /// For work that must not stop halfway, and that `drain` has to wait for.
+    pub fn tasks(&self) -> TaskTracker {
+        self.janitor.tasks.clone()
+    }
+}
+
+impl Drop for Teardown {
+    fn drop(&mut self) {
+        let (first, last, turns) = (std::mem::take(&mut self.first), self.last.take(), self.janitor.turns.clone());
+        let steps = async move {
+            let _turn = turns.acquire().await;
+            join_all(first).await;
+            join_all(last).await;
+        };
+        self.janitor.tasks.spawn_on(steps, &self.runtime);
+    }
+}
