@@ -1,2 +1,5 @@
 
 pub mod sandboxes;
+pub mod models;
+
+pub mod scorers;

@@ -1,0 +1,61 @@
+//! A second model scores a trial by a rubric. What it judges is untrusted, and may try to speak for it.
+
+mod prompt;
+mod verdict;
+
+use evalq_shared::sample::TaskState;
+use evalq_shared::spec::{Scale, Sees};
+use evalq_shared::trial::Score;
+use serde_json::{Map, Value};
+
+use self::verdict::Grading;
+use crate::models::{Caller, ModelError, Models, Request};
+
+/// The end of a longer reply is kept, since the verdict is there.
+const MAX_EXPLANATION_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Question<'a> {
+    pub model: &'a str,
+    /// Already rendered.
+    pub rubric: &'a str,
+    pub scale: Option<Scale>,
+    pub sees: Sees,
+    pub generate: &'a Map<String, Value>,
+}
+
+/// Unscored when the judge gives no one readable verdict. An error is the provider's, and says nothing of the trial.
+pub async fn judge(
+    question: Question<'_>,
+    state: &TaskState,
+    models: &Models,
+    caller: &dyn Caller,
+) -> Result<Score, ModelError> {
+    let grading = Grading::new(question.scale);
+    let prompt = prompt::write(&question, grading, state);
+    let messages = [prompt.message];
+    let request = Request {
+        model: question.model,
+        messages: &messages,
+        tools: &[],
+        generate: question.generate,
+        row: &Value::Null,
+    };
+    let reply = match models.generate(request, caller).await {
+        Err(error @ (ModelError::ContextFull(_) | ModelError::Refusal(_))) => {
+            return Ok(Score::unscored(format!("the judge gave no verdict: {error}")));
+        }
+        outcome => outcome?,
+    };
+    let said = reply.content.trim();
+    let explanation = &said[said.ceil_char_boundary(said.len().saturating_sub(MAX_EXPLANATION_BYTES))..];
+    // `GRADE: 1` may be what is left of `GRADE: 100`.
+    let verdict = match reply.stop {
+        Some(_) => Err("the judge refused, or was cut off"),
+        None => grading.read(said, prompt.had_claims),
+    };
+    Ok(match verdict {
+        Ok(value) => Score::of(value).because(explanation),
+        Err(why) => Score::unscored(format!("{why}: {explanation}")),
+    })
+}

@@ -1,0 +1,5 @@
+//! Turns a trial into scores.
+
+pub mod judge;
+
+pub mod text;

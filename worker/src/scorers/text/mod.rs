@@ -1,0 +1,101 @@
+//! Scorers that compare the output with the target, and need no model and no sandbox.
+
+mod choice;
+mod f1;
+mod json;
+#[cfg(test)]
+mod tests;
+
+use evalq_shared::json_schema::Schema;
+use evalq_shared::number::last_number;
+use evalq_shared::sample::TaskState;
+use evalq_shared::spec::ScorerSpec;
+use evalq_shared::trial::Score;
+use regex::{Regex, RegexBuilder};
+
+pub struct TextScorer(Rule);
+
+enum Rule {
+    Exact,
+    Includes,
+    Numeric,
+    Choice,
+    F1,
+    Matches(Regex),
+    Captures { pattern: Regex, ignore_case: bool },
+    Json(Option<Schema>),
+}
+
+/// `None` for a scorer of another kind.
+pub fn build(spec: &ScorerSpec) -> Result<Option<TextScorer>, String> {
+    let rule = match spec {
+        ScorerSpec::Exact {} => Rule::Exact,
+        ScorerSpec::Includes {} => Rule::Includes,
+        ScorerSpec::Numeric {} => Rule::Numeric,
+        ScorerSpec::Choice {} => Rule::Choice,
+        ScorerSpec::F1 {} => Rule::F1,
+        ScorerSpec::Regex(scorer) => {
+            let ignore_case = scorer.ignore_case.unwrap_or(true);
+            let pattern = RegexBuilder::new(&scorer.pattern).case_insensitive(ignore_case).build();
+            match pattern.map_err(|error| error.to_string())? {
+                pattern if pattern.captures_len() > 1 => Rule::Captures { pattern, ignore_case },
+                pattern => Rule::Matches(pattern),
+            }
+        }
+        ScorerSpec::Json(scorer) => Rule::Json(scorer.schema.as_ref().map(Schema::compile).transpose()?),
+        ScorerSpec::Judge(_) | ScorerSpec::Command(_) | ScorerSpec::Custom { .. } => return Ok(None),
+    };
+    Ok(Some(TextScorer(rule)))
+}
+
+impl TextScorer {
+    pub fn score(&self, state: &TaskState) -> Score {
+        let output = state.output.trim();
+        // Every text includes an empty target.
+        let targets: Vec<&str> =
+            state.target.all().iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
+        match &self.0 {
+            Rule::Matches(pattern) => Score::passed(pattern.is_match(output)),
+            Rule::Json(schema) => json::score(output, &targets, schema.as_ref()),
+            _ if targets.is_empty() => Score::unscored("the sample has no target"),
+            Rule::Exact => Score::passed(is_one_of(output, &targets)),
+            Rule::Includes => {
+                let output = fold_case(output);
+                Score::passed(targets.iter().any(|target| output.contains(&fold_case(target))))
+            }
+            Rule::Numeric => numeric(output, &targets),
+            Rule::Choice => choice::score(output, &targets),
+            Rule::F1 => Score::of(f1::best(output, &targets)),
+            Rule::Captures { pattern, ignore_case } => match pattern.captures(output) {
+                Some(hit) => Score::passed(hit.iter().skip(1).flatten().any(|group| {
+                    let group = group.as_str().trim();
+                    if *ignore_case { is_one_of(group, &targets) } else { targets.contains(&group) }
+                })),
+                None => wrong("the pattern does not match"),
+            },
+        }
+    }
+}
+
+fn numeric(output: &str, targets: &[&str]) -> Score {
+    let expected: Vec<_> = targets.iter().filter_map(|target| last_number(target)).collect();
+    match last_number(output) {
+        _ if expected.is_empty() => Score::unscored("the target is not a number"),
+        Some(number) => Score::passed(expected.contains(&number)),
+        None => wrong("the output holds no number"),
+    }
+}
+
+fn is_one_of(text: &str, targets: &[&str]) -> bool {
+    let text = fold_case(text);
+    targets.iter().any(|target| fold_case(target) == text)
+}
+
+/// Upper case has one form where lower case has two, as with σ and ς, or ss and ß.
+fn fold_case(text: &str) -> String {
+    text.to_uppercase()
+}
+
+fn wrong(why: impl Into<String>) -> Score {
+    Score::passed(false).because(why)
+}
