@@ -1,6 +1,10 @@
 //! What evalq's coordinator and worker have in common. They meet only through this crate.
 
+pub mod dataset;
+
 pub mod faults;
+
+mod harbor;
 
 pub mod json_schema;
 
@@ -23,6 +27,8 @@ pub mod retry;
 pub mod sample;
 
 pub mod spec;
+
+pub mod submission;
 
 pub mod telemetry;
 

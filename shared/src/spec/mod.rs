@@ -2,9 +2,11 @@
 
 mod checks;
 mod conform;
+mod dataset;
 mod document;
 mod findings;
 mod places;
+mod plain;
 mod rules;
 mod sandbox;
 mod scalars;
@@ -20,8 +22,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::dataset::*;
 pub use self::document::{Format, MAX_NESTING};
 pub use self::places::Places;
+pub(crate) use self::plain::read_document;
 pub use self::sandbox::*;
 pub use self::scorers::*;
 pub use self::source::MAX_FILE_BYTES;
@@ -50,7 +54,7 @@ pub struct Eval {
     pub generate: Map<String, Value>,
     /// A path, a list of rows, or a map. A stored eval has none, since its samples are stored.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dataset: Option<Value>,
+    pub dataset: Option<Dataset>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<Template>,
     /// A template, or a list of chat messages whose texts are templates.
@@ -61,13 +65,13 @@ pub struct Eval {
     pub target: Option<Value>,
     /// The options of a multiple-choice question.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub choices: Option<Value>,
+    pub choices: Option<Choices>,
     /// Shuffles the choices: `true`, or a seed.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub shuffle: Option<Value>,
+    pub shuffle: Option<Shuffle>,
     /// Worked examples to put first.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub fewshot: Option<Value>,
+    pub fewshot: Option<Fewshot>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub system: Option<Template>,
     #[schemars(range(min = 1, max = MAX_EPOCHS))]

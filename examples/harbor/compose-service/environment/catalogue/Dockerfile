@@ -1,0 +1,3 @@
+FROM evalq-test:latest
+WORKDIR /srv
+RUN echo 42 > price.txt

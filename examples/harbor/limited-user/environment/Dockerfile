@@ -1,0 +1,3 @@
+FROM evalq-test:latest
+RUN useradd --create-home builder
+WORKDIR /home/builder

@@ -1,0 +1,2 @@
+#!/bin/bash
+id -un > /home/builder/name.txt

@@ -1,0 +1,5 @@
+#!/bin/bash
+cat > /app/slug.py <<'END'
+def slug(title: str) -> str:
+    return "-".join(title.lower().split())
+END

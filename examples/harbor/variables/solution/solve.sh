@@ -1,0 +1,2 @@
+#!/bin/bash
+echo "$GREETING $PATTERN" > "$OUTPUT"

@@ -1,0 +1,93 @@
+//! Lets an eval name a column in any case, with or without the spaces, hyphens and underscores between its words.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::{Map, Value};
+
+use super::row::Row;
+
+/// The columns that are read with no template.
+const DEFAULTS: [&str; 4] = ["input", "target", "id", "choices"];
+
+/// `row.name`, `row['name']` or `row.get('name'`. ASCII classes keep it quick to compile.
+#[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
+static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?-u:\b)row(?:(?:\[|\.get\() *(?:'([^']+)'|"([^"]+)")|\.([A-Za-z0-9_\x{80}-\x{10FFFF}]+))"#).unwrap()
+});
+
+/// The columns that an eval reads.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Columns {
+    /// The eval's spellings of each folded name.
+    spellings: HashMap<String, HashSet<String>>,
+}
+
+impl Columns {
+    /// Notes every column that a text anywhere in `eval` refers to.
+    pub fn of(eval: &Value) -> Self {
+        let mut columns = Self::default();
+        columns.add(eval);
+        columns
+    }
+
+    fn add(&mut self, value: &Value) {
+        match value {
+            Value::String(text) if text.contains("row") => {
+                for name in REFERENCE.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()) {
+                    self.spellings.entry(folded(name.as_str()).collect()).or_default().insert(name.as_str().into());
+                }
+            }
+            Value::Array(items) => items.iter().for_each(|item| self.add(item)),
+            Value::Object(fields) => fields.values().for_each(|field| self.add(field)),
+            _ => {}
+        }
+    }
+
+    pub fn includes(&self, name: &str) -> bool {
+        self.spellings.contains_key(name)
+    }
+
+    /// How many different columns of the eval's are among `names`.
+    pub fn count_among<'a>(&self, names: impl Iterator<Item = &'a String>) -> usize {
+        let names = names.map(|name| folded(name).collect::<String>());
+        names.filter(|name| DEFAULTS.contains(&name.as_str()) || self.includes(name)).collect::<HashSet<_>>().len()
+    }
+
+    /// Gives each column the eval's spelling too. That is stored with the row, so trials need no such leniency.
+    pub fn add_spellings(&self, row: &mut Row) -> Result<(), String> {
+        let mut missing = Vec::new();
+        for name in self.spellings.values().flatten().filter(|name| !row.fields.contains_key(*name)) {
+            missing.extend(find(&row.fields, name)?.map(|(found, _)| (name, found.clone())));
+        }
+        for (name, found) in missing {
+            for fields in [&mut row.fields, &mut row.as_written] {
+                if let Some(value) = fields.get(&found).cloned() {
+                    fields.insert(name.clone(), value);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The column that `name` means. Two that fit must agree.
+pub(super) fn find<'a>(fields: &'a Map<String, Value>, name: &str) -> Result<Option<(&'a String, &'a Value)>, String> {
+    let mut fitting = fields.iter().filter(|(column, _)| folded(column).eq(folded(name)));
+    let Some(first) = fitting.next() else { return Ok(None) };
+    match fitting.find(|(_, value)| *value != first.1) {
+        Some((second, _)) => Err(format!(
+            "`{name}` could mean the column `{0}` or `{second}`; rename one, or name it exactly, as in row['{0}']",
+            first.0
+        )),
+        None => Ok(Some(first)),
+    }
+}
+
+/// A leading underscore counts, so that `_id` is not `id`.
+fn folded(name: &str) -> impl Iterator<Item = char> {
+    let joins_words = |letter: char| letter.is_whitespace() || matches!(letter, '_' | '-');
+    let letters = name.trim().char_indices().filter(move |&(at, letter)| at == 0 || !joins_words(letter));
+    letters.flat_map(|(_, letter)| letter.to_lowercase())
+}

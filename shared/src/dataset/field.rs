@@ -1,0 +1,113 @@
+//! How one part of a sample, such as its target, is had from a row.
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::columns::{self, Columns};
+use super::{Problem, Row};
+use crate::sample::Target;
+use crate::spec::{Dataset, Eval};
+use crate::template::{Context, Templates, is_template, sole_expression};
+
+/// What all the rows of one eval are rendered with.
+pub(crate) struct Renderer {
+    pub templates: Templates,
+    pub params: Map<String, Value>,
+    pub(super) columns: Columns,
+}
+
+impl Renderer {
+    /// `eval` has had its dataset taken out, since rows are data and refer to nothing.
+    pub fn new(eval: &Eval, dataset: Option<&Dataset>) -> Self {
+        let filter = match dataset {
+            Some(Dataset::Selection(selection)) => selection.filter.as_ref(),
+            _ => None,
+        };
+        let columns = Columns::of(&serde_json::json!([eval, filter]));
+        Self { templates: Templates::default(), params: eval.params.clone(), columns }
+    }
+
+    pub(super) fn known<'a>(&'a self, row: &'a Row) -> Known<'a> {
+        Known { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id: None, target: None }
+    }
+}
+
+/// The part of the TaskState that exists while a sample is being made.
+#[derive(Serialize)]
+pub(super) struct Known<'a> {
+    #[serde(skip)]
+    renderer: &'a Renderer,
+    #[serde(skip)]
+    source: &'a Row,
+    row: &'a Map<String, Value>,
+    params: &'a Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target: Option<&'a Target>,
+}
+
+impl<'a> Known<'a> {
+    pub fn with(self, sample_id: &'a str, target: &'a Target) -> Self {
+        Self { sample_id: Some(sample_id), target: Some(target), ..self }
+    }
+}
+
+pub(super) struct Field {
+    key: &'static str,
+    /// With none, the field is the column of the key's name.
+    template: Option<Value>,
+    /// The column that the template is no more than. It is read directly, which is quick and keeps `1.50` as written.
+    column: Option<String>,
+}
+
+impl Field {
+    pub fn new(key: &'static str, template: Option<Value>) -> Self {
+        let text = template.as_ref().and_then(Value::as_str).filter(|text| text.trim() == *text);
+        let column = text.and_then(sole_expression).and_then(|expression| expression.trim().strip_prefix("row."));
+        let column = column.filter(|name| name.chars().all(|letter| letter.is_alphanumeric() || letter == '_'));
+        Self { key, column: column.map(str::to_owned), template }
+    }
+
+    /// For a key that takes an expression with or without its braces.
+    pub fn of_expression(key: &'static str, template: Option<Value>) -> Self {
+        let braced = |template| match template {
+            Value::String(text) if !is_template(&text) => format!("{{{{ {text} }}}}").into(),
+            other => other,
+        };
+        Self::new(key, template.map(braced))
+    }
+
+    /// `None` when there is no template and the row has no such column.
+    pub fn value(&self, known: &Known) -> Result<Option<Value>, Problem> {
+        let Row { fields, as_written } = known.source;
+        let read = |column: &String| as_written.get(column).or_else(|| fields.get(column)).cloned();
+        let Some(template) = &self.template else {
+            return Ok(columns::find(fields, self.key)?.and_then(|(column, _)| read(column)));
+        };
+        if let Some(value) = self.column.as_ref().and_then(read) {
+            return Ok(Some(value));
+        }
+        let rendered = known.renderer.templates.render_value(template, &Context::new(known));
+        rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| template.to_string().to_lowercase().contains(word))
+    }
+}
+
+/// Null is no text, and a list or map is its JSON.
+pub(crate) fn text_of(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+/// Whether Jinja code may read one of these names of the TaskState. It errs towards yes.
+pub(crate) fn mentions(code: &str, names: &[&str]) -> bool {
+    let mut paths = code.split(|letter: char| !letter.is_alphanumeric() && !matches!(letter, '_' | '.'));
+    paths.any(|path| path.split('.').next().is_some_and(|name| names.contains(&name)))
+}

@@ -1,0 +1,177 @@
+//! Makes a sample of a row.
+
+use indexmap::IndexSet;
+use serde_json::Value;
+
+use super::choices::Lettering;
+use super::fewshot::{Examples, Question};
+use super::field::Field;
+use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, messages, text_of};
+use crate::faults::{Faults, excerpt};
+use crate::sample::{Input, Sample, Target};
+use crate::spec::{Eval, FewshotSettings, Places};
+
+/// Columns that Inspect acts on if a task opts in, and how an eval does the same.
+const INERT_COLUMNS: [(&str, &str); 4] = [
+    ("files", "to put a row's files in the sandbox, name them in `sandbox.files`"),
+    ("setup", "to run it, put it in `sandbox.files` and call it from `sandbox.setup`"),
+    ("sandbox", "for an image for each row, make `sandbox.image` a template"),
+    ("choices", "to show them as lettered options, set `choices: true`"),
+];
+const INDEX_NOTE: &str = "targets that are numbers are read as positions among the choices, counted from 0; \
+                          if they count from 1, set `choices: {target: number}`";
+
+pub(crate) struct Maker<'a> {
+    renderer: &'a Renderer,
+    id: Field,
+    input: Field,
+    target: Field,
+    lettering: Option<Lettering>,
+    examples: Option<Examples>,
+    /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
+    inert: Vec<(&'static str, &'static str)>,
+    pub notes: IndexSet<String>,
+}
+
+/// A sample before any examples are put first.
+struct Bare {
+    id: String,
+    input: Input,
+    target: Target,
+    choices: Vec<String>,
+    /// Worked out only where there are examples.
+    question: Option<Question>,
+}
+
+impl<'a> Maker<'a> {
+    pub fn new(eval: &Eval, renderer: &'a Renderer) -> Result<Self, Problem> {
+        let input = Field::new("input", eval.input.clone());
+        let lettering = Lettering::of(eval, &input)?;
+        let settled = |name| {
+            renderer.columns.includes(name) || (name == "choices" && (lettering.is_some() || eval.choices.is_some()))
+        };
+        Ok(Self {
+            renderer,
+            id: Field::new("id", eval.id.clone().map(Value::String)),
+            target: Field::new("target", eval.target.clone()),
+            inert: INERT_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
+            input,
+            lettering,
+            examples: None,
+            notes: IndexSet::new(),
+        })
+    }
+
+    /// Reads the examples, which are made in the same way as samples. `own` is the eval's dataset.
+    pub fn learn(
+        &mut self,
+        fewshot: (FewshotSettings, &[&'static str]),
+        own: Option<&Rows>,
+        finder: Option<&mut Finder>,
+        read_file: ReadFile,
+        places: &Places,
+    ) -> Result<(), Faults> {
+        let (FewshotSettings { dataset, count, answer }, key) = fewshot;
+        let refuse = |message: &str| Faults::from(places.fault(&["fewshot"], message));
+        if count == Some(0) {
+            return Ok(());
+        }
+        let opened = dataset.map(|dataset| Rows::open(dataset, key, self.renderer, finder)).transpose();
+        let opened = opened.map_err(|problem| problem.fault(places))?;
+        let rows = opened.as_ref().or(own.filter(|_| count.is_some()));
+        let rows = rows.ok_or_else(|| refuse("give a `dataset` of examples, or a `count` of the eval's own rows"))?;
+        let answer = answer.map(|answer| Field::new("fewshot", Some(answer.into())));
+        self.examples = Some(Examples::default());
+        let (mut examples, mut problems) = (Examples::new(count), Problems::new(places));
+        for (origin, row) in rows.selected(self.renderer) {
+            let added = row.and_then(|(position, row)| {
+                let bare = self.bare(position, &row, read_file, false)?;
+                let shown = match &answer {
+                    Some(answer) => {
+                        let known = self.renderer.known(&row).with(&bare.id, &bare.target);
+                        text_of(answer.value(&known)?.unwrap_or_default())
+                    }
+                    None => bare.usual_answer(),
+                };
+                Ok(bare.question.map_or(Ok(()), |question| examples.add(question, &bare.input, shown))?)
+            });
+            added.unwrap_or_else(|problem| problems.add(&origin, problem));
+            if !examples.wants_more() || !problems.is_empty() {
+                break;
+            }
+        }
+        problems.finish()?;
+        examples.check_count().map_err(|message| refuse(&message))?;
+        self.examples = Some(examples);
+        Ok(())
+    }
+
+    pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
+        self.note_inert_columns(&row);
+        let Bare { id, mut input, target, choices, question } = self.bare(position, &row, read_file, true)?;
+        if let Some((examples, question)) = self.examples.as_ref().zip(question) {
+            input = examples.put_before(question, input);
+        }
+        Ok(Sample { id, input, target, row: Value::Object(row.fields), choices, group: None, cluster: None })
+    }
+
+    /// An example goes by its position, since its file may lack the column that ids are made of.
+    fn bare(&mut self, position: u64, row: &Row, read_file: ReadFile, named: bool) -> Result<Bare, Problem> {
+        let mut known = self.renderer.known(row);
+        let id = match if named { self.id.value(&known)? } else { None } {
+            None | Some(Value::Null) => position.to_string(),
+            Some(Value::Array(_) | Value::Object(_)) => return Err("the id must be text or a number".into()),
+            Some(id) => text_of(id).trim().to_owned(),
+        };
+        known.sample_id = Some(&id);
+        let mut target = match self.target.value(&known)?.unwrap_or_default() {
+            Value::Array(targets) if targets.is_empty() => Target::One(String::new()),
+            Value::Array(targets) => Target::Any(targets.into_iter().map(text_of).collect()),
+            target => Target::One(text_of(target)),
+        };
+        let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&known, &id, &target));
+        let lettered = lettered.transpose()?.flatten();
+        if let Some(lettered) = &lettered {
+            target.clone_from(&lettered.target);
+            if lettered.assumed_index && !self.notes.contains(INDEX_NOTE) {
+                self.notes.insert(INDEX_NOTE.into());
+            }
+        }
+        let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
+        let mut input = messages::input(input, read_file)?;
+        let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);
+        let question = self.examples.is_some().then(|| Question::of(&input, options));
+        if let Some((lettering, lettered)) = self.lettering.as_ref().zip(lettered.as_ref()) {
+            lettering.show(lettered, &mut input)?;
+        }
+        Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
+    }
+
+    fn note_inert_columns(&mut self, row: &Row) {
+        self.inert.retain(|(name, advice)| {
+            let found = columns::find(&row.fields, name).ok().flatten();
+            let filled = found.is_some_and(|(_, value)| !value.is_null() && value != "");
+            if filled {
+                self.notes.insert(format!("rows have `{name}`, which this eval does not use; {advice}"));
+            }
+            !filled
+        });
+    }
+}
+
+impl Bare {
+    fn usual_answer(&self) -> String {
+        let first = self.target.all().first().cloned().unwrap_or_default();
+        if self.choices.is_empty() || first.is_empty() {
+            first
+        } else {
+            format!("ANSWER: {}", self.target.all().join(","))
+        }
+    }
+}
+
+fn no_input(row: &Row) -> Problem {
+    let columns: Vec<_> = row.fields.keys().take(20).map(|name| format!("`{}`", excerpt(name))).collect();
+    let advice = "rename a column, or say which to use, as in `input: \"{{ row.question }}\"`";
+    Problem::at(&["input"], format!("there is no column `input` among [{}]; {advice}", columns.join(", ")))
+}

@@ -1,0 +1,46 @@
+//! From a dataset's files to samples: `read` gives rows, `selection` picks among them, and `maker` makes the samples.
+
+mod choices;
+mod columns;
+mod fewshot;
+mod field;
+mod finder;
+mod hub;
+mod maker;
+mod messages;
+mod problems;
+mod read;
+mod row;
+mod selection;
+#[cfg(test)]
+mod tests;
+
+use sha2::{Digest, Sha256};
+
+pub(crate) use self::choices::position_of_letter;
+pub(crate) use self::field::{Renderer, mentions, text_of};
+pub(crate) use self::finder::Finder;
+pub(crate) use self::maker::Maker;
+pub(crate) use self::messages::{ReadFile, require_content};
+pub(crate) use self::problems::{Origin, Problem, Problems, Source};
+pub(crate) use self::read::{Lines, decoded};
+pub(crate) use self::row::Row;
+pub(crate) use self::selection::Rows;
+
+pub const MAX_ROW_BYTES: usize = 32 << 20;
+/// A parsed value takes far more memory than its text, so bytes alone bound too little.
+pub const MAX_ROW_VALUES: usize = 1_000_000;
+pub const MAX_ROW_DEPTH: usize = 64;
+pub const MAX_FILES: usize = 100_000;
+pub const MAX_IMAGE_BYTES: u64 = 32 << 20;
+pub const MAX_EXAMPLES: usize = 10_000;
+
+/// The same on every machine and in every version, so that a seed always means the same draw.
+pub(crate) fn stable_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    let mut hasher = Sha256::new();
+    for part in parts {
+        hasher.update((part.len() as u64).to_le_bytes());
+        hasher.update(part);
+    }
+    hasher.finalize().iter().take(8).fold(0, |hash, byte| hash << 8 | u64::from(*byte))
+}

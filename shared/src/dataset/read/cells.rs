@@ -1,0 +1,86 @@
+//! Splits the lines of a CSV or TSV file into cells.
+//!
+//! The `csv` crate never reports a bad quote: it joins the rows that follow into one cell, and samples go missing.
+
+use super::Numbered;
+use crate::dataset::{MAX_ROW_BYTES, MAX_ROW_VALUES};
+
+pub(super) struct Records<I> {
+    pub lines: I,
+    pub separator: char,
+}
+
+impl<I: Iterator<Item = Numbered<String>>> Records<I> {
+    fn record(&mut self, mut line: String) -> Result<Vec<String>, String> {
+        let (mut cells, mut at, mut room) = (Vec::new(), 0, MAX_ROW_BYTES);
+        while cells.len() < MAX_ROW_VALUES {
+            let rest = &line[at..];
+            match rest.trim_start_matches(' ').strip_prefix('"') {
+                Some(inside) if !self.is_quotation(inside) => {
+                    at = line.len() - inside.len();
+                    cells.push(self.quoted(&mut line, &mut at, &mut room)?);
+                }
+                _ => {
+                    let length = rest.find(self.separator).unwrap_or(rest.len());
+                    cells.push(rest[..length].to_owned());
+                    at += length;
+                }
+            }
+            if at == line.len() {
+                return Ok(cells);
+            }
+            at += self.separator.len_utf8();
+        }
+        Err(format!("the row has over {MAX_ROW_VALUES} cells"))
+    }
+
+    /// Many programs write TSV with no quoting at all, so there `"Stop," she said` is a cell as it stands.
+    fn is_quotation(&self, inside: &str) -> bool {
+        self.separator == '\t' && closing_quote(inside).is_some_and(|quote| self.cell_end(inside, quote).is_none())
+    }
+
+    /// Where the cell ends, if only spaces lie between that and its closing quote.
+    fn cell_end(&self, line: &str, quote: usize) -> Option<usize> {
+        let after = line[quote + 1..].trim_start_matches(' ');
+        (after.is_empty() || after.starts_with(self.separator)).then_some(line.len() - after.len())
+    }
+
+    /// Reads on from just inside the opening quote, through further lines if need be, to the end of the cell.
+    fn quoted(&mut self, line: &mut String, at: &mut usize, room: &mut usize) -> Result<String, String> {
+        const UNCLOSED: &str =
+            "a quote opens a cell in this row and does not close it; write a quote in a cell as \"\"";
+        let mut cell = String::new();
+        loop {
+            if let Some(length) = closing_quote(&line[*at..]) {
+                cell.push_str(&line[*at..*at + length]);
+                *at = self.cell_end(line, *at + length).ok_or(UNCLOSED)?;
+                return Ok(cell.replace("\"\"", "\""));
+            }
+            cell.push_str(&line[*at..]);
+            cell.push('\n');
+            *room = room.checked_sub(line.len() + 1).ok_or(UNCLOSED)?;
+            (*line, *at) = (self.lines.next().ok_or(UNCLOSED)?.1?, 0);
+        }
+    }
+}
+
+/// The first quote that is not doubled.
+fn closing_quote(text: &str) -> Option<usize> {
+    let mut from = 0;
+    loop {
+        let quote = from + text[from..].find('"')?;
+        if !text[quote + 1..].starts_with('"') {
+            return Some(quote);
+        }
+        from = quote + 2;
+    }
+}
+
+impl<I: Iterator<Item = Numbered<String>>> Iterator for Records<I> {
+    type Item = Numbered<Vec<String>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (number, line) = self.lines.next()?;
+        Some((number, line.and_then(|line| self.record(line))))
+    }
+}

@@ -1,0 +1,3 @@
+mod formats;
+mod hub;
+mod shaping;

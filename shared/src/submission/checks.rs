@@ -1,0 +1,140 @@
+//! What must hold of every sample, whether it was made here or uploaded.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+
+use indexmap::IndexSet;
+
+use super::MAX_NAME_BYTES;
+use super::assets::Assets;
+use super::dry_run::DryRun;
+use crate::dataset::{Origin, Problem, Renderer, Source, position_of_letter, require_content};
+use crate::faults::{Fault, excerpt};
+use crate::number::last_number;
+use crate::sample::{Input, Sample};
+use crate::spec::{Eval, Places, ScorerSpec};
+use crate::transcript::Message;
+
+pub(super) struct Checks<'a> {
+    eval: &'a Eval,
+    renderer: &'a Renderer,
+    places: &'a Places,
+    ids: Ids,
+    /// For the samples that have no override.
+    usual: Option<TaskChecks<'a>>,
+    overridden: HashSet<String>,
+    /// Those that no row is the cause of.
+    faults: IndexSet<Fault>,
+}
+
+struct TaskChecks<'a> {
+    readers_of_target: Vec<(&'a String, &'a ScorerSpec)>,
+    dry_run: DryRun<'a>,
+}
+
+impl<'a> Checks<'a> {
+    pub fn new(eval: &'a Eval, renderer: &'a Renderer, places: &'a Places) -> Self {
+        let (ids, overridden, faults) = Default::default();
+        Self { eval, renderer, places, ids, usual: None, overridden, faults }
+    }
+
+    /// Also fills in the sample's group and cluster, and copies the files that it needs.
+    pub fn check(&mut self, mut sample: Sample, origin: &Origin, assets: &mut Assets) -> Result<Sample, Problem> {
+        check_name("id", &sample.id)?;
+        self.ids.add(&sample.id, origin)?;
+        require_content(&sample.input)?;
+        check_images(&sample.input)?;
+        let mut own = None;
+        let task = if self.eval.overrides.contains_key(&sample.id) {
+            self.overridden.insert(sample.id.clone());
+            &mut own
+        } else {
+            &mut self.usual
+        };
+        let task = task.get_or_insert_with(|| {
+            let (dry_run, problems) = DryRun::new(self.eval, &sample.id, self.renderer, assets);
+            self.faults.extend(problems.iter().map(|problem| problem.fault(self.places)));
+            let scorers = self.eval.task(&sample.id).scorers.iter();
+            TaskChecks { readers_of_target: scorers.filter(|(_, scorer)| scorer.needs_target()).collect(), dry_run }
+        });
+        task.readers_of_target.iter().try_for_each(|(name, scorer)| check_target(&sample, name, scorer))?;
+        task.dry_run.run(&mut sample, assets)?;
+        sample.group.iter().try_for_each(|group| check_name("group", group))?;
+        sample.cluster.iter().try_for_each(|cluster| check_name("cluster", cluster))?;
+        Ok(sample)
+    }
+
+    /// The faults of the eval itself, and the ids whose overrides were used.
+    pub fn finish(self) -> (Vec<Fault>, HashSet<String>) {
+        (self.faults.into_iter().collect(), self.overridden)
+    }
+}
+
+fn check_name(what: &str, name: &str) -> Result<(), String> {
+    if name.trim().is_empty() {
+        Err(format!("the {what} is empty"))
+    } else if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        Err(format!("the {what} `{}` must be one line of at most {MAX_NAME_BYTES} bytes", excerpt(name)))
+    } else {
+        Ok(())
+    }
+}
+
+/// Providers cut the text at each image's offset.
+fn check_images(input: &Input) -> Result<(), &'static str> {
+    let placed = |message: &Message| match message {
+        Message::User { content, images } => {
+            images.is_sorted_by_key(|image| image.at) && images.iter().all(|image| content.is_char_boundary(image.at))
+        }
+        _ => true,
+    };
+    match input {
+        Input::Messages(messages) if !messages.iter().all(placed) => Err("an image's `at` is not a place in its text"),
+        _ => Ok(()),
+    }
+}
+
+fn check_target(sample: &Sample, name: &str, scorer: &ScorerSpec) -> Result<(), String> {
+    let targets = sample.target.all();
+    if targets.is_empty() || targets.iter().any(|target| target.trim().is_empty()) {
+        return Err(format!("the target is empty or missing, and the scorer `{name}` needs one"));
+    }
+    let letters = if sample.choices.is_empty() { usize::MAX } else { sample.choices.len() };
+    let is_letter = |letter| position_of_letter(letter).is_some_and(|position| position < letters);
+    let (wrong, expected) = match scorer {
+        ScorerSpec::Numeric {} => (targets.iter().find(|target| last_number(target).is_none()), "a number"),
+        ScorerSpec::Choice {} => (targets.iter().find(|target| !target.split(',').all(is_letter)), "a choice's letter"),
+        _ => return Ok(()),
+    };
+    wrong.map_or(Ok(()), |target| {
+        Err(format!("the target `{}` is not {expected}, which the scorer `{name}` needs", excerpt(target)))
+    })
+}
+
+/// Holds hashes, so that a million ids take 35 MB. Their key is random, so a false match could not happen twice.
+#[derive(Default)]
+struct Ids {
+    hasher: RandomState,
+    /// Each id's place in `sources`, and its line.
+    first_seen: HashMap<u64, (u32, u32)>,
+    sources: Vec<Rc<Source>>,
+}
+
+impl Ids {
+    fn add(&mut self, id: &str, origin: &Origin) -> Result<(), String> {
+        if !self.sources.last().is_some_and(|last| Rc::ptr_eq(last, &origin.source)) {
+            self.sources.push(Rc::clone(&origin.source));
+        }
+        match self.first_seen.entry(self.hasher.hash_one(id)) {
+            Entry::Vacant(vacant) => vacant.insert((self.sources.len() as u32 - 1, origin.number as u32)),
+            Entry::Occupied(seen) => {
+                let (source, number) = *seen.get();
+                let first = Origin { source: Rc::clone(&self.sources[source as usize]), number: number as usize };
+                return Err(format!("duplicate id `{}`: the row at {first} has it too", excerpt(id)));
+            }
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! An eval made ready to run: its samples made and checked, and the files that it names copied.
+//!
+//! The CLI makes one from a path, and a coordinator makes it again from the upload. Both go through `prepare`.
+
+mod archive;
+mod assets;
+mod checks;
+mod dry_run;
+mod prepare;
+mod spool;
+mod sweep;
+#[cfg(test)]
+pub(crate) mod tests;
+mod upload;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use self::assets::Assets;
+use self::prepare::{Supply, prepare};
+use self::spool::Spool;
+pub use self::upload::UPLOAD_MEDIA_TYPE;
+use crate::dataset::Finder;
+use crate::faults::{Fault, Faults};
+use crate::harbor;
+use crate::spec::{self, Eval, Extensions, Flags, Format, LibraryTool, Parsed, Places};
+
+pub const MAX_SAMPLES: u64 = 10_000_000;
+/// As JSON, with its row, examples and images.
+pub const MAX_SAMPLE_BYTES: usize = 96 << 20;
+pub const MAX_TOTAL_SAMPLE_BYTES: u64 = 64 << 30;
+/// Of an id, a group or a cluster.
+pub const MAX_NAME_BYTES: usize = 1024;
+pub const MAX_ASSETS: usize = 100_000;
+pub const MAX_ASSET_BYTES: u64 = 512 << 20;
+pub const MAX_TOTAL_ASSET_BYTES: u64 = 32 << 30;
+pub const MAX_FOLDER_ENTRIES: usize = 1_000_000;
+pub const MAX_LIBRARY_SCRIPT_BYTES: u64 = 16 << 20;
+/// In one sweep.
+pub const MAX_RUNS: usize = 256;
+
+/// What the command line adds to an eval.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Replace the eval's model, with one run for each.
+    pub models: Vec<String>,
+    pub epochs: Option<u32>,
+    /// Only so many samples, from the start.
+    pub limit: Option<usize>,
+    /// Replace values of `params`. A name given twice makes one run for each value.
+    pub set: Vec<(String, String)>,
+    /// For Harbor tasks: run their solutions, with no model.
+    pub oracle: bool,
+    /// For Harbor tasks: the host variables that `${NAME}` may read.
+    pub pass_env: Vec<String>,
+    pub extensions: Extensions,
+}
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// With no `dataset` or `fewshot`, which are in the samples, and with one value for each of `params`.
+    pub eval: Eval,
+    pub places: Places,
+    pub sample_count: u64,
+    pub assets: Vec<Asset>,
+    /// What the user should know, though it stops nothing.
+    pub notes: Vec<String>,
+    spool: Spool,
+    /// Holds the assets' files.
+    _copies: Option<Arc<TempDir>>,
+}
+
+/// A file or folder that trials need.
+#[derive(Clone, Debug)]
+pub struct Asset {
+    /// `asset_name` of the path as rendered.
+    pub name: String,
+    pub kind: AssetKind,
+    /// SHA-256 of `file`, in hex.
+    pub hash: String,
+    /// A private copy, which lives as long as the submission.
+    pub file: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AssetKind {
+    File {
+        executable: bool,
+    },
+    /// A tar of its contents, with links kept as links.
+    Folder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StoredSample {
+    pub id: String,
+    pub group: Option<String>,
+    pub cluster: Option<String>,
+    /// A stable hash of the input and the target.
+    pub fingerprint: i64,
+    /// A `Sample`.
+    pub json: String,
+}
+
+/// One name for every spelling of a path: `./repo/` is `repo`.
+pub fn asset_name(path: &str) -> String {
+    let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let root = if path.starts_with('/') { "/" } else { "" };
+    if parts.is_empty() && path.starts_with('.') { ".".into() } else { format!("{root}{}", parts.join("/")) }
+}
+
+impl Submission {
+    /// From an eval file, a Harbor task folder or a folder of those: one for each combination of a sweep.
+    pub fn from_path(path: &Path, options: &Options) -> Result<Vec<Self>, Faults> {
+        if options.limit == Some(0) {
+            return Err(Faults::one("--limit must be at least 1"));
+        }
+        let folder = if path.is_dir() { path } else { folder_of(path) };
+        let assets = || Assets::in_folder(folder).map_err(|error| Fault::in_file(path.display(), error));
+        let models: IndexSet<_> = options.models.iter().collect();
+        let (parsed, notes) = if path.is_dir() {
+            let files = assets()?;
+            let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
+            (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
+        } else if options.oracle || !options.pass_env.is_empty() {
+            return Err(Fault::in_file(path.display(), "--oracle and --pass-env are for Harbor task folders").into());
+        } else {
+            let (name, bytes, format) = read_file(path)?;
+            let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
+            (for_each_model(&models, options, parse)?, Vec::new())
+        };
+        let combinations = sweep::combinations(&parsed.eval.params, &options.set, models.len().max(1));
+        let combinations = combinations.map_err(|problem| problem.fault(&parsed.places))?;
+        let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
+        for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
+            let supply = Supply::Local { finder: &mut finder, limit: options.limit };
+            let mut submission = prepare(parsed, params, assets()?, supply)?;
+            submission.notes.extend_from_slice(&notes);
+            // No sample depends on the model, so those runs share them.
+            let others: Vec<_> = models.iter().skip(1).map(|model| submission.with_model(model)).collect();
+            submissions.extend([submission].into_iter().chain(others));
+        }
+        Ok(submissions)
+    }
+
+    /// For `rescore`, which makes one run.
+    pub fn scorers_from_path(path: &Path, options: &Options) -> Result<Self, Faults> {
+        let refuse =
+            |all: Vec<Self>| format!("this makes {} runs; choose one value for each list with --set", all.len());
+        let only = <[Self; 1]>::try_from(Self::from_path(path, options)?);
+        only.map(|[submission]| submission).map_err(|all| Fault::in_file(path.display(), refuse(all)).into())
+    }
+
+    /// In the dataset's order, read from disk as they are asked for.
+    pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
+        Ok(self.spool.samples())
+    }
+
+    fn with_model(&self, model: &str) -> Self {
+        let mut other = self.clone();
+        other.eval.model = Some(model.to_owned());
+        other
+    }
+}
+
+/// Validates the eval with each model, and keeps it as it is with the first.
+fn for_each_model(
+    models: &IndexSet<&String>,
+    options: &Options,
+    parse: impl Fn(&Flags) -> Result<Parsed, Faults>,
+) -> Result<Parsed, Faults> {
+    let flags = |model: Option<&&String>| Flags { model: model.map(ToString::to_string), epochs: options.epochs };
+    let first = parse(&flags(models.first()))?;
+    models.iter().skip(1).try_for_each(|model| parse(&flags(Some(model))).map(drop))?;
+    Ok(first)
+}
+
+/// The tools in a file for `tools push`, each with the text of its `script`.
+pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, Faults> {
+    let (name, bytes, format) = read_file(path)?;
+    let entries = spec::parse_library(&name, &bytes, format)?;
+    let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
+    let text = |script: &String| {
+        String::from_utf8(files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?).map_err(|_| format!("`{script}` is not text"))
+    };
+    let (mut tools, mut faults) = (IndexMap::new(), Vec::new());
+    for (key, entry) in entries {
+        match entry.script.as_ref().map(text).transpose() {
+            Ok(script) => drop(tools.insert(key, LibraryTool { entry, script })),
+            Err(cause) => faults.push(Fault { key: Some(format!("{key}.script")), ..Fault::in_file(&name, cause) }),
+        }
+    }
+    if faults.is_empty() { Ok(tools) } else { Err(Faults(faults)) }
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().unwrap_or(file)
+}
+
+fn read_file(path: &Path) -> Result<(String, Vec<u8>, Format), Faults> {
+    let bytes = File::open(path).and_then(read_eval).map_err(|error| Fault::in_file(path.display(), error))?;
+    Ok((path.display().to_string(), bytes, Format::of_path(path)?))
+}
+
+/// One byte past the limit at most, which is enough for validation to refuse it.
+fn read_eval(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(spec::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

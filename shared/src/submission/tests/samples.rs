@@ -1,0 +1,128 @@
+use serde_json::json;
+
+use super::{Folder, brief, samples_of};
+use crate::submission::{Options, Submission};
+
+#[test]
+fn a_bad_sample_is_named_by_its_line() {
+    let folder = Folder::new();
+    for (second, scorer, words) in [
+        (r#"{"id": "1", "input": "b", "target": "2"}"#, "exact", "duplicate id `1`: the row at rows.jsonl:1"),
+        (r#"{"id": " ", "input": "b", "target": "2"}"#, "exact", "the id is empty"),
+        (r#"{"id": "a\u0000", "input": "b", "target": "2"}"#, "exact", "the id `a\\0` must be one line"),
+        (r#"{"input": " ", "target": "2"}"#, "exact", "the input is empty"),
+        (r#"{"input": [{"role": "system", "content": "s"}], "target": "2"}"#, "exact", "the input is empty"),
+        (r#"{"input": "b"}"#, "includes", "the target is empty"),
+        (r#"{"input": "b", "target": ["x", ""]}"#, "includes", "the target is empty"),
+        (r#"{"input": "b", "target": "many"}"#, "numeric", "the target `many` is not a number"),
+    ] {
+        folder.write("rows.jsonl", format!("{{\"id\": 1, \"input\": \"a\", \"target\": 1}}\n{second}\n"));
+        let eval = format!("dataset: rows.jsonl\nscorers: {{ok: {{type: {scorer}}}}}");
+        folder.refuses(&eval, &format!("rows.jsonl:2: {words}"));
+    }
+    folder.refuses("dataset:\n- {input: a, target: b}\n- {input: c}", "eval.yaml:3:3: dataset[1]: the target is empty");
+    folder.refuses("dataset: [{input: a, target: Paris}]\nscorers: {ok: {type: choice}}", "not a choice's letter");
+    assert_eq!(folder.samples("dataset: [{input: a}]\nscorers: {ok: {type: command, run: 'true'}}").len(), 1);
+}
+
+#[test]
+fn an_empty_dataset_is_refused() {
+    let folder = Folder::new();
+    folder.write("none.jsonl", "\n").write("none.csv", "input,target\n").write("none.json", "[]");
+    for dataset in ["[]", "none.jsonl", "none.csv", "none.json", "{rows: [{input: a}], filter: 'false'}"] {
+        folder.refuses(&format!("dataset: {dataset}"), "the dataset is empty");
+    }
+    folder.refuses("", "dataset: this is missing");
+    folder.refuses("dataset: ghost.csv", "eval.yaml:1:1: dataset: `ghost.csv`: no such file");
+}
+
+#[test]
+fn many_faults_end_in_a_count() {
+    let folder = Folder::new();
+    folder.write("rows.csv", format!("input,target\n{}", "a,\n".repeat(50)));
+    assert_eq!(folder.refuses("dataset: rows.csv", "and 30 more faults").lines().count(), 21);
+    let faults =
+        folder.refuses("dataset: rows.csv\ninput: '{{ row.inptu }}'", "(for the row at rows.csv:2 and 49 more)");
+    assert!(faults.starts_with("eval.yaml:2:1: input: `row.inptu` is undefined") && faults.lines().count() == 1);
+}
+
+#[test]
+fn later_templates_are_rendered_for_every_row() {
+    let folder = Folder::new();
+    let rows = "dataset: [{input: a, target: b, topic: owls, hard: true}, {input: c, target: d, hard: false}]";
+    let tool = |fields: &str| format!("tools: {{hint: {{run: 'true', {fields}}}}}");
+    let scorer = |stdin: &str| format!("scorers: {{ok: {{type: command, run: cat, stdin: '{stdin}'}}}}");
+    for (part, words) in [
+        ("system: '{{ row.topic }}'".to_owned(), "system: `row.topic` is undefined"),
+        ("sandbox: {env: {T: '{{ row.topic }}'}}".into(), "(for the row at dataset[1])"),
+        ("group_by: row.topic".into(), "group_by: `row.topic` is undefined"),
+        (tool("schema: {type: object}, description: '{{ row.topic }}'"), "tools.hint.description"),
+        (tool("schema: {type: object, properties: {n: {type: '{{ row.input }}'}}}"), "tools.hint.schema"),
+        (scorer("{{ output }} {{ row.topic }}"), "`row.topic` is undefined"),
+        (scorer("{{ output }} {{ outptu }}"), "`outptu` is undefined"),
+    ] {
+        folder.refuses(&format!("{rows}\n{part}"), words);
+    }
+    for part in [
+        tool("schema: {type: object}, description: '{{ row.topic }}', when: row.hard"),
+        scorer("{{ messages[7].content }}"),
+        scorer("{{ (output | split(\"X\"))[1] }}"),
+    ] {
+        assert_eq!(folder.samples(&format!("{rows}\n{part}")).len(), 2);
+    }
+}
+
+#[test]
+fn groups_and_clusters_are_stored_beside_the_sample() {
+    let rows = "dataset: [{input: a, target: b, Topic: owls, page: 7}, {input: a, target: b, Topic: '', page: 7}]";
+    let submission = Folder::new().submit(&format!("{rows}\ngroup_by: row.topic\ncluster_by: '{{{{ row.page }}}}'"));
+    let stored: Vec<_> = submission.samples().unwrap().map(Result::unwrap).collect();
+    let labels: Vec<_> = stored.iter().map(|s| (s.group.as_deref().unwrap(), s.cluster.as_deref().unwrap())).collect();
+    assert_eq!(labels, [("owls", "7"), ("(none)", "7")]);
+    assert_eq!(stored[0].fingerprint, stored[1].fingerprint);
+    let other = Folder::new().submit("dataset: [{input: a, target: c}]").samples().unwrap().next().unwrap().unwrap();
+    assert_ne!(other.fingerprint, stored[0].fingerprint);
+}
+
+#[test]
+fn a_sweep_makes_one_submission_for_each_combination() {
+    let folder = Folder::new();
+    let eval = "dataset: [{input: a, target: b}]\ninput: '{{ params.tone }} {{ row.input }}'\n\
+                params: {tone: [calm, loud], heat: 0.5, strict: true}\ngenerate: {temperature: '{{ params.heat }}'}";
+    let describe = |run: &Submission| {
+        let (eval, sample) = (&run.eval, brief(&samples_of(run)).remove(0));
+        format!("{} {sample} {} {}", eval.model.as_ref().unwrap(), eval.generate["temperature"], eval.params["strict"])
+    };
+    let set =
+        |pairs: &[(&str, &str)]| pairs.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+    let models = Options { models: vec!["a/x".into(), "b/y".into()], ..Options::default() };
+    let runs: Vec<_> = folder.sweep(eval, &models).unwrap().iter().map(describe).collect();
+    let expected = ["a/x 1|calm", "b/y 1|calm", "a/x 1|loud", "b/y 1|loud"];
+    assert_eq!(runs, expected.map(|start| format!("{start} a|b 0.5 true")));
+
+    let given = set(&[("tone", "007"), ("heat", "0"), ("heat", "1"), ("strict", "False")]);
+    let runs: Vec<_> =
+        folder.sweep(eval, &Options { set: given, ..Options::default() }).unwrap().iter().map(describe).collect();
+    assert_eq!(runs, ["mock/one 1|007 a|b 0 false", "mock/one 1|007 a|b 1 false"]);
+
+    for (pair, words) in [(("tonr", "x"), "did you mean `tone`?"), (("heat", "warm"), "where the eval has a number")] {
+        let faults = folder.sweep(eval, &Options { set: set(&[pair]), ..Options::default() }).unwrap_err();
+        assert!(faults.contains(words), "{faults}");
+    }
+    let bad_model = Options { models: vec!["a/x".into(), "plain".into()], ..Options::default() };
+    assert!(folder.sweep(eval, &bad_model).unwrap_err().contains("`plain`"));
+    assert!(Submission::scorers_from_path(&folder.path("eval.yaml"), &Options::default()).is_err());
+}
+
+#[test]
+fn a_limit_stops_reading_and_drops_unused_overrides() {
+    let folder = Folder::new();
+    folder.write("rows.csv", "input,target\na,b\nc,d\nbroken\n");
+    let eval = "dataset: rows.csv\noverrides: {'2': {limits: {turns: 1}}, '9': {limits: {turns: 2}}}";
+    let submission = folder.sweep(eval, &Options { limit: Some(2), ..Options::default() }).unwrap().remove(0);
+    assert_eq!(
+        (submission.sample_count, json!(submission.eval.overrides.keys().collect::<Vec<_>>())),
+        (2, json!(["2"]))
+    );
+    folder.write("rows.csv", "input,target\na,b\nc,d\n").refuses(eval, "no sample has the id `9`");
+}
