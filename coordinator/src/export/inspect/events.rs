@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use evalq_shared::sample::Input;
 use evalq_shared::transcript::{Message, Reply, ToolCall, ToolResult};
 use evalq_shared::trial::TrialRecord;
 use serde_json::{Value, json};
@@ -16,10 +17,15 @@ pub fn events(log: &Log, trial: &TrialRecord) -> Vec<Value> {
     let mut timeline = Timeline { log, events: Vec::new(), elapsed: 0.0 };
     let mut unanswered = VecDeque::new();
     let mut shown = 0;
+    // The replies that came with the input are worked examples, not calls.
+    let mut examples = match &trial.input {
+        Input::Text(_) => 0,
+        Input::Messages(input) => input.iter().filter(|entry| matches!(entry, Message::Assistant(_))).count(),
+    };
     for (place, entry) in trial.messages.iter().enumerate() {
         match entry {
-            // A reply with no usage or time is a worked example in the input, not a call.
-            Message::Assistant(reply) if reply.usage.is_some() || reply.seconds.is_some() => {
+            Message::Assistant(_) if examples > 0 => examples -= 1,
+            Message::Assistant(reply) => {
                 // Only what is new: the whole history in each event would grow with the square of the turns.
                 let input = (shown..).zip(&trial.messages[shown..place]).map(|(place, new)| message(place, new));
                 timeline.model(place, reply, input.collect());
