@@ -95,9 +95,7 @@ impl Failure {
         let mut failure = Self::of_error(Some(status), body);
         failure.remedy = match (failure.remedy, header("x-should-retry")) {
             (Remedy::Retry, Some("false")) => Remedy::GiveUp(ModelError::Unavailable),
-            (Remedy::GiveUp(error), Some("true")) if matches!(error(String::new()), ModelError::Rejected(_)) => {
-                Remedy::Retry
-            }
+            (_, Some("true")) if failure.kind() == "rejected" => Remedy::Retry,
             (remedy, _) => remedy,
         };
         let until =
@@ -163,9 +161,23 @@ impl Failure {
         Self { remedy, message, wait }
     }
 
+    /// For `error.type` in metrics.
+    pub fn kind(&self) -> &'static str {
+        match self.remedy {
+            Remedy::Wait => "429",
+            Remedy::Retry => "transient",
+            Remedy::GiveUp(error) => error(String::new()).kind(),
+        }
+    }
+
+    /// False when the request was turned away before any generation, even if a stream had opened.
+    pub fn may_be_billed(&self) -> bool {
+        matches!(self.kind(), "transient" | "rejected" | "refusal")
+    }
+
     /// Fit to log and to store. The key goes before the text is cut, or a part of it could stay.
-    pub fn scrubbed(mut self, provider: &str, redactor: Redactor) -> Self {
-        redactor.text(&mut self.message);
+    pub fn scrubbed(mut self, provider: &str, key: Option<&str>) -> Self {
+        Redactor::for_errors(key).text(&mut self.message);
         let kept = &self.message[..self.message.floor_char_boundary(MAX_MESSAGE_BYTES)];
         self.message = format!("{provider}: {}", kept.trim_end());
         self
@@ -182,14 +194,6 @@ mod tests {
 
     use super::*;
 
-    fn verdict(failure: &Failure) -> &'static str {
-        match failure.remedy {
-            Remedy::Wait => "wait",
-            Remedy::Retry => "retry",
-            Remedy::GiveUp(error) => error(String::new()).kind(),
-        }
-    }
-
     fn with_header(status: u16, name: &'static str, value: &str) -> Failure {
         let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
         Failure::of_status(status, &headers, &Value::Null)
@@ -200,8 +204,8 @@ mod tests {
         let spend_limit =
             json!({"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}});
         for (status, error, expected) in [
-            (429, json!({"code": "rate_limit_exceeded", "message": "insufficient_quota, see billing"}), "wait"),
-            (429, json!({"message": "reduce the length of the messages"}), "wait"),
+            (429, json!({"code": "rate_limit_exceeded", "message": "insufficient_quota, see billing"}), "429"),
+            (429, json!({"message": "reduce the length of the messages"}), "429"),
             (429, json!({"type": "insufficient_quota"}), "billing"),
             (429, spend_limit, "billing"),
             (402, json!({"message": "Insufficient Balance"}), "billing"),
@@ -213,12 +217,12 @@ mod tests {
             (403, json!({"metadata": {"reasons": ["violence"]}}), "refusal"),
             (403, json!("forbidden"), "bad_key"),
             (404, json!({}), "bad_key"),
-            (408, json!({}), "retry"),
-            (500, json!({"message": "maximum context length"}), "retry"),
-            (529, json!({"type": "overloaded_error"}), "retry"),
+            (408, json!({}), "transient"),
+            (500, json!({"message": "maximum context length"}), "transient"),
+            (529, json!({"type": "overloaded_error"}), "transient"),
         ] {
             for body in [json!({"error": error}), json!([{"error": error}]), error.clone()] {
-                assert_eq!(verdict(&Failure::of_status(status, &HeaderMap::new(), &body)), expected, "{body}");
+                assert_eq!(Failure::of_status(status, &HeaderMap::new(), &body).kind(), expected, "{body}");
             }
         }
     }
@@ -226,13 +230,13 @@ mod tests {
     #[test]
     fn an_error_inside_a_success_is_judged_alike() {
         for (body, expected) in [
-            (json!({"error": {"code": 429}}), "wait"),
+            (json!({"error": {"code": 429}}), "429"),
             (json!({"error": {"code": "402"}}), "billing"),
-            (json!({"type": "error", "code": "rate_limit_exceeded"}), "wait"),
+            (json!({"type": "error", "code": "rate_limit_exceeded"}), "429"),
             (json!({"type": "error", "error": {"type": "invalid_request_error"}}), "rejected"),
-            (json!({"error": "upstream went away"}), "retry"),
+            (json!({"error": "upstream went away"}), "transient"),
         ] {
-            assert_eq!(verdict(&Failure::within(&body).unwrap()), expected, "{body}");
+            assert_eq!(Failure::within(&body).unwrap().kind(), expected, "{body}");
         }
         assert!(Failure::within(&json!({"error": null, "choices": []})).is_none());
     }
@@ -249,7 +253,7 @@ mod tests {
         }
         let gemini = json!([{"error": {"details": [{"retryDelay": "7s"}]}}]);
         assert_eq!(Failure::of_status(429, &HeaderMap::new(), &gemini).wait, Some(Duration::from_secs(7)));
-        assert_eq!(verdict(&with_header(503, "x-should-retry", "false")), "unavailable");
-        assert_eq!(verdict(&with_header(400, "x-should-retry", "true")), "retry");
+        assert_eq!(with_header(503, "x-should-retry", "false").kind(), "unavailable");
+        assert_eq!(with_header(400, "x-should-retry", "true").kind(), "transient");
     }
 }

@@ -1,6 +1,8 @@
 //! Requests that a command-line agent wrote. They are untrusted, and the provider would act on them with our key and
 //! its own network, so only what is known to be plain generation gets through.
 
+use std::collections::HashMap;
+
 use evalq_shared::transcript::Message;
 use reqwest::header::HeaderMap;
 use serde_json::Value;
@@ -52,7 +54,8 @@ pub async fn forward(
         .map_err(|what| ModelError::Rejected(format!("the model proxy does not allow {what}")))?;
 
     let wants_stream = body.get("stream") == Some(&Value::Bool(true));
-    let messages: Vec<Message> = proxy.transcript(&body);
+    let mut messages = proxy.transcript(&body);
+    name_results(&mut messages);
     address(&mut body, gateway.endpoint.api, model_name(model), gateway.endpoint.stream);
     let betas = headers.iter().filter(|(name, _)| *name == BETA_HEADER);
     let headers = betas.map(|(name, value)| (name.clone(), value.clone())).collect();
@@ -66,6 +69,17 @@ pub async fn forward(
         ("application/json", answer.response.to_string())
     };
     Ok(Forwarded { messages, reply: answer.reply, content_type: content_type.into(), body: body.into() })
+}
+
+fn name_results(messages: &mut [Message]) {
+    let mut names = HashMap::new();
+    for message in messages {
+        match message {
+            Message::Assistant(reply) => names.extend(reply.tool_calls.iter().map(|call| (&call.id, &call.name))),
+            Message::Tool(result) => result.name = names.remove(&result.tool_call_id).cloned().unwrap_or_default(),
+            _ => {}
+        }
+    }
 }
 
 /// The error names what is not allowed.

@@ -149,11 +149,7 @@ impl Gateway {
         let usage =
             usage.map(|usage| Usage { cost: caller.price(call.model).map(|price| price.cost(&usage)), ..usage });
 
-        let error = outcome.as_ref().err().map(|failure| match failure.remedy {
-            Remedy::Wait => "429",
-            Remedy::Retry => "transient",
-            Remedy::GiveUp(error) => error(String::new()).kind(),
-        });
+        let error = outcome.as_ref().err().map(Failure::kind);
         metrics::model_call(&self.name, model_name(call.model), took.as_secs_f64(), error);
         if error.is_some() {
             caller.refund(took);
@@ -169,25 +165,26 @@ impl Gateway {
     fn read(&self, exchange: Exchange, call: &Call<'_>) -> (Result<Answer, Failure>, Option<Usage>) {
         let Exchange { mut response, events, failure } = exchange;
         // Only now, because a stream may have sent the key in pieces.
-        let redactor = Redactor::new(self.endpoint.key.as_ref().ok().and_then(Option::as_ref).map(Key::reveal));
+        let key = self.endpoint.key.as_ref().ok().and_then(Option::as_ref).map(Key::reveal);
+        let redactor = Redactor::for_replies(key);
         redactor.value(&mut response);
         let reply = failure.map_or_else(|| self.provider.reply(&mut response), Err);
 
         let mut usage = self.provider.usage(&response["usage"]);
-        match &reply {
-            Ok(reply) if usage.output_tokens == 0 => usage.output_tokens = estimated_tokens(reply),
+        let generated = match &reply {
+            Ok(reply) => Some(if usage.output_tokens == 0 { estimated_tokens(reply) } else { usage.output_tokens }),
             // A stream that broke off was paid for, at about a token for each event.
-            Err(_) => usage.output_tokens = usage.output_tokens.max(events),
-            Ok(_) => {}
-        }
-        if usage.input_tokens == 0 && (reply.is_ok() || events > 0) {
+            Err(failure) => (events > 0 && failure.may_be_billed()).then(|| usage.output_tokens.max(events)),
+        };
+        usage.output_tokens = generated.unwrap_or(usage.output_tokens);
+        if usage.input_tokens == 0 && generated.is_some() {
             usage.input_tokens = call.estimated_tokens();
         }
         let outcome = reply.map(|mut reply| {
             redactor.text(&mut reply.content);
             Answer { reply, response }
         });
-        (outcome.map_err(|failure| failure.scrubbed(&self.name, redactor)), (usage.tokens() > 0).then_some(usage))
+        (outcome.map_err(|failure| failure.scrubbed(&self.name, key)), (usage.tokens() > 0).then_some(usage))
     }
 
     async fn account(&self, call: &Call<'_>, usage: Option<Usage>, caller: &dyn Caller) {

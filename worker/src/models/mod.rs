@@ -9,6 +9,8 @@ mod providers;
 mod rates;
 mod replay;
 mod scrub;
+#[cfg(test)]
+pub(crate) mod tests;
 mod waiting;
 
 use std::collections::HashMap;

@@ -27,9 +27,14 @@ pub struct Redactor<'a>(Option<&'a str>);
 
 impl<'a> Redactor<'a> {
     /// A local server's `EMPTY` or `anything` is no secret, and removing such a word from answers would change scores.
-    pub fn new(key: Option<&'a str>) -> Self {
+    pub fn for_replies(key: Option<&'a str>) -> Self {
         let is_word = |key: &str| key.len() < 16 && key.bytes().all(|byte| byte.is_ascii_alphabetic());
         Self(key.filter(|key| key.len() >= 8 && !is_word(key)))
+    }
+
+    /// A key of a letter or two would only make the message unreadable.
+    pub fn for_errors(key: Option<&'a str>) -> Self {
+        Self(key.filter(|key| key.len() > 3))
     }
 
     pub fn text(self, text: &mut String) {
@@ -66,8 +71,8 @@ mod tests {
     #[test]
     fn keys_go_and_placeholders_stay() {
         let mut value = json!({"sk-12345678": 1, "said": ["anything sk-12345678"]});
-        Redactor::new(Some("anything")).value(&mut value);
-        Redactor::new(Some("sk-12345678")).value(&mut value);
+        Redactor::for_replies(Some("anything")).value(&mut value);
+        Redactor::for_replies(Some("sk-12345678")).value(&mut value);
         assert_eq!(value, json!({"said": ["anything [redacted]"]}));
     }
 }

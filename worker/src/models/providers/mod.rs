@@ -269,14 +269,9 @@ fn user_message(content: &Value) -> Message {
     Message::User { content: all, images }
 }
 
-/// A tool's result as an agent sent it. Its name is that of the call in the latest turn.
-fn tool_result(before: &[Message], id: &Value, content: &Value) -> ToolResult {
-    let turn = before.iter().rev().find_map(|message| match message {
-        Message::Assistant(reply) => Some(&reply.tool_calls),
-        _ => None,
-    });
-    let name = turn.into_iter().flatten().find(|call| *id == call.id).map(|call| call.name.clone()).unwrap_or_default();
-    ToolResult { name, tool_call_id: text(id).into(), content: content_text(content), ..ToolResult::default() }
+/// A tool's result as an agent sent it, which is without the tool's name.
+fn tool_result(id: &Value, content: &Value) -> ToolResult {
+    ToolResult { tool_call_id: text(id).into(), content: content_text(content), ..ToolResult::default() }
 }
 
 /// Events that are named by their `type`, as a stream.

@@ -1,6 +1,8 @@
 //! A second model scores a trial by a rubric. What it judges is untrusted, and may try to speak for it.
 
 mod prompt;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 use evalq_shared::sample::TaskState;

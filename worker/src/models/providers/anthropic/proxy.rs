@@ -33,7 +33,7 @@ impl Proxy for Anthropic {
             }
             let is_result = |block: &Value| block["type"] == "tool_result";
             for block in items(content).filter(|block| is_result(block)) {
-                let mut result = tool_result(&messages, &block["tool_use_id"], &block["content"]);
+                let mut result = tool_result(&block["tool_use_id"], &block["content"]);
                 result.error = (block["is_error"] == true).then(|| "the agent's tool failed".into());
                 messages.push(Message::Tool(result));
             }

@@ -37,7 +37,7 @@ impl Proxy for Chat {
             messages.push(match text(&message["role"]) {
                 "system" | "developer" => Message::System { content: content_text(content) },
                 "assistant" => Message::Assistant(turn(message)),
-                "tool" => Message::Tool(tool_result(&messages, &message["tool_call_id"], content)),
+                "tool" => Message::Tool(tool_result(&message["tool_call_id"], content)),
                 _ => user_message(content),
             });
         }

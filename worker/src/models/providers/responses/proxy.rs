@@ -39,7 +39,7 @@ impl Proxy for Responses {
             messages.push(match text(&item["role"]) {
                 _ if is_models(item) => Message::Assistant(turn(run)),
                 "system" | "developer" => Message::System { content: content_text(&item["content"]) },
-                "" => Message::Tool(tool_result(&messages, &item["call_id"], &item["output"])),
+                "" => Message::Tool(tool_result(&item["call_id"], &item["output"])),
                 _ => user_message(&item["content"]),
             });
         }
