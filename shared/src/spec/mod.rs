@@ -13,6 +13,8 @@ mod scalars;
 mod scorers;
 mod shape;
 mod source;
+#[cfg(test)]
+mod tests;
 mod tools;
 mod uses;
 mod validation;
