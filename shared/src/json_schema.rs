@@ -1,5 +1,6 @@
 //! JSON Schemas that users write, for a tool's arguments or a model's answer.
 
+use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, ValidationError, Validator};
 use serde_json::Value;
 
@@ -39,7 +40,7 @@ impl Schema {
             .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MAX_BACKTRACKING))
             .build(schema)
             .map(Self)
-            .map_err(|error| format!("not valid JSON Schema: {}", describe(&error)))
+            .map_err(|error| format!("not valid JSON Schema: {}", describe(first_cause(&error))))
     }
 
     /// The error is short enough to show to a model.
@@ -49,6 +50,14 @@ impl Schema {
         }
         let errors: Vec<_> = self.0.iter_errors(value).take(REPORTED_ERRORS).map(|error| describe(&error)).collect();
         Err(errors.join("; "))
+    }
+}
+
+/// "Fits none of the alternatives" tells an author less than why it does not fit the usual one.
+fn first_cause<'a>(error: &'a ValidationError<'static>) -> &'a ValidationError<'static> {
+    match error.kind() {
+        ValidationErrorKind::AnyOf { context } => context.iter().flatten().next().map_or(error, first_cause),
+        _ => error,
     }
 }
 

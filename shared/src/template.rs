@@ -136,7 +136,8 @@ pub fn is_template(text: &str) -> bool {
 /// The expression of a template that is one `{{ … }}` and nothing else.
 pub fn sole_expression(template: &str) -> Option<&str> {
     let inside = template.trim().strip_prefix("{{")?.strip_suffix("}}")?;
-    let is_sole = !is_template(inside) && !inside.contains("}}");
+    let is_balanced = inside.matches('{').count() == inside.matches('}').count();
+    let is_sole = !is_template(inside) && (!inside.contains("}}") || is_balanced);
     is_sole.then(|| inside.strip_prefix(['-', '+']).unwrap_or(inside)).map(|inside| inside.trim_end_matches(['-', '+']))
 }
 

@@ -91,7 +91,9 @@ impl Conformer<'_> {
         }
         for key in &fields.required {
             if let (false, Some(own)) = (map.contains_key(key), fields.named.get(key)) {
-                self.under(key.clone(), |this| this.missing(at, format!("this key is needed: {}", own.describe())));
+                self.under(key.clone(), |this| {
+                    this.missing(at, format!("this key is needed, and takes {}", own.describe()))
+                });
                 map.insert(key.clone(), placeholder(own).or_else(|| self.spoil())?);
             }
         }

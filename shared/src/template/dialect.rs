@@ -3,19 +3,24 @@
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value, filters};
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 /// One unit pays for a step or for 64 bytes, so a render handles at most 128 MiB.
 const FUEL: u64 = 2 << 20;
-const MAX_RECURSION: usize = 100;
+/// Enough for 20 loops or a few macros inside each other.
+const MAX_RECURSION: usize = 24;
 const MAX_INDENT: usize = 16;
 /// The filter that fails on a value with anything undefined in it.
 pub(super) const DEFINED: &str = "_defined";
 
-pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
+/// The filters that take an undefined value for an empty one, even in strict mode.
+const LENIENT_FILTERS: [&str; 7] = ["chain", "e", "escape", "indent", "join", "pprint", "zip"];
+
+/// With the engine's own filters.
+static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::Strict);
     // Errors name what is undefined only in this mode.
@@ -26,6 +31,20 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.remove_global("debug");
+    // With it a loop can nest a value so deep that dropping it overflows the stack.
+    jinja.remove_global("namespace");
+    jinja
+});
+
+pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut jinja = STOCK.clone();
+    for name in LENIENT_FILTERS {
+        jinja.add_filter(name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
+            let arguments = arguments.into_values();
+            arguments.iter().try_for_each(|argument| require_defined(state, argument))?;
+            STOCK.empty_state().apply_filter(name, &arguments)
+        });
+    }
     // A null prints as nothing. As `None` it would pass for a target, and reach prompts.
     jinja.set_formatter(|out, state, value| {
         require_defined(state, value)?;
@@ -41,14 +60,15 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
 fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
     let mut pending = vec![value.clone()];
     while let Some(value) = pending.pop() {
-        state.consume_fuel(1)?;
+        let known = pending.len();
         match value.kind() {
             // The engine's own refusal is the one that knows the name.
             ValueKind::Undefined => drop(filters::bool(state, &value)?),
-            ValueKind::Seq | ValueKind::Iterable => pending.extend(value.try_iter()?.take(FUEL as usize)),
+            ValueKind::Seq | ValueKind::Iterable => pending.extend(value.try_iter()?.take(FUEL as usize + 1)),
             ValueKind::Map => pending.extend(value.try_iter()?.filter_map(|key| value.get_item(&key).ok())),
             _ => {}
         }
+        state.consume_fuel((pending.len() - known) as u64)?;
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ fn what_jinja_users_type_works() {
         ("[{{ row.null }}{{ 'x' if false }}]", "[]"),
         ("{% raw %}{{ it's }}{% endraw %}{# it's #}", "{{ it's }}"),
         ("echo ${#list}", "echo ${#list}"),
+        ("{{ row.list | join(', ') }} {{ 'a\\nb' | indent(width=1) }}", "a, b a\n b"),
         ("{{ row.data }}", "{{ 7*7 }}"),
     ] {
         assert_eq!(render(template).as_deref(), Ok(text), "{template}");
@@ -66,8 +67,9 @@ fn an_undefined_name_gets_a_suggestion() {
 #[test]
 fn a_sole_expression_keeps_a_list_or_a_map() {
     let value = json!({"enum": "{{ row.list }}", "title": "{{ row.n }}", "maximum": "{{ row.n }}", "{{ row.question }}":
-        ["{{ [row.data] }}", "{{ row.n }}{{ row.n }}", "{{ row.question }}\n", 1]});
-    let rendered = json!({"enum": ["a", "b"], "title": "3", "maximum": 3, "Q": [["{{ 7*7 }}"], "33", "Q\n", 1]});
+        ["{{ {'a': {'b': row.data}} }}", "{{ row.n }}{{ row.n }}", "{{ row.question }}\n", 1]});
+    let rendered =
+        json!({"enum": ["a", "b"], "title": "3", "maximum": 3, "Q": [{"a": {"b": "{{ 7*7 }}"}}, "33", "Q\n", 1]});
     assert_eq!(Templates::default().render_value(&value, &context()), Ok(rendered));
     assert!(Templates::default().render_value(&json!({"Q": 1, "{{ row.question }}": 2}), &context()).is_err());
 }
@@ -93,6 +95,8 @@ fn work_and_output_are_bounded() {
     for template in [
         "{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}",
         "{{ (['x' * 999999] * 9999) | tojson }}",
+        "{{ 'a\\nb' | indent(999999999999) }}",
+        "{{ (['x' * 999999] * 9999) | join }}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
     ] {
         assert!(render(template).is_err(), "{template}");
@@ -108,6 +112,7 @@ fn no_chain_overflows_the_stack() {
         ("{{ output", "|trim", " }}"),
         ("{{ output", "[0]", " }}"),
         ("{{ 1", " if 1 else 1", " }}"),
+        ("{% set a = 1 %}", "{% set a = [a] %}", ""),
         ("{% if 0 %}", "{% elif 0 %}", "{% endif %}"),
     ] {
         let chain = |links: usize| render(&format!("{start}{}{end}", link.repeat(links)));
@@ -115,6 +120,9 @@ fn no_chain_overflows_the_stack() {
         assert!(chain(250).err().is_none_or(|error| error.to_string().contains("at most")), "{link}");
         assert!(chain(100_000).unwrap_err().to_string().contains("at most"), "{link}");
     }
+    let wrap = format!("{{% set a = {}a{} %}}", "[".repeat(30), "]".repeat(30)).repeat(28);
+    assert!(render(&format!("{{% macro m(a) %}}{wrap}{{{{ m(a) }}}}{{% endmacro %}}{{{{ m(1) }}}}")).is_err());
+    assert!(render("{% set n = namespace(x=1) %}").is_err());
     for open in ["(", "[", "{1:"] {
         assert!(render(&format!("{{{{ {} }}}}", open.repeat(250))).is_err());
     }

@@ -69,8 +69,11 @@ fn a_scalar_is_read_as_its_key_wants() {
 
 #[test]
 fn a_rows_scalars_print_as_they_were_typed() {
-    for typed in ["007", "1.10", "no", "1e3", "+1", "0x1F", "1_000", ".5", "12:30", "1e999", "NaN", "-0", "18446744073709551616"] {
-        let eval = yaml(&format!("dataset: [{{id: {typed}, target: [{typed}], answer: {typed}}}]\nparams: {{v: {typed}}}"));
+    for typed in
+        ["007", "1.10", "no", "1e3", "+1", "0x1F", "1_000", ".5", "12:30", "1e999", "NaN", "-0", "18446744073709551616"]
+    {
+        let eval =
+            yaml(&format!("dataset: [{{id: {typed}, target: [{typed}], answer: {typed}}}]\nparams: {{v: {typed}}}"));
         assert_eq!(eval["dataset"], json!([{"id": typed, "target": [typed], "answer": typed}]));
         assert_eq!(eval["params"]["v"], typed);
     }
@@ -86,7 +89,11 @@ fn a_key_given_twice_is_a_fault_anywhere() {
     assert_refused(Yaml, format!("{HEAD}model: c/d"), "3:1: model: this key is given twice, first on line 1");
     assert_refused(Yaml, format!("{HEAD}dataset: [{{1: a, '1': b}}]"), "dataset[0][1]: this key is given twice");
     assert_refused(Yaml, format!("{HEAD}generate: {{<<: {{a: 1, a: 2}}}}"), "generate.a: this key is given twice");
-    assert_refused(Json, json_with(r#""generate": {"a": 1, "\u0061": 1}"#), "2:22: generate.a: this key is given twice");
+    assert_refused(
+        Json,
+        json_with(r#""generate": {"a": 1, "\u0061": 1}"#),
+        "2:22: generate.a: this key is given twice",
+    );
     assert_refused(Json, json_with(r#""tools": null, "tools": {}"#), "tools: this key is given twice");
     let tools = format!("{TOML_HEAD}epochs = 0\n[tools.probe]\nlibrary = 1\n[tools.probe]\nlibrary = 2\n");
     assert_refused(Toml, &tools, "6:8: probe: this key is given twice");
@@ -102,7 +109,10 @@ fn a_number_that_is_not_finite_is_refused_by_its_key() {
         refused(Yaml, format!("{HEAD}tools: {{t: {{run: x, schema: {{examples: [[{number}]]}}}}}}"));
     }
     for number in ["NaN", "Infinity", "-Infinity", "1e999"] {
-        refused(Json, json_with(&format!(r#""tools": {{"t": {{"run": "x", "schema": {{"examples": [[{number}]]}}}}}}"#)));
+        refused(
+            Json,
+            json_with(&format!(r#""tools": {{"t": {{"run": "x", "schema": {{"examples": [[{number}]]}}}}}}"#)),
+        );
         assert_refused(Json, json_with(&format!(r#""dataset": [{{"target": {number}}}]"#)), "not a finite number");
     }
     for number in ["nan", "-nan", "inf", "+inf", "1e999"] {
@@ -113,7 +123,8 @@ fn a_number_that_is_not_finite_is_refused_by_its_key() {
 
 #[test]
 fn aliases_and_merge_keys_work() {
-    let eval = yaml("params: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\ngenerate: {<<: [*a, *b], x: 0, all: *b, '<<': 1}");
+    let eval =
+        yaml("params: {a: &a {x: 1, y: 1}, b: &b {y: 2, z: 2}}\ngenerate: {<<: [*a, *b], x: 0, all: *b, '<<': 1}");
     assert_eq!(eval["generate"], json!({"x": 0, "y": 1, "z": 2, "all": {"y": 2, "z": 2}, "<<": 1}));
 }
 
@@ -165,14 +176,21 @@ fn nesting_is_refused_past_its_limit() {
     let texts = |depth| {
         let list = nested(depth - 2);
         let json = json_with(&format!("\"generate\": {{\"a\": {list}}}"));
-        [(Yaml, format!("{HEAD}generate: {{a: {list}}}")), (Json, json), (Toml, format!("{TOML_HEAD}generate.a = {list}"))]
+        [
+            (Yaml, format!("{HEAD}generate: {{a: {list}}}")),
+            (Json, json),
+            (Toml, format!("{TOML_HEAD}generate.a = {list}")),
+        ]
     };
     assert!(texts(MAX_NESTING).iter().all(|(format, text)| parse_as(*format, text).is_ok()));
     texts(MAX_NESTING + 1).iter().for_each(|(format, text)| assert_refused(*format, text, "at most 64 deep"));
     assert!(texts(100_000).iter().all(|(format, text)| parse_as(*format, text).is_err()));
     assert!(parse_as(Yaml, "- ".repeat(100_000)).is_err());
     assert!(parse_as(Toml, format!("{}a = 1", "a.".repeat(100_000))).is_err());
-    assert!(parse_as(Toml, format!("{}1{}", format!("{}a = {{", "a.".repeat(78)).repeat(78) + "a = ", "}".repeat(78))).is_err());
+    assert!(
+        parse_as(Toml, format!("{}1{}", format!("{}a = {{", "a.".repeat(78)).repeat(78) + "a = ", "}".repeat(78)))
+            .is_err()
+    );
     assert_refused(Yaml, format!("a: &a {}\nb: {}", nested(40), nested(40).replace("[]", "[*a]")), "at most 64 deep");
     let schema = format!("{}{{}}{}", "{not: ".repeat(MAX_NESTING - 4), "}".repeat(MAX_NESTING - 4));
     assert!(parse_as(Yaml, format!("{HEAD}tools: {{t: {{run: x, schema: {schema}}}}}")).is_ok());

@@ -58,7 +58,9 @@ fn block_yaml(value: &Value, indent: usize) -> String {
     let line = |head: String, value| format!("\n{}{head} {}", " ".repeat(indent), block_yaml(value, indent + 2));
     match value {
         Value::Array(items) if !items.is_empty() => items.iter().map(|item| line("-".into(), item)).collect(),
-        Value::Object(map) if !map.is_empty() => map.iter().map(|(k, value)| line(format!("{}:", json!(k)), value)).collect(),
+        Value::Object(map) if !map.is_empty() => {
+            map.iter().map(|(k, value)| line(format!("{}:", json!(k)), value)).collect()
+        }
         _ => value.to_string(),
     }
 }

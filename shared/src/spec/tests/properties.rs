@@ -9,8 +9,8 @@ use super::rules::{ACCEPTED, expand, lines};
 use super::*;
 
 const PIECES: [&str; 32] = [
-    "{", "}", "[", "]", ":", ": ", ",", "\"", "'", "\n", "\n  ", "- ", "=", ".", "&a ", "*a", "<<: ", "!!", "#", "---\n",
-    "{{", "{%", "\\", "\0", "é", "\u{feff}", "null", "-1", "1e999", "? ", "|\n", "\t",
+    "{", "}", "[", "]", ":", ": ", ",", "\"", "'", "\n", "\n  ", "- ", "=", ".", "&a ", "*a", "<<: ", "!!", "#",
+    "---\n", "{{", "{%", "\\", "\0", "é", "\u{feff}", "null", "-1", "1e999", "? ", "|\n", "\t",
 ];
 
 fn sound_eval() -> impl Strategy<Value = Value> {
@@ -26,7 +26,8 @@ fn any_json() -> impl Strategy<Value = Value> {
         any::<String>().prop_map(Value::from),
     ];
     leaf.prop_recursive(3, 12, 3, |inner| {
-        let key = prop_oneof![select(vec!["type", "run", "name", "path", "id"]).prop_map(String::from), any::<String>()];
+        let key =
+            prop_oneof![select(vec!["type", "run", "name", "path", "id"]).prop_map(String::from), any::<String>()];
         prop_oneof![vec(inner.clone(), 0..3).prop_map(Value::from), vec((key, inner), 0..3).prop_map(Value::from_iter)]
     })
 }

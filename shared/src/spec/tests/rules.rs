@@ -230,9 +230,11 @@ fn a_sound_eval_reads_the_same_in_every_format() {
 
 #[test]
 fn every_fault_is_reported_at_once_in_the_order_of_the_file() {
-    let text = "epochs: 0\ntools:\n  a b: {run: x, descripton: é, timeout: x}\nscorers:\n  s: {type: judge, model: m}\n";
+    let text =
+        "epochs: 0\ntools:\n  a b: {run: x, descripton: é, timeout: x}\nscorers:\n  s: {type: judge, model: m}\n";
     let faults = parse_as(Format::Yaml, text).unwrap_err().0;
-    let places: Vec<_> = faults.iter().map(|f| (f.line.unwrap(), f.column.unwrap(), f.key.as_deref().unwrap())).collect();
+    let places: Vec<_> =
+        faults.iter().map(|f| (f.line.unwrap(), f.column.unwrap(), f.key.as_deref().unwrap())).collect();
     let expected = [
         (1, 1, "epochs"),
         (1, 1, "model"),
@@ -281,7 +283,9 @@ fn a_library_holds_inline_and_native_tools() {
 
 #[test]
 fn sizes_read_as_in_docker() {
-    for (text, bytes) in [("512m", 512 << 20), ("2G", 2 << 30), ("1.5GiB", 3 << 29), ("4 Gi", 4 << 30), ("1kb", 1024), ("7", 7)] {
+    for (text, bytes) in
+        [("512m", 512 << 20), ("2G", 2 << 30), ("1.5GiB", 3 << 29), ("4 Gi", 4 << 30), ("1kb", 1024), ("7", 7)]
+    {
         assert_eq!(text.parse(), Ok(Size(bytes)));
     }
     for text in ["", "G", "inf", "nan", "1e99t", "2x", "2gé"] {
@@ -309,7 +313,8 @@ fn a_dry_run_renders_what_the_samples_trial_would() {
          tools: {t: {run: x, when: row.hard, schema: {type: '{{ row.a }}'}}}, scorers: {s: {COMMAND, stdin: '{{ row.c }}'}}",
     );
     let failures = |id, row: Value| {
-        let (templates, context) = (crate::template::Templates::default(), crate::template::Context::new(&json!({"row": row})));
+        let (templates, context) =
+            (crate::template::Templates::default(), crate::template::Context::new(&json!({"row": row})));
         let failed = eval.templates(id).filter(|found| found.dry_run(&templates, &context).is_err());
         failed.map(|found| found.path.join(".")).collect::<Vec<_>>()
     };
