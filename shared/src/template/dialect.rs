@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehav
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
-/// One unit pays for a step or for 64 bytes, so a render handles at most 128 MiB.
+/// One unit pays for a step or for 64 bytes, so a render gives at most 128 MiB.
 const FUEL: u64 = 2 << 20;
 /// Enough for 20 loops or a few macros inside each other.
 const MAX_RECURSION: usize = 24;
@@ -16,8 +16,11 @@ const MAX_INDENT: usize = 16;
 /// The filter that fails on a value with anything undefined in it.
 pub(super) const DEFINED: &str = "_defined";
 
-/// The filters that take an undefined value for an empty one, even in strict mode.
-const LENIENT_FILTERS: [&str; 7] = ["chain", "e", "escape", "indent", "join", "pprint", "zip"];
+/// The filters that, even in strict mode, accept an undefined value or refuse it without naming it.
+const LENIENT_FILTERS: [&str; 19] = [
+    "abs", "chain", "dictsort", "e", "escape", "format", "groupby", "indent", "items", "join", "lines", "list", "max",
+    "min", "pprint", "round", "sort", "split", "zip",
+];
 
 /// With the engine's own filters.
 static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
@@ -56,7 +59,8 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja
 });
 
-/// Strict mode lets an undefined value through when it is inside a list or a map.
+/// Strict mode lets an undefined value through when it is inside a list or a map. The walk also pays for each text,
+/// since a small list can hold one long text many times over, and `join` would build all of it first.
 fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
     let mut pending = vec![value.clone()];
     while let Some(value) = pending.pop() {
@@ -66,6 +70,7 @@ fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
             ValueKind::Undefined => drop(filters::bool(state, &value)?),
             ValueKind::Seq | ValueKind::Iterable => pending.extend(value.try_iter()?.take(FUEL as usize + 1)),
             ValueKind::Map => pending.extend(value.try_iter()?.filter_map(|key| value.get_item(&key).ok())),
+            ValueKind::String => state.consume_fuel(value.as_str().map_or(0, str::len) as u64 / 64)?,
             _ => {}
         }
         state.consume_fuel((pending.len() - known) as u64)?;
@@ -78,7 +83,7 @@ fn tojson(state: &State, value: &Value, indent: Option<usize>, options: Kwargs) 
     require_defined(state, value)?;
     let indent = indent.or(options.get("indent")?);
     options.assert_all_used()?;
-    let mut json = Fuelled(state, Vec::new());
+    let mut json = Vec::new();
     let written = match indent.map(|width| " ".repeat(width.min(MAX_INDENT))) {
         None => serde_json::to_writer(&mut json, value),
         Some(indent) => {
@@ -86,19 +91,5 @@ fn tojson(state: &State, value: &Value, indent: Option<usize>, options: Kwargs) 
         }
     };
     written.map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?;
-    Ok(String::from_utf8_lossy(&json.1).into_owned())
-}
-
-/// Pays as it writes, since a list can hold one long text many times over.
-struct Fuelled<'a, 'template, 'env>(&'a State<'template, 'env>, Vec<u8>);
-
-impl std::io::Write for Fuelled<'_, '_, '_> {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.consume_fuel(bytes.len() as u64 / 64).map_err(std::io::Error::other)?;
-        self.1.write(bytes)
-    }
-
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
+    Ok(String::from_utf8_lossy(&json).into_owned())
 }

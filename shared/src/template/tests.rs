@@ -38,17 +38,19 @@ fn an_undefined_name_is_an_error_wherever_it_stands() {
         replace('a','b') reverse round safe select selectattr('a') slice(1) sort split string sum title tojson trim \
         unique upper zip([])";
     let uses = ["X", "X.a", "X == 1", "not X", "X ~ 'a'", "X + 1", "'a' in X", "[X]", "{'a': X}", "X is none", "X[0]"];
-    let more = ["X.strip()", "X or 1", "1 if X else 2", "[X] | join", "'%s' | format(X)", "row.list[X]", "X[1:]"];
+    let more = ["X.strip()", "X or 1", "1 if X else 2", "[X] | join", "'%s' | format(X)", "X[1:]"];
     let filtered = filters.split_whitespace().map(|filter| format!("X | {filter}"));
     let mut passed = Vec::new();
     for expression in uses.into_iter().chain(more).map(String::from).chain(filtered) {
         let expression = expression.replace('X', "row.nope");
         let rendered = render(&format!("{{{{ {expression} }}}}"));
-        if rendered.is_ok() || Templates::default().holds(&expression, &context()).is_ok() {
+        let is_named = rendered.is_err_and(|error| error.undefined_name() == Some("row.nope"));
+        if !is_named || Templates::default().holds(&expression, &context()).is_ok() {
             passed.push(expression);
         }
     }
     assert_eq!(passed, [""; 0]);
+    assert!(render("{{ row.list[row.nope] }}").unwrap_err().is_undefined());
     for template in ["{% if row.nope %}{% endif %}", "{% for x in row.nope %}{% endfor %}", "{{ row.nope | split }}"] {
         assert_eq!(render(template).unwrap_err().undefined_name(), Some("row.nope"), "{template}");
     }
@@ -94,9 +96,9 @@ fn no_template_reads_a_file() {
 fn work_and_output_are_bounded() {
     for template in [
         "{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}",
-        "{{ (['x' * 999999] * 9999) | tojson }}",
-        "{{ 'a\\nb' | indent(999999999999) }}",
-        "{{ (['x' * 999999] * 9999) | join }}",
+        "{{ (['x' * 999999] * 200) | tojson }}",
+        "{{ 'a\\nb' | indent(99999999) }}",
+        "{{ (['x' * 999999] * 200) | join }}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
     ] {
         assert!(render(template).is_err(), "{template}");
