@@ -154,7 +154,7 @@ impl Runner {
             self.ignored.push(Stream::new(stream.pipe.take(), 0));
             stream.captured()
         });
-        limits::check_disk(self.sandbox);
+        limits::check_disk(self.sandbox, limits::Recount::OnlyInDoubt);
         match self.overrun() {
             Some(overrun) => call.finish(Err(overrun)),
             None => send(call, &Output { stdout, stderr, exit: ending.map_or(Exit::TimedOut, |(exit, _)| exit) }),

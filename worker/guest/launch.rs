@@ -78,7 +78,7 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
         fchown(pipe, Some(user.uid), Some(user.gid))?;
     }
     command.stdout(stdout_end).stderr(stderr_end);
-    sys::confine(&mut command, user, setup.memory, setup.processes);
+    sys::confine(&mut command, user, setup.memory);
 
     match command.spawn() {
         Ok(child) => Ok(Started { pid: child.id() as i32, pipes: [stdout, stderr], scratch }),

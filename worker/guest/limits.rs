@@ -1,13 +1,13 @@
 //! The limits that the guest keeps by watching: disk under Docker, and total memory under bubblewrap.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::folder::open_regular;
-use crate::processes::{self, Process};
+use crate::processes;
 use crate::sandbox::Sandbox;
 use crate::sys::{self, Type};
 
@@ -29,6 +29,13 @@ struct Estimate {
     recount_at: Instant,
 }
 
+#[derive(PartialEq)]
+pub enum Recount {
+    WhenDue,
+    /// For callers that someone is waiting on.
+    OnlyInDoubt,
+}
+
 impl DiskWatch {
     pub fn new() -> Self {
         let estimate = Estimate { at_most: 0, host_free: sys::free_space(), recount_at: Instant::now() + RECOUNT };
@@ -46,7 +53,7 @@ pub fn watch(sandbox: &Sandbox) {
         std::thread::sleep(PERIOD);
         if processes::any() {
             sandbox.setup.memory.into_iter().for_each(check_memory);
-            check_disk(sandbox);
+            check_disk(sandbox, Recount::WhenDue);
         }
     }
 }
@@ -56,17 +63,17 @@ fn check_memory(limit: u64) {
     if processes::all().map(|process| process.resident_bytes()).sum::<u64>() <= limit {
         return;
     }
-    let sizes = processes::all().map(|process: Process| (process.proportional_bytes(), process.pid));
+    let sizes = processes::all().map(|process| (process.proportional_bytes(), process.pid));
     shed_largest(sizes.collect(), limit, sys::kill_now);
 }
 
 /// Past the limit, kills every process and empties the largest files, so that the rest can still be scored.
-pub fn check_disk(sandbox: &Sandbox) {
+pub fn check_disk(sandbox: &Sandbox, recount: Recount) {
     let (Some(limit), Ok(mut estimate)) = (sandbox.setup.disk, sandbox.disk.estimate.lock()) else { return };
     let (began, host_free) = (Instant::now(), sys::free_space());
     estimate.at_most += estimate.host_free.saturating_sub(host_free);
     estimate.host_free = host_free;
-    if estimate.at_most <= limit && began < estimate.recount_at {
+    if estimate.at_most <= limit && (recount == Recount::OnlyInDoubt || began < estimate.recount_at) {
         return;
     }
     estimate.at_most = 0;
@@ -83,7 +90,7 @@ pub fn check_disk(sandbox: &Sandbox) {
     }
 }
 
-fn measure(sandbox: &Sandbox, mut count: impl FnMut(u64, &std::path::Path)) {
+fn measure(sandbox: &Sandbox, mut count: impl FnMut(u64, &Path)) {
     // A walk that fails has still counted what it saw.
     let _ = sandbox.baseline.changes(&mut |change| {
         let names = if change.stat.kind() == Type::File { change.stat.links.max(1) } else { 1 };

@@ -44,6 +44,7 @@ fn main() -> io::Result<()> {
     if std::process::id() != 1 {
         return Err(io::Error::other("this program runs only as the first process of a sandbox"));
     }
+    sys::close_inherited()?;
     sys::guard_self()?;
     let duplex = std::env::args().any(|argument| argument == DUPLEX_FLAG);
     let input =

@@ -15,6 +15,10 @@ use crate::sys::{self, Stat, Type};
 use crate::wire::frame;
 use crate::{limits, processes};
 
+/// fuse-overlayfs cannot say where the holes in a sparse file are, so there they have to be read.
+const MAX_HOLES_READ: u64 = 32 << 30;
+static ZEROS: [u8; CHUNK] = [0; CHUNK];
+
 /// Says whether there was a regular file.
 pub fn read(sandbox: &Sandbox, path: &Path, max: u64, call: Call) -> io::Result<bool> {
     let (parent, name) = split(path);
@@ -29,9 +33,9 @@ pub fn read(sandbox: &Sandbox, path: &Path, max: u64, call: Call) -> io::Result<
 
 /// Says whether the archive is exact, which it is if nothing else was running.
 pub fn snapshot(sandbox: &Sandbox, call: Call) -> io::Result<bool> {
-    limits::check_disk(sandbox);
+    limits::check_disk(sandbox, limits::Recount::OnlyInDoubt);
     let quiet = !processes::any();
-    let mut packer = Packer { out: BufWriter::with_capacity(CHUNK, call), first_names: HashMap::new() };
+    let mut packer = Packer { out: BufWriter::with_capacity(CHUNK, call), first_names: HashMap::new(), holes_read: 0 };
     sandbox.baseline.changes(&mut |change| unless_gone(packer.add(&change)).map(drop).map_err(about(change.path)))?;
     packer.write(&Record::End)?;
     packer.out.flush()?;
@@ -42,6 +46,7 @@ struct Packer {
     out: BufWriter<Call>,
     /// Where each file with several names was first seen, by device and inode.
     first_names: HashMap<(u64, u64), PathBuf>,
+    holes_read: u64,
 }
 
 impl Packer {
@@ -74,6 +79,9 @@ impl Packer {
 
     fn content(&mut self, file: &File, stat: &Stat) -> io::Result<()> {
         let is_sparse = stat.size > stat.bytes_on_disk() + CHUNK as u64;
+        if is_sparse && stat.bytes_on_disk() == 0 {
+            return Ok(());
+        }
         let mut offset = 0;
         while offset < stat.size {
             let stretch = if is_sparse { sys::next_data(file, offset) } else { Some((offset, stat.size)) };
@@ -84,7 +92,14 @@ impl Packer {
                 break;
             }
             bytes.truncate(length);
-            self.write(&Record::Part(start, bytes))?;
+            if bytes != ZEROS {
+                self.write(&Record::Part(start, bytes))?;
+            } else if is_sparse {
+                self.holes_read += length as u64;
+            }
+            if self.holes_read > MAX_HOLES_READ {
+                return Err(io::Error::other(format!("sparse files have over {} GiB of holes", MAX_HOLES_READ >> 30)));
+            }
             offset = start + length as u64;
         }
         Ok(())

@@ -11,7 +11,7 @@ use crate::changes::Baseline;
 use crate::folder::{Folder, about, remove};
 use crate::limits::DiskWatch;
 use crate::protocol::Setup;
-use crate::sys::{Stat, Type};
+use crate::sys::{self, Stat, Type};
 use crate::users::{Accounts, User};
 
 const MAX_LINKS: usize = 40;
@@ -37,6 +37,7 @@ impl Sandbox {
         for (path, text) in &setup.files {
             fs::write(path, text).map_err(about(path))?;
         }
+        setup.processes.into_iter().for_each(sys::limit_processes);
         let accounts = Accounts::read();
         let user = accounts.find(&setup.user);
         let user = user.ok_or_else(|| io::Error::other(format!("the image has no user `{}`", setup.user)))?;

@@ -60,6 +60,7 @@ unsafe extern "C" {
     safe fn setuid(uid: u32) -> c_int;
     safe fn umask(mask: u32) -> u32;
     fn __errno_location() -> *mut c_int;
+    fn close(fd: c_int) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn mkfifo(path: *const c_char, mode: u32) -> c_int;
     fn open(path: *const c_char, flags: c_int, ...) -> c_int;
@@ -90,8 +91,26 @@ pub fn guard_self() -> io::Result<()> {
     check(unsafe { prctl(PR_SET_DUMPABLE, NONE, NONE, NONE, NONE) })
 }
 
+/// Bubblewrap passes on whatever the worker inherited, which may be any file or socket of the host.
+/// Call this before opening anything.
+pub fn close_inherited() -> io::Result<()> {
+    let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let fds: Vec<c_int> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    for fd in fds.into_iter().filter(|&fd| fd > 2) {
+        // SAFETY: nothing in this process owns these.
+        unsafe { close(fd) };
+    }
+    Ok(())
+}
+
+/// Covers the guest and everything that it starts. In a user namespace, only that namespace's processes count.
+pub fn limit_processes(limit: u64) {
+    // SAFETY: the pointer is live. This fails only where the limit is lower already.
+    unsafe { setrlimit(RLIMIT_NPROC, &[limit, limit]) };
+}
+
 /// Gives the command a session of its own, its user and its limits, and puts it first in line when memory runs out.
-pub fn confine(command: &mut Command, user: User, memory: Option<u64>, processes: Option<u64>) {
+pub fn confine(command: &mut Command, user: User, memory: Option<u64>) {
     let prepare = move || {
         check(setsid())?;
         // SAFETY: every pointer is to a live value of the stated length.
@@ -99,7 +118,7 @@ pub fn confine(command: &mut Command, user: User, memory: Option<u64>, processes
             let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
             write(score, b"1000".as_ptr(), 4);
             prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, NONE, NONE, NONE);
-            for (resource, limit) in [(RLIMIT_CORE, Some(0)), (RLIMIT_DATA, memory), (RLIMIT_NPROC, processes)] {
+            for (resource, limit) in [(RLIMIT_CORE, Some(0)), (RLIMIT_DATA, memory)] {
                 // This fails only where the limit is lower already.
                 limit.map(|limit| setrlimit(resource, &[limit, limit]));
             }

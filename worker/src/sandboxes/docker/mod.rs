@@ -14,7 +14,7 @@ use bollard::query_parameters::{ListContainersOptions, ListNetworksOptions};
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{Network, SandboxSpec, Service};
 use evalq_shared::trial::RunId;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::{OnceCell, Semaphore, oneshot};
 
 use super::limits::Limits;
 use super::sandbox::MAIN;
@@ -88,8 +88,10 @@ impl Docker {
 
         // In a task of its own: a caller that gave up between a request and its answer would leave a container behind.
         let (docker, labels, network) = (self.clone(), self.labels(run), spec.network);
-        let created =
-            teardown.tasks().spawn(async move { docker.create(main, plans, labels, network, teardown).await });
+        let (sender, created) = oneshot::channel();
+        teardown
+            .tasks()
+            .spawn(async move { drop(sender.send(docker.create(main, plans, labels, network, teardown).await)) });
         let mut sandbox = created.await.map_err(|error| SandboxError::fault("start a container", error))??;
         services::start(&mut sandbox, &spec.services, &programs).await?;
         Ok(sandbox)

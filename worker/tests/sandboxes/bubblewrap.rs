@@ -1,0 +1,42 @@
+//! What is particular to a sandbox with no image.
+
+use std::os::unix::fs::MetadataExt;
+
+use evalq_worker::sandboxes::{Command, Content, SandboxError};
+use serde_json::json;
+
+use crate::lab::{Lab, sh, shell};
+
+#[tokio::test]
+async fn only_the_system_folders_are_visible_and_root_is_not_the_hosts() {
+    let test = async |lab: &Lab| {
+        lab.sandboxes.check(false).await.unwrap();
+        let sandbox = lab.start().await;
+        let seen =
+            sh(&sandbox, "ls -A /root; ls /home /etc/shadow || true; touch /usr/new || unshare -U true || id -u").await;
+        assert_eq!(seen, "0\n");
+        assert!(matches!(
+            sandbox.put(None, "/usr/new", Content::Bytes("".into())).await,
+            Err(SandboxError::Refused(_))
+        ));
+
+        // The host's root owns /usr. If that were the user inside, it would show as 0.
+        assert_eq!(std::fs::metadata("/usr").unwrap().uid(), 0);
+        assert_ne!(sh(&sandbox, "stat -c %u /usr").await, "0\n");
+    };
+    Lab::bubblewrap().test(test).await;
+}
+
+#[tokio::test]
+async fn what_it_cannot_do_is_refused_or_reported() {
+    let test = async |lab: &Lab| {
+        for spec in [json!({"network": "public"}), json!({"services": {"db": {"image": "db"}}})] {
+            assert!(matches!(lab.try_start(spec).await, Err(SandboxError::Refused(_))));
+        }
+        let sandbox = lab.start_with(json!({"cpus": 1})).await;
+        assert!(sandbox.warnings()[0].contains("cpus"));
+        let switched = sandbox.exec(Command { user: Some("1000".into()), ..shell("true") }).await;
+        assert!(matches!(switched, Err(SandboxError::Refused(_))));
+    };
+    Lab::bubblewrap().test(test).await;
+}

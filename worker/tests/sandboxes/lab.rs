@@ -1,0 +1,129 @@
+//! Starts sandboxes for a test, and checks that they are gone afterwards.
+
+use std::time::Duration;
+
+use evalq_shared::policy::Policy;
+use evalq_shared::spec::SandboxSpec;
+use evalq_shared::trial::RunId;
+use evalq_worker::sandboxes::{Captured, Command, Exit, Output, Program, Sandbox, SandboxError, Sandboxes};
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+
+pub const MIB: u64 = 1 << 20;
+
+pub struct Lab {
+    pub sandboxes: Sandboxes,
+    pub run: RunId,
+    pub image: Option<String>,
+}
+
+pub fn test_image() -> String {
+    std::env::var("EVALQ_TEST_IMAGE").unwrap_or_else(|_| "evalq-test:latest".into())
+}
+
+impl Lab {
+    pub fn bubblewrap() -> Self {
+        // No test pulls from a registry that it did not start.
+        let policy = Policy { registries: Some(Vec::new()), ..Policy::default() }.for_embedded();
+        Self { sandboxes: Sandboxes::new("tests", policy), run: RunId::random(), image: None }
+    }
+
+    pub fn docker() -> Self {
+        Self { image: Some(test_image()), ..Self::bubblewrap() }
+    }
+
+    pub async fn test(self, test: impl AsyncFnOnce(&Self)) {
+        tokio::time::timeout(Duration::from_secs(600), test(&self)).await.expect("the test hangs");
+        self.sandboxes.drain().await;
+        if self.image.is_some() {
+            assert_eq!((self.containers().await, self.networks().await), (vec![], vec![]));
+        }
+    }
+
+    pub async fn try_start(&self, spec: Value) -> Result<Sandbox, SandboxError> {
+        let mut spec: SandboxSpec = serde_json::from_value(spec).unwrap();
+        spec.image = spec.image.or(self.image.clone());
+        self.sandboxes.start(&self.run, &spec).await
+    }
+
+    pub async fn start_with(&self, spec: Value) -> Sandbox {
+        self.try_start(spec).await.unwrap()
+    }
+
+    pub async fn start(&self) -> Sandbox {
+        self.start_with(json!({})).await
+    }
+
+    /// Builds on the test image. The result is cached between test runs, as any build is.
+    pub async fn build(&self, steps: &str) -> Result<String, SandboxError> {
+        use sha2::Digest;
+        let base = self.sandboxes.pin(&test_image()).await?;
+        let dockerfile = format!("FROM {base}\n{steps}\n");
+        let context = tar_of(|builder| add_file(builder, "Dockerfile", 0o644, &dockerfile));
+        self.sandboxes.build(&hex::encode(sha2::Sha256::digest(dockerfile)), context.path(), None).await
+    }
+
+    pub async fn containers(&self) -> Vec<String> {
+        self.listed(&["ps", "-aq"]).await
+    }
+
+    pub async fn networks(&self) -> Vec<String> {
+        self.listed(&["network", "ls", "-q"]).await
+    }
+
+    async fn listed(&self, command: &[&str]) -> Vec<String> {
+        let filter = format!("--filter=label=evalq.run={}", self.run);
+        docker(&[command, &[&filter]].concat()).await.lines().map(String::from).collect()
+    }
+}
+
+pub async fn docker(arguments: &[&str]) -> String {
+    let output = tokio::process::Command::new("docker").args(arguments).output().await.unwrap();
+    assert!(output.status.success(), "docker {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim().into()
+}
+
+pub fn shell(text: &str) -> Command {
+    Command { max_output: 1 << 20, ..Command::new(Program::Shell(text.into())) }
+}
+
+pub fn text(captured: &Captured) -> String {
+    String::from_utf8_lossy(&[&captured.head[..], &captured.tail].concat()).into()
+}
+
+pub fn succeeded(output: Output) -> String {
+    assert_eq!(output.exit, Exit::Code(0), "{}{}", text(&output.stdout), text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// The stdout of a command that has to succeed at every step.
+pub async fn sh(sandbox: &Sandbox, commands: &str) -> String {
+    succeeded(sandbox.exec(shell(&format!("set -e\n{commands}"))).await.unwrap())
+}
+
+pub async fn until(mut holds: impl AsyncFnMut() -> bool) {
+    while !holds().await {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub async fn until_exists(sandbox: &Sandbox, path: &str) {
+    until(async || sandbox.read(None, path, 0).await.unwrap().is_some()).await;
+}
+
+pub async fn until_quiet(sandbox: &Sandbox) {
+    until(async || !sandbox.has_background().await.unwrap()).await;
+}
+
+pub fn tar_of(fill: impl FnOnce(&mut tar::Builder<NamedTempFile>)) -> NamedTempFile {
+    let mut builder = tar::Builder::new(NamedTempFile::new().unwrap());
+    fill(&mut builder);
+    builder.into_inner().unwrap()
+}
+
+pub fn add_file(builder: &mut tar::Builder<NamedTempFile>, path: &str, mode: u32, content: &str) {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(content.len() as u64);
+    header.set_mode(mode);
+    builder.append_data(&mut header, path, content.as_bytes()).unwrap();
+}

@@ -1,0 +1,32 @@
+//! One suite that every sandbox backend passes, and what only one backend does.
+//! Needs bubblewrap, Docker and the image in `EVALQ_TEST_IMAGE`: Debian with python3 and procps.
+
+#![cfg(test)]
+
+mod bubblewrap;
+mod commands;
+mod docker;
+mod files;
+mod hostile;
+mod lab;
+mod services;
+mod snapshots;
+
+/// Makes each `async fn name(lab: &Lab)` a test on every backend.
+macro_rules! on_every_backend {
+    ($($name:ident),* $(,)?) => {
+        mod on_bubblewrap {
+            $(#[tokio::test]
+            async fn $name() {
+                crate::lab::Lab::bubblewrap().test(super::$name).await;
+            })*
+        }
+        mod on_docker {
+            $(#[tokio::test]
+            async fn $name() {
+                crate::lab::Lab::docker().test(super::$name).await;
+            })*
+        }
+    };
+}
+use on_every_backend;
