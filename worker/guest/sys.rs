@@ -39,7 +39,9 @@ const POLLIN: i16 = 1;
 const SEEK_DATA: c_int = 3;
 const SEEK_HOLE: c_int = 4;
 const ENXIO: c_int = 6;
+const SIGBUS: c_int = 7;
 const SIGKILL: c_int = 9;
+const SIGSEGV: c_int = 11;
 const SIGCHLD: c_int = 17;
 const WNOHANG: c_int = 1;
 const NONE: c_ulong = 0;
@@ -68,7 +70,7 @@ unsafe extern "C" {
     fn prctl(option: c_int, ...) -> c_int;
     fn setgroups(count: usize, groups: *const u32) -> c_int;
     fn setrlimit(resource: c_int, limits: *const [u64; 2]) -> c_int;
-    fn signal(signal: c_int, handler: extern "C" fn(c_int)) -> usize;
+    fn signal(signal: c_int, handler: Option<extern "C" fn(c_int)>) -> usize;
     fn statvfs(path: *const c_char, out: *mut [u64; 16]) -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
     fn utimensat(folder: c_int, path: *const c_char, times: *const [[i64; 2]; 2], flags: c_int) -> c_int;
@@ -87,6 +89,11 @@ fn c_path(path: &Path) -> io::Result<CString> {
 /// Puts the guest's memory and its channel out of reach of `ptrace` and `/proc`, even for root in the sandbox.
 pub fn guard_self() -> io::Result<()> {
     umask(0o022);
+    // Process 1 gets only the signals that it has handlers for, and Rust installs two.
+    for number in [SIGSEGV, SIGBUS] {
+        // SAFETY: no handler means the default action.
+        unsafe { signal(number, None) };
+    }
     // SAFETY: takes only integers.
     check(unsafe { prctl(PR_SET_DUMPABLE, NONE, NONE, NONE, NONE) })
 }
@@ -148,7 +155,7 @@ pub fn ring_on_child_exit(bell: UnixStream) {
     }
     BELL.store(bell.into_raw_fd(), Ordering::Relaxed);
     // SAFETY: see the handler.
-    unsafe { signal(SIGCHLD, ring) };
+    unsafe { signal(SIGCHLD, Some(ring)) };
 }
 
 /// A child or orphan that has exited, with its code as a shell reports it.

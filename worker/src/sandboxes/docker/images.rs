@@ -126,9 +126,13 @@ impl Docker {
         let tag = (repository(name) == name).then(|| "latest".into());
         let options = CreateImageOptions { from_image: Some(name.into()), tag, ..Default::default() };
         let mut updates = self.client().await?.create_image(Some(options), None, None);
-        let failed = |error: Error| match status(&error) {
-            Some(400 | 401 | 403 | 404) => missing(&format!("cannot be pulled: {error}")),
-            _ => SandboxError::fault(&format!("pull {name}, which is not on this host"), error),
+        let failed = |error: Error| {
+            // Docker passes on some registries' "no such tag" as its own 500.
+            if matches!(status(&error), Some(400 | 401 | 403 | 404)) || error.to_string().contains("manifest unknown") {
+                missing(&format!("cannot be pulled: {error}"))
+            } else {
+                SandboxError::fault(&format!("pull {name}, which is not on this host"), error)
+            }
         };
 
         tracing::info!("pulling {name}");
