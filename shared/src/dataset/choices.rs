@@ -155,7 +155,7 @@ fn read(form: TargetForm, target: &str, options: &[String]) -> Option<Vec<usize>
     // A column of whole numbers with a gap in it is saved as floats.
     let whole = || target.strip_suffix(".0").unwrap_or(target).parse::<usize>().ok();
     let positions = match form {
-        TargetForm::Letter => target.split(',').map(position_of_letter).collect::<Option<_>>()?,
+        TargetForm::Letter => positions_of_letters(target)?,
         TargetForm::Index => vec![whole()?],
         TargetForm::Number => vec![whole()?.checked_sub(1)?],
         TargetForm::Text => matching(&|option| option == target)
@@ -164,8 +164,17 @@ fn read(form: TargetForm, target: &str, options: &[String]) -> Option<Vec<usize>
     positions.iter().all(|position| *position < options.len()).then_some(positions)
 }
 
+/// Of one letter, `A, C` or `AC`. Letters that run together must be in order, so that few words pass for them.
+pub(crate) fn positions_of_letters(text: &str) -> Option<Vec<usize>> {
+    let letters = text.trim().as_bytes();
+    if letters.iter().all(u8::is_ascii_uppercase) && letters.is_sorted_by(|first, second| first < second) {
+        return Some(letters.iter().map(|letter| usize::from(letter - b'A')).collect());
+    }
+    text.split(',').map(position_of_letter).collect()
+}
+
 /// Of `B`, `b`, `(B)` or `B.`.
-pub(crate) fn position_of_letter(text: &str) -> Option<usize> {
+fn position_of_letter(text: &str) -> Option<usize> {
     match text.trim().trim_start_matches('(').trim_end_matches([')', '.']).as_bytes() {
         [letter] => LETTERS.bytes().position(|known| known.eq_ignore_ascii_case(letter)),
         _ => None,

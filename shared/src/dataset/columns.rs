@@ -1,6 +1,6 @@
 //! Lets an eval name a column in any case, with or without the spaces, hyphens and underscores between its words.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::LazyLock;
 
 use regex::Regex;
@@ -11,6 +11,9 @@ use super::row::Row;
 /// The columns that are read with no template.
 const DEFAULTS: [&str; 4] = ["input", "target", "id", "choices"];
 
+/// Each spelling is a copy of the cell, so a row could otherwise be made to grow without bound.
+const MAX_SPELLINGS: usize = 6;
+
 /// `row.name`, `row['name']` or `row.get('name'`. ASCII classes keep it quick to compile.
 #[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
 static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
@@ -20,8 +23,8 @@ static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
 /// The columns that an eval reads.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Columns {
-    /// The eval's spellings of each folded name.
-    spellings: HashMap<String, HashSet<String>>,
+    /// The eval's spellings of each folded name. Sorted, so that a row is stored the same way each time.
+    spellings: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Columns {
@@ -36,7 +39,10 @@ impl Columns {
         match value {
             Value::String(text) if text.contains("row") => {
                 for name in REFERENCE.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()) {
-                    self.spellings.entry(folded(name.as_str()).collect()).or_default().insert(name.as_str().into());
+                    let spellings = self.spellings.entry(folded(name.as_str()).collect()).or_default();
+                    if spellings.len() < MAX_SPELLINGS {
+                        spellings.insert(name.as_str().into());
+                    }
                 }
             }
             Value::Array(items) => items.iter().for_each(|item| self.add(item)),

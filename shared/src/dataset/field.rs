@@ -9,6 +9,9 @@ use crate::sample::Target;
 use crate::spec::{Dataset, Eval};
 use crate::template::{Context, Templates, is_template, sole_expression};
 
+/// Of the templates in one list or map together.
+const MAX_RENDERED_BYTES: usize = 128 << 20;
+
 /// What all the rows of one eval are rendered with.
 pub(crate) struct Renderer {
     pub templates: Templates,
@@ -25,6 +28,28 @@ impl Renderer {
         };
         let columns = Columns::of(&serde_json::json!([eval, filter]));
         Self { templates: Templates::default(), params: eval.params.clone(), columns }
+    }
+
+    /// One template's output is bounded, but a list or map may hold any number of them. This renders them one at a
+    /// time and keeps nothing, to refuse a sum that would not fit in memory.
+    pub fn check_size(&self, templates: &Value, context: &Context) -> Result<(), String> {
+        let (mut pending, mut bytes) = (vec![templates], 0);
+        let size = |template: &Value| self.templates.render_value(template, context).map_or(0, |made| weight(&made));
+        while let Some(template) = pending.pop() {
+            match template {
+                Value::Array(items) => pending.extend(items),
+                Value::Object(entries) => {
+                    pending.extend(entries.values());
+                    let keys = entries.keys().filter(|key| is_template(key));
+                    bytes += keys.map(|key| size(&key.as_str().into())).sum::<usize>();
+                }
+                single => bytes += size(single),
+            }
+            if bytes > MAX_RENDERED_BYTES {
+                return Err(format!("this gives over {} MiB", MAX_RENDERED_BYTES >> 20));
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn known<'a>(&'a self, row: &'a Row) -> Known<'a> {
@@ -88,13 +113,28 @@ impl Field {
         if let Some(value) = self.column.as_ref().and_then(read) {
             return Ok(Some(value));
         }
-        let rendered = known.renderer.templates.render_value(template, &Context::new(known));
+        let context = Context::new(known);
+        if !template.is_string() {
+            known.renderer.check_size(template, &context).map_err(|cause| Problem::at(&[self.key], cause))?;
+        }
+        let rendered = known.renderer.templates.render_value(template, &context);
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
     pub fn mentions(&self, word: &str) -> bool {
         self.template.as_ref().is_some_and(|template| template.to_string().to_lowercase().contains(word))
     }
+}
+
+/// About how much memory a value takes.
+fn weight(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(weight).sum(),
+            Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + weight(value)).sum(),
+            _ => 0,
+        }
 }
 
 /// Null is no text, and a list or map is its JSON.

@@ -17,7 +17,7 @@ mod tests;
 
 use sha2::{Digest, Sha256};
 
-pub(crate) use self::choices::position_of_letter;
+pub(crate) use self::choices::positions_of_letters;
 pub(crate) use self::field::{Renderer, mentions, text_of};
 pub(crate) use self::finder::Finder;
 pub(crate) use self::maker::Maker;

@@ -3,7 +3,7 @@
 use super::section::Section;
 use super::task::TaskFolder;
 use super::{literal, names_in};
-use crate::spec::{FileSource, Healthcheck, Network, SandboxSpec, Size};
+use crate::spec::{FileSource, Healthcheck, Network, SandboxSpec, Size, Template};
 
 pub(super) const COMPOSE_FILE: &str = "docker-compose.yaml";
 const BUILD_SECONDS: f64 = 600.0;
@@ -18,7 +18,13 @@ impl<'a> TaskFolder<'a> {
         let has = |name: &str| self.path(&format!("{folder}/{name}")).is_file();
         let mut sandbox = if has(COMPOSE_FILE) { self.compose(folder, &env) } else { SandboxSpec::default() };
         match settings.text("docker_image") {
-            Some(image) => (sandbox.image, sandbox.build) = (sandbox.image.or(Some(literal(&image))), None),
+            Some(image) => {
+                // The image was most likely built from this Dockerfile.
+                if has("Dockerfile") {
+                    self.refuse_entrypoint(folder);
+                }
+                (sandbox.image, sandbox.build) = (sandbox.image.or(Some(literal(&image))), None);
+            }
             None if sandbox.build.is_some() => {}
             None if has("Dockerfile") => (sandbox.image, sandbox.build) = (None, Some(self.main_build(folder))),
             None if sandbox.image.is_some() => {}
@@ -63,8 +69,13 @@ impl<'a> TaskFolder<'a> {
         (self.sandbox(settings, if bundled { "tests" } else { "environment" }), bundled)
     }
 
+    pub fn main_build(&self, folder: &str) -> Template {
+        self.refuse_entrypoint(folder);
+        self.asset(folder)
+    }
+
     /// Harbor runs the image's entrypoint, which may start what the task is about. A sandbox runs none.
-    pub fn main_build(&self, folder: &str) -> String {
+    fn refuse_entrypoint(&self, folder: &str) {
         let file = format!("{folder}/Dockerfile");
         let dockerfile = self.text(&file).unwrap_or_default();
         let instructions = dockerfile.lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
@@ -73,7 +84,6 @@ impl<'a> TaskFolder<'a> {
         if entrypoint.is_some_and(|(word, value)| word != "FROM" && value.trim() != "[]") {
             self.fault(&file, "evalq does not support an ENTRYPOINT in the image that the agent or verifier works in");
         }
-        self.asset(folder)
     }
 }
 

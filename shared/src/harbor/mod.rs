@@ -19,7 +19,7 @@ use self::task::TaskFolder;
 use self::variables::Variables;
 use crate::dataset::ReadFile;
 use crate::faults::{Fault, Faults};
-use crate::spec::{self, Dataset, Eval, Extensions, Flags, Format, Parsed, Places, Template, ToolEntry};
+use crate::spec::{self, Dataset, Eval, Extensions, Flags, Format, Network, Parsed, Places, Template, ToolEntry};
 use crate::submission::Options;
 use crate::template::is_template;
 
@@ -59,6 +59,10 @@ pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Re
     }
     let mut notes = findings.finish()?;
     notes.extend(variables.note());
+    let online = overrides.values().flat_map(|own| &own.sandbox).filter(|own| own.network == Network::Public).count();
+    if online > 0 {
+        notes.push(format!("the agent can reach the network, as is Harbor's default, in {online} of the tasks"));
+    }
 
     // No sample uses the eval's own settings. The first task's stand there, so that it asks for nothing extra.
     let first = overrides.values().next().cloned().unwrap_or_default();

@@ -33,7 +33,8 @@ fn settings(folder: &Folder, options: &Options) -> Value {
 #[test]
 fn the_examples_convert_and_survive_an_upload() {
     let submission = examples("", &oracle());
-    assert_eq!((submission.sample_count, &submission.notes, &submission.eval.model), (10, &vec![], &None));
+    assert_eq!((submission.sample_count, &submission.eval.model), (10, &None));
+    assert!(matches!(&submission.notes[..], [only] if only.contains("network") && only.contains("in 1 of")));
     let tasks = json!(submission.eval.overrides);
     for (pointer, expected) in [
         ("/agent-timeout/limits/time", json!(3.0)),
@@ -148,7 +149,9 @@ fn what_evalq_lacks_is_refused_by_name() {
     ] {
         refused(task("").write("t/environment/docker-compose.yaml", format!("services: {services}")), words);
     }
-    refused(task("").write("t/environment/Dockerfile", "FROM x\nENTRYPOINT [\"/start\"]"), "ENTRYPOINT");
+    for config in ["", "[environment]\ndocker_image = 'x'"] {
+        refused(task(config).write("t/environment/Dockerfile", "FROM x\nENTRYPOINT [\"/start\"]"), "ENTRYPOINT");
+    }
     refused(task("").write("t/tests/.harborignore", "a"), ".harborignore");
 
     let harmless = task("[environment]\ngpus = 0\nmcp_servers = []\ncolour = 'red'\n[metadata]\nmade = 2025-01-01");

@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 use super::MAX_NAME_BYTES;
 use super::assets::Assets;
 use super::dry_run::DryRun;
-use crate::dataset::{Origin, Problem, Renderer, Source, position_of_letter, require_content};
+use crate::dataset::{Origin, Problem, Renderer, Source, positions_of_letters, require_content};
 use crate::faults::{Fault, excerpt};
 use crate::number::last_number;
 use crate::sample::{Input, Sample};
@@ -102,10 +102,10 @@ fn check_target(sample: &Sample, name: &str, scorer: &ScorerSpec) -> Result<(), 
         return Err(format!("the target is empty or missing, and the scorer `{name}` needs one"));
     }
     let letters = if sample.choices.is_empty() { usize::MAX } else { sample.choices.len() };
-    let is_letter = |letter| position_of_letter(letter).is_some_and(|position| position < letters);
+    let are_letters = |target| positions_of_letters(target).is_some_and(|all| all.iter().all(|at| *at < letters));
     let (wrong, expected) = match scorer {
         ScorerSpec::Numeric {} => (targets.iter().find(|target| last_number(target).is_none()), "a number"),
-        ScorerSpec::Choice {} => (targets.iter().find(|target| !target.split(',').all(is_letter)), "a choice's letter"),
+        ScorerSpec::Choice {} => (targets.iter().find(|target| !are_letters(target)), "a choice's letter"),
         _ => return Ok(()),
     };
     wrong.map_or(Ok(()), |target| {

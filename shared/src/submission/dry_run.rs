@@ -62,6 +62,9 @@ impl<'a> DryRun<'a> {
         state.messages.push(Message::Assistant(Reply { content: state.output.clone(), ..Reply::default() }));
         let (templates, context) = (&self.renderer.templates, Context::new(&state));
         for used in &self.uses {
+            if let TemplateSource::Schema(schema) = used.source {
+                self.renderer.check_size(schema, &context).map_err(|cause| Problem::at(&used.path, cause))?;
+            }
             match self.render(used, &context) {
                 Err(error) if !may_be_due_to_the_reply(used, &error) => return Err(Problem::at(&used.path, error)),
                 _ => {}

@@ -6,9 +6,12 @@ use super::MAX_RUNS;
 use crate::dataset::Problem;
 use crate::faults::{excerpt, suggest};
 use crate::spec::Eval;
-use crate::template::{Context, Templates, sole_expression};
+use crate::template::sole_expression;
 
 type Params = Map<String, Value>;
+
+/// Of a value that is copied into `generate`.
+const MAX_SETTING_BYTES: usize = 256;
 
 /// Every combination of the lists in `params`, with the last varying fastest.
 pub(super) fn combinations(params: &Params, set: &[(String, String)], models: usize) -> Result<Vec<Params>, Problem> {
@@ -57,18 +60,31 @@ fn typed(text: &str, declared: &[Value]) -> Result<Value, String> {
     }
 }
 
-/// Gives the eval one combination. A `generate` value that is a single `{{ params.… }}` is filled in too.
+/// Gives the eval one combination. A `generate` value that is just `{{ params.NAME }}` is filled in too.
 pub(super) fn apply(eval: &mut Eval, params: Params) -> Result<(), Problem> {
-    let context = Context::new(&json!({ "params": params }));
     for (key, value) in &mut eval.generate {
         let expression = value.as_str().and_then(sole_expression);
-        if let Some(expression) = expression.filter(|expression| expression.contains("params")) {
-            let evaluated = Templates::default().evaluate(expression, &context);
-            *value = evaluated.map_err(|error| Problem::at(&["generate", key], error))?;
+        let Some(name) = expression.and_then(|expression| expression.trim().strip_prefix("params.")) else { continue };
+        let refuse = |cause| Problem::at(&["generate", key], format!("`params.{}` {cause}", excerpt(name)));
+        let unknown = || refuse(format!("is undefined{}", suggest(name, params.keys().map(String::as_str))));
+        let given = params.get(name).ok_or_else(unknown)?;
+        if given.to_string().len() > MAX_SETTING_BYTES {
+            return Err(refuse(format!("is over the limit of {MAX_SETTING_BYTES} bytes for a setting")));
         }
+        *value = given.clone();
     }
     eval.params = params;
     Ok(())
+}
+
+/// The values of an upload, which makes one run.
+pub(super) fn only(params: &Params) -> Result<Params, Problem> {
+    let single = |(name, value): (&String, &Value)| match value.as_array().map(Vec::as_slice) {
+        None => Ok((name.clone(), value.clone())),
+        Some([value]) => Ok((name.clone(), value.clone())),
+        Some(_) => Err(Problem::at(&["params", name], "an upload makes one run, so give one value")),
+    };
+    params.iter().map(single).collect()
 }
 
 /// The form in which one run's values make just that run again.

@@ -137,12 +137,8 @@ fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submissio
 }
 
 fn prepare_one(parsed: Parsed, assets: Assets, supply: Supply) -> Result<Submission, Faults> {
-    let combinations =
-        sweep::combinations(&parsed.eval.params, &[], 1).map_err(|problem| problem.fault(&parsed.places))?;
-    match <[_; 1]>::try_from(combinations) {
-        Ok([params]) => prepare(parsed, params, assets, supply),
-        Err(_) => Err(parsed.places.fault(&["params"], "an upload makes one run, so give one value for each").into()),
-    }
+    let params = sweep::only(&parsed.eval.params).map_err(|problem| problem.fault(&parsed.places))?;
+    prepare(parsed, params, assets, supply)
 }
 
 fn record(line: &str) -> Result<Record, String> {

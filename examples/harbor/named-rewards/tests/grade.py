@@ -10,7 +10,7 @@ def grade() -> dict[str, float]:
     try:
         slug = importlib.import_module("slug").slug
         passed = sum(slug(title) == expected for title, expected in CASES.items())
-    except Exception:  # The agent's code may fail in any way.
+    except Exception:  # noqa: BLE001 - the agent's code may fail in any way
         return {"reward": 0, "runs": 0}
     return {"reward": passed / len(CASES), "runs": 1}
 

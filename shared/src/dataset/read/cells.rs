@@ -8,6 +8,8 @@ use crate::dataset::{MAX_ROW_BYTES, MAX_ROW_VALUES};
 pub(super) struct Records<I> {
     pub lines: I,
     pub separator: char,
+    /// Whether a space after the separator belongs to it, as in `a, b, c`.
+    pub spaced: bool,
 }
 
 impl<I: Iterator<Item = Numbered<String>>> Records<I> {
@@ -30,6 +32,7 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
                 return Ok(cells);
             }
             at += self.separator.len_utf8();
+            at += usize::from(self.spaced && line[at..].starts_with(' '));
         }
         Err(format!("the row has over {MAX_ROW_VALUES} cells"))
     }

@@ -19,6 +19,7 @@ const HEAD_BYTES: usize = 1 << 20;
 struct Header {
     line: usize,
     separator: char,
+    spaced: bool,
     /// Up to the last column that has a name.
     names: Vec<String>,
 }
@@ -48,13 +49,14 @@ pub(super) fn rows(text: impl BufRead + 'static, usual_separator: char, columns:
     }
     let skipped = above.count();
     let Some(header) = header else {
-        let broken = Records { lines: head.into_iter(), separator: separators[0] };
+        let broken = Records { lines: head.into_iter(), separator: separators[0], spaced: false };
         return Box::new(broken.filter_map(|(line, cells)| Some((line, Err(cells.err()?)))));
     };
     if let Err(problem) = header.check() {
         return only(header.line, problem);
     }
-    let records = Records { lines: head.into_iter().skip(skipped).chain(lines), separator: header.separator };
+    let lines = head.into_iter().skip(skipped).chain(lines);
+    let records = Records { lines, separator: header.separator, spaced: header.spaced };
     let filled = records.skip(1).filter(|(_, cells)| !cells.as_ref().is_ok_and(|cells| cells.iter().all(is_blank)));
     Box::new(filled.map(move |(line, cells)| (line, cells.and_then(|cells| header.row(cells)))))
 }
@@ -70,10 +72,12 @@ fn stated_separator(line: &str) -> Option<char> {
 /// several cells.
 fn find_header(head: &[Numbered<String>], separators: &[char], columns: &Columns) -> Option<Header> {
     let candidates = separators.iter().flat_map(|&separator| {
-        Records { lines: head.iter().cloned(), separator }.filter_map(move |(line, cells)| {
-            let mut names: Vec<String> = cells.ok()?.iter().map(|name| name.trim().to_owned()).collect();
+        Records { lines: head.iter().cloned(), separator, spaced: false }.filter_map(move |(line, cells)| {
+            let cells = cells.ok()?;
+            let spaced = cells.iter().skip(1).all(|cell| cell.starts_with(' '));
+            let mut names: Vec<String> = cells.iter().map(|name| name.trim().to_owned()).collect();
             names.truncate(names.iter().rposition(|name| !name.is_empty())? + 1);
-            Some(Header { line, separator, names })
+            Some(Header { line, separator, spaced, names })
         })
     });
     candidates.min_by_key(|header| {

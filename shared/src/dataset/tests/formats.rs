@@ -52,6 +52,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         with(";"),
         with("\t"),
         with("|"),
+        with(", "),
         format!("sep=;\n{}", with(";")),
         format!("My questions, second draft\nInput\n\n{CSV},\n\n"),
         format!("Title;;\n;;\n{}", with(";")),

@@ -80,6 +80,7 @@ fn a_target_names_its_option_in_any_one_way() {
     let target = |eval: String| folder.samples(&eval).remove(0).target.all().join("+");
     assert_eq!(target(eval("1", "[1, 2, 3]", "choices: {target: text}")), "A");
     assert_eq!(target(eval("'C, A'", cities, "")), "A+C");
+    assert_eq!(target(eval("BC", cities, "")), "B+C");
     let own_layout = folder.samples(&eval("B", cities, "input: '{{ row.choices | join(\"/\") }}'"));
     assert_eq!(brief(&own_layout), ["1|Rome/Paris/Oslo|B"]);
 }

@@ -129,6 +129,15 @@ fn an_uploaded_folder_cannot_unpack_elsewhere() {
 }
 
 #[test]
+fn a_small_upload_cannot_grow_without_bound() {
+    let many = vec!["{{ 'x' * 10000000 }}"; 1000];
+    let tool = json!({"run": "true", "schema": {"type": "object", "examples": many}});
+    for keys in [json!({"target": many}), json!({"tools": {"t": tool}})] {
+        assert!(upload(keys, &[row()]).unwrap_err().contains("gives over 128 MiB"));
+    }
+}
+
+#[test]
 fn an_endless_line_is_refused() {
     assert!(receive(io::repeat(b' '), "application/json").unwrap_err().contains("over 64 MiB"));
     assert!(receive(io::repeat(b' '), UPLOAD_MEDIA_TYPE).unwrap_err().contains("over the limit"));
