@@ -23,6 +23,10 @@ pub const UPLOAD_MEDIA_TYPE: &str = "application/x-ndjson";
 /// What faults call the request's body.
 const NAME: &str = "upload";
 const CHUNK_BYTES: u64 = 768 << 10;
+/// A parsed value takes about 150 bytes, and its text as few as two. In all three formats a value needs one of these
+/// marks, so counting them bounds the memory before any is taken.
+const VALUE_MARKS: &[u8] = b",[{:=-.?";
+const MAX_EVAL_MARKS: usize = 2_000_000;
 const MAX_NOTES: usize = 100;
 /// Of a note, or of an asset's name.
 const MAX_LABEL_BYTES: usize = 4096;
@@ -103,7 +107,7 @@ impl Submission {
             }
         };
         let bytes = read_eval(body).map_err(|error| Fault::in_file(NAME, error))?;
-        let parsed = spec::parse(NAME, &bytes, format, &Flags::default(), extensions)?;
+        let parsed = parse(&bytes, format, extensions)?;
         prepare_one(parsed, Assets::default(), Supply::Inline)
     }
 }
@@ -113,9 +117,7 @@ fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submissio
     let lines = lines.filter(|(_, line)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     let mut records = lines.map(|(number, line)| (number, line.and_then(|line| record(&line)))).peekable();
     let parsed = match records.next() {
-        Some((_, Ok(Record::Eval(eval)))) => {
-            spec::parse(NAME, eval.get().as_bytes(), Format::Json, &Flags::default(), extensions)?
-        }
+        Some((_, Ok(Record::Eval(eval)))) => parse(eval.get().as_bytes(), Format::Json, extensions)?,
         Some((line, Err(cause))) => return Err(at_line(line, cause).into()),
         _ => return Err(at_line(1, r#"the first line must be {"eval": …}"#).into()),
     };
@@ -134,6 +136,15 @@ fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submissio
     }
     submission.notes.append(&mut notes);
     Ok(submission)
+}
+
+fn parse(eval: &[u8], format: Format, extensions: &Extensions) -> Result<Parsed, Faults> {
+    if eval.iter().filter(|byte| VALUE_MARKS.contains(byte)).count() > MAX_EVAL_MARKS {
+        let advice = "send its rows as records of their own, and its long texts as assets";
+        let message = format!("the eval has over {MAX_EVAL_MARKS} values and punctuation marks; {advice}");
+        return Err(Fault::in_file(NAME, message).into());
+    }
+    spec::parse(NAME, eval, format, &Flags::default(), extensions)
 }
 
 fn prepare_one(parsed: Parsed, assets: Assets, supply: Supply) -> Result<Submission, Faults> {

@@ -135,6 +135,8 @@ fn a_small_upload_cannot_grow_without_bound() {
     for keys in [json!({"target": many}), json!({"tools": {"t": tool}})] {
         assert!(upload(keys, &[row()]).unwrap_err().contains("gives over 128 MiB"));
     }
+    let tiny_values = format!("dataset: [{}]", "0,".repeat(2_000_000));
+    assert!(receive(tiny_values.as_bytes(), "application/yaml").unwrap_err().contains("records of their own"));
 }
 
 #[test]
