@@ -35,7 +35,10 @@ pub fn open_regular(path: &Path, options: &mut OpenOptions) -> io::Result<File> 
 /// Removes whatever is at `path`, if anything.
 pub fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path),
+        Err(error) if error.kind() == ErrorKind::IsADirectory => fs::remove_dir_all(path).map_err(|error| {
+            // The folder itself is writable, so something read-only is mounted inside it.
+            if error.kind() == ErrorKind::ReadOnlyFilesystem { ErrorKind::ResourceBusy.into() } else { error }
+        }),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         other => other,
     }

@@ -58,6 +58,7 @@ unsafe extern "C" {
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
     safe fn lseek(fd: c_int, offset: i64, whence: c_int) -> i64;
     safe fn setgid(gid: u32) -> c_int;
+    safe fn setresgid(real: u32, effective: u32, saved: u32) -> c_int;
     safe fn setsid() -> c_int;
     safe fn setuid(uid: u32) -> c_int;
     safe fn umask(mask: u32) -> u32;
@@ -89,6 +90,8 @@ fn c_path(path: &Path) -> io::Result<CString> {
 /// Puts the guest's memory and its channel out of reach of `ptrace` and `/proc`, even for root in the sandbox.
 pub fn guard_self() -> io::Result<()> {
     umask(0o022);
+    // With ids that differ among themselves, nobody may lower the guest's limits. Bubblewrap has no second id.
+    setresgid(u32::MAX, u32::MAX, 1);
     // Process 1 gets only the signals that it has handlers for, and Rust installs two.
     for number in [SIGSEGV, SIGBUS] {
         // SAFETY: no handler means the default action.

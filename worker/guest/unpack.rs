@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt, fchown, lchown, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use crate::carry::Carry;
@@ -70,8 +70,16 @@ impl Writer<'_> {
     /// Changing the owner clears the set-id bits, so the mode comes second.
     fn set_owner_and_mode(&self, entry: &Entry, file: &File) -> io::Result<()> {
         let (uid, gid) = self.owner(entry);
-        fchown(file, Some(uid), Some(gid))?;
-        file.set_permissions(Permissions::from_mode(entry.mode))
+        // On FUSE each change is a round trip, and most files need neither.
+        let now = file.metadata()?;
+        let is_foreign = (now.uid(), now.gid()) != (uid, gid);
+        if is_foreign {
+            fchown(file, Some(uid), Some(gid))?;
+        }
+        if is_foreign || now.mode() & 0o7777 != entry.mode {
+            file.set_permissions(Permissions::from_mode(entry.mode))?;
+        }
+        Ok(())
     }
 
     /// Gives back a file that still needs its content.

@@ -2,10 +2,12 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use evalq_worker::sandboxes::{Command, Content, SandboxError};
+use evalq_shared::policy::Policy;
+use evalq_worker::sandboxes::{Command, Content, SandboxError, Sandboxes};
 use serde_json::json;
 
 use crate::lab::{Lab, sh, shell};
+use crate::snapshots::copy_of;
 
 #[tokio::test]
 async fn only_the_system_folders_are_visible_and_root_is_not_the_hosts() {
@@ -39,4 +41,26 @@ async fn what_it_cannot_do_is_refused_or_reported() {
         assert!(matches!(switched, Err(SandboxError::Refused(_))));
     };
     Lab::bubblewrap().test(test).await;
+}
+
+#[tokio::test]
+async fn moving_a_mount_does_not_get_the_agent_out_of_being_scored() {
+    let test = async |lab: &Lab| {
+        let sandbox = lab.start().await;
+        sh(&sandbox, "echo 42 > answer; mv /etc /tests").await;
+        sandbox.reset_folder(None, "/tests").await.unwrap();
+        assert_eq!(sh(&copy_of(lab, &sandbox, json!({})).await, "cat answer").await, "42\n");
+    };
+    Lab::bubblewrap().test(test).await;
+}
+
+#[tokio::test]
+async fn the_operator_can_share_the_hosts_network() {
+    let test = async |lab: &Lab| {
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let sandbox = lab.start_with(json!({"network": "public"})).await;
+        sh(&sandbox, &format!("echo > /dev/tcp/localhost/{}", server.local_addr().unwrap().port())).await;
+    };
+    let policy = Policy { share_host_network: true, ..Policy::default() }.for_embedded();
+    Lab { sandboxes: Sandboxes::new("tests", policy), ..Lab::bubblewrap() }.test(test).await;
 }

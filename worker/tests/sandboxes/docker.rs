@@ -70,6 +70,7 @@ async fn an_agent_that_removes_its_shell_breaks_the_sandbox_and_keeps_its_files(
 async fn an_agent_that_gets_the_guest_killed_for_memory_breaks_the_sandbox() {
     let test = async |lab: &Lab| {
         let sandbox = lab.start_with(json!({"memory": 32 * MIB})).await;
+        sh(&sandbox, "! prlimit --pid 1 --cpu=0").await;
         let hog = "echo 1000 > /proc/1/oom_score_adj; echo 0 > /proc/self/oom_score_adj; head -c 60000000 /dev/zero > /dev/shm/fill";
         assert_eq!(sandbox.exec(shell(hog)).await, Err(SandboxError::Broken("the sandbox ran out of memory".into())));
     };
