@@ -33,6 +33,16 @@ impl Message {
             Self::Tool(result) => &result.content,
         }
     }
+
+    /// Roughly, in bytes.
+    pub fn size(&self) -> usize {
+        let beside_content = match self {
+            Self::User { images, .. } => images.iter().map(|image| image.data.len()).sum(),
+            Self::Assistant(reply) => reply.tool_calls.iter().map(|call| call.arguments.len()).sum(),
+            Self::System { .. } | Self::Tool(_) => 0,
+        };
+        self.content().len() + beside_content
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -1,0 +1,85 @@
+//! An eval as admitted, with everything pinned that could change while it runs.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::lane::{self, Lane};
+use crate::providers::{Price, split_model};
+use crate::spec::{Eval, LibraryTool, SandboxSpec, ScorerSpec};
+use crate::trial::RunId;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub eval: Eval,
+    /// The definition behind each library and native entry.
+    pub library: IndexMap<String, LibraryTool>,
+    /// By `provider/model`.
+    pub prices: IndexMap<String, Price>,
+    /// The run whose generations this one scores, making none of its own.
+    pub rescores: Option<RunId>,
+}
+
+impl Plan {
+    /// The models that the run will call.
+    pub fn models(&self) -> Vec<&str> {
+        if self.rescores.is_none() {
+            return self.eval.models();
+        }
+        let judges = self.scorers().filter_map(|scorer| match scorer {
+            ScorerSpec::Judge(judge) => Some(judge.model.as_str()),
+            _ => None,
+        });
+        judges.collect()
+    }
+
+    /// Every sandbox that a trial may start.
+    pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
+        let mut sandboxes = Vec::new();
+        for task in self.eval.tasks().skip(self.has_only_overrides().into()) {
+            if self.rescores.is_none() && (task.agent.is_some() || self.tools_need_sandbox()) {
+                sandboxes.push(task.sandbox);
+            }
+            sandboxes.extend(task.scorers.values().filter_map(|scorer| match scorer {
+                ScorerSpec::Command(command) => Some(command.sandbox.as_ref().unwrap_or(task.sandbox)),
+                _ => None,
+            }));
+        }
+        sandboxes
+    }
+
+    pub fn lane(&self) -> Lane {
+        let providers = self.models().into_iter().filter_map(split_model).map(|(provider, _)| lane::provider(provider));
+        let mut needs: BTreeSet<_> = providers.collect();
+        let kind = |sandbox: &SandboxSpec| if sandbox.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
+        needs.extend(self.sandboxes().into_iter().map(|sandbox| kind(sandbox).into()));
+        needs.extend(self.scorers().filter_map(|scorer| match scorer {
+            ScorerSpec::Custom { name } => Some(lane::scorer(name)),
+            _ => None,
+        }));
+        if self.rescores.is_some() {
+            return Lane::new(needs, false);
+        }
+        let builtins = self.eval.tools.values().filter_map(|entry| entry.builtin.as_deref());
+        needs.extend(builtins.filter(|name| !["bash", "run_scorer"].contains(name)).map(lane::tool));
+        Lane::new(needs, self.tools_need_sandbox() || self.eval.tasks().any(|task| task.agent.is_some()))
+    }
+
+    fn scorers(&self) -> impl Iterator<Item = &ScorerSpec> {
+        self.eval.tasks().flat_map(|task| task.scorers.values())
+    }
+
+    fn tools_need_sandbox(&self) -> bool {
+        self.eval.tools.iter().any(|(key, entry)| {
+            let entry = self.library.get(key).map_or(entry, |tool| &tool.entry);
+            entry.schema.is_some() || entry.builtin.as_deref() == Some("bash")
+        })
+    }
+
+    /// An eval that gives its sandboxes only through overrides, as Harbor tasks do, never starts the default one.
+    fn has_only_overrides(&self) -> bool {
+        let overrides = &self.eval.overrides;
+        !self.eval.sandbox.needs_docker() && !overrides.is_empty() && overrides.values().all(|own| own.sandbox.is_some())
+    }
+}

@@ -1,0 +1,68 @@
+//! Opening each kind of database.
+
+use std::fs::File;
+use std::path::Path;
+use std::str::FromStr;
+use std::time::Duration;
+
+use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{AnyPool, ConnectOptions};
+
+use super::sql::{Dialect, POSTGRES, SQLITE};
+use super::{Result, Store, StoreError};
+
+/// A frozen process must not keep its row locks. Every query is a look-up by key in tables whose statistics lag far
+/// behind their size, so the planner is steered to indexes, and plans each time with the sizes of the moment.
+const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '5s'; SET jit = off;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+    SET plan_cache_mode = force_custom_plan";
+
+/// `FULL` makes a stored result survive a power cut. Batches keep the cost of that small.
+const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = FULL; PRAGMA cache_size = -16000;
+    PRAGMA journal_size_limit = 67108864";
+
+impl Store {
+    /// Connects and migrates.
+    pub async fn postgres(url: &str, connections: u32) -> Result<Self> {
+        if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
+            return Err(StoreError::Failed("the database URL must start with postgres://".into()));
+        }
+        let pool = pool(url, connections, POSTGRES_SESSION)?;
+        Self::open(pool.clone(), pool, &POSTGRES).await
+    }
+
+    /// Opens or makes the file, and migrates.
+    pub async fn sqlite(file: &Path) -> Result<Self> {
+        let file = std::path::absolute(file)?;
+        let url = SqliteConnectOptions::new().filename(&file).create_if_missing(true).to_url_lossy();
+        let (reader, writer) = (pool(url.as_str(), 3, SQLITE_SESSION)?, pool(url.as_str(), 1, SQLITE_SESSION)?);
+        // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
+        let turn = File::create(file.with_extension("lock"))?;
+        let _turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await.map_err(std::io::Error::from)??;
+        sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&writer).await?;
+        Self::open(reader, writer, &SQLITE).await
+    }
+
+    async fn open(reader: AnyPool, writer: AnyPool, dialect: &'static Dialect) -> Result<Self> {
+        let mut store = Self { reader, writer, dialect, deployment: "".into() };
+        store.deployment = store.migrate().await?.into();
+        Ok(store)
+    }
+
+    /// Waits for the connections to close, which leaves SQLite's file whole with no log beside it.
+    pub async fn close(&self) {
+        self.reader.close().await;
+        self.writer.close().await;
+    }
+}
+
+fn pool(url: &str, connections: u32, session: &'static str) -> Result<AnyPool> {
+    sqlx::any::install_default_drivers();
+    let options = AnyConnectOptions::from_str(url)?.disable_statement_logging();
+    Ok(AnyPoolOptions::new()
+        .max_connections(connections)
+        .acquire_timeout(Duration::from_secs(10))
+        .after_connect(move |connection, _| Box::pin(async move { sqlx::Executor::execute(connection, session).await.map(drop) }))
+        .connect_lazy_with(options))
+}

@@ -1,0 +1,103 @@
+//! The database, which is the only truth: Postgres in a cluster, SQLite when embedded.
+//!
+//! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
+//! repeat after an error.
+
+mod admission;
+mod blobs;
+mod connect;
+mod facts;
+mod fleet;
+mod leases;
+mod library;
+mod migrations;
+mod runs;
+mod sql;
+mod trials;
+
+use std::sync::Arc;
+
+use sqlx::AnyPool;
+
+pub use self::admission::{NewRun, Request};
+pub use self::blobs::{Blob, Owner};
+pub use self::facts::{Fact, StoredAsset};
+pub use self::leases::{Change, Checkpoint, Claim, Files, LEASE, Write};
+pub use self::library::LibraryEntry;
+pub use self::runs::{ActiveRun, Heading, RunRow, Summary};
+use crate::retry::Outage;
+
+#[derive(Clone)]
+pub struct Store {
+    reader: AnyPool,
+    /// The same pool on Postgres. SQLite takes one writer at a time, and queueing here is quicker than its lock.
+    writer: AnyPool,
+    dialect: &'static sql::Dialect,
+    deployment: Arc<str>,
+}
+
+impl Store {
+    /// Made up with the database. It keeps apart the queues, counters and containers of different databases.
+    pub fn deployment(&self) -> &str {
+        &self.deployment
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database is not available: {0}")]
+    Unavailable(String),
+    #[error("database error: {0}")]
+    Failed(String),
+}
+
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+impl Outage for StoreError {
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Unavailable(_))
+    }
+
+    fn no_answer() -> Self {
+        Self::Unavailable("no answer".into())
+    }
+}
+
+/// [`crate::retry::outlast`], for the database.
+pub async fn patiently<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
+    crate::retry::outlast("the database", call).await
+}
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        use sqlx::Error::{Database, Io, PoolTimedOut, Protocol, Tls};
+        let passing = match &error {
+            Io(_) | Tls(_) | Protocol(_) | PoolTimedOut => true,
+            Database(error) => error.code().is_some_and(|code| is_passing(&code)),
+            _ => false,
+        };
+        if passing { Self::Unavailable(error.to_string()) } else { Self::Failed(error.to_string()) }
+    }
+}
+
+fn is_passing(code: &str) -> bool {
+    if code.len() == 5 {
+        // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
+        ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
+    } else {
+        // SQLite: busy, locked, disk full.
+        code.parse::<u32>().is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13))
+    }
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Failed(format!("a stored value cannot be read: {error}"))
+    }
+}
+
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(format!("a temporary file: {error}"))
+    }
+}

@@ -1,0 +1,125 @@
+//! What differs between Postgres and SQLite, and statements over many rows at once.
+
+use std::fmt::Write as _;
+
+use serde::de::DeserializeOwned;
+use sqlx::any::{AnyArguments, AnyRow};
+use sqlx::query::Query;
+use sqlx::{Any, AnyConnection, AssertSqlSafe, Row, Transaction};
+
+use super::{Result, Store};
+use crate::telemetry::metrics;
+
+pub struct Dialect {
+    /// Milliseconds since 1970.
+    pub now: &'static str,
+    pub begin: &'static str,
+    /// Makes other transactions that say the same wait until this one ends.
+    pub exclude_others: &'static str,
+    pub blob: &'static str,
+    /// Whether placeholders in a batch are `$1`. SQLite looks those up one by one, so it gets `?`.
+    numbered: bool,
+}
+
+pub static POSTGRES: Dialect = Dialect {
+    now: "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS BIGINT)",
+    begin: "BEGIN",
+    exclude_others: "SET LOCAL client_min_messages = error; DO 'BEGIN PERFORM pg_advisory_xact_lock(435644099697); END'",
+    blob: "BYTEA",
+    numbered: true,
+};
+
+pub static SQLITE: Dialect = Dialect {
+    now: "CAST(unixepoch('subsec') * 1000 AS BIGINT)",
+    begin: "BEGIN IMMEDIATE",
+    exclude_others: "SELECT 1",
+    blob: "BLOB",
+    numbered: false,
+};
+
+/// Keeps a statement well under both databases' limits on placeholders.
+const ROWS_PER_STATEMENT: usize = 500;
+
+pub type Statement = Query<'static, Any, AnyArguments>;
+
+impl Store {
+    /// A statement in which `{now}` stands for the database's clock.
+    pub(super) fn query(&self, text: &str) -> Statement {
+        sqlx::query(AssertSqlSafe(text.replace("{now}", self.dialect.now)))
+    }
+
+    /// Runs one statement that writes, and says how many rows it changed.
+    pub(super) async fn write(&self, kind: &'static str, statement: Statement) -> Result<u64> {
+        metrics::store_transaction(kind);
+        Ok(statement.execute(&self.writer).await?.rows_affected())
+    }
+
+    pub(super) async fn begin(&self, kind: &'static str) -> Result<Transaction<'static, Any>> {
+        metrics::store_transaction(kind);
+        Ok(self.writer.begin_with(self.dialect.begin).await?)
+    }
+
+    /// Runs `text` with `{rows}` standing for a `VALUES` list, in which `bind` fills `width` columns for each item.
+    ///
+    /// The run's id belongs in the rows. As a constant it tempts Postgres, which has no statistics on a new run, to
+    /// scan all of that run.
+    pub(super) async fn batch<T>(
+        &self,
+        connection: &mut AnyConnection,
+        (text, width): (&str, usize),
+        items: &[T],
+        bind: impl Fn(Statement, &T) -> Statement,
+    ) -> Result<Vec<AnyRow>> {
+        let mut returned = Vec::new();
+        for chunk in items.chunks(ROWS_PER_STATEMENT) {
+            let statement = self.query(&text.replace("{rows}", &self.values(chunk.len(), width))).persistent(false);
+            returned.extend(chunk.iter().fold(statement, &bind).fetch_all(&mut *connection).await?);
+        }
+        Ok(returned)
+    }
+
+    fn values(&self, rows: usize, width: usize) -> String {
+        let mut list = String::from("VALUES ");
+        for cell in 0..rows * width {
+            list += match (cell, cell % width) {
+                (0, _) => "(",
+                (_, 0) => "),(",
+                _ => ",",
+            };
+            let _ = if self.dialect.numbered { write!(list, "${}", cell + 1) } else { list.write_char('?') };
+        }
+        list + ")"
+    }
+}
+
+/// Reads columns in the forms that the tables use.
+pub trait Columns {
+    fn number(&self, column: usize) -> Result<i64>;
+    fn text(&self, column: usize) -> Result<String>;
+    fn maybe_text(&self, column: usize) -> Result<Option<String>>;
+    /// NULL reads as JSON's `null`.
+    fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T>;
+    fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T>;
+}
+
+impl Columns for AnyRow {
+    fn number(&self, column: usize) -> Result<i64> {
+        Ok(self.try_get(column)?)
+    }
+
+    fn text(&self, column: usize) -> Result<String> {
+        Ok(self.try_get(column)?)
+    }
+
+    fn maybe_text(&self, column: usize) -> Result<Option<String>> {
+        Ok(self.try_get(column)?)
+    }
+
+    fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T> {
+        Ok(serde_json::from_str(self.try_get::<Option<&str>, _>(column)?.unwrap_or("null"))?)
+    }
+
+    fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T> {
+        self.try_get::<&str, _>(column)?.parse().map_err(super::StoreError::Failed)
+    }
+}

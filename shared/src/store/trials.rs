@@ -1,0 +1,130 @@
+//! Reading trials. Their numbers have no gaps, so a page is a range of them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use futures::{Stream, TryStreamExt, stream};
+use indexmap::IndexMap;
+use sqlx::any::AnyRow;
+
+use super::sql::Columns;
+use super::{Result, RunRow, Store, StoreError};
+use crate::sample::Sample;
+use crate::transcript::Message;
+use crate::trial::{EndedBy, Outcome, RunId, RunState, ScoreRow, TrialNumber, TrialRecord, TrialState};
+
+/// A stream of records sizes its pages to about this many bytes of transcript.
+const PAGE_BYTES: usize = 4 << 20;
+const LARGEST_PAGE: i64 = 1024;
+
+fn state_in(run: &RunRow, stored: TrialState) -> TrialState {
+    match (run.state, stored) {
+        (RunState::Cancelled, TrialState::Pending | TrialState::Running) => TrialState::Cancelled,
+        _ => stored,
+    }
+}
+
+impl Store {
+    /// The first pending trials from number `from` on.
+    pub async fn pending(&self, run: &RunId, from: TrialNumber, limit: usize) -> Result<Vec<TrialNumber>> {
+        let find = self.query("SELECT n FROM trials WHERE run = $1 AND n >= $2 AND state = 'pending' ORDER BY n LIMIT $3");
+        let rows = find.bind(&run.0).bind(from).bind(limit as i64).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| row.number(0)).collect()
+    }
+
+    /// The first `count` messages of a trial, where that is the end of a checkpoint.
+    pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Message>> {
+        let find = self.query("SELECT messages FROM history WHERE run = $1 AND trial = $2 AND start < $3 ORDER BY start");
+        let mut messages = Vec::with_capacity(count);
+        for row in find.bind(&run.0).bind(trial).bind(count as i64).fetch_all(&self.reader).await? {
+            messages.extend(row.json::<Vec<Message>>(0)?);
+        }
+        if messages.len() != count {
+            return Err(StoreError::Failed(format!("a checkpoint has {} of its {count} messages", messages.len())));
+        }
+        Ok(messages)
+    }
+
+    pub async fn samples(&self, run: &RunId, positions: Range<i64>) -> Result<Vec<Sample>> {
+        let find = self.query("SELECT body FROM samples WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let rows = find.bind(&run.0).bind(positions.start).bind(positions.end).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| row.json(0)).collect()
+    }
+
+    /// The numbers of a sample's trials.
+    pub async fn trials_of(&self, run: &RunRow, sample_id: &str) -> Result<Option<Range<TrialNumber>>> {
+        let find = self.query("SELECT n FROM samples WHERE run = $1 AND id = $2 LIMIT 1");
+        let found = find.bind(&run.id.0).bind(serde_json::to_string(sample_id)?).fetch_all(&self.reader).await?;
+        found.first().map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
+    }
+
+    pub async fn score_rows(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<ScoreRow>> {
+        let find = self.query(
+            "SELECT n, state, marks, (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)
+             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n",
+        );
+        let rows = find.bind(&run.id.0).bind(trials.start).bind(trials.end).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| score_row(run, row)).collect()
+    }
+
+    /// Whole trials, transcripts included.
+    pub async fn records(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<TrialRecord>> {
+        let ranged = |text| self.query(text).bind(&run.id.0).bind(trials.start).bind(trials.end);
+        // Read before the history, so that no trial is seen finished without the end of its transcript.
+        let find = ranged("SELECT n, state, attempts, outcome FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let rows = find.fetch_all(&self.reader).await?;
+        let first_sample = trials.start / run.epochs;
+        let samples = self.samples(&run.id, first_sample..(trials.end - 1) / run.epochs + 1).await?;
+
+        let mut histories: HashMap<TrialNumber, Vec<Message>> = HashMap::new();
+        let find = ranged("SELECT trial, messages FROM history WHERE run = $1 AND trial >= $2 AND trial < $3 ORDER BY trial, start");
+        for piece in find.fetch_all(&self.reader).await? {
+            histories.entry(piece.number(0)?).or_default().extend(piece.json::<Vec<Message>>(1)?);
+        }
+
+        let record = |row: &AnyRow| {
+            let trial = row.number(0)?;
+            let sample = samples.get((trial / run.epochs - first_sample) as usize);
+            let sample = sample.ok_or_else(|| StoreError::Failed("the run is being deleted".into()))?;
+            Ok(TrialRecord {
+                sample_id: sample.id.clone(),
+                epoch: (trial % run.epochs + 1) as u32,
+                state: state_in(run, row.parsed(1)?),
+                attempts: row.number(2)? as u32,
+                outcome: row.json::<Option<Outcome>>(3)?.unwrap_or_default(),
+                input: sample.input.clone(),
+                target: sample.target.clone(),
+                group: sample.group.clone(),
+                messages: histories.remove(&trial).unwrap_or_default(),
+            })
+        };
+        rows.iter().map(record).collect()
+    }
+
+    /// [`Store::records`] page by page, so that memory does not grow with the run.
+    pub fn record_pages(&self, run: RunRow, trials: Range<TrialNumber>) -> impl Stream<Item = Result<Vec<TrialRecord>>> + Send + use<> {
+        let start = (self.clone(), run, trials, 8);
+        stream::try_unfold(start, async |(store, run, left, size)| {
+            if left.is_empty() {
+                return Ok::<_, StoreError>(None);
+            }
+            let end = left.end.min(left.start + size);
+            let page = super::patiently(|| store.records(&run, left.start..end)).await?;
+            if page.len() as i64 != end - left.start {
+                return Err(StoreError::Failed("the run is being deleted".into()));
+            }
+            let bytes: usize = page.iter().flat_map(|record| &record.messages).map(Message::size).sum();
+            let size = if bytes > PAGE_BYTES { (size / 2).max(1) } else { (size * 2).min(LARGEST_PAGE) };
+            Ok(Some((page, (store, run, end..left.end, size))))
+        })
+        .into_stream()
+    }
+}
+
+/// From the columns number, state, marks and label.
+pub(super) fn score_row(run: &RunRow, row: &AnyRow) -> Result<ScoreRow> {
+    let (ended_by, values) = row.json::<Option<(Option<EndedBy>, IndexMap<_, _>)>>(2)?.unwrap_or_default();
+    let (sample_id, group, cluster, fingerprint) = row.json(3)?;
+    let (trial, state) = (row.number(0)?, state_in(run, row.parsed(1)?));
+    Ok(ScoreRow { trial, sample_id, state, ended_by, group, cluster, fingerprint, values })
+}
