@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lane::{self, Lane};
 use crate::providers::{Price, split_model};
-use crate::spec::{Eval, LibraryTool, SandboxSpec, ScorerSpec};
+use crate::spec::{Eval, LibraryTool, SandboxSpec, ScorerSpec, ToolEntry};
 use crate::trial::RunId;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -66,13 +66,31 @@ impl Plan {
         Lane::new(needs, self.tools_need_sandbox() || self.eval.tasks().any(|task| task.agent.is_some()))
     }
 
+    /// A tool's definition, from the library if it is there, under whatever the eval's own entry adds.
+    pub fn tool(&self, key: &str, own: &ToolEntry) -> ToolEntry {
+        let Some(LibraryTool { entry: stored, .. }) = self.library.get(key).cloned() else { return own.clone() };
+        let own = own.clone();
+        ToolEntry {
+            description: own.description.or(stored.description),
+            when: own.when.or(stored.when),
+            timeout: own.timeout.or(stored.timeout),
+            user: own.user.or(stored.user),
+            max_output: own.max_output.or(stored.max_output),
+            service: own.service.or(stored.service),
+            watch: [stored.watch, own.watch].concat(),
+            deny: [stored.deny, own.deny].concat(),
+            options: stored.options.into_iter().chain(own.options).collect(),
+            ..stored
+        }
+    }
+
     fn scorers(&self) -> impl Iterator<Item = &ScorerSpec> {
         self.eval.tasks().flat_map(|task| task.scorers.values())
     }
 
     fn tools_need_sandbox(&self) -> bool {
         self.eval.tools.iter().any(|(key, entry)| {
-            let entry = self.library.get(key).map_or(entry, |tool| &tool.entry);
+            let entry = self.tool(key, entry);
             entry.schema.is_some() || entry.builtin.as_deref() == Some("bash")
         })
     }

@@ -80,4 +80,20 @@ impl TaskState {
         let (messages, output) = Default::default();
         Self { row, sample_id, epoch, input, target, choices, params, messages, output, interim: false }
     }
+
+    /// The same trial before anything was said.
+    pub fn at_start(&self) -> Self {
+        Self {
+            row: self.row.clone(),
+            sample_id: self.sample_id.clone(),
+            epoch: self.epoch,
+            input: self.input.clone(),
+            target: self.target.clone(),
+            choices: self.choices.clone(),
+            params: self.params.clone(),
+            messages: Vec::new(),
+            output: String::new(),
+            interim: false,
+        }
+    }
 }

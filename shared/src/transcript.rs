@@ -26,6 +26,13 @@ impl Message {
         Self::User { content: content.into(), images: Vec::new() }
     }
 
+    pub fn as_tool_result(&self) -> Option<&ToolResult> {
+        match self {
+            Self::Tool(result) => Some(result),
+            _ => None,
+        }
+    }
+
     pub fn content(&self) -> &str {
         match self {
             Self::System { content } | Self::User { content, .. } => content,

@@ -17,7 +17,7 @@ pub enum Fact {
     Asset,
     /// What an image's name was pinned to.
     Image,
-    /// A text for the run's readers, by its topic.
+    /// The name is a text for the run's readers, and there is no value.
     Note,
     /// The [`Usage`] that one meter has counted. It is a total and not a step, so a repeated write adds nothing.
     Spend,

@@ -1,0 +1,119 @@
+//! One worker's go at one trial, from the claim to the write that ends it.
+
+use std::ops::Range;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use evalq_shared::lane::Lane;
+use evalq_shared::store::{Change, Claim, patiently};
+use evalq_shared::telemetry::{metrics, spans};
+use evalq_shared::trial::{Outcome, TrialState};
+use futures::FutureExt;
+use tokio::time::{Instant, timeout};
+use tracing::{Instrument, Span};
+
+use super::ledger::Holding;
+use super::seats::Seat;
+use super::{Host, Run, Signal};
+use crate::Setback;
+use crate::trial::Trial;
+
+const MOST_ATTEMPTS: u32 = 3;
+/// A trial that was in hand when this many workers died runs alone, and is blamed if its worker dies again.
+const SUSPICIOUS_DEATHS: u32 = 2;
+/// How long a suspect waits behind others before it is left to another worker.
+const SUSPECT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// How a batch of claims came in, for their traces.
+pub struct Arrival<'a> {
+    pub lane: &'a Lane,
+    pub submission: Option<&'a str>,
+    pub claimed: Range<SystemTime>,
+}
+
+pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut seat: Seat, arrival: &Arrival) {
+    let Claim { lease, attempts, deaths, checkpoint, sample } = claim;
+    let epoch = (lease.trial % i64::from(run.plan.eval.epochs)) as u32 + 1;
+    let span = spans::attempt(spans::AttemptInfo {
+        system: host.services.queue.system(),
+        lane: arrival.lane.as_str(),
+        run: &run.id,
+        sample_id: &sample.id,
+        epoch,
+        attempt: attempts,
+        submission: arrival.submission,
+        claimed: arrival.claimed.clone(),
+    });
+    let holding = host.ledger.hold(run, lease);
+    let trial = Trial::new(host.clone(), run.clone(), lease, (sample, epoch), checkpoint, seat.sandbox.take());
+    let attempt = Attempt { trial, attempts, suspect: deaths >= SUSPICIOUS_DEATHS, holding, _seat: seat };
+    host.attempts.spawn(attempt.run().instrument(span));
+}
+
+struct Attempt {
+    trial: Trial,
+    attempts: u32,
+    suspect: bool,
+    holding: Holding,
+    _seat: Seat,
+}
+
+impl Attempt {
+    async fn run(mut self) {
+        let began = Instant::now();
+        let (host, run) = (self.trial.host.clone(), self.trial.run.clone());
+        let result = tokio::select! {
+            biased;
+            () = self.holding.lost.cancelled() => return,
+            () = run.signalled(&host, Signal::Abort) => Err(Setback::Halted),
+            result = AssertUnwindSafe(play(&mut self.trial, self.suspect)).catch_unwind() => {
+                result.unwrap_or_else(|_| Err(Setback::Fault("the worker hit a bug; its log has the details".into())))
+            }
+        };
+        let change = self.decide(result).await;
+        self.trial.end_sandbox();
+        let stored = match self.trial.write(&change).await {
+            Ok(stored) => stored,
+            Err(error) => self.trial.write_only_error(format!("the result could not be stored: {error}")).await,
+        };
+        if let (true, Change::Finish(outcome)) = (stored, change) {
+            let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
+            metrics::trial_finished(state, outcome.ended_by, began.elapsed().as_secs_f64());
+        }
+    }
+
+    async fn decide(&self, result: Result<Outcome, Setback>) -> Change {
+        let Trial { host, run, .. } = &self.trial;
+        let sample = &self.trial.state().sample_id;
+        match result {
+            Ok(outcome) => Change::Finish(outcome),
+            Err(Setback::Halted) => Change::HandBack,
+            Err(Setback::Pause(reason)) => {
+                run.pause(host, &reason).await;
+                Change::HandBack
+            }
+            Err(Setback::Fault(why)) if self.attempts < MOST_ATTEMPTS => {
+                spans::record_error(&Span::current(), "fault");
+                tracing::debug!(run = %run.id, ?sample, "attempt {} failed: {why}", self.attempts);
+                Change::Fail
+            }
+            Err(Setback::Fault(why) | Setback::Fatal(why) | Setback::Ended(_, why)) => {
+                spans::record_error(&Span::current(), "errored");
+                Change::Finish(Outcome { error: Some(why), ..self.trial.outcome_so_far() })
+            }
+        }
+    }
+}
+
+async fn play(trial: &mut Trial, suspect: bool) -> Result<Outcome, Setback> {
+    let (host, run) = (trial.host.clone(), trial.run.clone());
+    if !suspect {
+        let _together = host.seats.company.read().await;
+        return trial.play().await;
+    }
+    let _turn = timeout(SUSPECT_PATIENCE, host.seats.next_suspect.lock()).await.map_err(|_| Setback::Halted)?;
+    let _alone = host.seats.company.write().await;
+    patiently(|| host.services.store.mark_alone(&run.id, trial.lease)).await?;
+    Box::pin(trial.play()).await
+}

@@ -1,0 +1,110 @@
+//! Takes pointers off one lane as seats come free, and claims their trials.
+//!
+//! A pointer is acknowledged before its claim. If the worker dies between the two, the trial is still pending, and the
+//! dispatcher publishes it again.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use evalq_shared::lane::Lane;
+use evalq_shared::queue::{Pointer, QueueError, Subscription};
+use evalq_shared::retry::outlast;
+use evalq_shared::store::{self, patiently};
+use evalq_shared::telemetry::metrics;
+use evalq_shared::trial::RunId;
+use indexmap::IndexMap;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Host;
+use super::attempt::{self, Arrival};
+use super::seats::Seat;
+
+/// How long a full worker keeps pointers from the others before it gives them back.
+const HOLD: Duration = Duration::from_millis(200);
+/// The most trials in one claim.
+const BATCH: usize = 256;
+
+pub async fn take_from(host: Arc<Host>, lane: Lane, stop: CancellationToken) {
+    let mut intake = Intake { host, lane, subscription: None };
+    // Only the waiting may be cancelled. A claim that was sent must be seen through, or its trials wait out a lease.
+    while let Some(taken) = stop.run_until_cancelled(intake.next_batch()).await {
+        match taken {
+            Ok((pointers, seats)) => intake.start_all(pointers, seats).await,
+            Err(error) => {
+                tracing::warn!("lost the queue: {error}");
+                sleep(HOLD).await;
+            }
+        }
+    }
+}
+
+struct Intake {
+    host: Arc<Host>,
+    lane: Lane,
+    subscription: Option<Box<dyn Subscription>>,
+}
+
+impl Intake {
+    async fn subscribe(&self) -> Result<Box<dyn Subscription>, QueueError> {
+        let seats = &self.host.seats;
+        let room = if self.lane.keeps_sandbox() { seats.sandboxes.min(seats.concurrency) } else { seats.concurrency };
+        outlast("RabbitMQ", || self.host.services.queue.subscribe(&self.lane, room.min(BATCH) as u16)).await
+    }
+
+    async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Seat>), QueueError> {
+        let mut subscription = match self.subscription.take() {
+            Some(subscription) => subscription,
+            None => self.subscribe().await?,
+        };
+        subscription.ready().await?;
+
+        let (seats, with_sandbox) = (&self.host.seats, self.lane.keeps_sandbox());
+        let mut waiting = pin!(seats.wait(with_sandbox));
+        let first = match timeout(HOLD, &mut waiting).await {
+            Ok(seat) => seat,
+            Err(_) => {
+                drop(subscription);
+                let seat = waiting.await;
+                subscription = self.subscribe().await?;
+                timeout(HOLD, subscription.ready()).await.unwrap_or(Ok(()))?;
+                seat
+            }
+        };
+        let mut free: Vec<_> = [first].into_iter().chain(std::iter::from_fn(|| seats.free(with_sandbox))).take(BATCH).collect();
+        let pointers = subscription.take(free.len()).await?;
+        free.truncate(pointers.len());
+        self.subscription = Some(subscription);
+        Ok((pointers, free))
+    }
+
+    async fn start_all(&self, pointers: Vec<Pointer>, mut seats: Vec<Seat>) {
+        metrics::messages_consumed(self.host.services.queue.system(), self.lane.as_str(), pointers.len() as u64);
+        let mut by_run: IndexMap<RunId, Vec<Pointer>> = IndexMap::new();
+        for pointer in pointers {
+            by_run.entry(pointer.run.clone()).or_default().push(pointer);
+        }
+        for (run, pointers) in by_run {
+            if let Err(error) = self.start(&run, &pointers, &mut seats).await {
+                tracing::error!("cannot take trials of run {run}: {error}");
+                sleep(HOLD).await;
+            }
+        }
+    }
+
+    async fn start(&self, run: &RunId, pointers: &[Pointer], seats: &mut Vec<Seat>) -> store::Result<()> {
+        let host = &self.host;
+        let began = SystemTime::now();
+        let Some(run) = host.run(run).await? else { return Ok(()) };
+        let trials: Vec<_> = pointers.iter().map(|pointer| pointer.trial).collect();
+        let mut claims = patiently(|| host.services.store.claim(&run.id, &trials)).await?;
+        claims.sort_unstable_by_key(|claim| claim.lease.trial);
+        let submission = pointers.first().and_then(|pointer| pointer.traceparent.as_deref());
+        let arrival = Arrival { lane: &self.lane, submission, claimed: began..SystemTime::now() };
+        for (claim, seat) in claims.into_iter().zip(std::iter::from_fn(|| seats.pop())) {
+            attempt::spawn(host, &run, claim, seat, &arrival);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! A worker's one pen: it renews the leases in hand, and gathers its trials' writes into batches.
+//!
+//! A batch is whatever arrived while the last one was being written, so a lone result waits for nothing.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use evalq_shared::store::{self, LEASE, Store, StoreError, Write, patiently};
+use evalq_shared::telemetry::metrics;
+use evalq_shared::transcript::Usage;
+use evalq_shared::trial::{Lease, RunId};
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Run;
+
+const RENEW: Duration = Duration::from_secs(4);
+/// How long spend may go unrecorded when no trial has anything to write.
+const SPEND_DELAY: Duration = Duration::from_millis(500);
+const BATCH_BYTES: usize = 8 << 20;
+
+#[derive(Clone)]
+pub struct Ledger(Arc<Inner>);
+
+struct Inner {
+    store: Store,
+    unwritten: Mutex<IndexMap<RunId, Unwritten>>,
+    arrived: Notify,
+    held: Mutex<HashMap<RunId, HashMap<Lease, Held>>>,
+    renewed: Mutex<Instant>,
+}
+
+#[derive(Default)]
+struct Unwritten {
+    entries: Vec<Entry>,
+    meters: HashMap<String, Usage>,
+}
+
+struct Entry {
+    write: Write,
+    done: oneshot::Sender<store::Result<bool>>,
+}
+
+struct Held {
+    run: Arc<Run>,
+    lost: CancellationToken,
+}
+
+/// Keeps a lease renewed until it is dropped.
+pub struct Holding {
+    ledger: Ledger,
+    run: RunId,
+    lease: Lease,
+    /// Cancelled when the database no longer knows the lease.
+    pub lost: CancellationToken,
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        if let Some(leases) = self.ledger.0.held.lock().get_mut(&self.run) {
+            leases.remove(&self.lease);
+        }
+    }
+}
+
+impl Ledger {
+    pub fn new(store: Store) -> Self {
+        let (unwritten, arrived, held) = Default::default();
+        Self(Arc::new(Inner { store, unwritten, arrived, held, renewed: Mutex::new(Instant::now()) }))
+    }
+
+    pub fn hold(&self, run: &Arc<Run>, lease: Lease) -> Holding {
+        let lost = CancellationToken::new();
+        let held = Held { run: run.clone(), lost: lost.clone() };
+        self.0.held.lock().entry(run.id.clone()).or_default().insert(lease, held);
+        Holding { ledger: self.clone(), run: run.id.clone(), lease, lost }
+    }
+
+    pub fn holding(&self) -> IndexMap<RunId, usize> {
+        let held = self.0.held.lock();
+        held.iter().filter(|(_, leases)| !leases.is_empty()).map(|(run, leases)| (run.clone(), leases.len())).collect()
+    }
+
+    pub fn runs_in_hand(&self) -> Vec<Arc<Run>> {
+        let held = self.0.held.lock();
+        let runs = held.values().flat_map(HashMap::values).map(|held| (Arc::as_ptr(&held.run), &held.run));
+        runs.collect::<HashMap<_, _>>().into_values().cloned().collect()
+    }
+
+    /// Waits while the leases may have run out unnoticed, so that a worker that is cut off stops spending.
+    pub async fn until_sure(&self) {
+        while self.0.renewed.lock().elapsed() > LEASE {
+            sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Resolves once the write is stored, with false if its lease no longer held.
+    pub async fn write(&self, run: &RunId, write: Write) -> store::Result<bool> {
+        let (done, stored) = oneshot::channel();
+        self.0.unwritten.lock().entry(run.clone()).or_default().entries.push(Entry { write, done });
+        self.0.arrived.notify_one();
+        stored.await.unwrap_or(Ok(false))
+    }
+
+    /// The reading is stored with the run's next write, if not before.
+    pub fn record_spend(&self, run: &RunId, meter: &str, reading: Usage) {
+        self.0.unwritten.lock().entry(run.clone()).or_default().meters.insert(meter.into(), reading);
+    }
+
+    /// Never returns. Renewing and writing take turns, because they lock the same rows.
+    pub fn keep(&self) -> impl Future<Output = ()> + Send + use<> {
+        let ledger = self.clone();
+        async move {
+            loop {
+                let _ = timeout(SPEND_DELAY, ledger.0.arrived.notified()).await;
+                if ledger.0.renewed.lock().elapsed() > RENEW {
+                    ledger.renew().await;
+                }
+                ledger.flush().await;
+            }
+        }
+    }
+
+    async fn renew(&self) {
+        let in_hand: Vec<(RunId, Vec<Lease>)> = {
+            let mut held = self.0.held.lock();
+            held.retain(|_, leases| !leases.is_empty());
+            held.iter().map(|(run, leases)| (run.clone(), leases.keys().copied().collect())).collect()
+        };
+        for (run, leases) in in_hand {
+            let kept = match patiently(|| self.0.store.renew(&run, &leases)).await {
+                Ok(kept) => kept,
+                Err(error) => return tracing::error!("cannot renew leases: {error}"),
+            };
+            let held = self.0.held.lock();
+            let lost = leases.iter().filter(|lease| !kept.contains(lease));
+            lost.filter_map(|lease| held.get(&run)?.get(lease)).for_each(|held| held.lost.cancel());
+        }
+        *self.0.renewed.lock() = Instant::now();
+    }
+
+    pub async fn flush(&self) {
+        let unwritten = std::mem::take(&mut *self.0.unwritten.lock());
+        for (run, Unwritten { mut entries, meters }) in unwritten {
+            let meters = Vec::from_iter(meters);
+            loop {
+                let mut bytes = 0;
+                let fitting = entries.iter().take_while(|entry| {
+                    bytes += entry.write.size();
+                    bytes - entry.write.size() < BATCH_BYTES
+                });
+                let rest = entries.split_off(fitting.count());
+                self.commit(&run, entries, &meters).await;
+                if rest.is_empty() {
+                    break;
+                }
+                entries = rest;
+            }
+        }
+    }
+
+    async fn commit(&self, run: &RunId, entries: Vec<Entry>, meters: &[(String, Usage)]) {
+        let store = &self.0.store;
+        let writes: Vec<_> = entries.iter().map(|entry| &entry.write).collect();
+        let together = patiently(|| store.commit(run, &writes, meters)).await;
+        for Entry { write, done } in entries {
+            let accepted: Result<bool, StoreError> = match &together {
+                Ok(accepted) => Ok(accepted.contains(&write.lease())),
+                // One bad row must not take the others with it.
+                Err(_) => {
+                    let alone = [&write];
+                    patiently(|| store.commit(run, &alone, meters)).await.map(|accepted: HashSet<_>| !accepted.is_empty())
+                }
+            };
+            if matches!(accepted, Ok(false)) {
+                metrics::stale_writes(1);
+            }
+            let _ = done.send(accepted);
+        }
+    }
+}

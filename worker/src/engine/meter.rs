@@ -1,0 +1,85 @@
+//! Counts what this worker spends on a run, and holds the run to its budget.
+//!
+//! Each worker writes its own running total, to the database and to the counters. The run's spend is the sum of them,
+//! so nothing is counted twice when a write is repeated.
+
+use evalq_shared::counters::Spend;
+use evalq_shared::spec::Budget;
+use evalq_shared::store::{self, Fact, patiently};
+use evalq_shared::transcript::Usage;
+use evalq_shared::trial::RunId;
+use parking_lot::Mutex;
+
+use super::Host;
+
+pub struct Meter {
+    run: RunId,
+    name: String,
+    budget: Mutex<Budget>,
+    reading: Mutex<Usage>,
+}
+
+impl Meter {
+    pub async fn new(host: &Host, run: &RunId, budget: Budget) -> store::Result<Self> {
+        let name = format!("{}.{}", host.id, hex::encode(rand::random::<[u8; 4]>()));
+        let meter = Self { run: run.clone(), name, budget: Mutex::new(budget), reading: Mutex::default() };
+        if meter.has_budget() {
+            meter.rebuild(host).await?;
+        }
+        Ok(meter)
+    }
+
+    fn has_budget(&self) -> bool {
+        *self.budget.lock() != Budget::default()
+    }
+
+    pub async fn add(&self, host: &Host, usage: Usage) {
+        {
+            // Under the lock, so that a later reading is never overwritten by an earlier one.
+            let mut reading = self.reading.lock();
+            *reading += usage;
+            host.ledger.record_spend(&self.run, &self.name, *reading);
+        }
+        if self.has_budget() {
+            // If this fails, the next check reports the same reading.
+            let _ = self.total(host).await;
+        }
+    }
+
+    /// Says which budget has been reached, if one has.
+    pub async fn exhausted(&self, host: &Host) -> store::Result<Option<String>> {
+        if !self.has_budget() {
+            return Ok(None);
+        }
+        let spent = self.total(host).await?;
+        if reached(&self.budget.lock(), spent).is_none() {
+            return Ok(None);
+        }
+        // It may have been raised since it was read.
+        let run = patiently(|| host.services.store.run(&self.run)).await?;
+        let mut budget = self.budget.lock();
+        *budget = run.map_or(*budget, |run| run.budget);
+        Ok(reached(&budget, spent))
+    }
+
+    async fn total(&self, host: &Host) -> store::Result<Spend> {
+        let own = [(self.name.clone(), Spend::from(*self.reading.lock()))];
+        match host.services.counters.spend(&self.run.0, &own, false).await {
+            Some(total) => Ok(total),
+            None => self.rebuild(host).await,
+        }
+    }
+
+    async fn rebuild(&self, host: &Host) -> store::Result<Spend> {
+        let stored = patiently(|| host.services.store.facts::<Usage>(&self.run, Fact::Spend)).await?;
+        let own = (self.name.clone(), *self.reading.lock());
+        let readings: Vec<_> = stored.into_iter().chain([own]).map(|(name, usage)| (name, usage.into())).collect();
+        Ok(host.services.counters.spend(&self.run.0, &readings, true).await.unwrap_or_default())
+    }
+}
+
+fn reached(budget: &Budget, spent: Spend) -> Option<String> {
+    let tokens = budget.tokens.filter(|limit| spent.tokens >= *limit).map(|limit| format!("{limit} tokens"));
+    let cost = || budget.cost.filter(|limit| spent.cost >= *limit).map(|limit| format!("{limit} in cost"));
+    tokens.or_else(cost).map(|limit| format!("the budget of {limit} is spent; raise it with `evalq resume --budget`"))
+}

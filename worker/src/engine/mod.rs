@@ -1,0 +1,132 @@
+//! The worker as a whole: it takes trials off the queue, holds their leases, and hands them back when it leaves.
+
+mod attempt;
+mod intake;
+mod ledger;
+mod meter;
+mod run;
+mod seats;
+mod watch;
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evalq_shared::plan::Plan;
+use evalq_shared::policy::Policy;
+use evalq_shared::providers::Catalogue;
+use evalq_shared::services::Services;
+use evalq_shared::template::Templates;
+use evalq_shared::trial::RunId;
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+
+pub(crate) use self::ledger::Ledger;
+pub(crate) use self::run::{Run, Signal};
+pub(crate) use self::seats::Seats;
+use crate::Registry;
+use crate::models::Models;
+use crate::sandboxes::{SandboxError, Sandboxes};
+
+/// The steps by which a leaving worker hands its trials back, and how long each may take. Together under 10 s.
+const DRAIN: [(Signal, Duration); 3] = [
+    (Signal::Halt, Duration::from_secs(4)),
+    (Signal::DropTurn, Duration::from_secs(3)),
+    (Signal::Abort, Duration::from_secs(1)),
+];
+
+pub struct WorkerOptions {
+    /// Trials at once.
+    pub concurrency: Option<NonZeroUsize>,
+    /// Sandboxes at once.
+    pub sandboxes: Option<NonZeroUsize>,
+    pub catalogue: Catalogue,
+    pub policy: Policy,
+    pub registry: Registry,
+}
+
+pub struct Worker {
+    host: Arc<Host>,
+}
+
+/// What all of a worker's trials share.
+pub(crate) struct Host {
+    pub id: String,
+    pub services: Services,
+    pub catalogue: Catalogue,
+    pub models: Models,
+    pub sandboxes: Sandboxes,
+    pub registry: Registry,
+    pub templates: Arc<Templates>,
+    pub ledger: Ledger,
+    pub seats: Seats,
+    /// The runs that are going on. One that stops is taken out, so that it comes back afresh if it is resumed.
+    runs: Mutex<HashMap<RunId, Arc<Run>>>,
+    /// What the worker's own leaving asks of its trials.
+    leaving: tokio::sync::watch::Sender<Signal>,
+    attempts: TaskTracker,
+}
+
+impl Worker {
+    pub fn new(services: Services, options: WorkerOptions) -> Self {
+        let host = Host {
+            id: hex::encode(rand::random::<[u8; 6]>()),
+            models: Models::new(options.catalogue.clone(), services.counters.clone()),
+            catalogue: options.catalogue,
+            sandboxes: Sandboxes::new(services.store.deployment(), options.policy),
+            registry: options.registry,
+            templates: Arc::default(),
+            ledger: Ledger::new(services.store.clone()),
+            seats: Seats::new(options.concurrency, options.sandboxes),
+            runs: Mutex::default(),
+            leaving: tokio::sync::watch::Sender::new(Signal::Go),
+            attempts: TaskTracker::new(),
+            services,
+        };
+        Self { host: Arc::new(host) }
+    }
+
+    /// Works until `stop`, then hands back what it holds.
+    pub async fn run(self, stop: CancellationToken) {
+        let host = self.host;
+        let ledger = AbortOnDropHandle::new(tokio::spawn(host.ledger.keep()));
+        let watch = AbortOnDropHandle::new(tokio::spawn(watch::watch(host.clone(), stop.clone())));
+        stop.cancelled().await;
+
+        host.attempts.close();
+        for (signal, patience) in DRAIN {
+            host.leaving.send_replace(signal);
+            if timeout(patience, host.attempts.wait()).await.is_ok() {
+                break;
+            }
+        }
+        drop((watch, ledger));
+        let retire = async {
+            if host.services.scope.is_fleet() {
+                let _ = host.services.store.retire_worker(&host.id).await;
+            }
+        };
+        let tidy = async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain()) };
+        let _ = timeout(Duration::from_millis(1500), tidy).await;
+    }
+}
+
+/// Checks that this host can start a plan's sandboxes, so that a missing image costs no model call.
+pub async fn preflight(plan: &Plan, policy: &Policy) -> Result<(), String> {
+    let sandboxes = Sandboxes::new("", policy.clone());
+    let mut needed: Vec<_> = plan.sandboxes().iter().map(|spec| (spec.needs_docker(), spec.image.as_deref())).collect();
+    needed.sort_unstable();
+    needed.dedup();
+    for (docker, image) in needed {
+        sandboxes.check(docker).await?;
+        if let Some(image) = image.filter(|image| !image.contains('{'))
+            && let Err(SandboxError::Refused(why)) = sandboxes.pin(image).await
+        {
+            return Err(why);
+        }
+    }
+    Ok(())
+}

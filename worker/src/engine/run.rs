@@ -1,0 +1,169 @@
+//! What a worker keeps for one run while that run is going on.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use evalq_shared::plan::Plan;
+use evalq_shared::store::{self, Fact, Owner, StoredAsset, patiently};
+use evalq_shared::submission::{AssetKind, asset_name};
+use evalq_shared::trial::{RunId, RunState};
+use parking_lot::Mutex;
+use tempfile::TempPath;
+use tokio::sync::{OnceCell, watch};
+
+use super::Host;
+use super::meter::Meter;
+use crate::Setback;
+use crate::scorers::Scorers;
+use crate::tools::Blueprints;
+
+/// What is asked of a trial, from mildest to harshest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Signal {
+    Go,
+    /// Finish the turn in hand, then save and hand back.
+    Halt,
+    /// Give up the turn in hand, then save and hand back.
+    DropTurn,
+    /// Hand back now, saving nothing.
+    Abort,
+}
+
+pub struct Run {
+    pub id: RunId,
+    pub plan: Arc<Plan>,
+    pub meter: Meter,
+    pub tools: Result<Blueprints, String>,
+    pub scorers: Scorers,
+    signal: watch::Sender<Signal>,
+    assets: Memo<Arc<Asset>>,
+    images: Memo<String>,
+    notes: Memo<()>,
+}
+
+/// A file or folder that came with the eval, on this worker's disk.
+pub struct Asset {
+    pub kind: AssetKind,
+    pub hash: String,
+    pub file: TempPath,
+}
+
+/// Does a piece of work once for each name, however many trials ask at the same time. A failure is not remembered.
+struct Memo<T>(Mutex<HashMap<String, Arc<OnceCell<T>>>>);
+
+impl<T: Clone> Memo<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    async fn get(&self, name: &str, work: impl Future<Output = Result<T, Setback>>) -> Result<T, Setback> {
+        let cell = self.0.lock().entry(name.into()).or_default().clone();
+        cell.get_or_try_init(|| work).await.cloned()
+    }
+}
+
+impl Host {
+    /// `None` unless the run is running.
+    pub(super) async fn run(&self, id: &RunId) -> store::Result<Option<Arc<Run>>> {
+        if let Some(run) = self.runs.lock().get(id) {
+            return Ok(Some(run.clone()));
+        }
+        let store = &self.services.store;
+        let Some(row) = patiently(|| store.run(id)).await?.filter(|row| row.state == RunState::Running) else {
+            return Ok(None);
+        };
+        let plan = Arc::new(patiently(|| store.plan(id)).await?);
+        let run = Arc::new(Run {
+            id: id.clone(),
+            meter: Meter::new(self, id, row.budget).await?,
+            tools: Blueprints::new(&plan, self),
+            scorers: Scorers::new(&plan, &self.registry),
+            plan,
+            signal: watch::Sender::new(Signal::Go),
+            assets: Memo::new(),
+            images: Memo::new(),
+            notes: Memo::new(),
+        });
+        self.runs.lock().insert(id.clone(), run.clone());
+        Ok(Some(run))
+    }
+
+    pub(super) fn forget(&self, run: &Run) {
+        self.runs.lock().retain(|_, known| !std::ptr::eq(known.as_ref(), run));
+    }
+}
+
+impl Run {
+    pub(super) fn raise(&self, signal: Signal) {
+        self.signal.send_if_modified(|current| std::mem::replace(current, signal.max(*current)) < signal);
+    }
+
+    pub fn signal(&self, host: &Host) -> Signal {
+        (*self.signal.borrow()).max(*host.leaving.borrow())
+    }
+
+    /// Resolves once `signal`, or a harsher one, is given to the run or to the whole worker.
+    pub async fn signalled(&self, host: &Host, signal: Signal) {
+        let given = async |sender: &watch::Sender<Signal>| {
+            let _ = sender.subscribe().wait_for(|current| *current >= signal).await;
+        };
+        tokio::select! {
+            () = given(&self.signal) => {}
+            () = given(&host.leaving) => {}
+        }
+    }
+
+    /// Stops this worker's trials of the run at once, and the other workers' through the database.
+    pub async fn pause(&self, host: &Host, reason: &str) {
+        self.raise(Signal::Halt);
+        if let Err(error) = patiently(|| host.services.store.pause(&self.id, reason)).await {
+            tracing::error!("cannot pause run {}: {error}", self.id);
+        }
+        host.forget(self);
+    }
+
+    pub async fn asset(&self, host: &Host, path: &str) -> Result<Arc<Asset>, Setback> {
+        let (store, name) = (&host.services.store, asset_name(path));
+        let fetch = async {
+            let stored = patiently(|| store.fact::<StoredAsset>(&self.id, Fact::Asset, &name)).await?;
+            let StoredAsset { kind, blob } = stored.ok_or_else(|| Setback::Fatal(format!("`{path}` was not sent with the eval")))?;
+            Ok(Arc::new(Asset { kind, file: store.get_blob(&self.id, Owner::Eval, &blob).await?, hash: blob.hash }))
+        };
+        self.assets.get(&name, fetch).await
+    }
+
+    /// The first worker to resolve a name decides what it means for the whole run.
+    pub async fn image(&self, host: &Host, name: &str) -> Result<String, Setback> {
+        let store = &host.services.store;
+        let pin = async {
+            let pinned = match patiently(|| store.fact::<String>(&self.id, Fact::Image, name)).await? {
+                Some(pinned) => pinned,
+                None => {
+                    let own = host.sandboxes.pin(name).await?;
+                    patiently(|| store.settle_fact(&self.id, Fact::Image, name, &own)).await?
+                }
+            };
+            // Another worker may have pinned an image that this host has yet to pull, or that another host has.
+            host.sandboxes.pin(&pinned).await.map_err(|error| match error.into() {
+                Setback::Fatal(why) => Setback::Fault(format!("the run's `{name}` is {pinned}: {why}")),
+                other => other,
+            })?;
+            Ok(pinned)
+        };
+        self.images.get(name, pin).await
+    }
+
+    pub async fn built_image(&self, host: &Host, folder: &str, timeout: Option<Duration>) -> Result<String, Setback> {
+        let context = self.asset(host, folder).await?;
+        let build = async { Ok(host.sandboxes.build(&context.hash, &context.file, timeout).await?) };
+        self.images.get(&format!("built from {}", context.hash), build).await
+    }
+
+    /// Tells the run's readers something, once.
+    pub async fn note(&self, host: &Host, text: &str) -> Result<(), Setback> {
+        let text = text.to_string();
+        let record = async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Note, &text, &())).await?) };
+        self.notes.get(&text, record).await
+    }
+}

@@ -1,0 +1,106 @@
+//! Follows the database: which lanes have work that this worker can do, and which runs have been stopped.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use evalq_shared::lane::{self, Lane};
+use evalq_shared::report::WorkerStatus;
+use evalq_shared::store::{self, patiently};
+use evalq_shared::trial::{RunId, RunState};
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Host, Signal, intake};
+
+const POLL: Duration = Duration::from_millis(100);
+const ANNOUNCE: Duration = Duration::from_secs(2);
+/// How many announcements pass between looks for what dead workers left, and for sandboxes that have become usable.
+const SURVEY_EVERY: u32 = 15;
+
+pub async fn watch(host: Arc<Host>, stop: CancellationToken) {
+    let means = watch::Sender::new(Vec::new());
+    tokio::join!(follow_runs(&host, &stop, means.subscribe()), announce(&host, means));
+}
+
+async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken, means: watch::Receiver<Vec<String>>) {
+    let mut intakes: HashMap<Lane, AbortOnDropHandle<()>> = HashMap::new();
+    loop {
+        let followed: store::Result<()> = async {
+            let active = patiently(|| host.services.active_runs()).await?;
+            // The embedded engine has checked its own runs' needs before admitting them.
+            let suits = |lane: &Lane| !host.services.scope.is_fleet() || lane.suits(&means.borrow());
+            for lane in active.iter().map(|run| &run.lane).filter(|lane| suits(lane)) {
+                intakes.entry(lane.clone()).or_insert_with(|| {
+                    let intake = intake::take_from(host.clone(), lane.clone(), stop.clone());
+                    AbortOnDropHandle::new(tokio::spawn(host.attempts.track_future(intake)))
+                });
+            }
+            signal_stopped(host, &active.iter().map(|run| &run.id).collect()).await
+        }
+        .await;
+        if let Err(error) = followed {
+            tracing::error!("{error}");
+        }
+        host.seats.report_load();
+        sleep(POLL).await;
+    }
+}
+
+async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<()> {
+    let mut known = host.ledger.runs_in_hand();
+    known.extend(host.runs.lock().values().cloned());
+    for run in known.iter().filter(|run| !active.contains(&run.id)) {
+        let signal = match patiently(|| host.services.store.run(&run.id)).await?.map(|row| row.state) {
+            Some(RunState::Running) => continue,
+            Some(RunState::Paused | RunState::Completed) => Signal::Halt,
+            Some(RunState::Cancelled) | None => Signal::Abort,
+        };
+        run.raise(signal);
+        host.forget(run);
+    }
+    Ok(())
+}
+
+async fn announce(host: &Host, means: watch::Sender<Vec<String>>) {
+    if !host.services.scope.is_fleet() {
+        return host.sandboxes.sweep().await;
+    }
+    for round in 0.. {
+        if round % SURVEY_EVERY == 0 {
+            means.send_replace(survey(host, round == 0).await);
+            host.sandboxes.sweep().await;
+        }
+        let status = WorkerStatus {
+            id: host.id.clone(),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            concurrency: host.seats.concurrency,
+            sandboxes: host.seats.sandboxes,
+            means: means.borrow().clone(),
+            holding: host.ledger.holding(),
+        };
+        if let Err(error) = patiently(|| host.services.store.announce_worker(&status)).await {
+            tracing::error!("{error}");
+        }
+        sleep(ANNOUNCE).await;
+    }
+}
+
+async fn survey(host: &Host, first: bool) -> Vec<String> {
+    let mut means: Vec<_> = host.catalogue.usable().iter().map(|name| lane::provider(name)).collect();
+    means.extend(host.registry.means());
+    for (kind, docker) in [(lane::DOCKER, true), (lane::BUBBLEWRAP, false)] {
+        match host.sandboxes.check(docker).await {
+            Ok(()) => means.push(kind.into()),
+            Err(why) if first => tracing::info!("taking no trials that need {kind}: {why}"),
+            Err(_) => {}
+        }
+    }
+    if first {
+        tracing::info!("worker {} is ready, with {}", host.id, means.join(", "));
+    }
+    means
+}

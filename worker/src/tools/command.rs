@@ -1,0 +1,118 @@
+//! Tools that run a command in the agent's sandbox: `bash`, and those defined inline or in the library.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use evalq_shared::sample::TaskState;
+use evalq_shared::spec::{LibraryTool, ToolEntry};
+use evalq_shared::template::{Context, Templates};
+use evalq_shared::transcript::ToolResult;
+use serde_json::{Value, json};
+
+use super::{Call, DeferredTool, Tool, output};
+use crate::Setback;
+use crate::models::ToolKind;
+use crate::sandboxes::{Command, Exit, Program};
+use crate::trial::{duration, script_program};
+
+const DEFAULT_TIMEOUT: f64 = 180.0;
+const DEFAULT_MAX_OUTPUT: usize = 16 * 1024;
+/// Linux takes 128 KiB in one variable, and usually 2 MiB in all.
+const MOST_VARIABLE_BYTES: usize = 100_000;
+const MOST_ENVIRONMENT_BYTES: usize = 500_000;
+
+pub struct CommandBlueprint {
+    source: Arc<Source>,
+    templates: Arc<Templates>,
+}
+
+struct Source {
+    entry: ToolEntry,
+    /// A library tool brings its script along. An inline tool's is among the run's assets.
+    stored_script: Option<String>,
+}
+
+impl CommandBlueprint {
+    pub fn new(entry: &ToolEntry, stored: Option<&LibraryTool>, templates: Arc<Templates>) -> Self {
+        let stored_script = stored.and_then(|tool| tool.script.clone());
+        Self { source: Arc::new(Source { entry: entry.clone(), stored_script }), templates }
+    }
+}
+
+impl DeferredTool for CommandBlueprint {
+    fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
+        let kind = match &self.source.entry.schema {
+            Some(schema) => {
+                let schema = self.templates.render_value(schema, &Context::new(state)).map_err(|error| error.to_string())?;
+                ToolKind::Function { description: String::new(), schema }
+            }
+            None => ToolKind::Function {
+                description: "Runs a bash command and returns its output. Each call starts a new shell, so variables and \
+                              the current directory do not carry over, but files and background processes do."
+                    .into(),
+                schema: json!({
+                    "type": "object",
+                    "properties": {"cmd": {"type": "string", "description": "The command to run."}},
+                    "required": ["cmd"],
+                }),
+            },
+        };
+        Ok(Some(Box::new(CommandTool { source: self.source.clone(), kind })))
+    }
+}
+
+struct CommandTool {
+    source: Arc<Source>,
+    kind: ToolKind,
+}
+
+#[async_trait]
+impl Tool for CommandTool {
+    fn definition(&self) -> ToolKind {
+        self.kind.clone()
+    }
+
+    async fn call(&self, Call { arguments, trial, .. }: Call<'_>) -> Result<ToolResult, Setback> {
+        let Source { entry, stored_script } = self.source.as_ref();
+        let is_bash = entry.builtin.is_some();
+        let mut command = Command::new(match (&entry.script, stored_script) {
+            _ if is_bash => Program::LoginShell(arguments["cmd"].as_str().unwrap_or_default().into()),
+            (Some(path), Some(text)) => script_program(path, text.clone().into()),
+            (script, _) => trial.program(entry.run.as_deref(), script.as_deref()).await?,
+        });
+        if !is_bash {
+            (command.stdin, command.env) = (arguments.to_string().into(), variables(arguments));
+        }
+        let (timeout, max_output) = (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT));
+        let (user, service) = (entry.user.clone(), entry.service.clone());
+        let command = Command { user, service, timeout: duration(timeout), max_output, ..command };
+
+        let done = trial.sandbox().await?.exec(command).await?;
+        let failure = match done.exit {
+            Exit::TimedOut if trial.clock.has_run_out() => Some("stopped, since the trial's time ran out".into()),
+            Exit::TimedOut => Some(format!("timed out after {timeout} s")),
+            _ => output::failure(&done),
+        };
+        let last_line = failure.as_ref().map(|failure| format!("[{failure}]")).unwrap_or_default();
+        // A shell command that fails is an ordinary result.
+        let error = failure.filter(|_| !(is_bash && matches!(done.exit, Exit::Code(_))));
+        Ok(ToolResult { content: output::with_line(output::shortened(&done, max_output), last_line), error, ..ToolResult::default() })
+    }
+}
+
+/// `EVALQ_ARG_<name>` for each top-level scalar that fits in a variable.
+fn variables(arguments: &Value) -> Vec<(String, String)> {
+    let mut room = MOST_ENVIRONMENT_BYTES;
+    let scalars = arguments.as_object().into_iter().flatten().filter_map(|(name, value)| match value {
+        Value::String(text) => Some((format!("EVALQ_ARG_{name}"), text.clone())),
+        Value::Bool(_) | Value::Number(_) => Some((format!("EVALQ_ARG_{name}"), value.to_string())),
+        Value::Null | Value::Array(_) | Value::Object(_) => None,
+    });
+    let fitting = scalars.filter(|(name, value)| {
+        let size = name.len() + value.len();
+        let fits = size <= MOST_VARIABLE_BYTES.min(room) && !name.contains(['=', '\0']) && !value.contains('\0');
+        room -= if fits { size } else { 0 };
+        fits
+    });
+    fitting.collect()
+}

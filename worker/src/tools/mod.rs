@@ -1,0 +1,51 @@
+//! Tools. Whatever its source, each entry of an eval becomes a [`DeferredTool`], which builds a [`Tool`] for each trial.
+
+mod command;
+mod guard;
+pub(crate) mod output;
+mod run_scorer;
+mod toolbox;
+
+use async_trait::async_trait;
+use evalq_shared::sample::TaskState;
+use evalq_shared::transcript::ToolResult;
+use serde_json::Value;
+
+pub(crate) use self::toolbox::{Blueprints, SUBMIT, Toolbox};
+use crate::models::ToolKind;
+use crate::{Setback, Trial};
+
+/// Something that a model can call.
+#[async_trait]
+pub trait Tool: Send + Sync {
+    /// What the model is told about the tool. Its name is its key in the eval.
+    fn definition(&self) -> ToolKind;
+
+    /// Runs one call, whose arguments fit the schema. Answer with [`answer`], or with [`mistake`] if the model should
+    /// try something else. A [`Setback`] is for what the model cannot mend.
+    async fn call(&self, call: Call<'_>) -> Result<ToolResult, Setback>;
+}
+
+/// Builds a tool at the start of each trial.
+pub trait DeferredTool: Send + Sync {
+    /// `None` leaves the tool out of this trial, and an error makes the trial errored. The same state must give the
+    /// same tool, since a trial that moves to another worker has its tools built again.
+    fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String>;
+}
+
+pub struct Call<'a> {
+    pub arguments: &'a Value,
+    pub trial: &'a Trial,
+    /// The turn and the position in it. Unlike a provider's call id, this never repeats.
+    pub(crate) reservation: String,
+}
+
+pub fn answer(content: impl Into<String>) -> ToolResult {
+    ToolResult { content: content.into(), ..ToolResult::default() }
+}
+
+/// Tells the model what it did wrong.
+pub fn mistake(why: impl Into<String>) -> ToolResult {
+    let why = why.into();
+    ToolResult { content: format!("Error: {why}"), error: Some(why), ..ToolResult::default() }
+}

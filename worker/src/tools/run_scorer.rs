@@ -1,0 +1,91 @@
+//! `run_scorer`: the agent scores itself in the middle of a trial, a limited number of times.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use evalq_shared::plan::Plan;
+use evalq_shared::sample::TaskState;
+use evalq_shared::spec::{OfferedScorer, ToolEntry};
+use evalq_shared::telemetry::metrics;
+use evalq_shared::template::{Context, Templates};
+use evalq_shared::transcript::{InterimScore, ToolResult};
+use serde_json::json;
+
+use super::{Call, DeferredTool, Tool, answer, mistake};
+use crate::Setback;
+use crate::models::ToolKind;
+
+pub struct RunScorerBlueprint {
+    pub entry: ToolEntry,
+    pub plan: Arc<Plan>,
+    pub templates: Arc<Templates>,
+}
+
+impl DeferredTool for RunScorerBlueprint {
+    fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
+        let context = Context::new(state);
+        let render = |template: &str| self.templates.render(template, &context).map_err(|error| error.to_string());
+        let offered = self.entry.offered_scorers(self.plan.eval.task(&state.sample_id).scorers);
+        let introduction = "Scores your work as it stands now. This does not end the task.";
+        let mut description = self.entry.description.as_deref().map_or(Ok(introduction.into()), render)? + "\nScorers:";
+        for OfferedScorer { name, description: about, max_calls, .. } in &offered {
+            let limit = max_calls.map_or("no limit on calls".into(), |limit| format!("at most {limit} calls"));
+            let about = about.as_deref().map(render).transpose()?.map(|about| format!(": {about}")).unwrap_or_default();
+            description += &format!("\n- {name} ({limit}){about}");
+        }
+        Ok(Some(Box::new(RunScorer { offered, description })))
+    }
+}
+
+struct RunScorer {
+    offered: Vec<OfferedScorer>,
+    description: String,
+}
+
+#[async_trait]
+impl Tool for RunScorer {
+    fn definition(&self) -> ToolKind {
+        let names: Vec<_> = self.offered.iter().map(|scorer| &scorer.name).collect();
+        let schema = json!({
+            "type": "object",
+            "properties": {"name": {"type": "string", "enum": names, "description": "The scorer to run."}},
+            "required": ["name"],
+        });
+        ToolKind::Function { description: self.description.clone(), schema }
+    }
+
+    async fn call(&self, call: Call<'_>) -> Result<ToolResult, Setback> {
+        let Some(scorer) = self.offered.iter().find(|scorer| call.arguments["name"] == *scorer.name) else {
+            return Ok(mistake("there is no such scorer"));
+        };
+        let name = &scorer.name;
+        let calls_left = match scorer.max_calls {
+            Some(limit) => reserve(&call, name, limit).await.map(|granted| Some(limit.saturating_sub(granted))),
+            None => Some(None),
+        };
+        metrics::scorer_call(calls_left.is_some());
+        let Some(calls_left) = calls_left else {
+            return Ok(mistake(format!("the scorer `{name}` has no calls left")));
+        };
+
+        let state = TaskState { interim: true, ..call.trial.state().clone() };
+        let mut scores = call.trial.run.scorers.score(name, &state, call.trial).await?;
+        // Of several named values, the scorer's own stands for all, or else the first.
+        let score = scores.swap_remove(name).or_else(|| scores.into_values().next()).unwrap_or_default();
+        let mut shown = json!({"name": name, "value": score.value, "calls_left": calls_left});
+        if scorer.feedback == Some(true) {
+            shown["feedback"] = score.explanation.into();
+        }
+        let interim = InterimScore { scorer: name.clone(), value: score.value, reservation: call.reservation };
+        Ok(ToolResult { interim: Some(interim), ..answer(shown.to_string()) })
+    }
+}
+
+/// Each claim has a counter of its own, seeded from the transcript. So a call that was lost with an earlier attempt's
+/// last turns is not counted, and one that the transcript holds always is.
+async fn reserve(Call { trial, reservation, .. }: &Call<'_>, scorer: &str, limit: u32) -> Option<u32> {
+    let counter = format!("{}:{}:{}:{scorer}", trial.run.id, trial.lease.trial, trial.lease.fence);
+    let granted = trial.state().messages.iter().filter_map(|message| message.as_tool_result()?.interim.as_ref());
+    let earlier: Vec<_> = granted.filter(|score| score.scorer == scorer).map(|score| score.reservation.as_str()).collect();
+    trial.clock.excusing(trial.host.services.counters.reserve(&counter, reservation, limit, &earlier)).await
+}

@@ -1,0 +1,98 @@
+//! One tool call: the checks before it, the call itself, and its place in the transcript.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use evalq_shared::telemetry::{metrics, spans};
+use evalq_shared::transcript::{Message, ToolCall, ToolResult};
+use evalq_shared::trial::EndedBy;
+use tokio::time::{Instant, timeout};
+use tracing::Instrument;
+
+use super::Trial;
+use crate::Setback;
+use crate::engine::Signal;
+use crate::tools::{Call, SUBMIT, Toolbox, mistake};
+
+/// How long a command that was interrupted gets to hand over what it printed.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+impl Trial {
+    /// Answers the call at `position` in the last reply.
+    pub(super) async fn call_tool(&mut self, toolbox: &Toolbox, position: usize) -> Result<(), Setback> {
+        let Some(call) = self.replies().next().and_then(|(_, reply)| reply.tool_calls.get(position)).cloned() else {
+            return Ok(());
+        };
+        // A made-up name must not become a label in the metrics.
+        let label = if toolbox.offers(&call.name) { &call.name } else { "unknown" };
+        let span = spans::execute_tool(label, &call.id);
+        let began = Instant::now();
+        let result = self.check_and_run(toolbox, &call, position).instrument(span.clone()).await?;
+        let seconds = began.elapsed().as_secs_f64();
+        metrics::tool_call(label, seconds, result.error.is_some());
+        if result.error.is_some() {
+            spans::record_error(&span, "tool_error");
+        }
+
+        let submitted = call.name == SUBMIT && result.error.is_none();
+        let blocked = result.monitor.as_ref().is_some_and(|verdict| verdict.blocked);
+        self.answer(&call, ToolResult { seconds: Some(seconds), ..result });
+        if submitted {
+            Err(Setback::Ended(EndedBy::Submit, "the task was already submitted".into()))
+        } else if blocked && self.run.plan.eval.monitor.as_ref().is_some_and(|monitor| monitor.stop) {
+            Err(Setback::Ended(EndedBy::Monitor, "the monitor stopped the trial".into()))
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn check_and_run(&mut self, toolbox: &Toolbox, call: &ToolCall, position: usize) -> Result<ToolResult, Setback> {
+        if self.clock.has_run_out() {
+            return Err(Setback::Ended(EndedBy::Time, "the trial's time ran out".into()));
+        }
+        let (flags, checked) = toolbox.check(call);
+        let (tool, arguments) = match checked {
+            Ok(checked) => checked,
+            Err(why) => return Ok(ToolResult { flags, ..mistake(why) }),
+        };
+        let monitor = match &self.run.plan.eval.monitor {
+            Some(monitor) if call.name != SUBMIT => Some(self.within_time(self.consult(monitor, position)).await?),
+            _ => None,
+        };
+        if monitor.as_ref().is_some_and(|verdict| verdict.blocked) {
+            return Ok(ToolResult { flags, monitor, ..mistake("a monitor blocked this call") });
+        }
+
+        // If the call does not come to its end, the sandbox is ahead of the transcript.
+        self.progress.mid_call = true;
+        let call = Call { arguments: &arguments, trial: self, reservation: format!("{}.{position}", self.turns) };
+        let result = self.run_interruptibly(tool.call(call)).await?;
+        self.progress.mid_call = false;
+        Ok(ToolResult { flags, monitor, ..result })
+    }
+
+    async fn run_interruptibly(&self, call: impl Future<Output = Result<ToolResult, Setback>>) -> Result<ToolResult, Setback> {
+        let mut call = pin!(call);
+        tokio::select! {
+            biased;
+            result = &mut call => result,
+            () = self.run.signalled(&self.host, Signal::DropTurn) => Err(Setback::Halted),
+            () = self.clock.run_out() => {
+                self.interrupt_commands().await;
+                timeout(LAST_WORDS, call).await.unwrap_or_else(|_| Ok(mistake("the trial's time ran out")))
+            }
+        }
+    }
+
+    fn answer(&mut self, call: &ToolCall, result: ToolResult) {
+        self.append(Message::Tool(ToolResult { name: call.name.clone(), tool_call_id: call.id.clone(), ..result }));
+    }
+
+    /// Leaves no call of the last reply without an answer, when the trial ends in the middle of them.
+    pub(super) fn refuse_remaining_calls(&mut self, why: &str) {
+        let remaining = self.replies().next().and_then(|(answered, reply)| reply.tool_calls.get(answered..));
+        for call in remaining.unwrap_or_default().to_vec() {
+            self.answer(&call, mistake(why));
+        }
+    }
+}

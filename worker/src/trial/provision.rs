@@ -1,0 +1,142 @@
+//! Starting a sandbox as the eval describes it: its image, variables, files and set-up.
+
+use std::time::Duration;
+
+use evalq_shared::lane;
+use evalq_shared::spec::{FileSource, Files, Healthcheck, SandboxSpec, Template};
+use evalq_shared::submission::AssetKind;
+use evalq_shared::telemetry::{metrics, spans};
+use evalq_shared::template::Context;
+use indexmap::IndexMap;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use super::{Trial, duration};
+use crate::Setback;
+use crate::sandboxes::{Command, Content, Exit, Program, Sandbox};
+use crate::tools::output;
+
+const SETUP_TIMEOUT: Duration = Duration::from_secs(1800);
+const HEALTH_TIMEOUT: f64 = 60.0;
+
+impl Trial {
+    /// So that an image which cannot be had costs no model call.
+    pub(super) async fn pin_images(&self) -> Result<(), Setback> {
+        let spec = self.task().sandbox;
+        if spec.needs_docker() {
+            Box::pin(self.resolve(spec)).await?;
+        }
+        Ok(())
+    }
+
+    /// The state as it was at the start, so that every sandbox of a trial is made alike.
+    fn starting_context(&self) -> Context {
+        Context::new(&self.state.at_start())
+    }
+
+    async fn resolve(&self, spec: &SandboxSpec) -> Result<SandboxSpec, Setback> {
+        let (context, timeout) = (self.starting_context(), spec.build_timeout.map(duration));
+        let mut spec = spec.clone();
+        let services = spec.services.values_mut().map(|service| (&mut service.image, &mut service.build, &mut service.env));
+        let containers: Vec<_> = services.chain([(&mut spec.image, &mut spec.build, &mut spec.env)]).collect();
+        for (image, build, env) in containers {
+            *env = self.render_env(env, &context)?.into_iter().collect();
+            *image = match (image.take(), build.take()) {
+                (Some(name), _) => Some(self.run.image(&self.host, &self.render(&name, &context)?).await?),
+                (None, Some(folder)) => Some(self.run.built_image(&self.host, &self.render(&folder, &context)?, timeout).await?),
+                (None, None) => None,
+            };
+        }
+        Ok(spec)
+    }
+
+    pub(crate) fn render_env(&self, env: &IndexMap<String, Template>, context: &Context) -> Result<Vec<(String, String)>, Setback> {
+        env.iter().map(|(name, value)| Ok((name.clone(), self.render(value, context)?))).collect()
+    }
+
+    /// A sandbox that holds only its image.
+    pub(super) async fn start_bare(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
+        let kind = if spec.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
+        self.take_sandbox_seat().await;
+        let began = Instant::now();
+        let start = async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
+        let sandbox = start.instrument(spans::sandbox_start(kind)).await.map_err(|error| error.not_the_models("the sandbox"))?;
+        metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
+        for warning in sandbox.warnings() {
+            self.run.note(&self.host, warning).await?;
+        }
+        Ok(sandbox)
+    }
+
+    /// A sandbox as the agent first finds it.
+    pub(crate) async fn start_fresh(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
+        let sandbox = self.start_bare(spec).await?;
+        let prepare = async {
+            self.put_files(&sandbox, None, &spec.files, &self.starting_context()).await?;
+            if let Some(setup) = &spec.setup {
+                prepare_with(&sandbox, "setup", Command::new(Program::Shell(setup.clone()))).await?;
+            }
+            match &spec.healthcheck {
+                Some(check) => until_healthy(&sandbox, check).await,
+                None => Ok(()),
+            }
+        };
+        prepare.await.map_err(|error| error.not_the_models("setting up the sandbox"))?;
+        Ok(sandbox)
+    }
+
+    /// The program of a tool or scorer that has either `run` or `script`.
+    pub(crate) async fn program(&self, run: Option<&str>, script: Option<&str>) -> Result<Program, Setback> {
+        let Some(path) = script else { return Ok(Program::Shell(run.unwrap_or_default().into())) };
+        let asset = self.run.asset(&self.host, path).await?;
+        let content = tokio::fs::read(&asset.file).await.map_err(|error| Setback::Fault(format!("{path}: {error}")))?;
+        Ok(script_program(path, content))
+    }
+
+    pub(crate) async fn put_files(&self, sandbox: &Sandbox, service: Option<&str>, files: &Files, context: &Context) -> Result<(), Setback> {
+        for (destination, source) in files {
+            match source {
+                FileSource::Text(text) => {
+                    sandbox.put(service, destination, Content::Bytes(self.render(text, context)?.into())).await?;
+                }
+                FileSource::Path { path } => {
+                    let asset = self.run.asset(&self.host, &self.render(path, context)?).await?;
+                    let content = match asset.kind {
+                        AssetKind::File { executable } => Content::File { path: &asset.file, executable },
+                        AssetKind::Folder => Content::Folder { tar: &asset.file },
+                    };
+                    sandbox.put(service, destination, content).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn script_program(path: &str, content: Vec<u8>) -> Program {
+    Program::Script { name: path.rsplit('/').next().unwrap_or(path).into(), content: content.into() }
+}
+
+/// Runs a command that the trial cannot do without. Its failure is no fault of the model's.
+pub(super) async fn prepare_with(sandbox: &Sandbox, name: &str, command: Command) -> Result<(), Setback> {
+    let done = sandbox.exec(Command { timeout: SETUP_TIMEOUT, ..command }).await?;
+    match output::failure(&done) {
+        Some(failure) => Err(Setback::Fault(format!("`{name}` failed ({failure}): {}", output::ending(&done)))),
+        None => Ok(()),
+    }
+}
+
+async fn until_healthy(sandbox: &Sandbox, check: &Healthcheck) -> Result<(), Setback> {
+    let deadline = Instant::now() + duration(check.timeout.unwrap_or(HEALTH_TIMEOUT));
+    loop {
+        let timeout = (deadline - Instant::now()).max(Duration::from_secs(1));
+        let done = sandbox.exec(Command { timeout, ..Command::new(Program::Shell(check.run.clone())) }).await?;
+        if matches!(done.exit, Exit::Code(0)) {
+            return Ok(());
+        }
+        if Instant::now() >= deadline {
+            return Err(Setback::Fault(format!("the sandbox's healthcheck never passed: {}", output::ending(&done))));
+        }
+        sleep(Duration::from_millis(200)).await;
+    }
+}
