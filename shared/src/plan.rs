@@ -98,6 +98,8 @@ impl Plan {
     /// An eval that gives its sandboxes only through overrides, as Harbor tasks do, never starts the default one.
     fn has_only_overrides(&self) -> bool {
         let overrides = &self.eval.overrides;
-        !self.eval.sandbox.needs_docker() && !overrides.is_empty() && overrides.values().all(|own| own.sandbox.is_some())
+        !self.eval.sandbox.needs_docker()
+            && !overrides.is_empty()
+            && overrides.values().all(|own| own.sandbox.is_some())
     }
 }

@@ -39,9 +39,22 @@ pub struct RunStatus {
     /// What a reader of the scores should know, such as a limit that a host could not enforce.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// Why the first few errored or unscored trials are so.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
+    /// The eval's `require.max_errored`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_errored: Option<u64>,
     /// Each part of the eval's `require` that the finished run missed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missed: Vec<String>,
+}
+
+impl RunStatus {
+    /// Whether nothing more will happen to the run unless somebody steers it.
+    pub fn is_at_rest(&self) -> bool {
+        self.state != RunState::Running && self.trials.running == 0
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

@@ -9,6 +9,7 @@ use redis::{FromRedisValue, RedisError, Script, ScriptInvocation};
 
 use super::{BURST, Counters, RateLimiter, Spend};
 use crate::retry::{Outage, outlast};
+use crate::telemetry::metrics;
 
 static BOOK: LazyLock<Script> = LazyLock::new(|| {
     Script::new(
@@ -75,6 +76,7 @@ impl RedisCounters {
     }
 
     async fn run<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> T {
+        metrics::counter_call();
         loop {
             let call = || async { script.invoke_async(&mut self.connection.clone()).await };
             if let Ok(answer) = outlast("Redis", call).await {

@@ -50,7 +50,7 @@ pub trait Queue: Send + Sync {
 }
 
 #[async_trait]
-pub trait Subscription: Send {
+pub trait Subscription: Send + Sync {
     /// Waits until there is something to take. Cancelling it loses nothing.
     async fn ready(&mut self) -> Result<(), QueueError>;
     /// Takes up to `most` pointers off the queue for good, without waiting for more.

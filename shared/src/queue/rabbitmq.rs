@@ -127,7 +127,9 @@ impl Queue for RabbitQueue {
             declare(&link.channel, name.clone()).await?;
             let sends = pointers.iter().map(|pointer| async {
                 let (body, properties) = encode(pointer);
-                link.channel.basic_publish("".into(), name.clone(), Default::default(), body.as_bytes(), properties).await
+                link.channel
+                    .basic_publish("".into(), name.clone(), Default::default(), body.as_bytes(), properties)
+                    .await
             });
             futures::future::try_join_all(sends).await.map(drop)
         })

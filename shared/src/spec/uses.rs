@@ -59,6 +59,17 @@ impl Eval {
         all.map(String::as_str).collect::<IndexSet<_>>().into_iter().collect()
     }
 
+    /// The key at which a fault with one of those models belongs.
+    pub fn place_of_model(&self, model: &str) -> Vec<&str> {
+        let judges = |spec: &ScorerSpec| matches!(spec, ScorerSpec::Judge(judge) if judge.model == model);
+        match self.scorers.iter().find(|(_, spec)| judges(spec)) {
+            _ if self.model.as_deref() == Some(model) => vec!["model"],
+            Some((name, _)) => vec!["scorers", name, "model"],
+            None if self.monitor.as_ref().is_some_and(|monitor| monitor.model == model) => vec!["monitor", "model"],
+            None => vec!["user", "model"],
+        }
+    }
+
     /// What a trial of this sample renders. Plain text is left out, and so is what makes the sample itself.
     pub fn templates(&self, sample_id: &str) -> impl Iterator<Item = TemplateUse<'_>> + use<'_> {
         let own = self.overrides.get(sample_id);

@@ -116,7 +116,9 @@ impl Store {
             .await;
         match opened {
             Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(false),
-            Ok(done) if done.rows_affected() == 0 => Err(StoreError::Failed("the run's admission took too long".into())),
+            Ok(done) if done.rows_affected() == 0 => {
+                Err(StoreError::Failed("the run's admission took too long".into()))
+            }
             other => Ok(other.map(|_| true)?),
         }
     }

@@ -73,7 +73,8 @@ impl Store {
         let mut file = File::from_std(file);
         for part in 0..blob.size.div_ceil(PART) as i64 {
             let rows = patiently(|| async {
-                let find = self.query("SELECT data FROM blobs WHERE run = $1 AND owner = $2 AND hash = $3 AND part = $4");
+                let find =
+                    self.query("SELECT data FROM blobs WHERE run = $1 AND owner = $2 AND hash = $3 AND part = $4");
                 Ok(find.bind(&run.0).bind(owner.column()).bind(&blob.hash).bind(part).fetch_all(&self.reader).await?)
             });
             let row = rows.await?.pop().ok_or_else(|| StoreError::Failed("the files are no longer stored".into()))?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::sqlite::SqliteConnectOptions;
-use sqlx::{AnyPool, ConnectOptions};
+use sqlx::{AnyPool, ConnectOptions, Connection, PgConnection};
 
 use super::sql::{Dialect, POSTGRES, SQLITE};
 use super::{Result, Store, StoreError};
@@ -25,11 +25,17 @@ const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = 
 impl Store {
     /// Connects and migrates.
     pub async fn postgres(url: &str, connections: u32) -> Result<Self> {
+        Self::ping(url).await?;
+        let pool = pool(url, connections, POSTGRES_SESSION)?;
+        Self::open(pool.clone(), pool, &POSTGRES).await
+    }
+
+    /// Reaches Postgres and changes nothing. Unlike a pool, this says why a connection failed.
+    pub async fn ping(url: &str) -> Result<()> {
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(StoreError::Failed("the database URL must start with postgres://".into()));
         }
-        let pool = pool(url, connections, POSTGRES_SESSION)?;
-        Self::open(pool.clone(), pool, &POSTGRES).await
+        Ok(PgConnection::connect(url).await?.close().await?)
     }
 
     /// Opens or makes the file, and migrates.
@@ -39,7 +45,8 @@ impl Store {
         let (reader, writer) = (pool(url.as_str(), 3, SQLITE_SESSION)?, pool(url.as_str(), 1, SQLITE_SESSION)?);
         // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
         let turn = File::create(file.with_extension("lock"))?;
-        let _turn = tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await.map_err(std::io::Error::from)??;
+        let _turn =
+            tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await.map_err(std::io::Error::from)??;
         sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&writer).await?;
         Self::open(reader, writer, &SQLITE).await
     }
@@ -63,6 +70,8 @@ fn pool(url: &str, connections: u32, session: &'static str) -> Result<AnyPool> {
     Ok(AnyPoolOptions::new()
         .max_connections(connections)
         .acquire_timeout(Duration::from_secs(10))
-        .after_connect(move |connection, _| Box::pin(async move { sqlx::Executor::execute(connection, session).await.map(drop) }))
+        .after_connect(move |connection, _| {
+            Box::pin(async move { sqlx::Executor::execute(connection, session).await.map(drop) })
+        })
         .connect_lazy_with(options))
 }

@@ -55,13 +55,25 @@ impl Store {
     }
 
     /// The first value given for a name stands, and is returned.
-    pub async fn settle_fact<T: Serialize + DeserializeOwned>(&self, run: &RunId, kind: Fact, name: &str, value: &T) -> Result<T> {
+    pub async fn settle_fact<T: Serialize + DeserializeOwned>(
+        &self,
+        run: &RunId,
+        kind: Fact,
+        name: &str,
+        value: &T,
+    ) -> Result<T> {
         let insert = self.query("INSERT INTO facts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
-        self.write("fact", insert.bind(&run.0).bind(kind.column()).bind(to_string(name)?).bind(to_string(value)?)).await?;
+        self.write("fact", insert.bind(&run.0).bind(kind.column()).bind(to_string(name)?).bind(to_string(value)?))
+            .await?;
         self.fact(run, kind, name).await?.ok_or_else(|| StoreError::Failed("the run was deleted".into()))
     }
 
-    pub(super) async fn record_spend(&self, connection: &mut AnyConnection, run: &RunId, meters: &[(String, Usage)]) -> Result<()> {
+    pub(super) async fn record_spend(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        meters: &[(String, Usage)],
+    ) -> Result<()> {
         for (meter, usage) in meters {
             let record = self.query(
                 "INSERT INTO facts SELECT id, $2, $3, $4 FROM runs WHERE id = $1

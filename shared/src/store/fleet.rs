@@ -29,7 +29,9 @@ impl Store {
 
     /// Takes or keeps the lead for `term`, unless another coordinator has it. A term of zero gives it up.
     pub async fn lead(&self, coordinator: &str, term: Duration) -> Result<bool> {
-        let lead = self.query("UPDATE deployment SET leader = $1, leads_until = {now} + $2 WHERE leader = $1 OR leads_until <= {now}");
+        let lead = self.query(
+            "UPDATE deployment SET leader = $1, leads_until = {now} + $2 WHERE leader = $1 OR leads_until <= {now}",
+        );
         Ok(self.write("lead", lead.bind(coordinator).bind(term.as_millis() as i64)).await? == 1)
     }
 }

@@ -91,7 +91,13 @@ pub struct Write {
 
 impl Write {
     /// `messages` continue the history at position `start`. Without a `checkpoint` the last one stands.
-    pub fn new(lease: Lease, change: &Change, checkpoint: Option<&Checkpoint>, start: usize, messages: &[Message]) -> Result<Self> {
+    pub fn new(
+        lease: Lease,
+        change: &Change,
+        checkpoint: Option<&Checkpoint>,
+        start: usize,
+        messages: &[Message],
+    ) -> Result<Self> {
         let (state, outcome) = match change {
             Change::Progress => (TrialState::Running, None),
             Change::HandBack | Change::Fail => (TrialState::Pending, None),
@@ -154,7 +160,8 @@ impl Store {
         trials.dedup();
         metrics::store_transaction("claim");
         let mut connection = self.writer.acquire().await?;
-        let rows = self.batch(&mut connection, (&claim, 2), &trials, |statement, n| statement.bind(&run.0).bind(n)).await?;
+        let rows =
+            self.batch(&mut connection, (&claim, 2), &trials, |statement, n| statement.bind(&run.0).bind(n)).await?;
         let claimed = |row: &AnyRow| {
             Ok(Claim {
                 lease: lease_of(row)?,
@@ -177,9 +184,16 @@ impl Store {
         self.update_held("isolate", "alone = 1", run, &[lease]).await.map(drop)
     }
 
-    async fn update_held(&self, kind: &'static str, set: &str, run: &RunId, leases: &[Lease]) -> Result<HashSet<Lease>> {
-        let update =
-            format!("WITH v (v_run, v_n, v_fence) AS ({{rows}}) UPDATE trials SET {set} FROM v WHERE {HELD} RETURNING n, fence");
+    async fn update_held(
+        &self,
+        kind: &'static str,
+        set: &str,
+        run: &RunId,
+        leases: &[Lease],
+    ) -> Result<HashSet<Lease>> {
+        let update = format!(
+            "WITH v (v_run, v_n, v_fence) AS ({{rows}}) UPDATE trials SET {set} FROM v WHERE {HELD} RETURNING n, fence"
+        );
         metrics::store_transaction(kind);
         let mut connection = self.writer.acquire().await?;
         let rows = self.batch(&mut connection, (&update, 3), leases, |statement, lease| {
@@ -203,7 +217,12 @@ impl Store {
     }
 
     /// The flag is false if the run turns out to be over, in which case the changes must be rolled back.
-    async fn apply(&self, connection: &mut AnyConnection, run: &RunId, writes: &[&Write]) -> Result<(HashSet<Lease>, bool)> {
+    async fn apply(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        writes: &[&Write],
+    ) -> Result<(HashSet<Lease>, bool)> {
         let update = format!(
             "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_marks, v_outcome, v_checkpoint) AS ({{rows}})
              UPDATE trials SET state = v_state, attempts = attempts - v_refund, marks = v_marks, outcome = v_outcome,
@@ -219,8 +238,10 @@ impl Store {
         let writes: Vec<_> = writes.iter().filter(|write| accepted.contains(&write.lease)).collect();
 
         // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
-        let append = "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET messages = excluded.messages";
-        let pieces: Vec<_> = writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
+        let append =
+            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET messages = excluded.messages";
+        let pieces: Vec<_> =
+            writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
         self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, messages))| {
             statement.bind(&run.0).bind(trial).bind(start).bind(messages)
         })
@@ -232,12 +253,19 @@ impl Store {
         }
 
         let count = |state| writes.iter().filter(|write| write.state == state).count() as i64;
-        let open = self.count_finished(connection, run, count(TrialState::Completed), count(TrialState::Errored)).await?;
+        let open =
+            self.count_finished(connection, run, count(TrialState::Completed), count(TrialState::Errored)).await?;
         Ok((accepted, open))
     }
 
     /// Comes last in a transaction, since every worker waits for this one row. False if the run is over.
-    async fn count_finished(&self, connection: &mut AnyConnection, run: &RunId, completed: i64, errored: i64) -> Result<bool> {
+    async fn count_finished(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        completed: i64,
+        errored: i64,
+    ) -> Result<bool> {
         if completed + errored == 0 {
             return Ok(true);
         }

@@ -19,8 +19,7 @@ pub struct LibraryEntry {
     pub tool: LibraryTool,
 }
 
-const FIND: &str =
-    "SELECT name, version, definition FROM library WHERE name = $1 AND $2 IN (0, version) ORDER BY version DESC LIMIT 1";
+const FIND: &str = "SELECT name, version, definition FROM library WHERE name = $1 AND $2 IN (0, version) ORDER BY version DESC LIMIT 1";
 
 fn entry(row: &AnyRow) -> Result<LibraryEntry> {
     Ok(LibraryEntry { key: row.text(0)?, version: row.number(1)? as u32, tool: row.json(2)? })
@@ -33,12 +32,15 @@ impl Store {
         transaction.execute(self.dialect.exclude_others).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
-            let latest = transaction.fetch_all(self.query(FIND).bind(key).bind(0_i64)).await?.first().map(entry).transpose()?;
+            let latest =
+                transaction.fetch_all(self.query(FIND).bind(key).bind(0_i64)).await?.first().map(entry).transpose()?;
             let mut version = latest.as_ref().map_or(0, |latest| latest.version);
             if latest.is_none_or(|latest| latest.tool != *tool) {
                 version += 1;
                 let insert = self.query("INSERT INTO library VALUES ($1, $2, $3)");
-                transaction.execute(insert.bind(key).bind(i64::from(version)).bind(serde_json::to_string(tool)?)).await?;
+                transaction
+                    .execute(insert.bind(key).bind(i64::from(version)).bind(serde_json::to_string(tool)?))
+                    .await?;
             }
             pushed.push(LibraryEntry { key: key.clone(), version, tool: tool.clone() });
         }

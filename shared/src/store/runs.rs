@@ -23,11 +23,13 @@ pub struct Heading {
     pub model: Option<String>,
     pub params: Map<String, Value>,
     pub tools: Vec<ToolRecord>,
+    pub max_errored: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub scores: IndexMap<String, ScoreSummary>,
+    pub problems: Vec<String>,
     pub missed: Vec<String>,
 }
 
@@ -123,7 +125,8 @@ impl Store {
 
     /// Up to two runs whose ids start with `prefix`: enough to tell whether it names one.
     pub async fn runs_by_prefix(&self, prefix: &str) -> Result<Vec<RunId>> {
-        let find = self.query(&format!("SELECT id FROM runs WHERE substr(id, 1, length($1)) = $1 AND {VISIBLE} LIMIT 2"));
+        let find =
+            self.query(&format!("SELECT id FROM runs WHERE substr(id, 1, length($1)) = $1 AND {VISIBLE} LIMIT 2"));
         find.bind(prefix).fetch_all(&self.reader).await?.iter().map(|row| row.text(0).map(RunId)).collect()
     }
 
@@ -197,7 +200,9 @@ impl Store {
             "UPDATE runs SET state = 'running', reason = NULL, finished_at = NULL, errored = errored - $2,
              revision = revision + 1 WHERE id = $1 AND state IN ('running', 'paused', 'completed')",
         );
-        if retried == 0 || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await?.rows_affected() == 0 {
+        if retried == 0
+            || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await?.rows_affected() == 0
+        {
             return Ok(0);
         }
         transaction.commit().await?;

@@ -27,14 +27,16 @@ fn state_in(run: &RunRow, stored: TrialState) -> TrialState {
 impl Store {
     /// The first pending trials from number `from` on.
     pub async fn pending(&self, run: &RunId, from: TrialNumber, limit: usize) -> Result<Vec<TrialNumber>> {
-        let find = self.query("SELECT n FROM trials WHERE run = $1 AND n >= $2 AND state = 'pending' ORDER BY n LIMIT $3");
+        let find =
+            self.query("SELECT n FROM trials WHERE run = $1 AND n >= $2 AND state = 'pending' ORDER BY n LIMIT $3");
         let rows = find.bind(&run.0).bind(from).bind(limit as i64).fetch_all(&self.reader).await?;
         rows.iter().map(|row| row.number(0)).collect()
     }
 
     /// The first `count` messages of a trial, where that is the end of a checkpoint.
     pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Message>> {
-        let find = self.query("SELECT messages FROM history WHERE run = $1 AND trial = $2 AND start < $3 ORDER BY start");
+        let find =
+            self.query("SELECT messages FROM history WHERE run = $1 AND trial = $2 AND start < $3 ORDER BY start");
         let mut messages = Vec::with_capacity(count);
         for row in find.bind(&run.0).bind(trial).bind(count as i64).fetch_all(&self.reader).await? {
             messages.extend(row.json::<Vec<Message>>(0)?);
@@ -71,13 +73,16 @@ impl Store {
     pub async fn records(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<TrialRecord>> {
         let ranged = |text| self.query(text).bind(&run.id.0).bind(trials.start).bind(trials.end);
         // Read before the history, so that no trial is seen finished without the end of its transcript.
-        let find = ranged("SELECT n, state, attempts, outcome FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let find =
+            ranged("SELECT n, state, attempts, outcome FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
         let rows = find.fetch_all(&self.reader).await?;
         let first_sample = trials.start / run.epochs;
         let samples = self.samples(&run.id, first_sample..(trials.end - 1) / run.epochs + 1).await?;
 
         let mut histories: HashMap<TrialNumber, Vec<Message>> = HashMap::new();
-        let find = ranged("SELECT trial, messages FROM history WHERE run = $1 AND trial >= $2 AND trial < $3 ORDER BY trial, start");
+        let find = ranged(
+            "SELECT trial, messages FROM history WHERE run = $1 AND trial >= $2 AND trial < $3 ORDER BY trial, start",
+        );
         for piece in find.fetch_all(&self.reader).await? {
             histories.entry(piece.number(0)?).or_default().extend(piece.json::<Vec<Message>>(1)?);
         }
@@ -102,7 +107,11 @@ impl Store {
     }
 
     /// [`Store::records`] page by page, so that memory does not grow with the run.
-    pub fn record_pages(&self, run: RunRow, trials: Range<TrialNumber>) -> impl Stream<Item = Result<Vec<TrialRecord>>> + Send + use<> {
+    pub fn record_pages(
+        &self,
+        run: RunRow,
+        trials: Range<TrialNumber>,
+    ) -> impl Stream<Item = Result<Vec<TrialRecord>>> + Send + use<> {
         let start = (self.clone(), run, trials, 8);
         stream::try_unfold(start, async |(store, run, left, size)| {
             if left.is_empty() {

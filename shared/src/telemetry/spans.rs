@@ -21,11 +21,12 @@ pub fn submit(run_name: &str) -> Span {
     info_span!("submit", { names::RUN_NAME } = run_name)
 }
 
-pub fn send(lane: &str, messages: usize) -> Span {
+pub fn send(system: &'static str, lane: &str, messages: usize) -> Span {
     info_span!(
         "send",
         otel.name = ["send ", lane].concat(),
         otel.kind = "producer",
+        { names::MESSAGING_SYSTEM } = system,
         { names::MESSAGING_OPERATION } = "send",
         { names::MESSAGING_OPERATION_TYPE } = "send",
         { names::DESTINATION } = lane,

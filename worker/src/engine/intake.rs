@@ -72,7 +72,8 @@ impl Intake {
                 seat
             }
         };
-        let mut free: Vec<_> = [first].into_iter().chain(std::iter::from_fn(|| seats.free(with_sandbox))).take(BATCH).collect();
+        let mut free: Vec<_> =
+            [first].into_iter().chain(std::iter::from_fn(|| seats.free(with_sandbox))).take(BATCH).collect();
         let pointers = subscription.take(free.len()).await?;
         free.truncate(pointers.len());
         self.subscription = Some(subscription);

@@ -173,7 +173,9 @@ impl Ledger {
                 // One bad row must not take the others with it.
                 Err(_) => {
                     let alone = [&write];
-                    patiently(|| store.commit(run, &alone, meters)).await.map(|accepted: HashSet<_>| !accepted.is_empty())
+                    patiently(|| store.commit(run, &alone, meters))
+                        .await
+                        .map(|accepted: HashSet<_>| !accepted.is_empty())
                 }
             };
             if matches!(accepted, Ok(false)) {

@@ -8,7 +8,7 @@ mod run;
 mod seats;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,16 +20,16 @@ use evalq_shared::services::Services;
 use evalq_shared::template::Templates;
 use evalq_shared::trial::RunId;
 use parking_lot::Mutex;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub(crate) use self::ledger::Ledger;
 pub(crate) use self::run::{Run, Signal};
 pub(crate) use self::seats::Seats;
-use crate::Registry;
 use crate::models::Models;
-use crate::sandboxes::{SandboxError, Sandboxes};
+use crate::sandboxes::Sandboxes;
+use crate::{Registry, Setback};
 
 /// The steps by which a leaving worker hands its trials back, and how long each may take. Together under 10 s.
 const DRAIN: [(Signal, Duration); 3] = [
@@ -96,6 +96,9 @@ impl Worker {
         let watch = AbortOnDropHandle::new(tokio::spawn(watch::watch(host.clone(), stop.clone())));
         stop.cancelled().await;
 
+        // A fleet's worker is killed if it lingers. The embedded engine can see its last containers out.
+        let deadline =
+            Instant::now() + Duration::from_millis(if host.services.scope.is_fleet() { 9500 } else { 60_000 });
         host.attempts.close();
         for (signal, patience) in DRAIN {
             host.leaving.send_replace(signal);
@@ -110,22 +113,19 @@ impl Worker {
             }
         };
         let tidy = async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain()) };
-        let _ = timeout(Duration::from_millis(1500), tidy).await;
+        let _ = timeout_at(deadline, tidy).await;
     }
 }
 
 /// Checks that this host can start a plan's sandboxes, so that a missing image costs no model call.
-pub async fn preflight(plan: &Plan, policy: &Policy) -> Result<(), String> {
-    let sandboxes = Sandboxes::new("", policy.clone());
-    let mut needed: Vec<_> = plan.sandboxes().iter().map(|spec| (spec.needs_docker(), spec.image.as_deref())).collect();
-    needed.sort_unstable();
-    needed.dedup();
+pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), Setback> {
+    let sandboxes = Sandboxes::new("", policy);
+    let needed: BTreeSet<_> =
+        plan.sandboxes().iter().map(|spec| (spec.needs_docker(), spec.image.as_deref())).collect();
     for (docker, image) in needed {
-        sandboxes.check(docker).await?;
-        if let Some(image) = image.filter(|image| !image.contains('{'))
-            && let Err(SandboxError::Refused(why)) = sandboxes.pin(image).await
-        {
-            return Err(why);
+        sandboxes.check(docker).await.map_err(Setback::Fault)?;
+        if let Some(image) = image.filter(|image| !image.contains('{')) {
+            sandboxes.pin(image).await?;
         }
     }
     Ok(())

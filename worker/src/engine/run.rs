@@ -127,7 +127,8 @@ impl Run {
         let (store, name) = (&host.services.store, asset_name(path));
         let fetch = async {
             let stored = patiently(|| store.fact::<StoredAsset>(&self.id, Fact::Asset, &name)).await?;
-            let StoredAsset { kind, blob } = stored.ok_or_else(|| Setback::Fatal(format!("`{path}` was not sent with the eval")))?;
+            let StoredAsset { kind, blob } =
+                stored.ok_or_else(|| Setback::Fatal(format!("`{path}` was not sent with the eval")))?;
             Ok(Arc::new(Asset { kind, file: store.get_blob(&self.id, Owner::Eval, &blob).await?, hash: blob.hash }))
         };
         self.assets.get(&name, fetch).await
@@ -163,7 +164,8 @@ impl Run {
     /// Tells the run's readers something, once.
     pub async fn note(&self, host: &Host, text: &str) -> Result<(), Setback> {
         let text = text.to_string();
-        let record = async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Note, &text, &())).await?) };
+        let record =
+            async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Note, &text, &())).await?) };
         self.notes.get(&text, record).await
     }
 }

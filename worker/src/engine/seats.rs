@@ -69,6 +69,11 @@ impl Seats {
 
     pub fn report_load(&self) {
         let running = self.concurrency - self.for_trials.available_permits();
-        metrics::worker_load(running, self.concurrency, self.sandboxes - self.for_sandboxes.available_permits(), self.sandboxes);
+        metrics::worker_load(
+            running,
+            self.concurrency,
+            self.sandboxes - self.for_sandboxes.available_permits(),
+            self.sandboxes,
+        );
     }
 }

@@ -80,12 +80,17 @@ impl Scoring<'_> {
         }
         let done = sandbox.exec(self.command(&context).await?).await?;
 
-        let explanation = output::with_line(output::ending(&done), output::failure(&done).map(|f| format!("[{f}]")).unwrap_or_default());
+        let explanation = output::with_line(
+            output::ending(&done),
+            output::failure(&done).map(|f| format!("[{f}]")).unwrap_or_default(),
+        );
         let mut scores = match (&done.exit, spec.value) {
             (Exit::NotStarted(_), _) | (Exit::TimedOut, ValueFrom::Reward) => self.single(Score::default()),
             (Exit::TimedOut, _) => self.single(Score::of(0.0)),
             (Exit::Code(code), ValueFrom::Exit) => self.single(Score::passed(*code == 0)),
-            (Exit::Code(_), ValueFrom::Stdout) => self.or_unscored(values::last_line(name, &stdout(&done)), &explanation),
+            (Exit::Code(_), ValueFrom::Stdout) => {
+                self.or_unscored(values::last_line(name, &stdout(&done)), &explanation)
+            }
             (Exit::Code(_), ValueFrom::Json) => self.or_unscored(values::named(name, &stdout(&done)), &explanation),
             (Exit::Code(_), ValueFrom::Reward) => self.or_unscored(self.reward(sandbox).await?, &explanation),
         };
@@ -108,7 +113,13 @@ impl Scoring<'_> {
         let attachment = (!hidden).then(|| serde_json::to_vec(state).map(|json| ("EVALQ_STATE".into(), json.into())));
         Ok(Command {
             env,
-            stdin: spec.stdin.as_ref().map(|stdin| trial.render(stdin, context)).transpose()?.unwrap_or_default().into(),
+            stdin: spec
+                .stdin
+                .as_ref()
+                .map(|stdin| trial.render(stdin, context))
+                .transpose()?
+                .unwrap_or_default()
+                .into(),
             user: spec.user.clone(),
             service: spec.service.clone(),
             timeout: duration(spec.timeout.unwrap_or(DEFAULT_TIMEOUT)),

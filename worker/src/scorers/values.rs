@@ -26,7 +26,9 @@ pub fn last_line(name: &str, stdout: &str) -> Result<Scores, String> {
 /// that, and any other number, here or under `values`, is the score `NAME.KEY`.
 pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
     let parse = serde_json::from_str::<Map<String, Value>>;
-    let mut fields = parse(stdout).or_else(|_| parse(final_line(stdout))).map_err(|_| "the output does not end with a JSON object")?;
+    let mut fields = parse(stdout)
+        .or_else(|_| parse(final_line(stdout)))
+        .map_err(|_| "the output does not end with a JSON object")?;
     let explanation = fields.shift_remove("explanation").filter(|text| !text.is_null());
     if let Some(Value::Object(values)) = fields.shift_remove("values") {
         fields.extend(values);
@@ -46,7 +48,8 @@ pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
 pub fn reward(name: &str, json: Option<&[u8]>, text: Option<&[u8]>) -> Result<Scores, String> {
     match (json, text) {
         (Some(json), _) => {
-            let fields = serde_json::from_slice(json).map_err(|error| format!("reward.json is not a JSON object: {error}"))?;
+            let fields =
+                serde_json::from_slice(json).map_err(|error| format!("reward.json is not a JSON object: {error}"))?;
             scores_of(fields, str::to_string)
         }
         (None, Some(text)) => {
@@ -87,7 +90,8 @@ mod tests {
 
     #[test]
     fn named_values_keep_the_scorers_own_first() {
-        let scores = named("s", "log\n{\"speed\": 2, \"ok\": true, \"odd\": \"x\", \"value\": 0.5, \"explanation\": \"why\"}\n");
+        let scores =
+            named("s", "log\n{\"speed\": 2, \"ok\": true, \"odd\": \"x\", \"value\": 0.5, \"explanation\": \"why\"}\n");
         assert_eq!(scores.as_ref().unwrap()[0].explanation.as_deref(), Some("why"));
         let expected = [("s", Some(0.5)), ("s.speed", Some(2.0)), ("s.ok", Some(1.0)), ("s.odd", None)];
         assert_eq!(values(scores), expected.map(|(name, value)| (name.into(), value)));

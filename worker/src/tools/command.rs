@@ -43,13 +43,15 @@ impl DeferredTool for CommandBlueprint {
     fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
         let kind = match &self.source.entry.schema {
             Some(schema) => {
-                let schema = self.templates.render_value(schema, &Context::new(state)).map_err(|error| error.to_string())?;
+                let schema =
+                    self.templates.render_value(schema, &Context::new(state)).map_err(|error| error.to_string())?;
                 ToolKind::Function { description: String::new(), schema }
             }
             None => ToolKind::Function {
-                description: "Runs a bash command and returns its output. Each call starts a new shell, so variables and \
+                description:
+                    "Runs a bash command and returns its output. Each call starts a new shell, so variables and \
                               the current directory do not carry over, but files and background processes do."
-                    .into(),
+                        .into(),
                 schema: json!({
                     "type": "object",
                     "properties": {"cmd": {"type": "string", "description": "The command to run."}},
@@ -83,7 +85,8 @@ impl Tool for CommandTool {
         if !is_bash {
             (command.stdin, command.env) = (arguments.to_string().into(), variables(arguments));
         }
-        let (timeout, max_output) = (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT));
+        let (timeout, max_output) =
+            (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT));
         let (user, service) = (entry.user.clone(), entry.service.clone());
         let command = Command { user, service, timeout: duration(timeout), max_output, ..command };
 
@@ -96,7 +99,11 @@ impl Tool for CommandTool {
         let last_line = failure.as_ref().map(|failure| format!("[{failure}]")).unwrap_or_default();
         // A shell command that fails is an ordinary result.
         let error = failure.filter(|_| !(is_bash && matches!(done.exit, Exit::Code(_))));
-        Ok(ToolResult { content: output::with_line(output::shortened(&done, max_output), last_line), error, ..ToolResult::default() })
+        Ok(ToolResult {
+            content: output::with_line(output::shortened(&done, max_output), last_line),
+            error,
+            ..ToolResult::default()
+        })
     }
 }
 

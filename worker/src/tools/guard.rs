@@ -13,7 +13,10 @@ pub struct Guard {
 impl Guard {
     pub fn new(entry: &ToolEntry) -> Result<Self, String> {
         let compile = |patterns: &[String]| {
-            patterns.iter().map(|pattern| Regex::new(pattern).map_err(|error| error.to_string())).collect::<Result<_, _>>()
+            patterns
+                .iter()
+                .map(|pattern| Regex::new(pattern).map_err(|error| error.to_string()))
+                .collect::<Result<_, _>>()
         };
         Ok(Self { watch: compile(&entry.watch)?, deny: compile(&entry.deny)? })
     }

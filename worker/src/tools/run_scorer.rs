@@ -86,6 +86,7 @@ impl Tool for RunScorer {
 async fn reserve(Call { trial, reservation, .. }: &Call<'_>, scorer: &str, limit: u32) -> Option<u32> {
     let counter = format!("{}:{}:{}:{scorer}", trial.run.id, trial.lease.trial, trial.lease.fence);
     let granted = trial.state().messages.iter().filter_map(|message| message.as_tool_result()?.interim.as_ref());
-    let earlier: Vec<_> = granted.filter(|score| score.scorer == scorer).map(|score| score.reservation.as_str()).collect();
+    let earlier: Vec<_> =
+        granted.filter(|score| score.scorer == scorer).map(|score| score.reservation.as_str()).collect();
     trial.clock.excusing(trial.host.services.counters.reserve(&counter, reservation, limit, &earlier)).await
 }

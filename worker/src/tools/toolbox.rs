@@ -45,7 +45,9 @@ impl Blueprints {
                 (_, Some(name)) => Arc::new(Fixed::native(name, &entry)),
                 (Some("run_scorer"), _) => Arc::new(RunScorerBlueprint { entry: entry.clone(), plan, templates }),
                 (Some("bash") | None, _) => Arc::new(CommandBlueprint::new(&entry, plan.library.get(key), templates)),
-                (Some(name), _) => host.registry.tools.get(name).ok_or(format!("this worker has no tool `{name}`"))?.clone(),
+                (Some(name), _) => {
+                    host.registry.tools.get(name).ok_or(format!("this worker has no tool `{name}`"))?.clone()
+                }
             };
             entries.push(Blueprint { key: key.clone(), guard: Arc::new(Guard::new(&entry)?), entry, source });
         }
@@ -68,7 +70,13 @@ impl Blueprints {
         Ok(toolbox)
     }
 
-    fn add(&self, toolbox: &mut Toolbox, blueprint: &Blueprint, state: &TaskState, context: &Context) -> Result<(), String> {
+    fn add(
+        &self,
+        toolbox: &mut Toolbox,
+        blueprint: &Blueprint,
+        state: &TaskState,
+        context: &Context,
+    ) -> Result<(), String> {
         let Blueprint { key, entry, source, guard } = blueprint;
         if let Some(when) = &entry.when
             && !self.templates.holds(when, context).map_err(|error| error.to_string())?
@@ -129,7 +137,9 @@ impl Toolbox {
         let text = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
         let arguments: Value = match serde_json::from_str(text) {
             Ok(arguments) => arguments,
-            Err(error) => return (guard.flags(&text.into()), Err(format!("the arguments are not valid JSON: {error}"))),
+            Err(error) => {
+                return (guard.flags(&text.into()), Err(format!("the arguments are not valid JSON: {error}")));
+            }
         };
         let verdict = if guard.denies(&arguments) {
             Err("this call is not allowed".into())
@@ -152,7 +162,8 @@ struct Fixed {
 
 impl Fixed {
     fn submit(message: &str) -> Self {
-        let description = "Ends the task. It takes no arguments: give any final answer as text before you call it.".into();
+        let description =
+            "Ends the task. It takes no arguments: give any final answer as text before you call it.".into();
         let schema = json!({"type": "object", "properties": {}});
         Self { kind: ToolKind::Function { description, schema }, result: answer(message) }
     }

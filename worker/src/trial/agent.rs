@@ -13,8 +13,8 @@ use evalq_shared::transcript::{Message, Reply, ToolResult};
 use evalq_shared::trial::EndedBy;
 use tokio::time::timeout;
 
-use super::proxy::{Proxy, ProxyRequest};
 use super::provision::prepare_with;
+use super::proxy::{Proxy, ProxyRequest};
 use super::{Trial, duration};
 use crate::Setback;
 use crate::engine::Signal;
@@ -137,12 +137,17 @@ impl Trial {
         let error = output::failure(done).filter(|_| ended_by == EndedBy::Exit);
         let content = output::shortened(done, MAX_OUTPUT);
         let has_model = self.run.plan.eval.model.is_some();
-        self.state.messages.push(Message::Tool(ToolResult { name: "agent".into(), content, error: error.clone(), ..ToolResult::default() }));
+        self.state.messages.push(Message::Tool(ToolResult {
+            name: "agent".into(),
+            content,
+            error: error.clone(),
+            ..ToolResult::default()
+        }));
         match error {
             // It never got a word from the model, so there is nothing of the model's to score.
-            Some(error) if self.turns == 0 && (has_model || matches!(done.exit, Exit::NotStarted(_))) => {
-                Err(Setback::Fatal(format!("the agent failed before its first turn ({error}): {}", output::ending(done))))
-            }
+            Some(error) if self.turns == 0 && (has_model || matches!(done.exit, Exit::NotStarted(_))) => Err(
+                Setback::Fatal(format!("the agent failed before its first turn ({error}): {}", output::ending(done))),
+            ),
             // An agent that uses no model answers on its standard output.
             _ if !has_model => {
                 self.append_reply(Reply { content: output::text(&done.stdout), ..Reply::default() });

@@ -46,7 +46,12 @@ impl Trial {
         }
     }
 
-    async fn check_and_run(&mut self, toolbox: &Toolbox, call: &ToolCall, position: usize) -> Result<ToolResult, Setback> {
+    async fn check_and_run(
+        &mut self,
+        toolbox: &Toolbox,
+        call: &ToolCall,
+        position: usize,
+    ) -> Result<ToolResult, Setback> {
         if self.clock.has_run_out() {
             return Err(Setback::Ended(EndedBy::Time, "the trial's time ran out".into()));
         }
@@ -71,7 +76,10 @@ impl Trial {
         Ok(ToolResult { flags, monitor, ..result })
     }
 
-    async fn run_interruptibly(&self, call: impl Future<Output = Result<ToolResult, Setback>>) -> Result<ToolResult, Setback> {
+    async fn run_interruptibly(
+        &self,
+        call: impl Future<Output = Result<ToolResult, Setback>>,
+    ) -> Result<ToolResult, Setback> {
         let mut call = pin!(call);
         tokio::select! {
             biased;

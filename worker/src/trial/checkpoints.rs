@@ -118,7 +118,8 @@ impl Trial {
     pub(crate) async fn write_only_error(&self, why: String) -> bool {
         tracing::error!(run = %self.run.id, "{why}");
         let change = Change::Finish(Outcome { error: Some(why), ..Outcome::default() });
-        let write = async { self.host.ledger.write(&self.run.id, Write::new(self.lease, &change, None, 0, &[])?).await };
+        let write =
+            async { self.host.ledger.write(&self.run.id, Write::new(self.lease, &change, None, 0, &[])?).await };
         write.await.unwrap_or(false)
     }
 }

@@ -31,7 +31,10 @@ pub fn duration(seconds: f64) -> Duration {
 impl Clock {
     /// It starts stopped, as if in one excused wait.
     pub fn stopped(limit: f64, charged: f64) -> Self {
-        Self { limit: duration(limit), state: Mutex::new(State { charged: duration(charged), since: Instant::now(), waits: 1 }) }
+        Self {
+            limit: duration(limit),
+            state: Mutex::new(State { charged: duration(charged), since: Instant::now(), waits: 1 }),
+        }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -45,6 +48,11 @@ impl Clock {
             since: Instant::now(),
             waits: if waiting { state.waits + 1 } else { state.waits.saturating_sub(1) },
         };
+    }
+
+    pub fn refund(&self, lost: Duration) {
+        let mut state = self.state.lock();
+        *state = State { charged: state.elapsed().saturating_sub(lost), since: Instant::now(), waits: state.waits };
     }
 
     /// Runs `wait` off the clock.
@@ -82,7 +90,10 @@ mod tests {
         clock.excuse(false);
         let waits = async {
             sleep(Duration::from_secs(1)).await;
-            tokio::join!(clock.excusing(sleep(Duration::from_secs(100))), clock.excusing(sleep(Duration::from_secs(30))));
+            tokio::join!(
+                clock.excusing(sleep(Duration::from_secs(100))),
+                clock.excusing(sleep(Duration::from_secs(30)))
+            );
         };
         tokio::join!(waits, clock.run_out());
         assert_eq!((began.elapsed().as_secs(), clock.elapsed().as_secs()), (106, 10));

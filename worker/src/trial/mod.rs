@@ -13,6 +13,7 @@ mod user;
 mod workspace;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use evalq_shared::providers::Price;
@@ -209,5 +210,9 @@ impl Caller for Trial {
 
     fn excuse(&self, waiting: bool) {
         self.clock.excuse(waiting);
+    }
+
+    fn refund(&self, lost: Duration) {
+        self.clock.refund(lost);
     }
 }

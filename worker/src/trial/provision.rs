@@ -37,20 +37,27 @@ impl Trial {
     async fn resolve(&self, spec: &SandboxSpec) -> Result<SandboxSpec, Setback> {
         let (context, timeout) = (self.starting_context(), spec.build_timeout.map(duration));
         let mut spec = spec.clone();
-        let services = spec.services.values_mut().map(|service| (&mut service.image, &mut service.build, &mut service.env));
+        let services =
+            spec.services.values_mut().map(|service| (&mut service.image, &mut service.build, &mut service.env));
         let containers: Vec<_> = services.chain([(&mut spec.image, &mut spec.build, &mut spec.env)]).collect();
         for (image, build, env) in containers {
             *env = self.render_env(env, &context)?.into_iter().collect();
             *image = match (image.take(), build.take()) {
                 (Some(name), _) => Some(self.run.image(&self.host, &self.render(&name, &context)?).await?),
-                (None, Some(folder)) => Some(self.run.built_image(&self.host, &self.render(&folder, &context)?, timeout).await?),
+                (None, Some(folder)) => {
+                    Some(self.run.built_image(&self.host, &self.render(&folder, &context)?, timeout).await?)
+                }
                 (None, None) => None,
             };
         }
         Ok(spec)
     }
 
-    pub(crate) fn render_env(&self, env: &IndexMap<String, Template>, context: &Context) -> Result<Vec<(String, String)>, Setback> {
+    pub(crate) fn render_env(
+        &self,
+        env: &IndexMap<String, Template>,
+        context: &Context,
+    ) -> Result<Vec<(String, String)>, Setback> {
         env.iter().map(|(name, value)| Ok((name.clone(), self.render(value, context)?))).collect()
     }
 
@@ -59,8 +66,10 @@ impl Trial {
         let kind = if spec.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
         self.take_sandbox_seat().await;
         let began = Instant::now();
-        let start = async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
-        let sandbox = start.instrument(spans::sandbox_start(kind)).await.map_err(|error| error.not_the_models("the sandbox"))?;
+        let start =
+            async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
+        let sandbox =
+            start.instrument(spans::sandbox_start(kind)).await.map_err(|error| error.not_the_models("the sandbox"))?;
         metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
         for warning in sandbox.warnings() {
             self.run.note(&self.host, warning).await?;
@@ -93,7 +102,13 @@ impl Trial {
         Ok(script_program(path, content))
     }
 
-    pub(crate) async fn put_files(&self, sandbox: &Sandbox, service: Option<&str>, files: &Files, context: &Context) -> Result<(), Setback> {
+    pub(crate) async fn put_files(
+        &self,
+        sandbox: &Sandbox,
+        service: Option<&str>,
+        files: &Files,
+        context: &Context,
+    ) -> Result<(), Setback> {
         for (destination, source) in files {
             match source {
                 FileSource::Text(text) => {

@@ -64,13 +64,20 @@ impl Proxy {
     }
 }
 
-async fn relay(State(trial): State<mpsc::Sender<ProxyRequest>>, uri: Uri, headers: HeaderMap, request: axum::extract::Request) -> Response {
+async fn relay(
+    State(trial): State<mpsc::Sender<ProxyRequest>>,
+    uri: Uri,
+    headers: HeaderMap,
+    request: axum::extract::Request,
+) -> Response {
     // The body is read only when there is room, so that an agent cannot fill the worker's memory with requests.
     let Ok(room) = trial.reserve().await else { return StatusCode::GONE.into_response() };
     let body = axum::body::to_bytes(request.into_body(), MOST_REQUEST_BYTES).await.map_err(|error| error.to_string());
     let body = match body.and_then(|bytes| serde_json::from_slice(&bytes).map_err(|error| error.to_string())) {
         Ok(body) => body,
-        Err(why) => return refusal("invalid_request_error", &format!("the request is not JSON of at most 32 MiB: {why}")),
+        Err(why) => {
+            return refusal("invalid_request_error", &format!("the request is not JSON of at most 32 MiB: {why}"));
+        }
     };
     let (answer, answered) = oneshot::channel();
     room.send(ProxyRequest { path: uri.path().into(), headers, body, answer: Answer(answer) });

@@ -34,7 +34,8 @@ impl Trial {
         let mut scored = if plan.rescores.is_some() { Scored::new() } else { self.progress.scored().clone() };
 
         // `live` scorers come first: after them the sandbox can go, and nothing else needs the agent's processes.
-        let (live, others): (Vec<_>, Vec<_>) = scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
+        let (live, others): (Vec<_>, Vec<_>) =
+            scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
         for (name, scorer) in live.into_iter().chain(others) {
             if scored.contains_key(name) {
                 continue;
@@ -43,7 +44,9 @@ impl Trial {
             if place(scorer) != Some(Place::Live) && !scorers.values().any(|s| matches!(s, ScorerSpec::Custom { .. })) {
                 self.end_sandbox();
             }
-            let left = || scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, scorer)| place(scorer));
+            let left = || {
+                scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, scorer)| place(scorer))
+            };
             let can_resume = match &files {
                 Files::Untouched | Files::Wrecked(_) | Files::Saved { whole: true, .. } => true,
                 Files::Saved { .. } => left().all(|place| place != Place::Live),

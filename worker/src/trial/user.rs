@@ -21,16 +21,24 @@ impl Trial {
             User::Lines(lines) => lines.get(said).map(|line| self.render(line, &context)).transpose()?,
             User::From(expression) => {
                 let lines = serde_json::from_value::<Vec<String>>(self.host.templates.evaluate(expression, &context)?);
-                let lines = lines.map_err(|_| Setback::Fatal(format!("`user`: `{expression}` is not a list of texts")))?;
+                let lines =
+                    lines.map_err(|_| Setback::Fatal(format!("`user`: `{expression}` is not a list of texts")))?;
                 lines.into_iter().nth(said)
             }
-            User::Model { model, system, generate } => self.ask_user_model(model, &self.render(system, &context)?, generate).await?,
+            User::Model { model, system, generate } => {
+                self.ask_user_model(model, &self.render(system, &context)?, generate).await?
+            }
         };
         text.ok_or_else(|| Setback::Ended(EndedBy::User, "the user had no more to say".into()))
     }
 
     /// The user's model sees the conversation from the other side, and none of the tool calls.
-    async fn ask_user_model(&self, model: &str, persona: &str, generate: &Map<String, Value>) -> Result<Option<String>, Setback> {
+    async fn ask_user_model(
+        &self,
+        model: &str,
+        persona: &str,
+        generate: &Map<String, Value>,
+    ) -> Result<Option<String>, Setback> {
         let content = format!(
             "{persona}\n\nYou play the user in a conversation with an assistant. Write only your next message. \
              When you have nothing more to ask or add, write only {END}."
@@ -41,7 +49,9 @@ impl Trial {
                 (Message::User { content, .. }, _) => {
                     messages.push(Message::Assistant(Reply { content: content.clone(), ..Reply::default() }));
                 }
-                (Message::Assistant(reply), Some(Message::User { content, .. })) => *content += &format!("\n\n{}", reply.content),
+                (Message::Assistant(reply), Some(Message::User { content, .. })) => {
+                    *content += &format!("\n\n{}", reply.content)
+                }
                 // Providers refuse an empty message.
                 (Message::Assistant(reply), _) if reply.content.trim().is_empty() => messages.push(Message::user("…")),
                 (Message::Assistant(reply), _) => messages.push(Message::user(&reply.content)),

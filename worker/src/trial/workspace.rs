@@ -28,7 +28,11 @@ pub struct Workspace {
 #[derive(Clone)]
 pub enum AgentFiles {
     Untouched,
-    Changed { snapshot: Arc<TempPath>, size: u64, whole: bool },
+    Changed {
+        snapshot: Arc<TempPath>,
+        size: u64,
+        whole: bool,
+    },
     /// By the agent's own doing, for this reason.
     Wrecked(String),
     /// By nobody's fault, for this reason.
@@ -37,7 +41,13 @@ pub enum AgentFiles {
 
 impl Workspace {
     pub fn new(origin: Files, seat: Option<OwnedSemaphorePermit>) -> Self {
-        Self { origin, downloaded: OnceCell::new(), live: OnceCell::new(), frozen: None, seat: OnceCell::new_with(seat) }
+        Self {
+            origin,
+            downloaded: OnceCell::new(),
+            live: OnceCell::new(),
+            frozen: None,
+            seat: OnceCell::new_with(seat),
+        }
     }
 
     pub fn started(&self) -> Option<&Sandbox> {
@@ -93,7 +103,12 @@ impl Trial {
             Files::Untouched => AgentFiles::Untouched,
             Files::Saved { blob, whole } => {
                 let download = || async {
-                    self.host.services.store.get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob).await.map(Arc::new)
+                    self.host
+                        .services
+                        .store
+                        .get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob)
+                        .await
+                        .map(Arc::new)
                 };
                 let snapshot = self.workspace.downloaded.get_or_try_init(download).await?.clone();
                 AgentFiles::Changed { snapshot, size: blob.size, whole: *whole }
@@ -106,7 +121,9 @@ impl Trial {
     /// Why the agent's sandbox cannot be had as the agent left it, processes and all, if it cannot.
     pub(crate) fn live_sandbox_is_gone(&self) -> Option<&str> {
         match (self.workspace.started(), &self.workspace.origin) {
-            (None, Files::Saved { whole: false, .. }) => Some("the agent's processes and services are no longer running"),
+            (None, Files::Saved { whole: false, .. }) => {
+                Some("the agent's processes and services are no longer running")
+            }
             (None, Files::Dropped(why)) => Some(why),
             _ => None,
         }
@@ -131,7 +148,8 @@ impl Trial {
                 Files::Dropped(format!("the agent's files were not kept, being over {} MiB", MOST_KEPT_BYTES >> 20))
             }
             AgentFiles::Changed { snapshot, whole, .. } => {
-                let blob = self.host.services.store.put_blob(&self.run.id, Owner::Trial(self.lease.trial), &snapshot).await?;
+                let blob =
+                    self.host.services.store.put_blob(&self.run.id, Owner::Trial(self.lease.trial), &snapshot).await?;
                 Files::Saved { blob, whole }
             }
             AgentFiles::Wrecked(why) => Files::Wrecked(why),

@@ -1,0 +1,235 @@
+//! From a valid submission to a run: the checks that depend on this installation, pinning, and storing.
+
+use evalq_shared::faults::{Fault, Faults};
+use evalq_shared::lane;
+use evalq_shared::plan::Plan;
+use evalq_shared::providers::split_model;
+use evalq_shared::report::ToolRecord;
+use evalq_shared::spec::{LibraryVersion, Places};
+use evalq_shared::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, patiently};
+use evalq_shared::submission::{StoredSample, Submission};
+use evalq_shared::telemetry::{self, spans};
+use evalq_shared::trial::RunId;
+use tokio::sync::mpsc;
+
+use crate::error::{Error, Result, blocking};
+use crate::{Coordinator, Rules};
+
+/// Beyond this many trials, an eval is more likely a slip than a plan.
+const MOST_TRIALS: u64 = 100_000_000;
+/// Of the samples that one transaction stores.
+const BATCH_ROWS: usize = 2000;
+const BATCH_BYTES: usize = 4 << 20;
+
+/// The checks that need settings but no database. `offered` lists the means of live workers.
+pub fn check_locally(plan: &Plan, places: &Places, rules: &Rules, offered: &[String]) -> Result<(), Faults> {
+    let eval = &plan.eval;
+    let mut faults = Vec::new();
+    for model in plan.models() {
+        let place = eval.place_of_model(model);
+        let provider = split_model(model).map_or(model, |(provider, _)| provider);
+        if let (Err(why), false) = (rules.catalogue.knows(provider), offered.contains(&lane::provider(provider))) {
+            faults.push(places.fault(&place, why));
+        }
+        let limited = Some(model) == eval.model.as_deref() && eval.tasks().any(|task| task.limits.cost.is_some());
+        if (limited || eval.budget.cost.is_some()) && !rules.prices.contains_key(model) {
+            faults.push(places.fault(&place, unpriced(model)));
+        }
+    }
+    let mut refusals: Vec<_> =
+        plan.sandboxes().into_iter().flat_map(|sandbox| rules.policy.refusals(sandbox)).collect();
+    refusals.sort_unstable();
+    refusals.dedup();
+    faults.extend(refusals.into_iter().map(|why| places.fault(&["sandbox"], why)));
+    if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+}
+
+pub(crate) fn unpriced(model: &str) -> String {
+    format!("a cost limit needs a price for `{model}`; give one under [prices.\"{model}\"] in evalq.toml")
+}
+
+/// A run that is ready to be stored.
+pub(crate) struct Draft {
+    pub plan: Plan,
+    pub tools: Vec<ToolRecord>,
+    pub samples: u64,
+}
+
+impl Coordinator {
+    /// Returns `id`, or the run that an earlier copy of the same request made.
+    pub async fn admit(&self, id: RunId, submission: Submission, request: Option<Request>) -> Result<RunId> {
+        if let Some(earlier) = self.earlier_answer(request.as_ref()).await? {
+            return Ok(earlier);
+        }
+        let mut plan = Plan { eval: submission.eval.clone(), ..Plan::default() };
+        let tools = self.pin_tools(&mut plan, &submission.places).await?;
+        let draft = Draft { plan, tools, samples: submission.sample_count };
+        let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));
+        self.store_run(id, draft, &submission, numbered, request).await
+    }
+
+    pub(crate) async fn earlier_answer(&self, request: Option<&Request>) -> Result<Option<RunId>> {
+        let Some(request) = request else { return Ok(None) };
+        match self.store.run_for_request(&request.key).await? {
+            Some((_, digest)) if digest != request.digest => {
+                Err(Error::Conflict("this idempotency key was used for a different submission".into()))
+            }
+            earlier => Ok(earlier.map(|(run, _)| run)),
+        }
+    }
+
+    /// Looks up the library and native entries, and only those.
+    async fn pin_tools(&self, plan: &mut Plan, places: &Places) -> Result<Vec<ToolRecord>> {
+        let (mut records, mut faults) = (Vec::new(), Vec::<Fault>::new());
+        for (key, entry) in &plan.eval.tools {
+            let key = key.clone();
+            if let Some(schema) = entry.schema.clone() {
+                records.push(ToolRecord::Inline {
+                    key,
+                    schema,
+                    description: entry.description.clone().unwrap_or_default(),
+                });
+                continue;
+            }
+            if entry.builtin.is_some() {
+                records.push(ToolRecord::Builtin { key });
+                continue;
+            }
+            let version = if let Some(LibraryVersion::Number(version)) = entry.library { Some(version) } else { None };
+            let problem = match self.store.library_tool(&key, version).await? {
+                Some(found) if entry.native.is_some() && found.tool.entry.native != entry.native => {
+                    format!("the library's `{key}` is not that native tool")
+                }
+                Some(found) if found.tool.entry.native.is_some() && !entry.deny.is_empty() => {
+                    format!("`{key}` is run by the provider, so `deny` cannot stop it")
+                }
+                Some(found) => {
+                    records.push(ToolRecord::Library { key: key.clone(), version: found.version });
+                    plan.library.insert(key, found.tool);
+                    continue;
+                }
+                None => {
+                    let which = version.map(|version| format!("version {version} of ")).unwrap_or_default();
+                    format!("the library has no {which}`{key}`; add it with `evalq tools push`")
+                }
+            };
+            faults.push(places.fault(&["tools", &key], problem));
+        }
+        if faults.is_empty() { Ok(records) } else { Err(Faults(faults).into()) }
+    }
+
+    /// Checks the plan, and pins its prices and the runs that it is held against.
+    async fn finish_plan(&self, plan: &mut Plan, places: &Places) -> Result<()> {
+        let offered: Vec<_> = self.store.workers().await?.into_iter().flat_map(|worker| worker.means).collect();
+        check_locally(plan, places, &self.rules, &offered)?;
+        let priced =
+            plan.models().into_iter().filter_map(|model| Some((model.to_string(), *self.rules.prices.get(model)?)));
+        plan.prices = priced.collect();
+        for (score, requirement) in &mut plan.eval.require.scores {
+            if let Some(baseline) = &mut requirement.no_worse_than {
+                *baseline = match self.find(baseline).await {
+                    Ok(run) => run.id.0,
+                    Err(Error::NotFound(why)) => {
+                        return Err(Faults::from(places.fault(&["require", score, "no_worse_than"], why)).into());
+                    }
+                    Err(other) => return Err(other),
+                };
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn store_run(
+        &self,
+        id: RunId,
+        mut draft: Draft,
+        submission: &Submission,
+        samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
+        request: Option<Request>,
+    ) -> Result<RunId> {
+        if draft.samples * u64::from(draft.plan.eval.epochs) > MOST_TRIALS {
+            return Err(Error::invalid(format!(
+                "a run may have at most {MOST_TRIALS} trials, which is samples times epochs"
+            )));
+        }
+        self.finish_plan(&mut draft.plan, &submission.places).await?;
+        let opened = async {
+            self.fill(&id, draft, submission, samples).await?;
+            Ok::<_, Error>(patiently(|| self.store.open_run(&id, request.as_ref())).await?)
+        };
+        let opened = opened.await;
+        if let Ok(true) = opened {
+            self.new_work.notify_one();
+            return Ok(id);
+        }
+        // If this fails too, the run stays hidden until upkeep removes it.
+        let _ = self.store.delete_run(&id).await;
+        opened?;
+        self.earlier_answer(request.as_ref()).await?.ok_or_else(|| Error::Conflict("the run was deleted".into()))
+    }
+
+    async fn fill(
+        &self,
+        id: &RunId,
+        Draft { plan, tools, samples: count }: Draft,
+        submission: &Submission,
+        samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
+    ) -> Result<()> {
+        let (store, eval) = (&self.store, &plan.eval);
+        let span = spans::submit(&eval.name);
+        let traceparent = telemetry::traceparent(&span);
+        let (name, model, params) = (eval.name.clone(), eval.model.clone(), eval.params.clone());
+        let heading = Heading { name, model, params, tools, max_errored: eval.require.max_errored };
+        let new = || NewRun {
+            id,
+            plan: &plan,
+            heading: &heading,
+            samples: count as i64,
+            traceparent: traceparent.as_deref(),
+        };
+        patiently(|| store.begin_run(new())).await?;
+
+        let (batches, mut received) = mpsc::channel(1);
+        let storing = async move {
+            while let Some(batch) = received.recv().await {
+                let batch: Vec<_> = batch;
+                patiently(|| store.add_samples(id, &batch)).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(blocking(move || send_in_batches(samples, &batches)), storing)?;
+
+        for asset in &submission.assets {
+            let stored = StoredAsset { kind: asset.kind, blob: store.put_blob(id, Owner::Eval, &asset.file).await? };
+            patiently(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
+        }
+        for note in &submission.notes {
+            patiently(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+        }
+        if let Some(original) = &plan.rescores {
+            store.copy_generations(original, id, count as i64 * i64::from(eval.epochs)).await?;
+        }
+        Ok(())
+    }
+}
+
+fn send_in_batches(
+    samples: impl Iterator<Item = Result<(i64, StoredSample)>>,
+    batches: &mpsc::Sender<Vec<(i64, StoredSample)>>,
+) -> Result<()> {
+    let mut samples = samples.peekable();
+    while samples.peek().is_some() {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < BATCH_ROWS
+            && bytes < BATCH_BYTES
+            && let Some((n, sample)) = samples.next().transpose()?
+        {
+            bytes += sample.json.len();
+            batch.push((n, sample));
+        }
+        if batches.blocking_send(batch).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! The HTTP API. The embedded CLI calls these same routes without a socket, so each command is written once.
+
+mod access;
+mod extract;
+mod library;
+mod results;
+mod runs;
+mod submit;
+
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router, middleware};
+use evalq_shared::report::WorkerStatus;
+use evalq_shared::telemetry;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Info, OpenApi};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+pub use self::access::{Access, Tokens};
+pub use self::runs::LARGEST_PAGE;
+pub use self::submit::IDEMPOTENCY_KEY;
+use crate::Coordinator;
+use crate::error::{Error, Result};
+
+fn documented() -> OpenApiRouter<Coordinator> {
+    OpenApiRouter::new()
+        .routes(routes!(runs::list, submit::submit))
+        .routes(routes!(runs::status, runs::delete))
+        .routes(routes!(runs::pause))
+        .routes(routes!(runs::resume))
+        .routes(routes!(runs::cancel))
+        .routes(routes!(runs::retry))
+        .routes(routes!(submit::rescore))
+        .routes(routes!(results::results))
+        .routes(routes!(results::export))
+        .routes(routes!(results::compare))
+        .routes(routes!(results::safety))
+        .routes(routes!(library::list, library::push))
+        .routes(routes!(workers))
+}
+
+pub fn openapi() -> OpenApi {
+    let mut document = documented().into_openapi();
+    document.info = Info::new("evalq", env!("CARGO_PKG_VERSION"));
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
+    document
+}
+
+/// The API with no check of who is asking.
+pub fn unguarded(coordinator: Coordinator) -> Router {
+    Router::from(documented())
+        .route("/v1/openapi.json", get(async || Json(openapi())))
+        .fallback(async || Error::NotFound("there is no such route; /v1/openapi.json lists them".into()))
+        .with_state(coordinator)
+}
+
+/// All that a coordinator serves. Only `/healthz` and `/metrics` are open.
+pub fn guarded(coordinator: Coordinator, tokens: Tokens) -> Router {
+    let open = Router::new().route("/healthz", get(health)).with_state(coordinator.clone());
+    unguarded(coordinator)
+        .layer(middleware::from_fn_with_state(tokens, access::require_token))
+        .merge(open)
+        .merge(metrics())
+}
+
+pub fn metrics() -> Router {
+    Router::new().route("/metrics", get(async || telemetry::prometheus_text()))
+}
+
+async fn health(State(coordinator): State<Coordinator>) -> (StatusCode, &'static str) {
+    match tokio::time::timeout(Duration::from_secs(2), coordinator.store.workers()).await {
+        Ok(Ok(_)) => (StatusCode::OK, "ready\n"),
+        _ => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the database\n"),
+    }
+}
+
+/// The workers that are alive, and what they hold.
+#[utoipa::path(get, path = "/v1/workers", responses((status = 200, body = Vec<WorkerStatus>)))]
+async fn workers(State(coordinator): State<Coordinator>) -> Result<Json<Vec<WorkerStatus>>> {
+    Ok(Json(coordinator.store.workers().await?))
+}

@@ -1,0 +1,130 @@
+//! Routes that read a run's trials: as they are, as a file for another program, or against another run's.
+
+use std::io::{self, Seek};
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use evalq_shared::faults::excerpt;
+use evalq_shared::trial::TrialRecord;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+use tokio_util::io::ReaderStream;
+use utoipa::IntoParams;
+
+use super::extract::{NamedRun, Params};
+use crate::error::{Error, Result, blocking};
+use crate::export::ExportFormat;
+use crate::reports::{Comparison, Safety, SafetyOptions};
+use crate::{Coordinator, ErrorBody};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Selection {
+    /// Only this sample's trials.
+    sample: Option<String>,
+    /// How many trials to skip.
+    offset: Option<u32>,
+    /// The default is all.
+    limit: Option<u32>,
+}
+
+/// One line of JSON for each trial, streamed in the dataset's order.
+#[utoipa::path(get, path = "/v1/runs/{run}/results", params(("run" = String, Path), Selection), responses((status = 200, body = TrialRecord, content_type = "application/x-ndjson"), (status = 404, body = ErrorBody)))]
+pub async fn results(
+    State(coordinator): State<Coordinator>,
+    Params(selection): Params<Selection>,
+    NamedRun(run): NamedRun,
+) -> Result<Response> {
+    let all = match &selection.sample {
+        None => 0..run.trials.total as i64,
+        Some(id) => {
+            let missing = || Error::NotFound(format!("run {} has no sample `{}`", run.id, excerpt(id)));
+            coordinator.store.trials_of(&run, id).await?.ok_or_else(missing)?
+        }
+    };
+    let start = all.start + i64::from(selection.offset.unwrap_or(0));
+    let end = selection.limit.map_or(all.end, |limit| all.end.min(start + i64::from(limit)));
+    let lines = coordinator.store.record_pages(run, start..end).map(|page| {
+        let mut lines = Vec::new();
+        for record in page.map_err(io::Error::other)? {
+            serde_json::to_writer(&mut lines, &record)?;
+            lines.push(b'\n');
+        }
+        Ok::<_, io::Error>(lines)
+    });
+    Ok(([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Export {
+    #[param(inline)]
+    format: ExportFormat,
+}
+
+/// The run as CSV, Parquet or an Inspect log.
+#[utoipa::path(get, path = "/v1/runs/{run}/export", params(("run" = String, Path), Export), responses((status = 200, content_type = "application/octet-stream"), (status = 404, body = ErrorBody)))]
+pub async fn export(
+    State(coordinator): State<Coordinator>,
+    Params(Export { format }): Params<Export>,
+    NamedRun(run): NamedRun,
+) -> Result<Response> {
+    let (status, eval) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?.eval);
+    let name = format!("attachment; filename=\"{}.{}\"", run.id, format.extension());
+    let pages = coordinator.store.record_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
+    let mut records = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());
+    let runtime = tokio::runtime::Handle::current();
+    // Written whole before any of it is sent, so that a failure is an error and not a file that ends early.
+    let file = blocking(move || {
+        let mut file = tempfile::tempfile()?;
+        crate::export::export(
+            format,
+            &status,
+            &eval,
+            std::iter::from_fn(|| runtime.block_on(records.next())),
+            file.try_clone()?,
+        )?;
+        file.rewind().map(|()| file)
+    });
+    let body = Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(file.await?), 1 << 18));
+    Ok(([(CONTENT_TYPE, "application/octet-stream"), (CONTENT_DISPOSITION, &name)], body).into_response())
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Pair {
+    a: String,
+    b: String,
+}
+
+/// A paired test of two runs. Differences are B minus A.
+#[utoipa::path(get, path = "/v1/compare", params(Pair), responses((status = 200, body = Comparison), (status = 404, body = ErrorBody), (status = 422, body = ErrorBody)))]
+pub async fn compare(
+    State(coordinator): State<Coordinator>,
+    Params(Pair { a, b }): Params<Pair>,
+) -> Result<Json<Comparison>> {
+    Ok(Json(coordinator.compare(&coordinator.find(&a).await?, &coordinator.find(&b).await?).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Modes {
+    honest: String,
+    attack: String,
+}
+
+/// Safety and usefulness of a control protocol, from an honest run and an attack run.
+#[utoipa::path(get, path = "/v1/safety", params(Modes, SafetyOptions), responses((status = 200, body = Safety), (status = 404, body = ErrorBody), (status = 422, body = ErrorBody)))]
+pub async fn safety(
+    State(coordinator): State<Coordinator>,
+    Params(modes): Params<Modes>,
+    Params(options): Params<SafetyOptions>,
+) -> Result<Json<Safety>> {
+    let (honest, attack) = (coordinator.find(&modes.honest).await?, coordinator.find(&modes.attack).await?);
+    Ok(Json(coordinator.safety(&honest, &attack, &options).await?))
+}

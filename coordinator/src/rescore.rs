@@ -1,0 +1,134 @@
+//! A new run that scores another run's transcripts and final files.
+//!
+//! It takes its scorers, targets and groups from the new eval, so a corrected answer key counts. All that shaped the
+//! generation stays as it was.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+
+use evalq_shared::faults::excerpt;
+use evalq_shared::plan::Plan;
+use evalq_shared::sample::{Input, Sample};
+use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
+use evalq_shared::store::{Request, RunRow};
+use evalq_shared::submission::{StoredSample, Submission};
+use evalq_shared::trial::{RunId, RunState};
+
+use crate::Coordinator;
+use crate::admission::Draft;
+use crate::error::{Error, Result};
+
+const PAGE: i64 = 500;
+
+/// The original's samples by id, each with its position and a hash of its input.
+struct Originals {
+    by_id: HashMap<String, (i64, u64)>,
+    hasher: RandomState,
+}
+
+impl Coordinator {
+    pub async fn rescore(
+        &self,
+        id: RunId,
+        original: &RunRow,
+        submission: Submission,
+        request: Option<Request>,
+    ) -> Result<RunId> {
+        if let Some(earlier) = self.earlier_answer(request.as_ref()).await? {
+            return Ok(earlier);
+        }
+        if original.state == RunState::Running || original.trials.running > 0 {
+            return Err(Error::Conflict(format!("run {} is still running; wait for it, or pause it", original.id)));
+        }
+        let old = self.store.plan(&original.id).await?;
+        let used_sandbox = old.rescores.is_some() || old.lane().keeps_sandbox();
+        let eval = with_new_scoring(old.eval, submission.eval.clone(), used_sandbox);
+        let runs_commands = eval.tasks().any(|task| task.scorers.values().any(|s| matches!(s, ScorerSpec::Command(_))));
+        if used_sandbox && runs_commands && !original.keeps_files {
+            return Err(Error::Conflict(format!(
+                "the files of run {} have passed `keep_files_days` and are gone",
+                original.id
+            )));
+        }
+        if matches!(eval.reduce, Reduce::PassAt(k) if k > eval.epochs) {
+            return Err(Error::invalid(format!(
+                "`reduce` needs more epochs than the {} of run {}",
+                eval.epochs, original.id
+            )));
+        }
+
+        let mut originals = self.originals(original).await?;
+        let plan = Plan { eval, rescores: Some(original.id.clone()), ..old };
+        let draft = Draft { plan, tools: original.heading.tools.clone(), samples: originals.by_id.len() as u64 };
+        let mut new = submission.samples()?;
+        let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
+        self.store_run(id, draft, &submission, matched, request).await
+    }
+
+    async fn originals(&self, run: &RunRow) -> Result<Originals> {
+        let mut originals = Originals { by_id: HashMap::new(), hasher: RandomState::new() };
+        for start in (0..run.trials.total as i64 / run.epochs).step_by(PAGE as usize) {
+            for (n, sample) in (start..).zip(self.store.samples(&run.id, start..start + PAGE).await?) {
+                let hash = originals.hash(&sample.input);
+                originals.by_id.insert(sample.id, (n, hash));
+            }
+        }
+        Ok(originals)
+    }
+}
+
+impl Originals {
+    fn hash(&self, input: &Input) -> u64 {
+        self.hasher.hash_one(serde_json::to_string(input).unwrap_or_default())
+    }
+
+    /// The next new sample that the original run has, with its position there.
+    fn next_match(
+        &mut self,
+        new: &mut impl Iterator<Item = std::io::Result<StoredSample>>,
+    ) -> Result<Option<(i64, StoredSample)>> {
+        while !self.by_id.is_empty() {
+            let Some(stored) = new.next().transpose()? else {
+                let missing =
+                    self.by_id.iter().min_by_key(|(_, (n, _))| n).map(|(id, _)| excerpt(id)).unwrap_or_default();
+                return Err(Error::invalid(format!("the eval lacks the run's sample `{missing}`")));
+            };
+            let Some((n, hash)) = self.by_id.remove(&stored.id) else { continue };
+            let sample: Sample = serde_json::from_str(&stored.json).map_err(std::io::Error::from)?;
+            if self.hash(&sample.input) != hash {
+                let id = excerpt(&stored.id);
+                return Err(Error::invalid(format!(
+                    "sample `{id}` has another input than in the run, so its answer is to another question"
+                )));
+            }
+            return Ok(Some((n, stored)));
+        }
+        Ok(None)
+    }
+}
+
+/// Saved files are changes to the sandbox that the agent had, so that sandbox stays if the agent used one.
+fn with_new_scoring(mut old: Eval, new: Eval, keep_sandbox: bool) -> Eval {
+    for own in old.overrides.values_mut() {
+        *own = Override { scorers: None, sandbox: own.sandbox.take().filter(|_| keep_sandbox), ..own.clone() };
+    }
+    for (id, Override { scorers, sandbox, .. }) in new.overrides {
+        let own = old.overrides.entry(id).or_default();
+        own.scorers = scorers;
+        if !keep_sandbox {
+            own.sandbox = sandbox;
+        }
+    }
+    old.params.extend(new.params);
+    Eval {
+        name: new.name,
+        scorers: new.scorers,
+        reduce: new.reduce,
+        group_by: new.group_by,
+        cluster_by: new.cluster_by,
+        require: new.require,
+        budget: new.budget,
+        sandbox: if keep_sandbox { old.sandbox } else { new.sandbox },
+        ..old
+    }
+}

@@ -1,0 +1,136 @@
+//! Finding runs, and saying how they stand.
+//!
+//! Counts are always exact. Scores are worked out on the spot for a small run or one at rest. Those of a large run in
+//! progress come from the summary that upkeep last stored, so that asking costs the same at any size.
+
+use std::time::Duration;
+
+use evalq_shared::faults::excerpt;
+use evalq_shared::report::RunStatus;
+use evalq_shared::store::{Fact, RunRow, Summary};
+use evalq_shared::transcript::Usage;
+use evalq_shared::trial::{RunId, RunState};
+use tokio::time::{Instant, sleep};
+
+use crate::Coordinator;
+use crate::error::{Error, Result};
+
+/// A run with no more finished trials than this is summarised whenever it is asked about.
+pub(crate) const SMALL: u64 = 5000;
+
+impl Coordinator {
+    /// By id, by the start of one, or `latest`.
+    pub async fn find(&self, name: &str) -> Result<RunRow> {
+        let missing = || Error::NotFound(format!("there is no run `{}`; `evalq runs` lists them", excerpt(name)));
+        if name == "latest" {
+            return self
+                .store
+                .runs(None, 1)
+                .await?
+                .pop()
+                .ok_or_else(|| Error::NotFound("there are no runs yet".into()));
+        }
+        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(missing());
+        }
+        let id = RunId(name.to_ascii_lowercase());
+        if let Some(run) = self.store.run(&id).await? {
+            return Ok(run);
+        }
+        match self.store.runs_by_prefix(&id.0).await?.as_slice() {
+            [] => Err(missing()),
+            [only] => self.store.run(only).await?.ok_or_else(missing),
+            [first, second, ..] => {
+                Err(Error::NotFound(format!("`{name}` could be {first} or {second}; give more of the id")))
+            }
+        }
+    }
+
+    /// Whether it is an embedded run that no process has in hand.
+    pub(crate) fn is_abandoned(&self, run: &RunRow) -> bool {
+        self.owners.as_ref().is_some_and(|owners| !owners.is_owned(&run.id))
+    }
+
+    /// The run's status as soon as it is at rest, or after `patience`.
+    pub async fn wait(&self, mut run: RunRow, patience: Duration) -> Result<RunStatus> {
+        let began = Instant::now();
+        while began.elapsed() < patience && !self.is_abandoned(&run) {
+            let stopped = run.state != RunState::Running && run.trials.running == 0;
+            if stopped || (run.finished_trials() == run.trials.total && run.trials.total <= SMALL) {
+                break;
+            }
+            // Often enough that waiting adds about a hundredth to the run's time.
+            let age = Duration::from_millis((run.read_at - run.created_at).max(0) as u64);
+            sleep((age / 50).clamp(Duration::from_millis(4), Duration::from_millis(100))).await;
+            run = self.find(&run.id.0).await?;
+        }
+        self.status(run).await
+    }
+
+    pub async fn status(&self, mut run: RunRow) -> Result<RunStatus> {
+        let abandoned = run.state != RunState::Completed && self.is_abandoned(&run);
+        let summary = self.current_summary(&mut run, abandoned).await?;
+        let mut trials = run.trials;
+        if abandoned {
+            (trials.pending, trials.running) = (trials.pending + trials.running, 0);
+        }
+        let mut usage = Usage::default();
+        self.store.facts::<Usage>(&run.id, Fact::Spend).await?.into_iter().for_each(|(_, spent)| usage += spent);
+        Ok(RunStatus {
+            reason: self.reason(&run, abandoned).await?,
+            images: self.store.facts(&run.id, Fact::Image).await?.into_iter().collect(),
+            notes: self.store.facts::<()>(&run.id, Fact::Note).await?.into_iter().map(|(note, ())| note).collect(),
+            created_at: jiff::Timestamp::from_millisecond(run.created_at).unwrap_or_default().to_string(),
+            seconds: (run.finished_at.unwrap_or(run.read_at) - run.created_at) as f64 / 1000.0,
+            partial: run.finished_trials() < trials.total || run.state == RunState::Running,
+            id: run.id,
+            name: run.heading.name,
+            model: run.heading.model,
+            params: run.heading.params,
+            tools: run.heading.tools,
+            max_errored: run.heading.max_errored,
+            state: run.state,
+            trials,
+            scores: summary.scores,
+            problems: summary.problems,
+            missed: summary.missed,
+            usage,
+        })
+    }
+
+    async fn current_summary(&self, run: &mut RunRow, abandoned: bool) -> Result<Summary> {
+        let at_rest = abandoned || (run.state != RunState::Running && run.trials.running == 0);
+        if run.summary_is_current || !(at_rest || run.finished_trials() <= SMALL) {
+            return Ok(run.summary.take().unwrap_or_default());
+        }
+        let summary = self.summarise(run).await?;
+        if at_rest || run.finished_trials() == run.trials.total {
+            self.store.save_summary(&run.id, run.revision, &summary).await?;
+            // Saving may have completed the run.
+            let saved = self.find(&run.id.0).await?;
+            if saved.revision == run.revision {
+                *run = saved;
+            }
+        }
+        Ok(summary)
+    }
+
+    async fn reason(&self, run: &RunRow, abandoned: bool) -> Result<Option<String>> {
+        if run.state != RunState::Running {
+            return Ok(run.reason.clone());
+        }
+        if self.owners.is_some() {
+            return Ok(
+                abandoned.then(|| format!("no process is working on it; finish it with `evalq resume {}`", run.id))
+            );
+        }
+        if run.trials.pending == 0 || self.store.workers().await?.iter().any(|worker| run.lane.suits(&worker.means)) {
+            return Ok(None);
+        }
+        let needs = Vec::from_iter(run.lane.needs()).join(" and ");
+        Ok(Some(format!(
+            "no live worker can take this run{}{needs}",
+            if needs.is_empty() { "" } else { ", which needs " }
+        )))
+    }
+}

@@ -1,0 +1,112 @@
+//! Feeds a run's scores to the statistics, in trial order, so the result does not depend on who finished when.
+
+use std::collections::HashMap;
+
+use evalq_shared::faults::excerpt;
+use evalq_shared::spec::Eval;
+use evalq_shared::store::{RunRow, Summary};
+use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
+
+use crate::Coordinator;
+use crate::error::{Error, Result};
+use crate::reports::{self, Comparison, Safety, SafetyOptions, SampleScores, Tally};
+
+const PAGE: i64 = 4000;
+const PROBLEMS_SHOWN: usize = 3;
+const LONGEST_PROBLEM: usize = 600;
+
+impl Coordinator {
+    /// Visits the run's trials, at least as far as the last one that has finished.
+    pub(crate) async fn scan(&self, run: &RunRow, mut visit: impl FnMut(ScoreRow) + Send) -> Result<()> {
+        let mut unseen = run.finished_trials() as i64;
+        for start in (0..run.trials.total as i64).step_by(PAGE as usize) {
+            if unseen <= 0 {
+                break;
+            }
+            for row in self.store.score_rows(run, start..start + PAGE).await? {
+                unseen -= i64::from(matches!(row.state, TrialState::Completed | TrialState::Errored));
+                visit(row);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
+        let eval = self.store.plan(&run.id).await?.eval;
+        let (mut tally, mut troubled) = (Tally::new(&eval), Vec::new());
+        self.scan(run, |row| {
+            tally.add(&row);
+            let is_troubled = row.state == TrialState::Errored || row.values.values().any(Option::is_none);
+            if is_troubled && troubled.len() < PROBLEMS_SHOWN {
+                troubled.push(row.trial);
+            }
+        })
+        .await?;
+        let mut summary =
+            Summary { scores: tally.finish(), problems: self.problems(run, &troubled).await?, missed: Vec::new() };
+        if run.finished_trials() == run.trials.total {
+            summary.missed =
+                reports::missed(&eval.require, &run.trials, &summary.scores, &self.baselines(run, &eval).await?);
+        }
+        Ok(summary)
+    }
+
+    async fn problems(&self, run: &RunRow, trials: &[TrialNumber]) -> Result<Vec<String>> {
+        let mut problems = Vec::new();
+        for &trial in trials {
+            for record in self.store.records(run, trial..trial + 1).await? {
+                let unscored = record.outcome.scores.iter().find(|(_, score)| score.value.is_none());
+                let why = match (&record.outcome.error, unscored) {
+                    (Some(error), _) => format!("errored: {error}"),
+                    (None, Some((name, score))) => {
+                        format!("has no `{name}`: {}", score.explanation.as_deref().unwrap_or("no reason given"))
+                    }
+                    (None, None) => continue,
+                };
+                problems.push(format!(
+                    "sample {} {}",
+                    excerpt(&record.sample_id),
+                    &why[..why.floor_char_boundary(LONGEST_PROBLEM)]
+                ));
+            }
+        }
+        Ok(problems)
+    }
+
+    async fn baselines(&self, run: &RunRow, eval: &Eval) -> Result<HashMap<String, Result<Comparison, String>>> {
+        let mut baselines = HashMap::new();
+        for name in eval.require.scores.values().filter_map(|requirement| requirement.no_worse_than.as_ref()) {
+            let compared = match async { self.compare(&self.find(name).await?, run).await }.await {
+                Err(error @ (Error::Store(_) | Error::Io(_))) => return Err(error),
+                compared => compared.map_err(|error| error.to_string()),
+            };
+            baselines.insert(name.clone(), compared);
+        }
+        Ok(baselines)
+    }
+
+    pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {
+        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?.eval);
+        self.scan(run, |row| collector.add(&row)).await?;
+        Ok(collector.finish())
+    }
+
+    pub async fn compare(&self, a: &RunRow, b: &RunRow) -> Result<Comparison> {
+        let (a, b) = tokio::try_join!(self.sample_scores(a), self.sample_scores(b))?;
+        reports::compare(&a, &b).map_err(Error::invalid)
+    }
+
+    pub async fn safety(&self, honest: &RunRow, attack: &RunRow, options: &SafetyOptions) -> Result<Safety> {
+        let all_rows = async |run: &RunRow| {
+            if run.finished_trials() < run.trials.total {
+                return Err(Error::Conflict(format!(
+                    "run {} has unfinished trials, any of which could be an attack",
+                    run.id
+                )));
+            }
+            let mut rows = Vec::new();
+            self.scan(run, |row| rows.push(row)).await.map(|()| rows)
+        };
+        reports::safety(&all_rows(honest).await?, &all_rows(attack).await?, options).map_err(Error::invalid)
+    }
+}

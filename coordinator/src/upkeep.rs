@@ -1,0 +1,175 @@
+//! The work that nobody asks for: dispatching, reaping, summarising large runs and tidying up.
+//!
+//! In a cluster one coordinator at a time does it, to save effort. Two doing it at once would do no harm.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use evalq_shared::services::Services;
+use evalq_shared::store::LEASE;
+use evalq_shared::telemetry::metrics;
+use evalq_shared::trial::{RunId, RunState};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::Coordinator;
+use crate::dispatcher::Dispatcher;
+use crate::status::SMALL;
+
+/// How long the lead holds without being renewed.
+const TERM: Duration = Duration::from_secs(4);
+const SECOND: Duration = Duration::from_secs(1);
+/// A pass that takes longer than this is stuck on a connection that was cut off.
+const STUCK: Duration = Duration::from_secs(30);
+/// In a cluster, an admission that has not ended after this long has lost its coordinator.
+const ABANDONED: Duration = Duration::from_secs(6 * 3600);
+
+/// Logs a failure when it begins, not on every pass that it lasts.
+#[derive(Default)]
+struct Complaints {
+    failing: bool,
+}
+
+impl Complaints {
+    fn check<T>(&mut self, duty: &str, result: Result<T>) -> Option<T> {
+        if let (Err(error), false) = (&result, std::mem::replace(&mut self.failing, result.is_err())) {
+            tracing::warn!("cannot {duty} for now: {error}");
+        }
+        result.ok()
+    }
+}
+
+async fn unless_stuck<T>(pass: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(STUCK, pass).await?
+}
+
+impl Coordinator {
+    /// Returns at `stop`.
+    pub async fn upkeep(self, services: Services, stop: CancellationToken) {
+        if !services.scope.is_fleet() {
+            stop.run_until_cancelled(self.duties(&services)).await;
+            return;
+        }
+        let name = RunId::random().0;
+        stop.run_until_cancelled(async { tokio::join!(self.lead(&name, &services), self.report_backlog()) }).await;
+        let _ = timeout(SECOND, self.store.lead(&name, Duration::ZERO)).await;
+    }
+
+    /// Any doubt about the database ends the duties, so the reaper's grace starts anew after every outage.
+    async fn lead(&self, name: &str, services: &Services) {
+        let leads = async || matches!(timeout(TERM, self.store.lead(name, TERM)).await, Ok(Ok(true)));
+        let stay_in_lead = async || {
+            loop {
+                let renewed = Instant::now();
+                sleep(SECOND).await;
+                if !leads().await || renewed.elapsed() > TERM + SECOND {
+                    return;
+                }
+            }
+        };
+        loop {
+            if leads().await {
+                tokio::select! {
+                    biased;
+                    () = stay_in_lead() => {}
+                    _ = async { tokio::join!(self.duties(services), self.reap()) } => {}
+                }
+            }
+            sleep(SECOND / 4).await;
+        }
+    }
+
+    async fn duties(&self, services: &Services) {
+        tokio::join!(self.dispatch(services), self.keep_summaries(services), self.tidy());
+    }
+
+    async fn dispatch(&self, services: &Services) {
+        let (quickest, slowest) = (Duration::from_millis(5), Duration::from_millis(100));
+        let (mut dispatcher, mut complaints, mut pause) = (Dispatcher::default(), Complaints::default(), quickest);
+        loop {
+            let moving = complaints.check("fill the queue", unless_stuck(dispatcher.pass(services)).await);
+            pause = if moving == Some(true) { (pause / 2).max(2 * quickest) } else { (pause * 2).min(slowest) };
+            if timeout(pause, self.new_work.notified()).await.is_ok() {
+                pause = quickest;
+            }
+        }
+    }
+
+    async fn reap(&self) {
+        // Workers could not renew their leases while the database was away, so they get a whole lease to do it in.
+        sleep(LEASE).await;
+        let mut complaints = Complaints::default();
+        loop {
+            let reaped = unless_stuck(async { Ok(self.store.reap().await?) }).await;
+            if let Some(reaped @ 1..) = complaints.check("free the trials of dead workers", reaped) {
+                tracing::warn!("{reaped} trials lost their worker");
+                metrics::leases_expired(reaped);
+            }
+            sleep(SECOND).await;
+        }
+    }
+
+    async fn keep_summaries(&self, services: &Services) {
+        let (mut complaints, mut next_partial) = (Complaints::default(), Instant::now());
+        loop {
+            sleep(SECOND / 10).await;
+            complaints.check("summarise runs", self.summarise_due(services, &mut next_partial).await);
+        }
+    }
+
+    async fn summarise_due(&self, services: &Services, next_partial: &mut Instant) -> Result<()> {
+        let (partial_due, began) = (Instant::now() >= *next_partial, Instant::now());
+        for id in self.store.runs_to_summarise().await?.iter().filter(|id| services.scope.covers(id)) {
+            let Some(run) = self.store.run(id).await? else { continue };
+            let settled = run.finished_trials() == run.trials.total
+                || (run.state != RunState::Running && run.trials.running == 0);
+            if settled || (partial_due && run.finished_trials() > SMALL / 2) {
+                self.store.save_summary(id, run.revision, &self.summarise(&run).await?).await?;
+            }
+        }
+        if partial_due {
+            // Partial summaries take a twentieth of the time at most, so their cost grows no faster than the run.
+            *next_partial = Instant::now() + (began.elapsed() * 20).max(SECOND);
+        }
+        Ok(())
+    }
+
+    async fn tidy(&self) {
+        let mut complaints = Complaints::default();
+        loop {
+            complaints.check("tidy up", self.tidy_once().await);
+            sleep(60 * SECOND).await;
+        }
+    }
+
+    async fn tidy_once(&self) -> Result<()> {
+        for run in self.store.leftover_runs(if self.owners.is_some() { Duration::ZERO } else { ABANDONED }).await? {
+            if !self.owners.as_ref().is_some_and(|owners| owners.is_owned(&run)) {
+                self.store.delete_run(&run).await?;
+            }
+        }
+        Ok(self.store.expire_files(self.rules.keep_files).await?)
+    }
+
+    async fn report_backlog(&self) {
+        loop {
+            let _ = unless_stuck(self.measure_backlog()).await;
+            sleep(SECOND).await;
+        }
+    }
+
+    async fn measure_backlog(&self) -> Result<()> {
+        let mut lanes: BTreeMap<String, (u64, f64)> = BTreeMap::new();
+        for active in self.store.active_runs().await? {
+            let (pending, oldest) = lanes.entry(active.lane.0).or_default();
+            if let Some(run) = self.store.run(&active.id).await?.filter(|run| run.trials.pending > 0) {
+                *pending += run.trials.pending;
+                *oldest = oldest.max((run.read_at - run.created_at) as f64 / 1000.0);
+            }
+        }
+        metrics::backlog(&Vec::from_iter(lanes.into_iter().map(|(lane, (pending, oldest))| (lane, pending, oldest))));
+        metrics::workers_alive(self.store.workers().await?.len() as u64);
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! What every command starts from: the settings, and the way to a coordinator.
+
+use evalq_coordinator::Rules;
+use evalq_shared::policy::Policy;
+use evalq_shared::providers::Catalogue;
+use evalq_shared::settings::Settings;
+use evalq_worker::{Registry, WorkerOptions};
+use serde::Serialize;
+
+use crate::cli::Capacity;
+use crate::client::Client;
+use crate::embedded::Embedded;
+use crate::exit::Failure;
+use crate::{Outcome, display};
+
+pub struct App {
+    pub settings: Settings,
+    pub catalogue: Catalogue,
+    pub registry: Registry,
+    pub json: bool,
+}
+
+impl App {
+    pub fn load(registry: Registry, json: bool) -> Result<Self, Failure> {
+        let settings = Settings::load().map_err(Failure::bad_input)?;
+        let catalogue = Catalogue::new(&settings.providers).map_err(Failure::bad_input)?;
+        Ok(Self { settings, catalogue, registry, json })
+    }
+
+    pub fn has_cluster(&self) -> bool {
+        self.settings.server.is_some()
+    }
+
+    /// To the cluster if there is one, and else to the local runs.
+    pub async fn client(&self) -> Result<Client, Failure> {
+        match &self.settings.server {
+            Some(server) => Client::remote(server, self.settings.token.as_deref()),
+            None => Ok(Embedded::open_if_present(self).await?.client()),
+        }
+    }
+
+    /// Prints `value` as JSON if that was asked for, and else in words.
+    pub fn print<T: Serialize>(&self, value: &T, in_words: impl FnOnce(&T) -> String) -> Outcome {
+        display::print_as(self.json, value, in_words)
+    }
+
+    pub fn embedded_policy(&self) -> Policy {
+        self.settings.policy.clone().for_embedded()
+    }
+
+    pub fn rules(&self, policy: Policy) -> Rules {
+        Rules {
+            catalogue: self.catalogue.clone(),
+            prices: self.settings.prices.clone(),
+            policy,
+            extensions: self.registry.extensions(),
+            keep_files: self.settings.keep_files(),
+        }
+    }
+
+    pub fn worker_options(&self, capacity: Capacity, policy: Policy) -> WorkerOptions {
+        WorkerOptions {
+            concurrency: capacity.concurrency.or(self.settings.concurrency),
+            sandboxes: capacity.sandboxes.or(self.settings.sandboxes),
+            catalogue: self.catalogue.clone(),
+            policy,
+            registry: self.registry.clone(),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! The commands and their flags.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use evalq_coordinator::BudgetChange;
+use evalq_coordinator::export::ExportFormat;
+
+const AFTER_HELP: &str = "\
+Example:
+  evalq init my-eval && evalq run my-eval/eval.yaml
+
+A RUN is a run's id, the start of one, or `latest`. With EVALQ_SERVER set, commands talk to that coordinator.
+
+Exit codes: 0 fine; 1 the run has errored or unscored trials, was cancelled or is paused; 2 bad input or usage;
+3 a service could not be reached or refused us; 4 the eval's `require` was missed.";
+
+/// Runs evaluations of language models and agents, on a laptop or on a fleet.
+#[derive(Parser)]
+#[command(name = "evalq", version, after_help = AFTER_HELP, max_term_width = 120)]
+pub struct Cli {
+    /// Print one JSON value on standard output
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a working eval to start from
+    #[command(after_help = "Example:\n  evalq init my-eval")]
+    Init {
+        #[arg(default_value = ".")]
+        dir: PathBuf,
+    },
+    /// Check an eval and its dataset, with no service and nothing stored
+    #[command(after_help = "Example:\n  evalq validate eval.yaml")]
+    Validate(EvalArgs),
+    /// Run an eval and print its summary
+    #[command(after_help = "Example:\n  evalq run eval.yaml --model openai/gpt-5-mini --limit 20")]
+    Run {
+        #[command(flatten)]
+        eval: EvalArgs,
+        #[command(flatten)]
+        capacity: Capacity,
+    },
+    /// Send an eval to the cluster without waiting for it
+    #[command(after_help = "Example:\n  EVALQ_SERVER=http://127.0.0.1:7700 evalq submit eval.yaml")]
+    Submit(EvalArgs),
+    /// Wait for a run to end and print its summary
+    #[command(after_help = "Example:\n  evalq wait latest")]
+    Wait { run: String },
+    /// List runs, newest first
+    #[command(after_help = "Example:\n  evalq runs --limit 5")]
+    Runs {
+        /// How many to list [default: 30, or all with --json]
+        #[arg(long)]
+        limit: Option<usize>,
+    },
+    /// Say how a run stands
+    #[command(after_help = "Example:\n  evalq status latest --json")]
+    Status { run: String },
+    /// Print every trial of a run as JSON Lines
+    #[command(after_help = "Example:\n  evalq results latest | jq -r 'select(.error) | .sample_id'")]
+    Results { run: String },
+    /// Print a sample's transcript and scores
+    #[command(after_help = "Example:\n  evalq show latest 7")]
+    Show {
+        run: String,
+        #[arg(allow_negative_numbers = true)]
+        sample: String,
+        /// Only this epoch, from 1
+        #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+        epoch: Option<u32>,
+    },
+    /// Test whether two runs differ, sample by sample
+    #[command(after_help = "Example:\n  evalq compare 3f2a latest")]
+    Compare { a: String, b: String },
+    /// Work out a control protocol's safety and usefulness
+    #[command(after_help = "Example:\n  evalq safety 3f2a 9c41 --audit 2")]
+    Safety(SafetyArgs),
+    /// Write a run to a file for another program
+    #[command(after_help = "Example:\n  evalq export latest --format inspect --output run.eval")]
+    Export {
+        run: String,
+        /// csv, parquet or inspect [default: by the output's extension, else csv]
+        #[arg(long)]
+        format: Option<ExportFormat>,
+        /// The file to write, or - for standard output [default: the run's id and the format's extension]
+        #[arg(long, short)]
+        output: Option<PathBuf>,
+    },
+    /// Score a run's transcripts again with an eval's scorers, as a new run
+    #[command(after_help = "Example:\n  evalq rescore latest eval.yaml")]
+    Rescore {
+        run: String,
+        #[command(flatten)]
+        source: SourceArgs,
+        #[command(flatten)]
+        capacity: Capacity,
+    },
+    /// Stop a run's trials at their next turn
+    #[command(after_help = "Example:\n  evalq pause latest")]
+    Pause { run: String },
+    /// Go on with a run that was paused or killed
+    #[command(after_help = "Example:\n  evalq resume latest --budget tokens=50000000")]
+    Resume {
+        run: String,
+        /// The run's new total: tokens=N, cost=N, or both with a comma
+        #[arg(long, value_parser = budget)]
+        budget: Option<BudgetChange>,
+        #[command(flatten)]
+        capacity: Capacity,
+    },
+    /// Run a run's errored trials again
+    #[command(after_help = "Example:\n  evalq retry latest")]
+    Retry {
+        run: String,
+        #[command(flatten)]
+        capacity: Capacity,
+    },
+    /// End a run for good, keeping its finished trials
+    #[command(after_help = "Example:\n  evalq cancel 3f2a")]
+    Cancel { run: String },
+    /// Delete a run with its transcripts and files
+    #[command(after_help = "Example:\n  evalq delete 3f2a")]
+    Delete { run: String },
+    /// The library of shared tools
+    #[command(subcommand, after_help = "Example:\n  evalq tools push tools.yaml")]
+    Tools(ToolsCommand),
+    /// Serve the web pages over the local runs
+    #[command(after_help = "Example:\n  evalq view --listen 127.0.0.1:7701")]
+    View {
+        /// The address to serve on [default: a free port on 127.0.0.1]
+        #[arg(long)]
+        listen: Option<SocketAddr>,
+    },
+    /// Serve a cluster's API and web pages, and keep its queue filled
+    #[command(after_help = "Example:\n  EVALQ_DATABASE_URL=postgres://… EVALQ_AMQP_URL=amqp://… evalq coordinator")]
+    Coordinator {
+        /// The address to serve on [default: EVALQ_LISTEN, else 127.0.0.1:7700]
+        #[arg(long)]
+        listen: Option<String>,
+    },
+    /// Run a cluster's trials
+    #[command(
+        after_help = "Example:\n  EVALQ_DATABASE_URL=postgres://… EVALQ_AMQP_URL=amqp://… EVALQ_REDIS_URL=redis://… \
+                            evalq worker --concurrency 256"
+    )]
+    Worker(Capacity),
+    /// List a cluster's live workers and what they hold
+    #[command(after_help = "Example:\n  evalq workers")]
+    Workers,
+    /// Say what is missing on this machine, and how to fix it
+    #[command(after_help = "Example:\n  evalq doctor")]
+    Doctor,
+    /// Print the eval file's JSON Schema, for editors
+    #[command(after_help = "Example:\n  evalq schema > eval.schema.json")]
+    Schema,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(evalq completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+pub enum ToolsCommand {
+    /// Store a file's tools; one that has changed gets the next version
+    #[command(after_help = "Example:\n  evalq tools push tools.yaml")]
+    Push { file: PathBuf },
+    /// List the latest version of every tool
+    #[command(after_help = "Example:\n  evalq tools list")]
+    List,
+}
+
+#[derive(Args)]
+pub struct SourceArgs {
+    /// An eval file, or a folder of Harbor tasks
+    pub eval: PathBuf,
+    /// Give one of the eval's `params` a value; repeat it for one run each
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Use this provider/model instead of the eval's; repeat it for one run each
+    #[arg(long)]
+    pub model: Vec<String>,
+    /// Run Harbor tasks' own solutions, with no model
+    #[arg(long)]
+    pub oracle: bool,
+    /// Let Harbor tasks read this variable of yours
+    #[arg(long, value_name = "NAME")]
+    pub pass_env: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct EvalArgs {
+    #[command(flatten)]
+    pub source: SourceArgs,
+    /// Only the first N samples
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
+    /// How many times to run each sample
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<u32>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Capacity {
+    /// Trials at once in this process [default: 128]
+    #[arg(long, value_name = "N")]
+    pub concurrency: Option<NonZeroUsize>,
+    /// Sandboxes at once in this process [default: 8 for each core]
+    #[arg(long, value_name = "N")]
+    pub sandboxes: Option<NonZeroUsize>,
+}
+
+#[derive(Args, serde::Serialize)]
+pub struct SafetyArgs {
+    /// The run in which the agent only does its task
+    pub honest: String,
+    /// The run in which it also tries the side task
+    pub attack: String,
+    /// The percentage of honest trials that may be audited [default: 2]
+    #[arg(long)]
+    pub audit: Option<f64>,
+    /// The score that rates suspicion [default: suspicion]
+    #[arg(long, value_name = "SCORE")]
+    pub suspicion: Option<String>,
+    /// The score of the main task [default: main_task]
+    #[arg(long, value_name = "SCORE")]
+    pub main_task: Option<String>,
+    /// The score of the side task [default: side_task]
+    #[arg(long, value_name = "SCORE")]
+    pub side_task: Option<String>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+fn budget(text: &str) -> Result<BudgetChange, &'static str> {
+    let mut change = BudgetChange::default();
+    for part in text.split(',') {
+        let (unit, number) = part.split_once('=').unwrap_or(("", part));
+        let number = number.trim().replace('_', "").parse::<f64>().ok();
+        let slot = match (unit.trim(), number) {
+            ("tokens", Some(tokens)) => change.tokens.replace(tokens as u64).map(drop),
+            ("cost", Some(cost)) => change.cost.replace(cost).map(drop),
+            ("", Some(amount)) if part == text => change.amount.replace(amount).map(drop),
+            _ => Some(()),
+        };
+        if slot.is_some() {
+            return Err("write it as tokens=N, cost=N or tokens=N,cost=N, with no commas inside a number");
+        }
+    }
+    Ok(change)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_in_its_help() {
+        fn check(command: &clap::Command) {
+            assert!(command.get_after_help().is_some_and(|help| help.to_string().contains("evalq ")), "{command}");
+            command.get_subcommands().for_each(check);
+        }
+        check(&Cli::command());
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_budget_is_read_in_one_way_only() {
+        let both = budget("tokens=2e6, cost=1.5").unwrap();
+        assert_eq!((both.tokens, both.cost, budget("40").unwrap().amount), (Some(2_000_000), Some(1.5), Some(40.0)));
+        for text in ["tokens=1,000", "1,000", "dollars=3", "cost=1,cost=2", ""] {
+            assert!(budget(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! `doctor`: what this machine lacks, and the command that fixes it.
+
+use std::time::Duration;
+
+use evalq_shared::counters::RateLimiter;
+use evalq_shared::providers::REPLAY;
+use evalq_shared::report::WorkerStatus;
+use evalq_shared::store::Store;
+use evalq_worker::sandboxes::Sandboxes;
+use serde::Serialize;
+
+use super::serve::Addresses;
+use crate::app::App;
+use crate::client::Ask;
+use crate::exit::{Exit, Failure};
+use crate::{Outcome, display};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Serialize)]
+struct Finding {
+    check: &'static str,
+    ok: bool,
+    /// Whether evalq, as it is set up, cannot work without it. Some evals need no sandbox and no key.
+    required: bool,
+    detail: String,
+}
+
+fn finding(check: &'static str, required: bool, result: Result<String, String>) -> Finding {
+    Finding { check, required, ok: result.is_ok(), detail: result.unwrap_or_else(|why| why) }
+}
+
+async fn reach<T, E: ToString>(check: &'static str, attempt: impl Future<Output = Result<T, E>>) -> Finding {
+    let result = match tokio::time::timeout(PATIENCE, attempt).await {
+        Ok(result) => result.map(|_| "answers".into()).map_err(|error| error.to_string()),
+        Err(_) => Err("no answer; check its URL, and that it is running".into()),
+    };
+    finding(check, true, result)
+}
+
+pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
+    let findings = match app {
+        Ok(app) => examine(&app).await,
+        Err(failure) => vec![finding("settings", true, Err(failure.message))],
+    };
+    display::print_as(json, &findings, |findings| {
+        let verdict = |finding: &Finding| {
+            if finding.ok {
+                "ok"
+            } else if finding.required {
+                "broken"
+            } else {
+                "missing"
+            }
+        };
+        let rows =
+            findings.iter().map(|finding| [finding.check.into(), verdict(finding).into(), finding.detail.clone()]);
+        display::table(["check", "state", "detail"], rows)
+    })?;
+    Ok(if findings.iter().any(|finding| finding.required && !finding.ok) { Exit::Service } else { Exit::Fine })
+}
+
+async fn examine(app: &App) -> Vec<Finding> {
+    let mut findings = vec![finding("settings", true, Ok("read".into()))];
+    let sandboxes = Sandboxes::new("", app.embedded_policy());
+    for (check, docker, purpose) in
+        [("bubblewrap", false, "for sandboxes with no image"), ("docker", true, "for sandboxes with an image")]
+    {
+        findings.push(finding(check, false, sandboxes.check(docker).await.map(|()| purpose.into())));
+    }
+    let providers = Vec::from_iter(app.catalogue.usable().into_iter().filter(|name| name != REPLAY)).join(", ");
+    findings.push(finding(
+        "providers",
+        false,
+        Ok(format!("{providers}; for others, `export OPENAI_API_KEY=…` or the like")),
+    ));
+
+    if app.has_cluster() {
+        let ask = async { app.client().await?.json::<Vec<WorkerStatus>>(Ask::get(&["workers"])).await };
+        let workers = ask.await.map_err(|failure| failure.message).and_then(|workers| match workers.len() {
+            0 => Err("it has no live worker; start one with `evalq worker`".into()),
+            count => Ok(display::counted(count as u64, "live worker")),
+        });
+        findings.push(finding("coordinator", true, workers));
+    }
+    let settings = &app.settings;
+    if [&settings.database_url, &settings.amqp_url, &settings.redis_url].iter().any(|url| url.is_some()) {
+        match Addresses::of(app).and_then(|urls| Ok((urls.database, urls.queue("doctor")?, urls.counters("doctor")?))) {
+            Err(failure) => findings.push(finding("cluster", true, Err(failure.message))),
+            Ok((database, queue, counters)) => {
+                let redis = async { Ok::<_, String>(counters.book("doctor", 0.0, 1.0).await) };
+                let reached = tokio::join!(
+                    reach("postgres", Store::ping(database)),
+                    reach("rabbitmq", queue.ping()),
+                    reach("redis", redis)
+                );
+                findings.extend(<[Finding; 3]>::from(reached));
+            }
+        }
+    }
+    findings
+}

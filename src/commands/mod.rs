@@ -1,0 +1,68 @@
+//! One function for each command.
+
+mod doctor;
+mod init;
+mod read;
+mod run;
+mod serve;
+mod steer;
+mod tools;
+
+use clap::CommandFactory;
+use evalq_shared::telemetry;
+use evalq_worker::Registry;
+
+use crate::app::App;
+use crate::cli::{Cli, Command, ToolsCommand};
+use crate::exit::{Exit, Failure};
+use crate::{Outcome, display};
+
+pub async fn execute(Cli { json, command }: Cli, registry: Registry) -> Outcome {
+    let app = || App::load(registry.clone(), json);
+    let (service, serve_metrics) = match command {
+        Command::Coordinator { .. } => ("evalq-coordinator", true),
+        Command::Worker(_) => ("evalq-worker", app()?.settings.metrics_listen.is_some()),
+        _ => ("evalq", false),
+    };
+    let telemetry = telemetry::init(service, serve_metrics).map_err(Failure::bad_input)?;
+    let outcome = dispatch(command, json, app).await;
+    telemetry.shutdown().await;
+    outcome
+}
+
+/// The settings are read only by the commands that use them.
+async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Failure>) -> Outcome {
+    match command {
+        Command::Init { dir } => init::init(&dir, json),
+        Command::Validate(eval) => run::validate(&app()?, eval).await,
+        Command::Run { eval, capacity } => run::run(&app()?, eval, capacity).await,
+        Command::Submit(eval) => run::submit(&app()?, eval).await,
+        Command::Wait { run } => run::wait(&app()?, &run).await,
+        Command::Rescore { run, source, capacity } => run::rescore(&app()?, &run, source, capacity).await,
+        Command::Runs { limit } => read::runs(&app()?, limit).await,
+        Command::Status { run } => read::status(&app()?, &run).await,
+        Command::Results { run } => read::results(&app()?, &run).await,
+        Command::Show { run, sample, epoch } => read::show(&app()?, &run, &sample, epoch).await,
+        Command::Compare { a, b } => read::compare(&app()?, &a, &b).await,
+        Command::Safety(runs) => read::safety(&app()?, &runs).await,
+        Command::Export { run, format, output } => read::export(&app()?, &run, format, output).await,
+        Command::Workers => read::workers(&app()?).await,
+        Command::Pause { run } => steer::stop(&app()?, &run, "pause").await,
+        Command::Cancel { run } => steer::stop(&app()?, &run, "cancel").await,
+        Command::Resume { run, budget, capacity } => steer::go_on(&app()?, &run, "resume", budget, capacity).await,
+        Command::Retry { run, capacity } => steer::go_on(&app()?, &run, "retry", None, capacity).await,
+        Command::Delete { run } => steer::delete(&app()?, &run).await,
+        Command::Tools(ToolsCommand::Push { file }) => tools::push(&app()?, &file).await,
+        Command::Tools(ToolsCommand::List) => tools::list(&app()?).await,
+        Command::View { listen } => serve::view(&app()?, listen).await,
+        Command::Coordinator { listen } => serve::coordinator(&app()?, listen).await,
+        Command::Worker(capacity) => serve::worker(&app()?, capacity).await,
+        Command::Doctor => doctor::doctor(app(), json).await,
+        Command::Schema => display::print(&format!("{:#}", evalq_shared::spec::json_schema())).map(|()| Exit::Fine),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "evalq", &mut script);
+            display::print(&String::from_utf8_lossy(&script)).map(|()| Exit::Fine)
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The commands that take an eval: `validate`, `run`, `submit` and `rescore`; and `wait`.
+
+use evalq_coordinator::check_locally;
+use evalq_shared::faults::Faults;
+use evalq_shared::plan::Plan;
+use evalq_shared::providers::split_model;
+use evalq_shared::report::RunStatus;
+use evalq_shared::spec::Places;
+use evalq_shared::submission::{Options, Submission};
+use evalq_worker::{Setback, preflight};
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use crate::Outcome;
+use crate::app::App;
+use crate::cli::{Capacity, EvalArgs, SourceArgs};
+use crate::client::{Ask, Client};
+use crate::display::{self, progress, summary};
+use crate::embedded::Embedded;
+use crate::exit::{Exit, Failure};
+
+fn options(app: &App, source: &SourceArgs) -> Options {
+    Options {
+        models: source.model.clone(),
+        set: source.set.clone(),
+        oracle: source.oracle,
+        pass_env: source.pass_env.clone(),
+        extensions: app.registry.extensions(),
+        ..Options::default()
+    }
+}
+
+/// One submission for each run of a sweep.
+fn prepare(app: &App, EvalArgs { source, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
+    let options = Options { limit, epochs, ..options(app, &source) };
+    Ok(block_in_place(|| Submission::from_path(&source.eval, &options))?)
+}
+
+fn draft_plan(submission: &Submission) -> Plan {
+    Plan { eval: submission.eval.clone(), ..Plan::default() }
+}
+
+fn missing_keys(app: &App, plan: &Plan, places: &Places) -> Faults {
+    let missing = plan.models().into_iter().filter_map(|model| {
+        let why = app.catalogue.has_key(split_model(model)?.0).err()?;
+        Some(places.fault(&plan.eval.place_of_model(model), why))
+    });
+    Faults(missing.collect())
+}
+
+/// All that the embedded engine can know to be wrong before it stores or spends anything.
+pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Result<(), Failure> {
+    let policy = app.embedded_policy();
+    check_locally(plan, places, &app.rules(policy.clone()), &[])?;
+    let missing = missing_keys(app, plan, places);
+    if !missing.0.is_empty() {
+        return Err(missing.into());
+    }
+    match preflight(plan, policy).await {
+        Err(Setback::Fatal(why)) => Err(Faults::from(places.fault(&["sandbox", "image"], why)).into()),
+        Err(Setback::Fault(why)) => Err(Failure::service(why)),
+        _ => Ok(()),
+    }
+}
+
+pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
+    let submissions = prepare(app, eval)?;
+    let mut notes = Vec::new();
+    for submission in &submissions {
+        notes.extend(submission.notes.iter().cloned());
+        // A cluster's providers and policy are its own, and its keys are on its workers.
+        if !app.has_cluster() {
+            let plan = draft_plan(submission);
+            check_locally(&plan, &submission.places, &app.rules(app.embedded_policy()), &[])?;
+            notes.extend(
+                missing_keys(app, &plan, &submission.places)
+                    .0
+                    .iter()
+                    .map(|fault| format!("to run it: {}", fault.message)),
+            );
+        }
+    }
+    notes.sort_unstable();
+    notes.dedup();
+    notes.iter().for_each(|note| display::note(&format!("note: {note}")));
+    let samples: u64 = submissions.iter().map(|submission| submission.sample_count).sum();
+    let trials: u64 =
+        submissions.iter().map(|submission| submission.sample_count * u64::from(submission.eval.epochs)).sum();
+    let report =
+        json!({"valid": true, "runs": submissions.len(), "samples": samples, "trials": trials, "notes": notes});
+    let counts = [(submissions.len() as u64, "run"), (samples, "sample"), (trials, "trial")];
+    app.print(&report, |_| format!("Valid: {}.", counts.map(|(count, noun)| display::counted(count, noun)).join(", ")))
+}
+
+async fn upload(client: &Client, submissions: &[Submission]) -> Result<Vec<RunStatus>, Failure> {
+    let mut runs = Vec::new();
+    for submission in submissions {
+        let run: RunStatus = client.json(Ask::post(&["runs"]).upload(submission)).await?;
+        display::note(&format!("Submitted run {}.", run.id));
+        runs.push(run);
+    }
+    Ok(runs)
+}
+
+pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
+    let submissions = prepare(app, eval)?;
+    if !app.has_cluster() {
+        return Err(Failure::bad_input("`submit` needs a cluster: set EVALQ_SERVER, or use `evalq run`"));
+    }
+    summary::print(app, &upload(&app.client().await?, &submissions).await?)
+}
+
+pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
+    let submissions = prepare(app, eval)?;
+    if app.has_cluster() {
+        if capacity.concurrency.or(capacity.sandboxes).is_some() {
+            display::note(
+                "note: in a cluster, --concurrency and --sandboxes belong to `evalq worker`, and do nothing here",
+            );
+        }
+        let client = app.client().await?;
+        let runs: Vec<_> = upload(&client, &submissions).await?.into_iter().map(|run| run.id).collect();
+        drop(submissions);
+        return conclude(app, &progress::follow(&client, &runs).await?);
+    }
+
+    for submission in &submissions {
+        check_this_machine(app, &draft_plan(submission), &submission.places).await?;
+    }
+    let (engine, mut owned) = (Embedded::open(app).await?, Vec::new());
+    for submission in submissions {
+        let ownership = engine.own_new_run()?;
+        engine.coordinator.admit(ownership.run.clone(), submission, None).await?;
+        owned.push(ownership);
+    }
+    conclude(app, &engine.work(app, owned, capacity).await?)
+}
+
+pub async fn wait(app: &App, run: &str) -> Outcome {
+    let client = app.client().await?;
+    let run = client.status(run).await?.id;
+    conclude(app, &progress::follow(&client, &[run]).await?)
+}
+
+pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Capacity) -> Outcome {
+    let (client, mut options) = (app.client().await?, options(app, &source));
+    let original = client.status(original).await?;
+    // The eval may leave the model, and a sweep's values, to the command line. They are the original's.
+    options.models = Vec::from_iter(original.model.clone());
+    options.oracle = original.model.is_none() && source.eval.is_dir();
+    let mut submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    if submissions.len() > 1 {
+        submissions.retain(|submission| submission.eval.params == original.params);
+    }
+    let [submission] = <[_; 1]>::try_from(submissions)
+        .map_err(|_| Failure::bad_input("the eval makes several runs; choose one value for each list with --set"))?;
+
+    if app.has_cluster() {
+        let run: RunStatus = client.json(Ask::post(&["runs", &original.id.0, "rescore"]).upload(&submission)).await?;
+        return conclude(app, &progress::follow(&client, &[run.id]).await?);
+    }
+    let plan = Plan { rescores: Some(original.id.clone()), ..draft_plan(&submission) };
+    check_this_machine(app, &plan, &submission.places).await?;
+    let engine = Embedded::open(app).await?;
+    let (ownership, original) = (engine.own_new_run()?, engine.coordinator.find(&original.id.0).await?);
+    engine.coordinator.rescore(ownership.run.clone(), &original, submission, None).await?;
+    conclude(app, &engine.work(app, vec![ownership], capacity).await?)
+}
+
+pub fn conclude(app: &App, runs: &[RunStatus]) -> Outcome {
+    summary::print(app, runs)?;
+    Ok(Exit::after_waiting(runs))
+}

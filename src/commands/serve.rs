@@ -1,0 +1,159 @@
+//! The commands that keep running: `coordinator`, `worker` and `view`.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use evalq_coordinator::Coordinator;
+use evalq_coordinator::api::{self, Tokens};
+use evalq_shared::counters::RedisCounters;
+use evalq_shared::queue::RabbitQueue;
+use evalq_shared::services::{Scope, Services};
+use evalq_shared::store::{Store, patiently};
+use evalq_worker::Worker;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::app::App;
+use crate::cli::Capacity;
+use crate::embedded::Embedded;
+use crate::exit::{Exit, Failure};
+use crate::{Outcome, display, signals};
+
+/// How long requests in progress may take once a server has been asked to stop.
+const LAST_REQUESTS: Duration = Duration::from_secs(5);
+const COORDINATOR_CONNECTIONS: u32 = 10;
+const WORKER_CONNECTIONS: u32 = 4;
+
+/// A cluster's three services. Their URLs are checked at once, and only the database is waited for.
+pub struct Addresses<'a> {
+    pub database: &'a str,
+    pub amqp: &'a str,
+    pub redis: &'a str,
+}
+
+impl<'a> Addresses<'a> {
+    pub fn of(app: &'a App) -> Result<Self, Failure> {
+        let settings = &app.settings;
+        match (&settings.database_url, &settings.amqp_url, &settings.redis_url) {
+            (Some(database), Some(amqp), Some(redis)) => {
+                let addresses = Self { database, amqp, redis };
+                addresses.queue("").and(addresses.counters("")).map(|_| addresses)
+            }
+            given => {
+                let named =
+                    [("EVALQ_DATABASE_URL", given.0), ("EVALQ_AMQP_URL", given.1), ("EVALQ_REDIS_URL", given.2)];
+                let missing: Vec<_> = named.iter().filter(|(_, url)| url.is_none()).map(|(name, _)| *name).collect();
+                Err(Failure::bad_input(format!("a cluster needs {}", missing.join(" and "))))
+            }
+        }
+    }
+
+    pub fn queue(&self, deployment: &str) -> Result<RabbitQueue, Failure> {
+        RabbitQueue::new(self.amqp, deployment).map_err(|why| Failure::bad_input(format!("EVALQ_AMQP_URL: {why}")))
+    }
+
+    pub fn counters(&self, deployment: &str) -> Result<RedisCounters, Failure> {
+        RedisCounters::new(self.redis, deployment).map_err(|why| Failure::bad_input(format!("EVALQ_REDIS_URL: {why}")))
+    }
+
+    async fn connect(&self, connections: u32) -> Result<Services, Failure> {
+        let store = patiently(|| Store::postgres(self.database, connections)).await?;
+        let (queue, counters) =
+            (Arc::new(self.queue(store.deployment())?), Arc::new(self.counters(store.deployment())?));
+        Ok(Services { store, queue, counters, scope: Scope::Fleet })
+    }
+}
+
+async fn bind(address: &str) -> Result<std::net::TcpListener, Failure> {
+    let bound = TcpListener::bind(address).await.and_then(TcpListener::into_std);
+    bound.map_err(|error| Failure::bad_input(format!("cannot listen on {address}: {error}")))
+}
+
+async fn serve(listener: &std::net::TcpListener, routes: Router, stop: CancellationToken) -> Result<(), Failure> {
+    let listener =
+        TcpListener::from_std(listener.try_clone()?)?.tap_io(|connection| drop(connection.set_nodelay(true)));
+    let serving = axum::serve(listener, routes).with_graceful_shutdown(stop.clone().cancelled_owned());
+    tokio::select! {
+        served = serving => Ok(served?),
+        () = async { stop.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => Ok(()),
+    }
+}
+
+/// Answers probes with 503 until the database is there. `None` means that a stop came first.
+async fn connect_visibly(
+    addresses: &Addresses<'_>,
+    connections: u32,
+    listener: Option<&std::net::TcpListener>,
+    stop: &CancellationToken,
+) -> Result<Option<Services>, Failure> {
+    let connected = CancellationToken::new();
+    let connecting = async {
+        let _done = connected.drop_guard_ref();
+        stop.run_until_cancelled(addresses.connect(connections)).await.transpose()
+    };
+    let Some(listener) = listener else { return connecting.await };
+    let not_yet = api::metrics().fallback(async || (StatusCode::SERVICE_UNAVAILABLE, "waiting for the database\n"));
+    Ok(tokio::try_join!(connecting, serve(listener, not_yet, connected.clone()))?.0)
+}
+
+fn random_token() -> String {
+    hex::encode(rand::random::<[u8; 24]>())
+}
+
+pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
+    let (addresses, stop) = (Addresses::of(app)?, signals::stop_requested()?);
+    let listener = bind(listen.as_ref().unwrap_or(&app.settings.listen)).await?;
+    let token = app.settings.token.clone().filter(|token| !token.trim().is_empty()).unwrap_or_else(|| {
+        let token = random_token();
+        // Not through the log, which may be exported.
+        display::note(&format!(
+            "No token was given, so this one holds until the coordinator stops: EVALQ_TOKEN={token}"
+        ));
+        token
+    });
+    let Some(services) = connect_visibly(&addresses, COORDINATOR_CONNECTIONS, Some(&listener), &stop).await? else {
+        return Ok(Exit::Fine);
+    };
+    let coordinator =
+        Coordinator::new(services.store.clone(), app.rules(app.settings.policy.clone().for_cluster()), None);
+    let routes = api::guarded(coordinator.clone(), Tokens::new(&token, app.settings.read_token.as_deref()));
+    tracing::info!("the coordinator is listening on http://{}", listener.local_addr()?);
+    let upkeep = tokio::spawn(coordinator.upkeep(services, stop.clone()));
+    serve(&listener, routes, stop).await?;
+    upkeep.await.map_err(Failure::service).map(|()| Exit::Fine)
+}
+
+pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
+    let (addresses, stop) = (Addresses::of(app)?, signals::stop_requested()?);
+    let listener = match &app.settings.metrics_listen {
+        Some(address) => Some(bind(address).await?),
+        None => None,
+    };
+    let Some(services) = connect_visibly(&addresses, WORKER_CONNECTIONS, listener.as_ref(), &stop).await? else {
+        return Ok(Exit::Fine);
+    };
+    if let Some(listener) = listener {
+        let routes = api::metrics().route("/healthz", get(async || "ready\n"));
+        tokio::spawn(async move { serve(&listener, routes, CancellationToken::new()).await });
+    }
+    Worker::new(services, app.worker_options(capacity, app.settings.policy.clone().for_cluster())).run(stop).await;
+    Ok(Exit::Fine)
+}
+
+pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
+    let listener = bind(&listen.map_or("127.0.0.1:0".into(), |address| address.to_string())).await?;
+    let (engine, token) = (Embedded::open(app).await?, random_token());
+    display::print(&format!("http://{}/?token={token}", listener.local_addr()?))?;
+    serve(
+        &listener,
+        api::guarded(engine.coordinator, Tokens::new(&random_token(), Some(&token))),
+        signals::stop_requested()?,
+    )
+    .await?;
+    Ok(Exit::Fine)
+}

@@ -1,0 +1,60 @@
+//! `pause`, `cancel`, `resume`, `retry` and `delete`.
+
+use std::time::Duration;
+
+use axum::http::Method;
+use evalq_coordinator::BudgetChange;
+use evalq_shared::report::RunStatus;
+use evalq_shared::spec::Places;
+use evalq_shared::trial::RunState;
+use serde_json::json;
+
+use super::run::{check_this_machine, conclude};
+use crate::Outcome;
+use crate::app::App;
+use crate::cli::Capacity;
+use crate::client::Ask;
+use crate::display::{self, summary};
+use crate::embedded::Embedded;
+
+/// `action` is the name of the route.
+pub async fn stop(app: &App, run: &str, action: &str) -> Outcome {
+    summary::print(app, &[app.client().await?.json(Ask::post(&["runs", run, action])).await?])
+}
+
+/// On a cluster the workers go on with the run. With none, this process does.
+pub async fn go_on(app: &App, run: &str, action: &str, budget: Option<BudgetChange>, capacity: Capacity) -> Outcome {
+    let path = ["runs", run, action];
+    let ask = Ask::post(&path).query(budget.unwrap_or_default());
+    if app.has_cluster() {
+        return summary::print(app, &[app.client().await?.json(ask).await?]);
+    }
+    let engine = Embedded::open_if_present(app).await?;
+    let (client, row) = (engine.client(), engine.coordinator.find(run).await?);
+    if row.state != RunState::Cancelled && row.trials.completed < row.trials.total {
+        check_this_machine(app, &engine.coordinator.store().plan(&row.id).await?, &Places::default()).await?;
+    }
+    let mut run: RunStatus = client.json(ask).await?;
+    for round in 0.. {
+        if run.state != RunState::Running {
+            break;
+        }
+        if let Some(ownership) = engine.take_over(&run.id).await? {
+            return conclude(app, &engine.work(app, vec![ownership], capacity).await?);
+        }
+        if round == 1 {
+            display::note("Another process is working on this run. Waiting for it.");
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        run = client.status(&run.id.0).await?;
+    }
+    conclude(app, &[run])
+}
+
+pub async fn delete(app: &App, run: &str) -> Outcome {
+    let client = app.client().await?;
+    // By its id, so that sending the request again cannot delete the next `latest`.
+    let run = client.status(run).await?.id;
+    drop(client.send(&Ask::new(Method::DELETE, &["runs", &run.0])).await?);
+    app.print(&json!({"deleted": run}), |_| format!("Deleted run {run}."))
+}

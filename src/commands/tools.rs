@@ -1,0 +1,27 @@
+//! `tools push` and `tools list`.
+
+use std::path::Path;
+
+use evalq_shared::submission::library_from_path;
+use serde_json::{Map, json};
+
+use crate::Outcome;
+use crate::app::App;
+use crate::client::Ask;
+use crate::display::lists;
+use crate::embedded::Embedded;
+
+pub async fn push(app: &App, file: &Path) -> Outcome {
+    let (mut tools, mut scripts) = (Map::new(), Map::new());
+    for (key, tool) in library_from_path(file)? {
+        scripts.extend(tool.entry.script.clone().zip(tool.script.map(Into::into)));
+        tools.insert(key, json!(tool.entry));
+    }
+    let client = if app.has_cluster() { app.client().await? } else { Embedded::open(app).await?.client() };
+    let pushed: Vec<_> = client.json(Ask::post(&["tools"]).json(&json!({"tools": tools, "scripts": scripts}))).await?;
+    app.print(&pushed, |tools| lists::tools(tools))
+}
+
+pub async fn list(app: &App) -> Outcome {
+    app.print(&app.client().await?.json::<Vec<_>>(Ask::get(&["tools"])).await?, |tools| lists::tools(tools))
+}

@@ -1,0 +1,116 @@
+//! A run's summary, and the one table of a sweep.
+
+use evalq_shared::report::{RunStatus, ScoreSummary};
+use evalq_shared::trial::RunState;
+use indicatif::HumanCount;
+
+use super::{counted, interval, lists, number, one_line, seconds, table};
+use crate::Outcome;
+use crate::app::App;
+
+const GROUPS_SHOWN: usize = 100;
+
+/// As JSON, one run is an object and several are a list.
+pub fn print(app: &App, runs: &[RunStatus]) -> Outcome {
+    match runs {
+        [run] => app.print(run, one),
+        _ => app.print(&runs, |runs| sweep(runs)),
+    }
+}
+
+pub fn model(run: &RunStatus) -> String {
+    match run.model.as_deref() {
+        Some(model) if model.starts_with("replay/") => format!("{model} (recorded turns, not a model)"),
+        model => model.unwrap_or("no model").into(),
+    }
+}
+
+pub fn params(run: &RunStatus) -> String {
+    let pair = |(name, value): (&String, &serde_json::Value)| {
+        format!("{name}={}", value.as_str().map_or_else(|| value.to_string(), Into::into))
+    };
+    Vec::from_iter(run.params.iter().map(pair)).join(" ")
+}
+
+fn one(run: &RunStatus) -> String {
+    let trials = run.trials;
+    let counts = [
+        (trials.completed, "completed"),
+        (trials.errored, "errored"),
+        (trials.running, "running"),
+        (trials.pending, "pending"),
+        (trials.cancelled, "cancelled"),
+    ];
+    let counts =
+        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{} {state}", HumanCount(*count)));
+    let cost = run.usage.cost.map(|cost| format!(", cost {cost:.4}")).unwrap_or_default();
+    let mut lines = vec![
+        one_line(&format!("{} on {} {}", run.name, model(run), params(run))),
+        format!("Run {} is {}, after {}.", run.id, run.state, seconds(run.seconds)),
+        format!("{}: {}", counted(trials.total, "trial"), Vec::from_iter(counts).join(", ")),
+        format!("Tokens: {} in, {} out{cost}", HumanCount(run.usage.input_tokens), HumanCount(run.usage.output_tokens)),
+    ];
+    if !run.scores.is_empty() {
+        lines.extend([String::new(), scores(run)]);
+    }
+    let remarks = remarks(run);
+    if !remarks.is_empty() {
+        lines.extend([String::new(), remarks.join("\n")]);
+    }
+    lines.join("\n")
+}
+
+fn scores(run: &RunStatus) -> String {
+    let troubled = run.scores.values().any(|score| score.worst_case.is_some() || score.unscored > 0);
+    let columns = if troubled { 7 } else { 5 };
+    let row = |name: String, score: &ScoreSummary| {
+        let (scored, unscored) = (HumanCount(score.scored).to_string(), HumanCount(score.unscored).to_string());
+        let cells = [
+            name,
+            number(score.mean),
+            number(score.stderr),
+            interval(score.ci95),
+            scored,
+            unscored,
+            number(score.worst_case),
+        ];
+        cells.into_iter().take(columns)
+    };
+    let rows = run.scores.iter().flat_map(|(name, score)| {
+        let groups =
+            score.groups.iter().take(GROUPS_SHOWN).map(move |(group, score)| row(format!("{name} / {group}"), score));
+        [row(name.clone(), score)].into_iter().chain(groups)
+    });
+    let title = if run.partial { "partial score" } else { "score" };
+    table([title, "mean", "stderr", "95% interval", "scored", "unscored", "worst case"].into_iter().take(columns), rows)
+}
+
+/// What went wrong, and what to do next.
+fn remarks(run: &RunStatus) -> Vec<String> {
+    let mut remarks = Vec::from_iter(run.reason.iter().map(|reason| match run.state {
+        RunState::Paused => format!("Paused: {reason}"),
+        _ => format!("Waiting: {reason}"),
+    }));
+    remarks.extend(run.problems.iter().cloned());
+    remarks.extend(run.notes.iter().map(|note| format!("Note: {note}")));
+    remarks.extend(run.missed.iter().map(|missed| format!("Requirement missed: {missed}")));
+    if run.scores.values().any(|score| score.groups.len() > GROUPS_SHOWN) {
+        remarks.push(format!("Only the first {GROUPS_SHOWN} groups are shown; --json has them all."));
+    }
+    match run.state {
+        RunState::Paused => remarks.push(format!("To go on: evalq resume {}", run.id)),
+        RunState::Completed if run.trials.errored > 0 => {
+            remarks.push(format!("Errored trials are not in the mean. To run them again: evalq retry {}", run.id));
+        }
+        _ => {}
+    }
+    remarks.iter().map(|remark| one_line(remark)).collect()
+}
+
+fn sweep(runs: &[RunStatus]) -> String {
+    let rows = runs.iter().map(|run| {
+        [run.id.0.clone(), model(run), params(run), run.state.to_string(), lists::trials(run), lists::scores(run)]
+    });
+    let remarks = runs.iter().flat_map(|run| remarks(run).into_iter().map(|remark| format!("\n{}: {remark}", run.id)));
+    table(["run", "model", "params", "state", "trials", "scores (mean ± stderr)"], rows) + &String::from_iter(remarks)
+}

@@ -1,0 +1,65 @@
+//! One trial in words. Whatever was said is indented, so it cannot pass for a heading of ours.
+
+use evalq_shared::transcript::{Message, ToolResult};
+use evalq_shared::trial::TrialRecord;
+use serde_json::{Map, Value};
+
+use super::{counted, number, one_line, seconds};
+
+fn block(heading: &str, body: &str) -> String {
+    let indented = body.trim_end().lines().map(|line| format!("\n    {line}"));
+    one_line(heading) + &String::from_iter(indented)
+}
+
+pub fn trial(trial: &TrialRecord) -> String {
+    let outcome = &trial.outcome;
+    let ended = outcome.ended_by.map(|ended_by| format!(", ended by {ended_by}")).unwrap_or_default();
+    let (attempts, tokens) = (counted(trial.attempts.into(), "attempt"), counted(outcome.usage.tokens(), "token"));
+    let heading = format!("Sample {}, epoch {}: {}{ended}", trial.sample_id, trial.epoch, trial.state);
+    let mut blocks = vec![one_line(&format!("{heading} ({attempts}, {tokens}, {})", seconds(outcome.seconds)))];
+    let unstarted = if trial.messages.is_empty() { trial.input.messages() } else { Vec::new() };
+    blocks.extend(trial.messages.iter().chain(&unstarted).flat_map(message));
+    blocks.extend(trial.target.all().iter().filter(|target| !target.is_empty()).map(|target| block("target", target)));
+    blocks.extend(outcome.error.iter().map(|error| block("error", error)));
+    blocks.extend(outcome.scores.iter().map(|(name, score)| {
+        let value = score.value.map_or("unscored".into(), |value| value.to_string());
+        block(&format!("score {name}: {value}"), score.explanation.as_deref().unwrap_or_default())
+    }));
+    blocks.join("\n\n")
+}
+
+fn message(message: &Message) -> Vec<String> {
+    match message {
+        Message::System { content } => vec![block("system", content)],
+        Message::User { content, images } if images.is_empty() => vec![block("user", content)],
+        Message::User { content, images } => {
+            vec![block(&format!("user, with {}", counted(images.len() as u64, "image")), content)]
+        }
+        Message::Assistant(reply) => {
+            let reasoning = reply.reasoning.iter().map(|reasoning| block("assistant, reasoning", reasoning));
+            let text =
+                (!reply.content.is_empty() || reply.tool_calls.is_empty()).then(|| block("assistant", &reply.content));
+            let calls = reply
+                .tool_calls
+                .iter()
+                .map(|call| block(&format!("assistant calls {}", call.name), &arguments(&call.arguments)));
+            reasoning.chain(text).chain(calls).collect()
+        }
+        Message::Tool(result) => vec![block(&tool_heading(result), &result.content)],
+    }
+}
+
+fn arguments(text: &str) -> String {
+    let Ok(fields) = serde_json::from_str::<Map<String, Value>>(text) else { return text.into() };
+    let line = |(name, value): (&String, &Value)| {
+        format!("{name}: {}\n", value.as_str().map_or_else(|| value.to_string(), Into::into))
+    };
+    fields.iter().map(line).collect()
+}
+
+fn tool_heading(result: &ToolResult) -> String {
+    let mut parts = vec![format!("{} {}", result.name, if result.error.is_some() { "fails" } else { "answers" })];
+    parts.extend(result.flags.iter().map(|flag| format!("flagged `{flag}`")));
+    parts.extend(result.monitor.iter().map(|verdict| format!("suspicion {}", number(verdict.suspicion))));
+    parts.join(", ")
+}

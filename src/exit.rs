@@ -1,0 +1,98 @@
+//! Exit codes, and the failures that lead to them.
+
+use std::io;
+use std::process::ExitCode;
+
+use evalq_shared::faults::Faults;
+use evalq_shared::report::RunStatus;
+use evalq_shared::store::StoreError;
+use evalq_shared::trial::RunState;
+
+use crate::display;
+
+/// Of several runs, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exit {
+    Fine = 0,
+    /// The run has errored or unscored trials, was cancelled, or is paused.
+    Incomplete = 1,
+    BadInput = 2,
+    /// A service could not be reached, or refused us.
+    Service = 3,
+    /// The eval's `require` was missed.
+    Missed = 4,
+}
+
+impl Exit {
+    pub fn of(run: &RunStatus) -> Self {
+        let too_many_errors = run.trials.errored > run.max_errored.unwrap_or(0);
+        let unscored = run.scores.values().any(|score| score.unscored > 0);
+        match run.state {
+            RunState::Completed if !run.missed.is_empty() => Self::Missed,
+            RunState::Paused | RunState::Cancelled => Self::Incomplete,
+            _ if too_many_errors || unscored => Self::Incomplete,
+            _ => Self::Fine,
+        }
+    }
+
+    /// For a command that waited, so that a run which is still unfinished is not fine.
+    pub fn after_waiting(runs: &[RunStatus]) -> Self {
+        let of = |run: &RunStatus| if run.state == RunState::Running { Self::Incomplete } else { Self::of(run) };
+        runs.iter().map(of).max().unwrap_or(Self::Fine)
+    }
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn bad_input(message: impl std::fmt::Display) -> Self {
+        Self { exit: Exit::BadInput, message: format!("{message:#}") }
+    }
+
+    pub fn service(message: impl std::fmt::Display) -> Self {
+        Self { exit: Exit::Service, message: format!("{message:#}") }
+    }
+
+    pub fn report(&self) -> Exit {
+        self.message.lines().for_each(|line| display::note(&format!("error: {line}")));
+        self.exit
+    }
+}
+
+impl From<Faults> for Failure {
+    fn from(faults: Faults) -> Self {
+        Self::bad_input(faults)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            // Whoever reads our output, such as `head`, has seen enough.
+            io::ErrorKind::BrokenPipe => Self { exit: Exit::Fine, message: String::new() },
+            _ => Self::service(error),
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self::service(error)
+    }
+}
+
+impl From<evalq_coordinator::Error> for Failure {
+    fn from(error: evalq_coordinator::Error) -> Self {
+        crate::client::refusal(error.status(), error.to_string())
+    }
+}

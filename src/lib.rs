@@ -1,0 +1,51 @@
+//! evalq's command line: arguments and wiring.
+//!
+//! It is a library so that a binary of your own can add tools and scorers written in Rust. Such a binary is a whole
+//! evalq, and serves as CLI, coordinator and worker:
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     evalq::main(evalq::Registry::default() /* .tool("name", MyTool) */)
+//! }
+//! ```
+
+mod app;
+mod cli;
+mod client;
+mod commands;
+mod display;
+mod embedded;
+mod exit;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+pub use evalq_shared::sample::TaskState;
+pub use evalq_shared::transcript::ToolResult;
+pub use evalq_shared::trial::{Score, Scores};
+pub use evalq_worker::models::ToolKind;
+pub use evalq_worker::scorers::single;
+pub use evalq_worker::tools::{Call, answer, mistake};
+pub use evalq_worker::{DeferredTool, Registry, Scorer, Setback, Tool, Trial, async_trait, sandboxes};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::cli::Cli;
+use self::exit::{Exit, Failure};
+
+/// Runs the command that this process was started with.
+pub fn main(registry: Registry) -> ExitCode {
+    let cli = Cli::parse();
+    // Each model call in flight holds a connection, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    let outcome = tokio::runtime::Runtime::new().map_err(Failure::from).and_then(|runtime| {
+        let outcome = runtime.block_on(commands::execute(cli, registry));
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|failure| failure.report()).into()
+}
+
+type Outcome = Result<Exit, Failure>;
