@@ -1,12 +1,12 @@
 //! What the end-to-end tests share. Everything here blocks, and cleans up when it is dropped.
 
-mod cluster;
+pub mod cluster;
 mod collector;
 mod lab;
 mod model;
 mod process;
 mod relay;
-mod script;
+pub mod script;
 mod server;
 mod services;
 

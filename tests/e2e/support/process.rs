@@ -11,7 +11,7 @@ use super::until_some;
 
 #[must_use = "dropping a process kills it"]
 pub struct Process {
-    child: Child,
+    pub child: Child,
     /// With the extensions `out` and `err`.
     log: PathBuf,
 }
