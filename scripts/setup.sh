@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Finds out what `demo` and `test` need, and installs it on Debian and its relatives. They source this file.
+# Finds out what the other scripts need, and installs it on Debian and its relatives. They source this file.
 
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
 missing_packages=()
@@ -62,5 +62,7 @@ install_missing() {
     has apt-get || fail "install these, then try again:$(printf '\n  %s' "${missing_things[@]}")"
     say "Installing with apt-get: ${missing_packages[*]}"
     as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing_packages[@]}"
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+        -o DPkg::Lock::Timeout=300 "${missing_packages[@]}"
+    missing_packages=() missing_things=()
 }
