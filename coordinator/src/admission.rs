@@ -61,6 +61,11 @@ impl Coordinator {
         if let Some(earlier) = self.earlier_answer(request.as_ref()).await? {
             return Ok(earlier);
         }
+        let span = spans::submit(&id, &submission.eval.name);
+        spans::within(span, "not_admitted", self.admit_new(id, submission, request)).await
+    }
+
+    async fn admit_new(&self, id: RunId, submission: Submission, request: Option<Request>) -> Result<RunId> {
         let mut plan = Plan { eval: submission.eval.clone(), ..Plan::default() };
         let tools = self.pin_tools(&mut plan, &submission.places).await?;
         let draft = Draft { plan, tools, samples: submission.sample_count };
@@ -176,8 +181,7 @@ impl Coordinator {
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
     ) -> Result<()> {
         let (store, eval) = (&self.store, &plan.eval);
-        let span = spans::submit(&eval.name);
-        let traceparent = telemetry::traceparent(&span);
+        let traceparent = telemetry::traceparent(&tracing::Span::current());
         let (name, model, params) = (eval.name.clone(), eval.model.clone(), eval.params.clone());
         let heading = Heading { name, model, params, tools, max_errored: eval.require.max_errored };
         let new = || NewRun {

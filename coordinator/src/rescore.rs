@@ -12,6 +12,7 @@ use evalq_shared::sample::{Input, Sample};
 use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
 use evalq_shared::store::{Request, RunRow};
 use evalq_shared::submission::{StoredSample, Submission};
+use evalq_shared::telemetry::spans;
 use evalq_shared::trial::{RunId, RunState};
 
 use crate::Coordinator;
@@ -62,7 +63,8 @@ impl Coordinator {
         let draft = Draft { plan, tools: original.heading.tools.clone(), samples: originals.by_id.len() as u64 };
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
-        self.store_run(id, draft, &submission, matched, request).await
+        let span = spans::submit(&id, &draft.plan.eval.name);
+        spans::within(span, "not_admitted", self.store_run(id, draft, &submission, matched, request)).await
     }
 
     async fn originals(&self, run: &RunRow) -> Result<Originals> {

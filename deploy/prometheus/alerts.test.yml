@@ -14,7 +14,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No coordinator is reporting, so no trial is dispatched or taken back.
+              summary: No coordinator is up and reaching the database, so no trial is dispatched or taken back.
 
   - interval: 1m
     input_series:

@@ -7,7 +7,7 @@ groups:
         for: 3m
         labels: {severity: critical}
         annotations:
-          summary: No coordinator is reporting, so no trial is dispatched or taken back.
+          summary: No coordinator is up and reaching the database, so no trial is dispatched or taken back.
 
       - alert: EvalqNoWorkers
         expr: sum(evalq_backlog_trials) > 0 and max(evalq_workers) == 0

@@ -2,10 +2,11 @@
 
 use std::net::TcpListener;
 
+use opentelemetry_proto::tonic::common::v1::any_value::Value::StringValue;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use serde_json::{Value, json};
 
-use crate::support::{API_KEY, Cluster, Collector, Lab, bash, free_address, get, say, script, submit, until};
+use crate::support::{API_KEY, Cluster, Collector, Lab, Service, bash, call, say, script, submit, until};
 
 const PROTOCOLS: [&str; 2] = ["http/protobuf", "grpc"];
 
@@ -18,10 +19,22 @@ fn lab_exporting_to(endpoint: &str, protocol: &str) -> Lab {
 
 fn agent_eval() -> Value {
     json!({
-        "dataset": [script([bash("echo PRIVATE"), say("PRIVATE").and(submit())])],
+        "dataset": [script([bash("echo PRIVATE").and(call("PRIVATE", "{}")), say("PRIVATE").and(submit())])],
         "tools": {"bash": {"builtin": "bash"}},
         "scorers": {"ok": {"type": "command", "run": "echo PRIVATE"}},
     })
+}
+
+#[track_caller]
+fn named<'a>(spans: &'a [Span], start: &str) -> &'a Span {
+    spans.iter().find(|span| span.name.starts_with(start)).unwrap_or_else(|| panic!("no `{start}`: {spans:?}"))
+}
+
+fn text<'a>(span: &'a Span, key: &str) -> Option<&'a str> {
+    match span.attributes.iter().find(|attribute| attribute.key == key)?.value.as_ref()?.value.as_ref()? {
+        StringValue(text) => Some(text),
+        _ => None,
+    }
 }
 
 #[test]
@@ -36,16 +49,16 @@ fn an_attempt_is_one_trace_linked_to_its_submission_with_no_prompt_or_key() {
         cluster.coordinator.process.terminate();
 
         let spans = collector.spans();
-        let named = |start: &str| -> &Span {
-            spans.iter().find(|span| span.name.starts_with(start)).unwrap_or_else(|| panic!("no `{start}`: {spans:?}"))
-        };
+        let named = |start| named(&spans, start);
         let (attempt, submission) = (named("process "), named("submit"));
         assert!(attempt.parent_span_id.is_empty());
+        assert_eq!([attempt, submission].map(|span| text(span, "evalq.run.id")), [Some(run.id.0.as_str()); 2]);
+        assert_eq!(text(attempt, "evalq.ended_by"), Some("submit"));
         assert_eq!(
             (&attempt.links[0].trace_id, &attempt.links[0].span_id),
             (&submission.trace_id, &submission.span_id)
         );
-        for child in ["claim", "chat script", "execute_tool bash", "score ok"] {
+        for child in ["claim", "chat script", "execute_tool bash", "execute_tool unknown", "score ok"] {
             assert_eq!(named(child).parent_span_id, attempt.span_id, "{child}");
         }
         assert_eq!(named("start sandbox").trace_id, attempt.trace_id);
@@ -58,7 +71,23 @@ fn an_attempt_is_one_trace_linked_to_its_submission_with_no_prompt_or_key() {
         assert!(!format!("{metrics:?}").contains(&run.id.0));
         assert!(!collector.logs().is_empty());
         assert!(collector.saw("rabbitmq") && !collector.saw("PRIVATE") && !collector.saw(API_KEY));
+        for url in Service::ALL.map(Service::shared_url) {
+            assert!(!collector.saw(&format!(":{}@", url.password().unwrap_or_default())), "{}", url.scheme());
+        }
     }
+}
+
+#[test]
+fn a_refused_submission_is_a_failed_span() {
+    let collector = Collector::start();
+    let lab = lab_exporting_to(&collector.url(), "http/protobuf");
+    lab.set_env("OTEL_BSP_SCHEDULE_DELAY", 50);
+    let _cluster = Cluster::new(&lab);
+    let mut eval = agent_eval();
+    eval["tools"]["missing"] = json!({"library": "latest"});
+    lab.start_run(eval, &[]).exits(2);
+    until("the refusal is exported", || !collector.spans().is_empty());
+    assert_eq!(text(named(&collector.spans(), "submit"), "error.type"), Some("not_admitted"));
 }
 
 #[test]
@@ -84,15 +113,10 @@ fn a_collector_that_never_answers_loses_no_trial_and_holds_up_no_exit() {
 }
 
 #[test]
-fn coordinators_and_workers_serve_metrics_with_no_token() {
-    let lab = Lab::new();
-    let cluster = Cluster::new(&lab);
-    let address = free_address().to_string();
-    let _worker = cluster.worker_with(&[], &[("EVALQ_METRICS_LISTEN", &address)]);
-    until("the worker is ready", || get(&format!("http://{address}/healthz")).is_some());
-    lab.run(agent_eval(), &[]);
-
-    let shows = |url: &str, line: &str| get(&format!("{url}/metrics")).is_some_and(|text| text.contains(line));
-    until("the coordinator counts the worker", || shows(&cluster.coordinator.url(), "evalq_workers 1"));
-    until("the worker counts the tool call", || shows(&format!("http://{address}"), "gen_ai_tool_name=\"bash\""));
+fn a_broken_endpoint_is_refused_without_its_password() {
+    for protocol in PROTOCOLS {
+        let lab = lab_exporting_to("http://user:PRIVATE@127.0.0.1:1/a b", protocol);
+        let complaint = lab.start_run(agent_eval(), &[]).exits(2).stderr;
+        assert!(complaint.contains("OTEL_EXPORTER_OTLP_ENDPOINT") && !complaint.contains("PRIVATE"), "{complaint}");
+    }
 }

@@ -5,8 +5,8 @@ use std::sync::OnceLock;
 
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter};
-use parking_lot::Mutex;
 
+use super::latest::Latest;
 use super::names;
 use crate::transcript::Usage;
 use crate::trial::{EndedBy, TrialState};
@@ -20,14 +20,14 @@ const TOKENS: &[f64] = &[1., 4., 16., 64., 256., 1024., 4096., 16384., 65536., 2
 /// Unset when nothing reads metrics.
 static INSTRUMENTS: OnceLock<Instruments> = OnceLock::new();
 /// Read at each collection, so that a lane which is gone stops being reported.
-static BACKLOG: Mutex<Vec<(String, u64, f64)>> = Mutex::new(Vec::new());
+static BACKLOG: Latest<Vec<(String, u64, f64)>> = Latest::new();
+static WORKERS: Latest<u64> = Latest::new();
 
 struct Instruments {
     trials: Counter<u64>,
     trial_duration: Histogram<f64>,
     leases_expired: Counter<u64>,
     stale_writes: Counter<u64>,
-    workers: Gauge<u64>,
     worker_trials: Gauge<u64>,
     worker_trial_slots: Gauge<u64>,
     worker_sandboxes: Gauge<u64>,
@@ -51,11 +51,10 @@ pub(super) fn install(meter: &Meter) {
         meter.f64_histogram(name).with_description(about).with_unit("s").with_boundaries(buckets.to_vec()).build()
     };
     INSTRUMENTS.get_or_init(|| Instruments {
-        trials: counter("evalq.trials.finished", "Trials that reached a final state"),
-        trial_duration: seconds("evalq.trial.duration", "Time that a trial took", TRIAL_SECONDS),
+        trials: counter("evalq.trials.finished", "Trials that this worker completed or gave up as errored"),
+        trial_duration: seconds("evalq.trial.duration", "Time that the last attempt at a trial took", TRIAL_SECONDS),
         leases_expired: counter("evalq.leases.expired", "Trials taken back from a worker that went silent"),
         stale_writes: counter("evalq.writes.stale", "Writes refused because their lease had passed on"),
-        workers: gauge("evalq.workers", "Workers that are alive"),
         worker_trials: gauge("evalq.worker.trials", "Trials that this worker is running"),
         worker_trial_slots: gauge("evalq.worker.trial_slots", "Trials that this worker may run at once"),
         worker_sandboxes: gauge("evalq.worker.sandboxes", "Sandbox slots in use on this worker"),
@@ -76,7 +75,7 @@ pub(super) fn install(meter: &Meter) {
         tool_duration: seconds("evalq.tool.duration", "Time that a tool call took", CALL_SECONDS),
         scorer_calls: counter("evalq.scorer.calls", "Calls to run_scorer, granted or refused"),
     });
-    observe_backlog(meter);
+    observe_fleet(meter);
     // A counter that first appears at 1 shows no increase, and these are rare enough to be alerted on.
     leases_expired(0);
     stale_writes(0);
@@ -84,22 +83,27 @@ pub(super) fn install(meter: &Meter) {
     with(|all| [true, false].into_iter().for_each(|granted| all.scorer_calls.add(0, &scorer_labels(granted))));
 }
 
-fn observe_backlog(meter: &Meter) {
+fn observe_fleet(meter: &Meter) {
+    meter
+        .u64_observable_gauge("evalq.workers")
+        .with_description("Workers that are alive")
+        .with_callback(|gauge| WORKERS.get().into_iter().for_each(|alive| gauge.observe(alive, &[])))
+        .build();
     meter
         .u64_observable_gauge("evalq.backlog.trials")
         .with_description("Trials that wait for a worker")
         .with_callback(|gauge| {
-            for (lane, pending, _) in BACKLOG.lock().iter() {
+            for (lane, pending, _) in &BACKLOG.get().unwrap_or_default() {
                 gauge.observe(*pending, &[label(names::LANE, lane)]);
             }
         })
         .build();
     meter
         .f64_observable_gauge("evalq.backlog.oldest_wait")
-        .with_description("How long the oldest of them has waited")
+        .with_description("Age of the oldest run that has trials waiting")
         .with_unit("s")
         .with_callback(|gauge| {
-            for (lane, _, wait) in BACKLOG.lock().iter() {
+            for (lane, _, wait) in &BACKLOG.get().unwrap_or_default() {
                 gauge.observe(*wait, &[label(names::LANE, lane)]);
             }
         })
@@ -123,11 +127,11 @@ pub fn stale_writes(count: u64) {
 
 /// Each lane with its pending trials and their oldest wait in seconds. Replaces the last report.
 pub fn backlog(lanes: &[(String, u64, f64)]) {
-    with(|_| *BACKLOG.lock() = lanes.to_vec());
+    with(|_| BACKLOG.set(lanes.to_vec()));
 }
 
 pub fn workers_alive(count: u64) {
-    with(|all| all.workers.record(count, &[]));
+    with(|_| WORKERS.set(count));
 }
 
 pub fn worker_load(running: usize, concurrency: usize, sandboxes: usize, sandbox_slots: usize) {

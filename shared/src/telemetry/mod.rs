@@ -4,6 +4,7 @@
 //! Exports run on threads of their own behind bounded queues, so no collector can hold up a trial.
 
 mod content;
+mod latest;
 mod logs;
 pub mod metrics;
 mod names;

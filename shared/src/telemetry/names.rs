@@ -45,6 +45,7 @@ pub const RUN_NAME: &str = "evalq.run.name";
 pub const SAMPLE_ID: &str = "evalq.sample.id";
 pub const EPOCH: &str = "evalq.epoch";
 pub const ATTEMPT: &str = "evalq.attempt";
+pub const TRIAL_ENDED_BY: &str = "evalq.ended_by";
 pub const SANDBOX_KIND: &str = "evalq.sandbox.kind";
 pub const SCORER: &str = "evalq.scorer";
 pub const COST: &str = "evalq.cost";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
 use opentelemetry_otlp::{
     LogExporter, MetricExporter, OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, SpanExporter, WithHttpConfig, WithTonicConfig,
@@ -24,11 +24,7 @@ impl Route {
         if variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             return Ok(None);
         }
-        let option = |name: &str| {
-            variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
-                .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-                .map(|value| value.to_ascii_lowercase())
-        };
+        let option = |name: &str| option(signal, name, &variable).map(|value| value.to_ascii_lowercase());
         let endpoint = option("ENDPOINT");
         let wanted = variable(&format!("OTEL_{signal}_EXPORTER"))
             .map_or(endpoint.is_some(), |names| names.split(',').any(|name| name.trim().eq_ignore_ascii_case("otlp")));
@@ -56,6 +52,17 @@ impl Route {
     }
 }
 
+/// A signal's own variable, else the common one.
+fn option(signal: &str, name: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// The SDK quotes an endpoint that it cannot read, password and all.
+fn refusal(signal: &str, why: &str) -> anyhow::Error {
+    let why = option(signal, "ENDPOINT", variable).map_or(why.into(), |endpoint| why.replace(endpoint.trim(), "…"));
+    anyhow!("the OTEL_EXPORTER_OTLP_* variables cannot be used: {why}")
+}
+
 /// The three builders have the same methods, but no trait in common.
 macro_rules! exporter {
     ($function:ident, $exporter:ident, $signal:literal) => {
@@ -67,7 +74,7 @@ macro_rules! exporter {
                 Route { tls: false, .. } => builder.with_tonic().build(),
                 _ => builder.with_tonic().with_tls_config(ClientTlsConfig::new().with_enabled_roots()).build(),
             };
-            exporter.map(Some).context("the OTEL_EXPORTER_OTLP_* variables cannot be used")
+            exporter.map(Some).map_err(|error| refusal($signal, &error.to_string()))
         }
     };
 }

@@ -5,20 +5,30 @@
 use std::ops::Range;
 use std::time::SystemTime;
 
+use futures::TryFutureExt;
 use opentelemetry::propagation::{Extractor, TextMapPropagator};
 use opentelemetry::trace::{SpanBuilder, Status, TraceContextExt};
 use opentelemetry::{Array, Context, KeyValue, Value};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use tracing::{Span, info_span};
+use tracing::{Instrument, Span, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::traces::TRACER;
 use super::{content, names};
 use crate::transcript::{Message, Reply};
-use crate::trial::{RunId, Score};
+use crate::trial::{EndedBy, RunId, Score};
 
-pub fn submit(run_name: &str) -> Span {
-    info_span!("submit", { names::RUN_NAME } = run_name)
+/// Does `work` inside `span`, which gets the error kind `failure` if it fails.
+pub fn within<T, E>(
+    span: Span,
+    failure: &'static str,
+    work: impl Future<Output = Result<T, E>>,
+) -> impl Future<Output = Result<T, E>> {
+    work.instrument(span.clone()).inspect_err(move |_| record_error(&span, failure))
+}
+
+pub fn submit(run: &RunId, run_name: &str) -> Span {
+    info_span!("submit", { names::RUN_ID } = run.0.as_str(), { names::RUN_NAME } = run_name)
 }
 
 pub fn send(system: &'static str, lane: &str, messages: usize) -> Span {
@@ -140,6 +150,13 @@ pub fn record_reply(span: &Span, asked: &[Message], reply: &Reply) {
 pub fn record_error(span: &Span, kind: &'static str) {
     span.set_attribute(names::ERROR_TYPE, kind);
     span.set_status(Status::error(kind));
+}
+
+/// Says on an [`attempt`] span how its trial ended.
+pub fn record_ending(span: &Span, ended_by: Option<EndedBy>) {
+    if let Some(ended_by) = ended_by {
+        span.set_attribute(names::TRIAL_ENDED_BY, ended_by.as_str());
+    }
 }
 
 pub fn record_score(span: &Span, name: &str, score: &Score) {

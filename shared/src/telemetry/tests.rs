@@ -58,6 +58,15 @@ fn captured_input_starts_after_the_models_last_turn() {
     assert!(input.contains('€') && !input.contains("question") && input.len() < 17_000);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_reading_that_is_not_renewed_lapses() {
+    let workers = latest::Latest::new();
+    workers.set(3);
+    assert_eq!(workers.get(), Some(3));
+    tokio::time::advance(latest::SHELF_LIFE).await;
+    assert_eq!(workers.get(), None);
+}
+
 /// Accepts nothing while the test holds the lock.
 #[derive(Clone, Debug, Default)]
 struct Collected(Arc<Mutex<Vec<SpanData>>>);
@@ -95,7 +104,7 @@ fn a_burst_of_attempts_outlasts_a_stalled_collector_as_linked_traces_without_con
     let provider = traces::provider(collected.clone(), resource("test"), Deliveries::default());
     tracing::subscriber::with_default(tracing_subscriber::registry().with(traces::layer(&provider)), || {
         let _stalled = collected.0.lock();
-        let submit = spans::submit("burst");
+        let submit = spans::submit(&RunId::random(), "burst");
         let header = traceparent(&submit);
         submit.in_scope(|| (0..ATTEMPTS).for_each(|_| one_attempt(header.as_deref())));
     });

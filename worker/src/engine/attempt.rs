@@ -79,6 +79,7 @@ impl Attempt {
         };
         if let (true, Change::Finish(outcome)) = (stored, change) {
             let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
+            spans::record_ending(&Span::current(), outcome.ended_by);
             metrics::trial_finished(state, outcome.ended_by, began.elapsed().as_secs_f64());
         }
     }

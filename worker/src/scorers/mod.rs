@@ -16,7 +16,6 @@ use evalq_shared::telemetry::spans;
 use evalq_shared::template::Context;
 use evalq_shared::trial::{Score, Scores};
 use indexmap::IndexMap;
-use tracing::Instrument;
 
 use self::judge::Question;
 use self::text::TextScorer;
@@ -62,7 +61,7 @@ impl Scorers {
             None => return Err(Setback::Fatal(format!("there is no scorer `{name}`"))),
         };
         let span = spans::score(name);
-        let mut scores = scorer.score(name, state, trial).instrument(span.clone()).await?;
+        let mut scores = spans::within(span.clone(), "not_scored", scorer.score(name, state, trial)).await?;
         for (name, score) in &mut scores {
             score.value = score.value.filter(|value| value.is_finite());
             spans::record_score(&span, name, score);

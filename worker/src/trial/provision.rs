@@ -9,7 +9,6 @@ use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::template::Context;
 use indexmap::IndexMap;
 use tokio::time::{Instant, sleep};
-use tracing::Instrument;
 
 use super::{Trial, duration};
 use crate::Setback;
@@ -68,8 +67,8 @@ impl Trial {
         let began = Instant::now();
         let start =
             async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
-        let sandbox =
-            start.instrument(spans::sandbox_start(kind)).await.map_err(|error| error.not_the_models("the sandbox"))?;
+        let started = spans::within(spans::sandbox_start(kind), "not_started", start).await;
+        let sandbox = started.map_err(|error| error.not_the_models("the sandbox"))?;
         metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
         for warning in sandbox.warnings() {
             self.run.note(&self.host, warning).await?;
