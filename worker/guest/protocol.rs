@@ -162,5 +162,7 @@ wire! {
         2 => Symlink(target: PathBuf),
         3 => HardLink(original: PathBuf),
         4 => Fifo,
+        /// Made if it is missing. One that is there keeps its content, owner and mode.
+        5 => AnyFolder,
     }
 }

@@ -38,6 +38,9 @@ impl Sandbox {
             fs::write(path, text).map_err(about(path))?;
         }
         setup.processes.into_iter().for_each(sys::limit_processes);
+        if setup.single_user {
+            sys::forbid_foreign_cpu_limits()?;
+        }
         let accounts = Accounts::read();
         let user = accounts.find(&setup.user);
         let user = user.ok_or_else(|| io::Error::other(format!("the image has no user `{}`", setup.user)))?;

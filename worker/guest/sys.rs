@@ -29,8 +29,11 @@ const AT_SYMLINK_NOFOLLOW: c_int = 0x100;
 const AT_STATX_FORCE_SYNC: c_int = 0x2000;
 const STATX_BASIC_STATS: c_int = 0x7ff;
 const PR_SET_DUMPABLE: c_int = 4;
+const PR_SET_SECCOMP: c_int = 22;
+const SECCOMP_MODE_FILTER: c_ulong = 2;
 const PR_CAP_AMBIENT: c_int = 47;
 const PR_CAP_AMBIENT_CLEAR_ALL: c_ulong = 4;
+const RLIMIT_CPU: u32 = 0;
 const RLIMIT_DATA: c_int = 2;
 const RLIMIT_CORE: c_int = 4;
 const RLIMIT_NPROC: c_int = 6;
@@ -99,6 +102,45 @@ pub fn guard_self() -> io::Result<()> {
     }
     // SAFETY: takes only integers.
     check(unsafe { prctl(PR_SET_DUMPABLE, NONE, NONE, NONE, NONE) })
+}
+
+/// Forbids setting another process's CPU limit. Where commands have the guest's own ids, that would be a way to have
+/// the kernel kill the guest, which looks like a fault outside and would earn the agent another attempt.
+pub fn forbid_foreign_cpu_limits() -> io::Result<()> {
+    /// The kernel's `sock_filter`: an operation, how many to skip if it holds and if not, and an operand.
+    #[repr(C)]
+    struct Instruction(u16, u8, u8, u32);
+    #[repr(C)]
+    struct Program(u16, *const Instruction);
+    const LOAD: u16 = 0x20;
+    const EQUALS: u16 = 0x15;
+    const RETURN: u16 = 0x06;
+    const ALLOW: u32 = 0x7fff_0000;
+    const FAIL_WITH_EPERM: u32 = 0x0005_0001;
+    /// `prlimit64`, in each ABI that a process can use.
+    const CALLS: [u32; 3] = if cfg!(target_arch = "x86_64") { [302, 0x4000_0000 | 302, 340] } else { [261, 369, 369] };
+    // Offsets into `seccomp_data`, on a little-endian machine.
+    let (call, pid, resource, new_limit) = (0, 16, 24, 32);
+
+    let filter = [
+        Instruction(LOAD, 0, 0, call),
+        Instruction(EQUALS, 2, 0, CALLS[0]),
+        Instruction(EQUALS, 1, 0, CALLS[1]),
+        Instruction(EQUALS, 0, 9, CALLS[2]),
+        Instruction(LOAD, 0, 0, pid),
+        Instruction(EQUALS, 7, 0, 0),
+        Instruction(LOAD, 0, 0, resource),
+        Instruction(EQUALS, 0, 5, RLIMIT_CPU),
+        Instruction(LOAD, 0, 0, new_limit),
+        Instruction(EQUALS, 0, 2, 0),
+        Instruction(LOAD, 0, 0, new_limit + 4),
+        Instruction(EQUALS, 1, 0, 0),
+        Instruction(RETURN, 0, 0, FAIL_WITH_EPERM),
+        Instruction(RETURN, 0, 0, ALLOW),
+    ];
+    let program = Program(filter.len() as u16, filter.as_ptr());
+    // SAFETY: the program and its instructions are live, and the kernel copies them.
+    check(unsafe { prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &raw const program, NONE, NONE) })
 }
 
 /// Bubblewrap passes on whatever the worker inherited, which may be any file or socket of the host.

@@ -92,6 +92,7 @@ impl Writer<'_> {
                 self.folder_times.push((entry.path.clone(), entry.modified));
                 return Ok(None);
             }
+            Kind::AnyFolder => return self.sandbox.resolve(&entry.path, Missing::Create).map(|_| None),
             Kind::HardLink(original) => {
                 let (parent, name) = split(original);
                 let (folder, _) = self.sandbox.resolve(parent, Missing::Fail)?;

@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 use crate::scorers::Scorer;
 use crate::tools::DeferredTool;
 
+/// What a binary adds to evalq. A trial goes only to a worker whose registry has all that its eval names.
 #[derive(Clone, Default)]
 pub struct Registry {
     pub(crate) tools: IndexMap<String, Arc<dyn DeferredTool>>,

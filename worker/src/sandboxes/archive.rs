@@ -26,6 +26,10 @@ pub enum Content<'a> {
     Folder {
         tar: &'a Path,
     },
+    /// The same, added to what the folder holds already. Only files of the same name are replaced.
+    Additions {
+        tar: &'a Path,
+    },
 }
 
 /// Every change to a sandbox's files since it started.
@@ -71,7 +75,8 @@ pub fn replay_snapshot(path: &Path, out: &mut dyn Write) -> io::Result<()> {
 pub enum Source {
     Bytes(Bytes),
     File(PathBuf, bool),
-    Tar(PathBuf),
+    /// With the kind of entry that each folder in it becomes.
+    Tar(PathBuf, fn() -> Kind),
     OpenFolder,
 }
 
@@ -80,7 +85,8 @@ impl From<Content<'_>> for Source {
         match content {
             Content::Bytes(bytes) => Self::Bytes(bytes),
             Content::File { path, executable } => Self::File(path.into(), executable),
-            Content::Folder { tar } => Self::Tar(tar.into()),
+            Content::Folder { tar } => Self::Tar(tar.into(), || Kind::Folder(Vec::new())),
+            Content::Additions { tar } => Self::Tar(tar.into(), || Kind::AnyFolder),
         }
     }
 }
@@ -95,7 +101,9 @@ impl Source {
                 let file = File::open(path)?;
                 archive.file(destination, if executable { 0o755 } else { 0o644 }, file.metadata()?.len(), file)?;
             }
-            Self::Tar(path) => archive.tar(destination, File::open(path)?).map_err(invalid_unless_system)?,
+            Self::Tar(path, folder) => {
+                archive.tar(destination, File::open(path)?, folder).map_err(invalid_unless_system)?
+            }
             Self::OpenFolder => archive.entry(destination, 0o777, Kind::Folder(Vec::new()))?,
         }
         archive.record(&Record::End)
@@ -126,8 +134,8 @@ impl Archive<'_> {
         Ok(())
     }
 
-    fn tar(&mut self, destination: &Path, tar: File) -> io::Result<()> {
-        self.entry(destination, 0o755, Kind::Folder(Vec::new()))?;
+    fn tar(&mut self, destination: &Path, tar: File, folder: fn() -> Kind) -> io::Result<()> {
+        self.entry(destination, 0o755, folder())?;
         for member in tar::Archive::new(io::BufReader::new(tar)).entries()? {
             let member = member?;
             let path = inside(destination, &member.path()?)?;
@@ -135,7 +143,7 @@ impl Archive<'_> {
             let target = || member.link_name()?.ok_or_else(|| malformed("a link has no target"));
             match member.header().entry_type() {
                 _ if path == destination => {}
-                EntryType::Directory => self.entry(&path, mode, Kind::Folder(Vec::new()))?,
+                EntryType::Directory => self.entry(&path, mode, folder())?,
                 EntryType::Regular => self.file(&path, mode, member.size(), member)?,
                 EntryType::Symlink => self.entry(&path, mode, Kind::Symlink(target()?.into()))?,
                 EntryType::Link => self.entry(&path, mode, Kind::HardLink(inside(destination, &target()?)?))?,

@@ -116,10 +116,12 @@ impl Guest {
         Ok((found != 0).then_some(data))
     }
 
-    /// Streams in the archive that `write` makes, on a thread where it may block.
+    /// Streams in the archive that `write` makes, on a thread where it may block. `blame` says whose fault it is if
+    /// the guest has no place for something in it.
     pub async fn unpack(
         &self,
         only: Option<Vec<PathBuf>>,
+        blame: fn(String) -> SandboxError,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<(), SandboxError> {
         let _turn = self.file_turn.lock().await;
@@ -143,7 +145,10 @@ impl Guest {
         };
         tokio::select! {
             biased;
-            done = call.collect(0) => done.map(drop),
+            done = call.collect(0) => match done {
+                Err(SandboxError::Refused(why)) => Err(blame(why)),
+                done => done.map(drop),
+            },
             failed = upload => failed,
         }
     }

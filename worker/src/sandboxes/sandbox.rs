@@ -68,6 +68,11 @@ impl Sandbox {
         self.write(service, path, content.into()).await
     }
 
+    /// Whether `inner` is `folder` or lies in it. Relative paths start at the working folder.
+    pub fn is_within(&self, inner: &str, folder: &str) -> bool {
+        self.main.absolute(inner).starts_with(self.main.absolute(folder))
+    }
+
     /// Makes `path` a real, empty folder that anyone may write to.
     pub async fn reset_folder(&self, service: Option<&str>, path: &str) -> Result<(), SandboxError> {
         self.write(service, path, Source::OpenFolder).await
@@ -94,7 +99,7 @@ impl Sandbox {
     pub async fn restore(&self, snapshot: &Path, only: Option<&[String]>) -> Result<(), SandboxError> {
         let only = only.map(|paths| paths.iter().map(|path| self.main.absolute(path)).collect());
         let snapshot = snapshot.to_owned();
-        self.main.unpack(only, move |out| replay_snapshot(&snapshot, out)).await
+        self.main.unpack(only, SandboxError::Broken, move |out| replay_snapshot(&snapshot, out)).await
     }
 
     /// Opens a localhost port inside, whose connections come out here. It needs no network.
@@ -108,7 +113,7 @@ impl Sandbox {
     async fn write(&self, service: Option<&str>, path: &str, source: Source) -> Result<(), SandboxError> {
         let guest = self.guest(service)?;
         let destination = guest.destination(path)?;
-        guest.unpack(None, move |out| source.write(&destination, out)).await
+        guest.unpack(None, SandboxError::Refused, move |out| source.write(&destination, out)).await
     }
 
     fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{CommandScorer, Place, ValueFrom};
 use evalq_shared::template::Context;
-use evalq_shared::trial::{Score, Scores};
+use evalq_shared::trial::{EndedBy, Score, Scores};
 
 use super::{Scorer, single, values};
 use crate::sandboxes::{Command, Exit, Output, Sandbox};
@@ -17,6 +17,8 @@ use crate::{Setback, Trial};
 const DEFAULT_TIMEOUT: f64 = 180.0;
 /// Of each stream, and of a reward file.
 const MOST_BYTES: usize = 1 << 20;
+/// What Linux takes in one variable, with its name, `=` and a NUL.
+const MOST_VARIABLE_BYTES: usize = 128 << 10;
 const REWARD_FOLDER: &str = "/logs/verifier";
 /// How long a reward file is watched for a writer other than the verifier.
 const PLANT_WATCH: Duration = Duration::from_millis(1200);
@@ -27,7 +29,7 @@ impl Scorer for CommandScorer {
         let scoring = Scoring { spec: self, name, state, trial };
         match scoring.place_and_run().await {
             // The agent's work broke the sandbox. Were that unscored, an agent could drop out of the mean at will.
-            Err(Setback::Ended(_, why)) => Ok(scoring.single(Score::of(0.0).because(why))),
+            Err(Setback::Ended(_, why)) => Ok(scoring.single(scoring.zero().await?.because(why))),
             other => other,
         }
     }
@@ -48,6 +50,13 @@ impl Scoring<'_> {
     async fn place_and_run(&self) -> Result<Scores, Setback> {
         let Self { spec, trial, .. } = *self;
         if spec.place == Place::Live {
+            if self.state.interim && (spec.script.is_some() || spec.stdin.is_some() || !spec.env.is_empty()) {
+                let name = self.name;
+                let warning = format!(
+                    "`{name}` ran `live` for `run_scorer`, so the agent could read its `script`, `env` and `stdin`"
+                );
+                trial.run.note(&trial.host, &warning).await?;
+            }
             return match trial.live_sandbox_is_gone() {
                 Some(why) => Ok(self.single(Score::unscored(why))),
                 None => self.run_in(trial.sandbox().await?).await,
@@ -73,12 +82,16 @@ impl Scoring<'_> {
 
     async fn run_in(&self, sandbox: &Sandbox) -> Result<Scores, Setback> {
         let Self { spec, name, state, trial } = *self;
-        let (context, service) = (Context::new(state), spec.service.as_deref());
-        trial.put_files(sandbox, service, &spec.files, &context).await?;
-        if spec.value == ValueFrom::Reward {
-            sandbox.reset_folder(service, REWARD_FOLDER).await?;
+        let context = Context::new(state);
+        let command = self.command(&context).await?;
+        self.check_variables(&command).await?;
+        let done = self.launch(sandbox, command.clone(), &context).await;
+        if let Ok(Output { exit: Exit::NotStarted(why), .. }) | Err(Setback::Fatal(why)) = &done
+            && trial.clock.excusing(self.starts_without_the_agent(command, &context)).await?
+        {
+            return Err(Setback::Ended(EndedBy::Sandbox, format!("the agent's changes broke the scorer: {why}")));
         }
-        let done = sandbox.exec(self.command(&context).await?).await?;
+        let done = done?;
 
         let explanation = output::with_line(
             output::ending(&done),
@@ -86,7 +99,7 @@ impl Scoring<'_> {
         );
         let mut scores = match (&done.exit, spec.value) {
             (Exit::NotStarted(_), _) | (Exit::TimedOut, ValueFrom::Reward) => self.single(Score::default()),
-            (Exit::TimedOut, _) => self.single(Score::of(0.0)),
+            (Exit::TimedOut, _) => self.single(self.zero().await?),
             (Exit::Code(code), ValueFrom::Exit) => self.single(Score::passed(*code == 0)),
             (Exit::Code(_), ValueFrom::Stdout) => {
                 self.or_unscored(values::last_line(name, &stdout(&done)), &explanation)
@@ -100,6 +113,56 @@ impl Scoring<'_> {
         Ok(scores)
     }
 
+    /// Leaving a trial unscored for the length of its answer would let a model drop out of the mean.
+    async fn check_variables(&self, command: &Command) -> Result<(), Setback> {
+        let Self { spec, name, state, trial } = *self;
+        let is_too_long = |(name, value): &&(String, String)| name.len() + value.len() + 2 > MOST_VARIABLE_BYTES;
+        let Some((variable, _)) = command.env.iter().find(is_too_long) else { return Ok(()) };
+        let at_start = trial.render_env(&spec.env, &Context::new(&state.at_start())).unwrap_or_default();
+        if at_start.iter().any(|variable| is_too_long(&variable)) {
+            return Ok(());
+        }
+        let why = format!("the model's text is too long for `{variable}`, which holds 128 KiB");
+        trial.run.note(&trial.host, &format!("`{name}` gave 0 where {why}; use `stdin` or `files`")).await?;
+        Err(Setback::Ended(EndedBy::Sandbox, why))
+    }
+
+    async fn launch(&self, sandbox: &Sandbox, command: Command, context: &Context) -> Result<Output, Setback> {
+        let Self { spec, trial, .. } = *self;
+        // Emptying one of these folders would throw away the work that is to be scored.
+        let holds_work = |folder: &str| {
+            let mut work = [".", "/tmp"].into_iter().chain(spec.carry.iter().map(String::as_str));
+            work.any(|path| sandbox.is_within(path, folder))
+        };
+        trial.put_files(sandbox, spec.service.as_deref(), &spec.files, context, holds_work).await?;
+        if spec.value == ValueFrom::Reward {
+            sandbox.reset_folder(spec.service.as_deref(), REWARD_FOLDER).await?;
+        }
+        Ok(sandbox.exec(command).await?)
+    }
+
+    /// Tells a scorer that is wrong in itself from one whose interpreter, user or folders the agent took away.
+    async fn starts_without_the_agent(&self, command: Command, context: &Context) -> Result<bool, Setback> {
+        let Self { spec, trial, .. } = *self;
+        let fresh = trial.start_fresh(spec.sandbox.as_ref().unwrap_or(trial.task().sandbox)).await?;
+        let done = self.launch(&fresh, Command { timeout: Duration::ZERO, ..command }, context).await;
+        let done = done.map_err(|error| error.not_the_models("the scorer"))?;
+        Ok(!matches!(done.exit, Exit::NotStarted(_)))
+    }
+
+    /// For a command that came to no end of its own.
+    async fn zero(&self) -> Result<Score, Setback> {
+        let Self { spec, name, state, trial } = *self;
+        if spec.value == ValueFrom::Json && !state.interim {
+            let warning = format!(
+                "`{name}` gave 0 where it timed out or the agent broke it, and those trials are not in the means of \
+                 its named values"
+            );
+            trial.run.note(&trial.host, &warning).await?;
+        }
+        Ok(Score::of(0.0))
+    }
+
     fn or_unscored(&self, read: Result<Scores, String>, explanation: &str) -> Scores {
         read.unwrap_or_else(|why| self.single(Score::unscored(output::with_line(why, explanation))))
     }
@@ -107,6 +170,8 @@ impl Scoring<'_> {
     async fn command(&self, context: &Context) -> Result<Command, Setback> {
         let Self { spec, state, trial, .. } = *self;
         let mut env = trial.render_env(&spec.env, context)?;
+        // A variable cannot hold a NUL, and a model's text can.
+        env.iter_mut().for_each(|(_, value)| *value = value.replace('\0', "\u{fffd}"));
         env.push(("EVALQ_INTERIM".into(), u8::from(state.interim).to_string()));
         // The state holds the target, which an agent that is still at work must not find.
         let hidden = state.interim && spec.place == Place::Live;

@@ -27,10 +27,13 @@ pub trait Scorer: Send + Sync {
     /// `name` is the scorer's key in the eval. Most scorers give one score under that name, with [`single`].
     ///
     /// A wrong answer is a score, and so is [`Score::unscored`] where there is no telling. A [`Setback`] is for a
-    /// failure of the scorer's own means.
+    /// failure of the scorer's own means. Name any further values `NAME.KEY`.
+    ///
+    /// Read `state` rather than the trial's own, since it says whether the score is `interim`.
     async fn score(&self, name: &str, state: &TaskState, trial: &Trial) -> Result<Scores, Setback>;
 }
 
+/// The result of a scorer that gives one score.
 pub fn single(name: &str, score: Score) -> Scores {
     Scores::from([(name.into(), score)])
 }

@@ -16,7 +16,6 @@ use crate::sandboxes::{Command, Exit, Program};
 use crate::trial::{duration, script_program};
 
 const DEFAULT_TIMEOUT: f64 = 180.0;
-const DEFAULT_MAX_OUTPUT: usize = 16 * 1024;
 /// Linux takes 128 KiB in one variable, and usually 2 MiB in all.
 const MOST_VARIABLE_BYTES: usize = 100_000;
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
@@ -86,7 +85,7 @@ impl Tool for CommandTool {
             (command.stdin, command.env) = (arguments.to_string().into(), variables(arguments));
         }
         let (timeout, max_output) =
-            (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT));
+            (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(output::DEFAULT_MAX_OUTPUT));
         let (user, service) = (entry.user.clone(), entry.service.clone());
         let command = Command { user, service, timeout: duration(timeout), max_output, ..command };
 

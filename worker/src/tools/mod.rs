@@ -23,6 +23,9 @@ pub trait Tool: Send + Sync {
 
     /// Runs one call, whose arguments fit the schema. Answer with [`answer`], or with [`mistake`] if the model should
     /// try something else. A [`Setback`] is for what the model cannot mend.
+    ///
+    /// The future is dropped when the trial's time runs out. Calls since the last checkpoint are made again if the
+    /// trial moves to another worker, and only the transcript and the sandbox's files move with it.
     async fn call(&self, call: Call<'_>) -> Result<ToolResult, Setback>;
 }
 
@@ -33,13 +36,17 @@ pub trait DeferredTool: Send + Sync {
     fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String>;
 }
 
+/// One call by the model.
 pub struct Call<'a> {
+    /// A JSON object that fits the tool's schema and has passed `deny`.
     pub arguments: &'a Value,
+    /// Gives the [state](Trial::state) so far, and the agent's [sandbox](Trial::sandbox).
     pub trial: &'a Trial,
     /// The turn and the position in it. Unlike a provider's call id, this never repeats.
     pub(crate) reservation: String,
 }
 
+/// The text that the model gets back. It is not shortened.
 pub fn answer(content: impl Into<String>) -> ToolResult {
     ToolResult { content: content.into(), ..ToolResult::default() }
 }

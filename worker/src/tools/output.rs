@@ -2,6 +2,7 @@
 
 use crate::sandboxes::{Captured, Exit, Output};
 
+pub const DEFAULT_MAX_OUTPUT: usize = 16 * 1024;
 /// How much of a command's output explains a score or a failure.
 const ENDING_BYTES: usize = 4096;
 
@@ -18,8 +19,11 @@ fn combined(output: &Output) -> String {
 
 /// The head and tail of the output, within `most` bytes, with a marker between them if anything was left out.
 pub fn shortened(output: &Output, most: usize) -> String {
-    let whole = combined(output);
-    let dropped = output.stdout.omitted + output.stderr.omitted;
+    shortened_text(combined(output), most, output.stdout.omitted + output.stderr.omitted)
+}
+
+/// `dropped` is how many bytes are missing from its middle already.
+pub fn shortened_text(whole: String, most: usize, dropped: u64) -> String {
     if whole.len() <= most && dropped == 0 {
         return whole;
     }

@@ -9,11 +9,13 @@ use evalq_shared::spec::{OfferedScorer, ToolEntry};
 use evalq_shared::telemetry::metrics;
 use evalq_shared::template::{Context, Templates};
 use evalq_shared::transcript::{InterimScore, ToolResult};
+use evalq_shared::trial::Score;
 use serde_json::json;
 
-use super::{Call, DeferredTool, Tool, answer, mistake};
+use super::{Call, DeferredTool, Tool, answer, mistake, output};
 use crate::Setback;
 use crate::models::ToolKind;
+use crate::scorers::single;
 
 pub struct RunScorerBlueprint {
     pub entry: ToolEntry,
@@ -33,13 +35,16 @@ impl DeferredTool for RunScorerBlueprint {
             let about = about.as_deref().map(render).transpose()?.map(|about| format!(": {about}")).unwrap_or_default();
             description += &format!("\n- {name} ({limit}){about}");
         }
-        Ok(Some(Box::new(RunScorer { offered, description })))
+        let max_output = self.entry.max_output.unwrap_or(output::DEFAULT_MAX_OUTPUT);
+        Ok(Some(Box::new(RunScorer { offered, description, max_output })))
     }
 }
 
 struct RunScorer {
     offered: Vec<OfferedScorer>,
     description: String,
+    /// Of the feedback.
+    max_output: usize,
 }
 
 #[async_trait]
@@ -69,12 +74,20 @@ impl Tool for RunScorer {
         };
 
         let state = TaskState { interim: true, ..call.trial.state().clone() };
-        let mut scores = call.trial.run.scorers.score(name, &state, call.trial).await?;
+        let mut scores = match call.trial.run.scorers.score(name, &state, call.trial).await {
+            // Unfinished work can break a scorer's template. To error the trial would take it out of the mean.
+            Err(Setback::Fatal(_)) => single(name, Score::unscored("the scorer failed")),
+            scores => scores?,
+        };
+        if call.trial.clock.has_run_out() {
+            // A scorer that was interrupted has given no verdict.
+            return Ok(mistake("the trial's time ran out"));
+        }
         // Of several named values, the scorer's own stands for all, or else the first.
         let score = scores.swap_remove(name).or_else(|| scores.into_values().next()).unwrap_or_default();
         let mut shown = json!({"name": name, "value": score.value, "calls_left": calls_left});
         if scorer.feedback == Some(true) {
-            shown["feedback"] = score.explanation.into();
+            shown["feedback"] = score.explanation.map(|text| output::shortened_text(text, self.max_output, 0)).into();
         }
         let interim = InterimScore { scorer: name.clone(), value: score.value, reservation: call.reservation };
         Ok(ToolResult { interim: Some(interim), ..answer(shown.to_string()) })

@@ -80,7 +80,7 @@ impl Trial {
     pub(crate) async fn start_fresh(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
         let sandbox = self.start_bare(spec).await?;
         let prepare = async {
-            self.put_files(&sandbox, None, &spec.files, &self.starting_context()).await?;
+            self.put_files(&sandbox, None, &spec.files, &self.starting_context(), |_| true).await?;
             if let Some(setup) = &spec.setup {
                 prepare_with(&sandbox, "setup", Command::new(Program::Shell(setup.clone()))).await?;
             }
@@ -101,12 +101,14 @@ impl Trial {
         Ok(script_program(path, content))
     }
 
+    /// A folder replaces the one at its destination, with all that it holds, unless `adds_to` says otherwise.
     pub(crate) async fn put_files(
         &self,
         sandbox: &Sandbox,
         service: Option<&str>,
         files: &Files,
         context: &Context,
+        adds_to: impl Fn(&str) -> bool,
     ) -> Result<(), Setback> {
         for (destination, source) in files {
             match source {
@@ -117,6 +119,7 @@ impl Trial {
                     let asset = self.run.asset(&self.host, &self.render(path, context)?).await?;
                     let content = match asset.kind {
                         AssetKind::File { executable } => Content::File { path: &asset.file, executable },
+                        AssetKind::Folder if adds_to(destination) => Content::Additions { tar: &asset.file },
                         AssetKind::Folder => Content::Folder { tar: &asset.file },
                     };
                     sandbox.put(service, destination, content).await?;
