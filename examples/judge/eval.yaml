@@ -1,0 +1,14 @@
+# Open questions, which a second model marks against a reference answer.
+name: judge
+model: openai/gpt-5-mini
+
+dataset: questions.csv
+system: Answer in at most three sentences.
+input: "{{ row.question }}"
+target: "{{ row.reference }}"
+
+scorers:
+  correct:
+    type: judge
+    model: openai/gpt-5
+    rubric: The answer gives the same cause as the reference answer and does not contradict it. Wording does not matter.
