@@ -8,6 +8,11 @@ mod support;
 
 mod cluster;
 mod deploy;
+mod docs;
 mod recovery;
+mod limits;
+mod reports;
 mod runs;
+mod scoring;
 mod telemetry;
+mod tools;

@@ -1,0 +1,104 @@
+//! What is done with runs: sweeps, gates, rescoring, comparing, exporting and looking them up.
+
+use std::fs;
+use std::process::Command;
+
+use evalq_shared::report::RunStatus;
+use serde_json::{Value, json};
+
+use crate::support::{API_KEY, Lab, bash, say, script, submit};
+
+/// Eight questions, of which the stand-in gets the first `right` right.
+fn quiz(right: usize) -> Value {
+    let rows = (0..8)
+        .map(|n| json!({"id": format!("q{n}"), "input": format!("{n}?"), "target": if n < right { 42 } else { 7 }}));
+    json!({"dataset": Vec::from_iter(rows), "scorers": {"right": {"type": "numeric"}}})
+}
+
+#[test]
+fn a_sweep_makes_one_run_for_each_combination() {
+    let lab = Lab::new();
+    lab.model.fix("seven", say("7"));
+    let mut spec = quiz(6);
+    (spec["params"], spec["system"]) = (json!({"tone": "calm"}), json!("Be {{ params.tone }}."));
+    let flags = ["--model", "mock/usual", "--model", "mock/seven", "--set", "tone=dry", "--set", "tone=warm"];
+    let runs: Vec<RunStatus> = lab.start_run(spec, &flags).exits(0).json();
+
+    let line = |run: &RunStatus| {
+        let system = &json!(lab.results(run)[0].messages[0])["content"];
+        format!("{} {} {system}", run.model.as_ref().unwrap(), run.scores["right"].mean.unwrap())
+    };
+    let mut lines = Vec::from_iter(runs.iter().map(line));
+    lines.sort();
+    let expected =
+        ["seven 0.25", "usual 0.75"].map(|run| ["dry", "warm"].map(|tone| format!("mock/{run} \"Be {tone}.\"")));
+    assert_eq!(lines, expected.concat());
+}
+
+#[test]
+fn a_worse_run_shows_in_compare_and_misses_the_gate() {
+    let lab = Lab::new();
+    lab.model.fix("seven", say("7"));
+    let baseline = lab.run(quiz(8), &[]);
+    let gated = |require: Value| {
+        let mut spec = quiz(8);
+        spec["require"] = json!({"right": require});
+        spec
+    };
+    lab.run(gated(json!({"min": 1, "no_worse_than": baseline.id})), &[]);
+    for require in [json!({"min": 0.1}), json!({"no_worse_than": baseline.id})] {
+        let missed: RunStatus = lab.start_run(gated(require), &["--model", "mock/seven"]).exits(4).json();
+        assert_eq!(missed.missed.len(), 1);
+    }
+
+    let compared = &lab.json::<Value>(&["compare", &baseline.id.0[..8], "latest"])["scores"]["right"];
+    assert_eq!((&compared["pairs"], &compared["difference"]), (&json!(8), &json!(-1.)));
+    assert!((compared["p_value"].as_f64().unwrap() - 2. / 256.).abs() < 1e-12);
+
+    lab.run(quiz(7), &[]);
+    assert!(lab.evalq(&["compare", &baseline.id.0, "latest"]).exits(2).stderr.contains("q7"));
+}
+
+#[test]
+fn rescoring_takes_new_targets_and_the_saved_files_but_no_new_question() {
+    let lab = Lab::new();
+    let input = &script([bash("echo 5 > answer"), submit()])["input"];
+    let spec = |input: &Value, target: &str| {
+        let scorer = json!({"type": "command", "env": {"T": "{{ target }}"}, "run": "grep -qx $T answer"});
+        let rows = json!([{"input": input, "target": target}]);
+        json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}, "scorers": {"right": scorer}})
+    };
+    let first = lab.run(spec(input, "4"), &[]);
+    let rescore = |run: &RunStatus, spec| lab.evalq(&["rescore", &run.id.0, lab.eval(spec), "--json"]);
+    let second: RunStatus = rescore(&first, spec(input, "5")).exits(0).json();
+    let means = [&first, &second].map(|run| lab.status(run).scores["right"].mean);
+    assert_eq!(means, [Some(0.), Some(1.)]);
+    assert_eq!(lab.results(&second)[0].messages, lab.results(&first)[0].messages);
+    assert!(rescore(&first, spec(&json!("Another question"), "5")).exits(2).stderr.contains("another input"));
+
+    lab.evalq(&["delete", &first.id.0]).exits(0);
+    let third: RunStatus = rescore(&second, spec(input, "5")).exits(0).json();
+    assert_eq!((third.scores["right"].mean, lab.model.requests()), (Some(1.), 2));
+}
+
+#[test]
+fn a_run_is_shown_and_exported_and_its_key_is_nowhere_on_disk() {
+    let lab = Lab::new();
+    let mut row = script([bash("env | tee seen"), say("=1+1").and(submit())]);
+    row["id"] = json!("sum");
+    let run = lab.run(json!({"dataset": [row], "tools": {"bash": {"builtin": "bash"}}}), &["--epochs", "2"]);
+
+    let shown = lab.evalq(&["show", &run.id.0[..4], "sum", "--epoch", "2"]).exits(0).stdout;
+    assert!(shown.contains("PATH=") && shown.contains("=1+1"), "{shown}");
+    lab.evalq(&["show", "latest", "product"]).exits(2);
+    lab.evalq(&["status", "nothing"]).exits(2);
+
+    for (format, start) in [("csv", "\u{feff}\"sample_id\","), ("parquet", "PAR1"), ("inspect", "PK")] {
+        lab.evalq(&["export", "latest", "--format", format, "--output", format]).exits(0);
+        assert!(fs::read(lab.path(format)).unwrap().starts_with(start.as_bytes()), "{format}");
+    }
+    assert_eq!(fs::read_to_string(lab.path("csv")).unwrap().matches("\"'=1+1\"").count(), 2);
+
+    let is_on_disk = |text| Command::new("grep").args(["-rqF", text]).arg(lab.path("")).status().unwrap().success();
+    assert!(lab.model.keys().contains(API_KEY) && is_on_disk("PATH=") && !is_on_disk(API_KEY));
+}
