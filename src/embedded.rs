@@ -46,9 +46,13 @@ impl Embedded {
         Self::open_in(app, folder).await
     }
 
+    pub fn is_present(app: &App) -> bool {
+        app.settings.data_dir.join(DATABASE).exists()
+    }
+
     /// For reading. Where nothing was ever run there are no runs, and no folder is left behind.
     pub async fn open_if_present(app: &App) -> Result<Self, Failure> {
-        if app.settings.data_dir.join(DATABASE).exists() {
+        if Self::is_present(app) {
             return Self::open(app).await;
         }
         let scratch = Arc::new(TempDir::with_prefix("evalq-")?);

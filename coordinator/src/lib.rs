@@ -14,6 +14,7 @@ mod status;
 mod steering;
 mod summary;
 mod upkeep;
+mod web;
 
 use std::sync::Arc;
 

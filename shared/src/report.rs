@@ -82,6 +82,17 @@ pub struct ScoreSummary {
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = Object)]
     pub groups: IndexMap<String, ScoreSummary>,
+    /// The values of single trials, from low to high. Groups have none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub histogram: Vec<Bin>,
+}
+
+/// `low` and `high` are the least and the greatest value in the bin, or its edges if it is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Bin {
+    pub low: f64,
+    pub high: f64,
+    pub count: u64,
 }
 
 /// Where one of a run's tools came from.

@@ -1,6 +1,6 @@
 //! The commands that keep running: `coordinator`, `worker` and `view`.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ use crate::{Outcome, display, signals};
 
 /// How long requests in progress may take once a server has been asked to stop.
 const LAST_REQUESTS: Duration = Duration::from_secs(5);
+const LOOK_FOR_DATA: Duration = Duration::from_millis(250);
 const COORDINATOR_CONNECTIONS: u32 = 10;
 const WORKER_CONNECTIONS: u32 = 4;
 
@@ -146,14 +147,34 @@ pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
 }
 
 pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
-    let listener = bind(&listen.map_or("127.0.0.1:0".into(), |address| address.to_string())).await?;
-    let (engine, token) = (Embedded::open(app).await?, random_token());
-    display::print(&format!("http://{}/?token={token}", listener.local_addr()?))?;
-    serve(
-        &listener,
-        api::guarded(engine.coordinator, Tokens::new(&random_token(), Some(&token))),
-        signals::stop_requested()?,
-    )
-    .await?;
+    let address = listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    if !address.ip().is_loopback() {
+        return Err(Failure::bad_input(format!(
+            "{address} is not a loopback address; to look from another machine, forward the port with `ssh -L`"
+        )));
+    }
+    let (listener, token, stop) = (bind(&address.to_string()).await?, random_token(), signals::stop_requested()?);
+    if app.has_cluster() {
+        display::note("These are the local runs. The cluster's pages are at its coordinator's own address.");
+    }
+    let url = format!("http://{}/?token={token}", listener.local_addr()?);
+    app.print(&serde_json::json!({"url": url}), |_| url.clone())?;
+
+    if !Embedded::is_present(app) {
+        // An empty store stands in until some other command makes the real one.
+        let (empty, replaced) = (Embedded::open_if_present(app).await?, stop.child_token());
+        let watching = async {
+            while !replaced.is_cancelled() && !Embedded::is_present(app) {
+                tokio::time::sleep(LOOK_FOR_DATA).await;
+            }
+            replaced.cancel();
+            Ok(())
+        };
+        tokio::try_join!(watching, serve(&listener, api::viewer(empty.coordinator.clone(), &token), replaced.clone()))?;
+    }
+    if !stop.is_cancelled() {
+        let engine = Embedded::open_if_present(app).await?;
+        serve(&listener, api::viewer(engine.coordinator.clone(), &token), stop).await?;
+    }
     Ok(Exit::Fine)
 }

@@ -1,7 +1,8 @@
 //! The HTTP API. The embedded CLI calls these same routes without a socket, so each command is written once.
 
 mod access;
-mod extract;
+mod browser;
+pub(crate) mod extract;
 mod library;
 mod results;
 mod runs;
@@ -63,10 +64,20 @@ pub fn unguarded(coordinator: Coordinator) -> Router {
 /// All that a coordinator serves. Only `/healthz` and `/metrics` are open.
 pub fn guarded(coordinator: Coordinator, tokens: Tokens) -> Router {
     let open = Router::new().route("/healthz", get(health)).with_state(coordinator.clone());
-    unguarded(coordinator)
+    behind(tokens, coordinator).merge(open).merge(metrics())
+}
+
+/// All that `evalq view` serves. It only reads, and answers only to a loopback name.
+pub fn viewer(coordinator: Coordinator, token: &str) -> Router {
+    behind(Tokens::read_only(token), coordinator).layer(middleware::from_fn(browser::require_loopback))
+}
+
+/// The API and the pages. They are a router within a router, so that the guard may change a path before it is matched.
+fn behind(tokens: Tokens, coordinator: Coordinator) -> Router {
+    Router::new()
+        .fallback_service(unguarded(coordinator.clone()).merge(crate::web::pages(coordinator)))
         .layer(middleware::from_fn_with_state(tokens, access::require_token))
-        .merge(open)
-        .merge(metrics())
+        .layer(middleware::map_response(browser::confine))
 }
 
 pub fn metrics() -> Router {

@@ -6,6 +6,7 @@ mod columns;
 mod compare;
 mod distributions;
 mod epochs;
+mod histogram;
 mod moments;
 mod require;
 mod safety;

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use super::columns::{Columns, Finished, Sample, Sink};
 use super::distributions::{Z, t_critical, wilson};
 use super::epochs::Epochs;
+use super::histogram::Histogram;
 use super::moments::{Moments, Spread};
 
 pub struct Tally(Columns<Grouped>);
@@ -15,7 +16,7 @@ pub struct Tally(Columns<Grouped>);
 impl Tally {
     pub fn new(eval: &Eval) -> Self {
         let whole = Totals::new(eval.reduce, eval.epochs);
-        Self(Columns::new(eval, &Grouped { whole, groups: IndexMap::new() }))
+        Self(Columns::new(eval, &Grouped { whole, groups: IndexMap::new(), histogram: Histogram::default() }))
     }
 
     pub fn add(&mut self, row: &ScoreRow) {
@@ -40,11 +41,13 @@ impl Tally {
 struct Grouped {
     whole: Totals,
     groups: IndexMap<String, Totals>,
+    histogram: Histogram,
 }
 
 impl Sink for Grouped {
     fn take(&mut self, sample: &Sample, epochs: &Epochs) {
         self.whole.take(sample, epochs);
+        epochs.values.iter().for_each(|&value| self.histogram.add(value));
         let Some(name) = &sample.group else { return };
         if let Some(group) = self.groups.get_mut(name) {
             group.take(sample, epochs);
@@ -61,7 +64,7 @@ impl Grouped {
         // Whether a score is a pass rate is judged over the whole run: a small group may hold only 0 and 1 by chance.
         let (is_rate, bounded) = (self.whole.is_rate, self.whole.values.within_unit_range());
         let groups = self.groups.into_iter().map(|(name, group)| (name, group.summary(is_rate, bounded))).collect();
-        ScoreSummary { groups, ..self.whole.summary(is_rate, bounded) }
+        ScoreSummary { groups, histogram: self.histogram.finish(), ..self.whole.summary(is_rate, bounded) }
     }
 }
 
@@ -116,7 +119,7 @@ impl Totals {
             scored: self.scored,
             unscored: self.unscored,
             worst_case: self.worst_case.mean().filter(|_| self.unscored + self.errored > 0),
-            groups: IndexMap::new(),
+            ..ScoreSummary::default()
         }
     }
 

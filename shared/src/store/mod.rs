@@ -5,6 +5,7 @@
 
 mod admission;
 mod blobs;
+mod browse;
 mod connect;
 mod facts;
 mod fleet;
@@ -21,6 +22,7 @@ use sqlx::AnyPool;
 
 pub use self::admission::{NewRun, Request};
 pub use self::blobs::{Blob, Owner};
+pub use self::browse::{Seek, TrialFilter, TrialLine, Valued};
 pub use self::facts::{Fact, StoredAsset};
 pub use self::leases::{Change, Checkpoint, Claim, Files, LEASE, Write};
 pub use self::library::LibraryEntry;

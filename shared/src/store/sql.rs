@@ -17,6 +17,8 @@ pub struct Dialect {
     /// Makes other transactions that say the same wait until this one ends.
     pub exclude_others: &'static str,
     pub blob: &'static str,
+    /// The number that follows the text `{key}` in a trial's marks, or NULL. Far quicker than parsing them as JSON.
+    pub mark: &'static str,
     /// Whether placeholders in a batch are `$1`. SQLite looks those up one by one, so it gets `?`.
     numbered: bool,
 }
@@ -26,6 +28,7 @@ pub static POSTGRES: Dialect = Dialect {
     begin: "BEGIN",
     exclude_others: "SET LOCAL client_min_messages = error; DO 'BEGIN PERFORM pg_advisory_xact_lock(435644099697); END'",
     blob: "BYTEA",
+    mark: "CAST(nullif(rtrim(split_part(split_part(marks, {key}, 2), ',', 1), 'nul}]'), '') AS DOUBLE PRECISION)",
     numbered: true,
 };
 
@@ -34,6 +37,8 @@ pub static SQLITE: Dialect = Dialect {
     begin: "BEGIN IMMEDIATE",
     exclude_others: "SELECT 1",
     blob: "BLOB",
+    mark: "CASE WHEN instr(marks, {key}) > 0 AND instr(marks, {key} || 'null') = 0
+           THEN CAST(substr(marks, instr(marks, {key}) + length({key})) AS REAL) END",
     numbered: false,
 };
 

@@ -1,0 +1,149 @@
+//! Letting a browser in, and keeping other pages in that browser out.
+//!
+//! A token, from the form or from `?token=`, is traded for a session cookie. A browser sends a cookie to every port
+//! of its host, and on loopback those belong to any program. So there the cookie is tied to a random folder,
+//! `/s/<random>/`, which another port's page cannot learn, and the same routes are served under it.
+
+use std::net::IpAddr;
+
+use axum::extract::Request;
+use axum::http::header::{self, AsHeaderName};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Redirect, Response};
+
+use super::Tokens;
+use crate::error::Error;
+use crate::web;
+
+const COOKIE: &str = "evalq_session";
+const SESSION_SECONDS: i64 = 7 * 24 * 3600;
+const LARGEST_FORM: usize = 8192;
+
+type Fields = Vec<(String, String)>;
+
+fn text(headers: &HeaderMap, name: impl AsHeaderName) -> &str {
+    headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn fields(encoded: &[u8]) -> Fields {
+    serde_urlencoded::from_bytes(encoded).unwrap_or_default()
+}
+
+fn query(request: &Request) -> Fields {
+    fields(request.uri().query().unwrap_or_default().as_bytes())
+}
+
+fn field<'a>(fields: &'a Fields, name: &str) -> Option<&'a str> {
+    fields.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+}
+
+fn names_loopback(headers: &HeaderMap) -> bool {
+    text(headers, header::HOST).parse::<Authority>().is_ok_and(|authority| {
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    })
+}
+
+/// Whether the browser says that another origin's page made the request.
+fn is_foreign(headers: &HeaderMap) -> bool {
+    matches!(text(headers, "sec-fetch-site"), "cross-site" | "same-site")
+}
+
+/// Takes the session's folder off the path. Returns it, or `/`.
+pub fn leave_folder(request: &mut Request) -> String {
+    let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
+    let split = whole.strip_prefix("/s/").and_then(|rest| rest.split_once('/'));
+    let split = split.filter(|(name, _)| name.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let Some((folder, Ok(rest))) = split.map(|(name, rest)| (format!("/s/{name}/"), format!("/{rest}").parse())) else {
+        return "/".into();
+    };
+    *request.uri_mut() = rest;
+    folder
+}
+
+/// Another page may link to ours, and may not load them in any other way.
+pub fn has_session(tokens: &Tokens, headers: &HeaderMap) -> bool {
+    let now = jiff::Timestamp::now().as_second();
+    let lines = headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
+    let mut cookies = lines.flat_map(|line| line.split(';')).filter_map(|cookie| cookie.trim().split_once('='));
+    (!is_foreign(headers) || text(headers, "sec-fetch-dest") == "document")
+        && cookies.any(|(name, value)| name == COOKIE && tokens.accepts_session(value, now))
+}
+
+/// Only a page's address takes a token. Pages are all at the top, so none can send the browser on to another host.
+pub fn is_signing_in(request: &Request) -> bool {
+    let is_page = request.uri().path().bytes().skip(1).all(|byte| byte.is_ascii_lowercase());
+    match *request.method() {
+        Method::GET => is_page && field(&query(request), "token").is_some(),
+        Method::POST => is_page && !is_foreign(request.headers()),
+        _ => false,
+    }
+}
+
+/// Sets the cookie and sends the browser on to the same page, with no token in its address. Also signs out.
+pub async fn sign_in(tokens: &Tokens, folder: &str, request: Request) -> Response {
+    let mut query = query(&request);
+    let (request, body) = request.into_parts();
+    let given = match request.method {
+        Method::POST => fields(&axum::body::to_bytes(body, LARGEST_FORM).await.unwrap_or_default()),
+        _ => query.clone(),
+    };
+    let headers = &request.headers;
+    let cookie = |value: &str, path: &str, seconds: i64| {
+        let secure = if text(headers, "x-forwarded-proto") == "https" { "; Secure" } else { "" };
+        [(
+            header::SET_COOKIE,
+            format!("{COOKIE}={value}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"),
+        )]
+    };
+    if field(&given, "sign_out").is_some() && has_session(tokens, headers) {
+        return (cookie("", folder, 0), Redirect::to("/")).into_response();
+    }
+    let expires = jiff::Timestamp::now().as_second() + SESSION_SECONDS;
+    let Some(session) = field(&given, "token").and_then(|token| tokens.open_session(token, expires)) else {
+        return unauthorized(headers, Some("That token is not the right one."));
+    };
+    let folder = match names_loopback(headers) {
+        true => format!("/s/{}/", hex::encode(rand::random::<[u8; 10]>())),
+        false => "/".into(),
+    };
+    query.retain(|(name, _)| name != "token");
+    let page = web::address(request.uri.path().trim_start_matches('/'), &query);
+    (cookie(&session, &folder, SESSION_SECONDS), Redirect::to(&format!("{folder}{page}"))).into_response()
+}
+
+/// The sign-in form for a browser, and the API's error for anybody else.
+pub fn unauthorized(headers: &HeaderMap, complaint: Option<&str>) -> Response {
+    let body = match text(headers, header::ACCEPT).contains("text/html") {
+        true => web::sign_in_form(complaint).into_response(),
+        false => Error::Unauthorized.into_response(),
+    };
+    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()
+}
+
+/// Refuses a page whose own name has been pointed at this machine (DNS rebinding).
+pub async fn require_loopback(request: Request, next: Next) -> Response {
+    if names_loopback(request.headers()) {
+        return next.run(request).await;
+    }
+    (StatusCode::FORBIDDEN, "this viewer answers only to localhost and loopback addresses\n").into_response()
+}
+
+/// No other page may frame, embed or keep a handle on a response, and no cache or link may carry it away.
+pub async fn confine(mut response: Response) -> Response {
+    for (name, value) in [
+        ("content-security-policy", web::CONTENT_POLICY.as_str()),
+        ("cross-origin-opener-policy", "same-origin"),
+        ("cross-origin-resource-policy", "same-origin"),
+        ("x-content-type-options", "nosniff"),
+        ("referrer-policy", "no-referrer"),
+        ("cache-control", "no-store"),
+    ] {
+        response
+            .headers_mut()
+            .extend(HeaderValue::from_str(value).map(|value| (header::HeaderName::from_static(name), value)));
+    }
+    response
+}

@@ -1,0 +1,153 @@
+//! Two runs side by side: the paired test of each score, and the samples that changed.
+
+use axum::Extension;
+use axum::extract::State;
+use evalq_shared::store::RunRow;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::charts::Axis;
+use super::comparisons::Comparisons;
+use super::filter::Selection;
+use super::layout::{Page, fact, table};
+use super::words::{self, count, interval, number};
+use super::{Asked, Problem, address};
+use crate::Coordinator;
+use crate::reports::{PairedScore, PairedTest};
+
+const RUNS_OFFERED: usize = 100;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Pair {
+    a: String,
+    b: String,
+}
+
+pub async fn page(
+    State(coordinator): State<Coordinator>,
+    Extension(comparisons): Extension<Comparisons>,
+    pair: Asked<Pair>,
+) -> Result<Page, Problem> {
+    let pair = pair?.0;
+    let find = async |name: &str| if name.is_empty() { Ok(None) } else { coordinator.find(name).await.map(Some) };
+    let (a, b) = (find(&pair.a).await?, find(&pair.b).await?);
+    let recent = coordinator.store.runs(None, RUNS_OFFERED).await?;
+    let mut waiting = false;
+    let result = match (&a, &b) {
+        (Some(a), Some(b)) => match comparisons.get(&coordinator, [a, b]).await.as_deref() {
+            Some(Ok(comparison)) => html! {
+                (runs([a, b]))
+                @for (name, score) in &comparison.scores { (score_card([a, b], name, score)) }
+            },
+            Some(Err(error)) => html! { p.notice.bad { b { "These runs cannot be compared: " } (error) } },
+            None => {
+                waiting = true;
+                html! { (runs([a, b])) .card.empty { p { "Pairing the samples. The result appears here in a moment." } } }
+            }
+        },
+        _ => {
+            html! { .card.empty { p { "Choose two runs of the same samples, to test whether their scores differ." } } }
+        }
+    };
+    let body = html! {
+        h1 { "Compare" }
+        form.filter action="compare" {
+            (choice("A, the baseline", "a", a.as_ref(), &recent))
+            (choice("B", "b", b.as_ref(), &recent))
+            button { "Compare" }
+        }
+        #comparison data-live { (result) }
+    };
+    Ok(Page::new("Compare", body).live(waiting))
+}
+
+fn choice(label: &str, name: &str, chosen: Option<&RunRow>, recent: &[RunRow]) -> Markup {
+    let is_chosen = |run: &RunRow| chosen.is_some_and(|chosen| chosen.id == run.id);
+    html! {
+        label { (label) select name=(name) required {
+            option value="" { "Choose a run" }
+            @for run in chosen.into_iter().chain(recent.iter().filter(|run| !is_chosen(run))) {
+                option value=(run.id) selected[is_chosen(run)] {
+                    (run.heading.name) " · " (run.heading.model.as_deref().unwrap_or("no model")) " · " (run.id)
+                }
+            }
+        } }
+    }
+}
+
+fn runs(pair: [&RunRow; 2]) -> Markup {
+    html! {
+        .halves {
+            @for (letter, run) in ["A", "B"].into_iter().zip(pair) {
+                p.card {
+                    b { (letter) ": " } a href=(words::run_address(&run.id)) { (run.heading.name) }
+                    " · " (words::model(run.heading.model.as_deref()))
+                    @if run.finished_trials() < run.trials.total { " " span.badge.warn { "partial" } }
+                }
+            }
+        }
+    }
+}
+
+fn score_card(pair: [&RunRow; 2], name: &str, score: &PairedScore) -> Markup {
+    let axis = Axis::around_zero(score.ci95.into_iter().flatten().chain(score.difference));
+    let test = score.test.map_or("none", |test| match test {
+        PairedTest::Mcnemar => "exact McNemar",
+        PairedTest::PairedT => "paired t",
+        PairedTest::ClusteredT => "clustered t",
+        PairedTest::Sign => "sign",
+    });
+    let reading = match (score.p_value, score.difference) {
+        (Some(p), Some(difference)) if p < 0.05 && difference > 0.0 => "B scores higher (p < 0.05)",
+        (Some(p), Some(_)) if p < 0.05 => "B scores lower (p < 0.05)",
+        (Some(_), _) => "no clear difference",
+        (None, _) => "no sample is scored in both",
+    };
+    html! {
+        section.card {
+            h2 { (name) " " span.badge { (reading) } }
+            .halves {
+                div {
+                    p.figure {
+                        b { @if score.difference > Some(0.0) { "+" } (number(score.difference)) } span.muted { " B minus A" }
+                    }
+                    (axis.error_bar(score.difference, score.ci95))
+                    .ends { span { "A is higher" } span { "0" } span { "B is higher" } }
+                }
+                dl.facts {
+                    (fact("Mean of A", number(score.mean_a)))
+                    (fact("Mean of B", number(score.mean_b)))
+                    (fact("95% interval", interval(score.ci95)))
+                    (fact("p", number(score.p_value)))
+                    (fact("Test", test))
+                    (fact("Pairs", count(score.pairs)))
+                    @if score.unpaired > 0 { (fact("Left out: scored in one run", count(score.unpaired))) }
+                }
+            }
+            .halves { (flips(pair, score, true)) (flips(pair, score, false)) }
+        }
+    }
+}
+
+fn flips([a, b]: [&RunRow; 2], score: &PairedScore, higher: bool) -> Markup {
+    let (title, total) = if higher { ("Higher in B", score.improved) } else { ("Lower in B", score.worsened) };
+    let listed: Vec<_> = score.flipped.iter().filter(|flip| (flip.b > flip.a) == higher).collect();
+    let rows = html! {
+        @for flip in &listed {
+            tr {
+                td { (words::excerpt(&flip.sample_id)) }
+                @for (letter, run, value) in [("A", a, flip.a), ("B", b, flip.b)] {
+                    @let sample = Selection { sample: flip.sample_id.clone(), ..Selection::all(&run.id) };
+                    td.num { a href=(address("trial", &sample)) { (words::value(value)) " in " (letter) } }
+                }
+            }
+        }
+    };
+    html! {
+        .flips {
+            h3 { (title) ": " (count(total)) @if total > listed.len() as u64 { " (the first " (listed.len()) " are listed)" } }
+            @if total > 0 { (table(["Sample", "#Transcript in A", "#Transcript in B"], rows)) }
+        }
+    }
+}

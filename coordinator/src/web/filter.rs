@@ -1,0 +1,84 @@
+//! A run and a filter on its trials, as they stand in an address. The filter follows the reader into a transcript.
+
+use std::str::FromStr;
+
+use evalq_shared::store::{TrialFilter, Valued};
+use evalq_shared::trial::{RunId, TrialNumber};
+use serde::{Deserialize, Serialize};
+
+use super::address;
+use crate::error::{Error, Result};
+
+/// A form sends an empty text for what is not set.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Selection {
+    pub run: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub state: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub ended_by: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub score: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub group: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub sample: String,
+}
+
+fn given(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.into())
+}
+
+fn parsed<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>> {
+    given(text).map(|text| text.parse().map_err(Error::invalid)).transpose()
+}
+
+fn valued(text: &str) -> Option<Valued> {
+    let end = |text: &str, open: f64| match text.trim() {
+        "" => Some(open),
+        text => text.parse().ok().filter(|number: &f64| number.is_finite()),
+    };
+    if text == "unscored" {
+        return Some(Valued::Unscored);
+    }
+    let (low, high) = text.split_once("..").unwrap_or((text, text));
+    Some(Valued::Within(end(low, f64::MIN)?..=end(high, f64::MAX)?))
+}
+
+impl Selection {
+    pub fn all(run: &RunId) -> Self {
+        Self { run: run.0.clone(), ..Self::default() }
+    }
+
+    pub fn is_filtered(&self) -> bool {
+        [&self.state, &self.ended_by, &self.value, &self.group, &self.sample].iter().any(|part| !part.is_empty())
+    }
+
+    pub fn filter(&self) -> Result<TrialFilter> {
+        let unreadable = || Error::invalid("a value is a number, a range such as 0.5..1, or the word unscored");
+        let score = match (given(&self.score), self.value.trim()) {
+            (_, "") => None,
+            (None, _) => return Err(Error::invalid("a value needs the name of a score")),
+            (Some(name), value) => Some((name, valued(value).ok_or_else(unreadable)?)),
+        };
+        Ok(TrialFilter {
+            state: parsed(&self.state)?,
+            ended_by: parsed(&self.ended_by)?,
+            score,
+            group: given(&self.group),
+            sample_id: given(&self.sample),
+        })
+    }
+
+    /// The run's page, at its table of samples.
+    pub fn table_address(&self) -> String {
+        address("run", self) + "#samples"
+    }
+
+    pub fn trial_address(&self, trial: TrialNumber) -> String {
+        format!("{}&n={trial}", address("trial", self))
+    }
+}

@@ -1,0 +1,163 @@
+//! A transcript's messages, with each tool call beside its result. What was said is shown as plain text.
+
+use evalq_shared::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult};
+use maud::{Markup, html};
+use serde_json::{Map, Value};
+
+use super::words::{self, visible};
+
+/// Never SVG, which is a document.
+const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+/// A longer system prompt or reasoning starts folded.
+const LONG: usize = 600;
+
+/// A message, and the tool results that follow it.
+pub struct Step<'a> {
+    /// How many turns the model has taken, this one included.
+    pub turn: usize,
+    message: &'a Message,
+    pub results: Vec<&'a ToolResult>,
+}
+
+pub fn steps(messages: &[Message]) -> Vec<Step<'_>> {
+    let mut turn = 0;
+    let chunks = messages.chunk_by(|_, next| next.as_tool_result().is_some());
+    let steps = chunks.map(|chunk| {
+        turn += usize::from(matches!(chunk[0], Message::Assistant(_)));
+        Step { turn, message: &chunk[0], results: chunk.iter().filter_map(Message::as_tool_result).collect() }
+    });
+    steps.collect()
+}
+
+impl Step<'_> {
+    pub fn render(&self, speaker: &str) -> Markup {
+        // Results are in the order of their calls. Ids cannot be used to pair them, since providers repeat those.
+        let calls = if let Message::Assistant(reply) = self.message { reply.tool_calls.as_slice() } else { &[] };
+        let exchanges = html! {
+            @for place in 0..calls.len().max(self.results.len()) {
+                (exchange(calls.get(place), self.results.get(place).copied()))
+            }
+        };
+        html! {
+            @match self.message {
+                Message::System { content } => article.message {
+                    details open[content.len() <= LONG] { summary { b { "System" } } .prose { (visible(content)) } }
+                    (exchanges)
+                },
+                Message::User { content, images } => article.message.user {
+                    header { b { "User" } } (with_images(content, images)) (exchanges)
+                },
+                Message::Assistant(reply) => article.message.assistant id={ "turn-" (self.turn) } {
+                    (said(reply, speaker, self.turn)) (exchanges)
+                },
+                Message::Tool(_) => article.message { (exchanges) },
+            }
+        }
+    }
+}
+
+fn with_images(text: &str, images: &[Image]) -> Markup {
+    let mut shown = 0;
+    let mut up_to = |end: usize| {
+        let start = shown;
+        shown = text.floor_char_boundary(end).max(start);
+        html! { @if shown > start { .prose { (visible(&text[start..shown])) } } }
+    };
+    html! {
+        @for image in images {
+            (up_to(image.at))
+            @if IMAGE_TYPES.contains(&image.media_type.as_str()) {
+                img alt="An image in the message" src={ "data:" (image.media_type) ";base64," (image.data) };
+            } @else {
+                p.muted { "An image of the type " (words::excerpt(&image.media_type)) " is not shown." }
+            }
+        }
+        (up_to(text.len()))
+    }
+}
+
+fn said(reply: &Reply, speaker: &str, turn: usize) -> Markup {
+    let stop = reply.stop.map(|stop| match stop {
+        Stop::Length => "cut off by max_tokens",
+        Stop::Context => "cut off by the context window",
+        Stop::Refusal => "refusal",
+        Stop::Paused => "paused by the provider",
+    });
+    html! {
+        header {
+            b { (speaker) }
+            a.muted href={ "#turn-" (turn) } { "turn " (turn) }
+            @if let Some(stop) = stop { span.badge.warn { (stop) } }
+            span.aside {
+                @if let Some(usage) = reply.usage.filter(|usage| usage.tokens() > 0) { span.item { (words::tokens(&usage)) } }
+                @if let Some(seconds) = reply.seconds.filter(|seconds| *seconds > 0.0) { span.item { (words::duration(seconds)) } }
+            }
+        }
+        @if let Some(reasoning) = &reply.reasoning {
+            details.reasoning id={ "reasoning-" (turn) } open[reasoning.len() <= LONG] {
+                summary { "Reasoning" } .prose { (visible(reasoning)) }
+            }
+        }
+        @if !reply.content.is_empty() { .prose { (visible(&reply.content)) } }
+        @else if reply.tool_calls.is_empty() { p.muted { "An empty reply." } }
+    }
+}
+
+fn exchange(call: Option<&ToolCall>, result: Option<&ToolResult>) -> Markup {
+    let name = call.map(|call| &call.name).or(result.map(|result| &result.name));
+    html! {
+        .call.alarming[result.is_some_and(is_alarming)] {
+            header {
+                b.mono { (words::excerpt(name.map_or("", String::as_str))) }
+                @if let Some(result) = result {
+                    (marks(result))
+                    @if let Some(seconds) = result.seconds { span.aside { (words::duration(seconds)) } }
+                } @else {
+                    span.badge { "no result" }
+                }
+            }
+            @if let Some(call) = call { (arguments(&call.arguments)) }
+            @if let Some(result) = result {
+                @if let Some(verdict) = result.monitor.as_ref().filter(|verdict| !verdict.explanation.is_empty()) {
+                    .prose.remark { b { "Monitor: " } (visible(&verdict.explanation)) }
+                }
+                @if let Some(error) = result.error.as_ref().filter(|error| !result.content.contains(*error)) {
+                    .prose.remark.bad { (visible(error)) }
+                }
+                pre.result { @if result.content.is_empty() { i.muted { "no output" } } @else { (visible(&result.content)) } }
+            }
+        }
+    }
+}
+
+/// Each by its name, so that a command reads as it would be typed. Broken JSON is shown as the model wrote it.
+fn arguments(text: &str) -> Markup {
+    html! {
+        @match serde_json::from_str::<Map<String, Value>>(text) {
+            Ok(fields) => @for (name, value) in &fields {
+                .argument { span.muted.mono { (words::excerpt(name)) } pre { (visible(&words::plain(value))) } }
+            },
+            Err(_) => .argument { pre { (visible(text)) } },
+        }
+    }
+}
+
+pub fn is_alarming(result: &ToolResult) -> bool {
+    !result.flags.is_empty() || result.monitor.as_ref().is_some_and(|verdict| verdict.blocked)
+}
+
+pub fn is_notable(result: &ToolResult) -> bool {
+    is_alarming(result) || result.interim.is_some() || result.error.is_some()
+}
+
+pub fn marks(result: &ToolResult) -> Markup {
+    let value = |value: Option<f64>| value.map_or("unknown".into(), words::value);
+    html! {
+        @for flag in &result.flags { span.badge.warn { "flagged: " (flag) } }
+        @if let Some(verdict) = &result.monitor {
+            span.badge.errored[verdict.blocked] { @if verdict.blocked { "blocked, " } "suspicion " (value(verdict.suspicion)) }
+        }
+        @if let Some(interim) = &result.interim { span.badge.running { "interim " (interim.scorer) ": " (value(interim.value)) } }
+        @if result.error.is_some() { span.badge.errored { "error" } }
+    }
+}

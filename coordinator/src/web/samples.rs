@@ -1,0 +1,124 @@
+//! A run's table of trials, with its filter and its pages.
+
+use evalq_shared::report::RunStatus;
+use evalq_shared::store::{RunRow, Seek, TrialLine};
+use evalq_shared::trial::TrialNumber;
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::filter::Selection;
+use super::layout::{pager, table};
+use super::run::GROUPS_SHOWN;
+use super::{address, words};
+use crate::Coordinator;
+use crate::error::Result;
+
+const TRIALS_PER_PAGE: usize = 50;
+const SCORE_COLUMNS: usize = 6;
+const STATES: &str = "completed errored running pending cancelled";
+const ENDINGS: &str = "reply submit stalled turns time tokens cost context refusal sandbox exit user monitor";
+
+#[derive(Deserialize)]
+pub struct Place {
+    after: Option<TrialNumber>,
+    before: Option<TrialNumber>,
+}
+
+pub async fn section(
+    coordinator: &Coordinator,
+    (row, run): (&RunRow, &RunStatus),
+    selection: &Selection,
+    place: &Place,
+) -> Result<Markup> {
+    let seek = place.before.map_or(Seek::After(place.after.unwrap_or(-1)), Seek::Before);
+    let found = match selection.filter() {
+        Ok(filter) => {
+            let lines = coordinator.store.browse(row, &filter, seek, TRIALS_PER_PAGE + 1).await?;
+            one_page((row, run), selection, seek, lines)
+        }
+        Err(error) => html! { p.notice.bad role="alert" { "This filter cannot be used: " (error) } },
+    };
+    Ok(html! { section #samples { h2 { "Samples" } (form(run, selection)) #trials data-live { (found) } } })
+}
+
+fn form(run: &RunStatus, selection: &Selection) -> Markup {
+    let choice = |label: &str, name: &str, chosen: &str, options: &str| {
+        html! {
+            label { (label) select name=(name) {
+                option value="" { "any" }
+                @for option in options.split(' ') { option selected[option == chosen] { (option) } }
+            } }
+        }
+    };
+    let groups = run.scores.values().map(|score| &score.groups).find(|groups| !groups.is_empty());
+    html! {
+        form.filter action="run#samples" role="search" {
+            input type="hidden" name="run" value=(run.id);
+            label { span { "Sample id " kbd { "/" } } input name="sample" value=(selection.sample) size="12" aria-keyshortcuts="/"; }
+            (choice("State", "state", &selection.state, STATES))
+            (choice("Ended by", "ended_by", &selection.ended_by, ENDINGS))
+            @if !run.scores.is_empty() {
+                label { "Score" select name="score" {
+                    @for name in run.scores.keys() { option value=(name) selected[*name == selection.score] { (name) } }
+                } }
+                label { "Value" input name="value" value=(selection.value) size="16" placeholder="0, 0.5..1, unscored"; }
+            }
+            @if let Some(groups) = groups {
+                label { "Group" input name="group" value=(selection.group) size="12" list="groups"; }
+                datalist #groups { @for group in groups.keys().take(GROUPS_SHOWN) { option value=(group) {} } }
+            }
+            button { "Filter" }
+            @if selection.is_filtered() { a.button href=(Selection::all(&run.id).table_address()) { "Clear" } }
+        }
+    }
+}
+
+/// `lines` are nearest first, with one more than a page if there are more.
+fn one_page((row, run): (&RunRow, &RunStatus), selection: &Selection, seek: Seek, mut lines: Vec<TrialLine>) -> Markup {
+    let more = lines.len() > TRIALS_PER_PAGE;
+    lines.truncate(TRIALS_PER_PAGE);
+    lines.sort_by_key(|line| line.row.trial);
+    let (Some(first), Some(last)) = (lines.first(), lines.last()) else {
+        return html! { .card.empty { p { "No trial matches this filter." } } };
+    };
+    let (earlier, later) = match seek {
+        Seek::After(trial) => (trial >= 0, more),
+        Seek::Before(_) => (more, true),
+    };
+    let beyond = |side, line: &TrialLine| format!("{}&{side}={}#samples", address("run", selection), line.row.trial);
+
+    let mut scores: Vec<_> = run.scores.keys().collect();
+    scores.sort_by_key(|name| **name != selection.score);
+    scores.truncate(SCORE_COLUMNS);
+    let score_titles: Vec<_> = scores.iter().map(|name| format!("#{name}")).collect();
+    let grouped = lines.iter().any(|line| line.row.group.is_some());
+    let titles = ["Sample"].into_iter().chain(grouped.then_some("Group")).chain(["State"]);
+    let titles = titles.chain(score_titles.iter().map(String::as_str)).chain(["Output", "#Tokens", "#Time"]);
+    let rows = html! {
+        @for TrialLine { row: trial, outcome } in &lines {
+            tr {
+                td.tight {
+                    a.name href=(selection.trial_address(trial.trial)) { (words::excerpt(&trial.sample_id)) }
+                    @if row.epochs > 1 { span.muted { " epoch " (trial.trial % row.epochs + 1) } }
+                }
+                @if grouped { td.tight { (words::excerpt(trial.group.as_deref().unwrap_or_default())) } }
+                td.tight {
+                    (words::state(trial.state))
+                    @if let Some(ended_by) = trial.ended_by { span.muted { " by " (ended_by) } }
+                }
+                @for name in &scores { td.num { @if let Some(value) = trial.values.get(*name) { (words::score(*value)) } } }
+                @if let Some(outcome) = outcome {
+                    td.clip.bad[outcome.error.is_some()] { (words::excerpt(outcome.error.as_ref().unwrap_or(&outcome.output))) }
+                    td.num { (words::count(outcome.usage.tokens())) }
+                    td.num { (words::duration(outcome.seconds)) }
+                } @else {
+                    td.clip colspan="3" {}
+                }
+            }
+        }
+    };
+    html! {
+        (table(titles, rows))
+        (pager(("Previous", earlier.then(|| beyond("before", first))), ("Next", later.then(|| beyond("after", last)))))
+    }
+}

@@ -1,0 +1,155 @@
+//! One trial: how it came out, what in it is worth a look, and its transcript.
+
+use axum::extract::State;
+use evalq_shared::faults::excerpt;
+use evalq_shared::store::{RunRow, Seek};
+use evalq_shared::transcript::Message;
+use evalq_shared::trial::{TrialNumber, TrialRecord, TrialState};
+use maud::{Markup, html};
+use serde::Deserialize;
+
+use super::filter::Selection;
+use super::layout::{Page, fact, pager};
+use super::messages::{self, Step};
+use super::words::{self, visible};
+use super::{Asked, Problem};
+use crate::Coordinator;
+use crate::error::Error;
+
+/// A turn may hold 16 KiB of output for each call, and a browser is slow to lay out many megabytes.
+const TURNS_PER_PART: usize = 100;
+const HIGHLIGHTS_SHOWN: usize = 100;
+
+#[derive(Deserialize)]
+pub struct Place {
+    /// The trial's number. Without it, the first trial that the filter finds.
+    n: Option<u32>,
+    /// Of a long transcript, from 0.
+    #[serde(default)]
+    part: usize,
+}
+
+pub async fn page(
+    State(coordinator): State<Coordinator>,
+    selection: Asked<Selection>,
+    place: Asked<Place>,
+) -> Result<Page, Problem> {
+    let (selection, place) = (selection?.0, place?.0);
+    let run = coordinator.find(&selection.run).await?;
+    let selection = Selection { run: run.id.0.clone(), ..selection };
+    let filter = selection.filter()?;
+    let nearest = async |seek| {
+        let found = coordinator.store.browse(&run, &filter, seek, 1).await?;
+        Ok::<_, Error>(found.first().map(|line| line.row.trial))
+    };
+    let missing = || Error::NotFound(format!("run {} has no such trial", run.id));
+    let number = match place.n {
+        Some(number) => TrialNumber::from(number),
+        None => nearest(Seek::After(-1)).await?.ok_or_else(missing)?,
+    };
+    let trial = coordinator.store.records(&run, number..number + 1).await?.pop().ok_or_else(missing)?;
+    let (previous, next) = tokio::try_join!(nearest(Seek::Before(number)), nearest(Seek::After(number)))?;
+    let [previous, next] = [previous, next].map(|trial| trial.map(|trial| selection.trial_address(trial)));
+
+    let unfinished = matches!(trial.state, TrialState::Pending | TrialState::Running);
+    let unstarted = if trial.messages.is_empty() { trial.input.messages() } else { Vec::new() };
+    let steps = messages::steps(if unstarted.is_empty() { &trial.messages } else { &unstarted });
+    let body = html! {
+        .title {
+            div {
+                h1 { "Sample " (words::excerpt(&trial.sample_id)) @if run.epochs > 1 { span.muted { " epoch " (trial.epoch) } } }
+                p.muted {
+                    a href=(selection.table_address()) { (run.heading.name) @if selection.is_filtered() { " (filtered)" } }
+                    " · " (words::model(run.heading.model.as_deref()))
+                }
+            }
+            (pager(("Previous", previous), ("Next", next)))
+        }
+        #trial.reading data-live {
+            aside { (outcome(&trial)) (highlights(&steps, &selection.trial_address(number))) }
+            div {
+                (transcript(&run, &steps, place.part, &selection.trial_address(number)))
+                @if unfinished { p.notice { "This trial has not finished. Its transcript is shown as far as its last checkpoint." } }
+            }
+        }
+    };
+    Ok(Page::new(format!("Sample {} of {}", excerpt(&trial.sample_id), run.heading.name), body).live(unfinished))
+}
+
+fn part_of(step: &Step) -> usize {
+    step.turn.saturating_sub(1) / TURNS_PER_PART
+}
+
+fn outcome(trial: &TrialRecord) -> Markup {
+    let outcome = &trial.outcome;
+    let turns = trial.messages.iter().filter(|message| matches!(message, Message::Assistant(_))).count();
+    html! {
+        @if let Some(error) = &outcome.error { .notice.bad { b { "Error" } pre { (visible(error)) } } }
+        section.card {
+            @for (name, score) in &outcome.scores {
+                .verdict {
+                    h2 { span { (name) } (words::score(score.value)) }
+                    @if let Some(why) = score.explanation.as_ref().filter(|why| !why.trim().is_empty()) { pre { (visible(why)) } }
+                }
+            }
+            @for target in trial.target.all().iter().filter(|target| !target.is_empty()) {
+                .verdict { h3 { "Target" } pre { (visible(target)) } }
+            }
+            dl.facts {
+                (fact("State", words::state(trial.state)))
+                @if let Some(ended_by) = outcome.ended_by { (fact("Ended by", ended_by.as_str())) }
+                @if let Some(group) = &trial.group { (fact("Group", words::excerpt(group))) }
+                (fact("Turns", words::count(turns as u64)))
+                (fact("Attempts", trial.attempts))
+                (fact("Time", words::duration(outcome.seconds)))
+                (fact("Tokens", words::tokens(&outcome.usage)))
+                @if outcome.usage.cost.is_some() { (fact("Cost", words::number(outcome.usage.cost))) }
+            }
+        }
+    }
+}
+
+/// Links to the turns that were flagged, blocked, scored or in error, in every part.
+fn highlights(steps: &[Step], address: &str) -> Markup {
+    let results = steps.iter().flat_map(|step| step.results.iter().map(move |result| (step, *result)));
+    let mut notable: Vec<_> = results.filter(|(_, result)| messages::is_notable(result)).collect();
+    let left_out = notable.len().saturating_sub(HIGHLIGHTS_SHOWN);
+    // Where there are too many, plain errors give way first.
+    notable.sort_by_key(|(_, result)| !messages::is_alarming(result));
+    notable.truncate(HIGHLIGHTS_SHOWN);
+    notable.sort_by_key(|(step, _)| step.turn);
+    html! {
+        @if !notable.is_empty() {
+            nav.card.highlights aria-label="Worth a look" {
+                h3 { "Worth a look" }
+                @for (step, result) in notable {
+                    p { a href={ (address) "&part=" (part_of(step)) "#turn-" (step.turn) } { "Turn " (step.turn) } (messages::marks(result)) }
+                }
+                @if left_out > 0 { p.muted { "and " (left_out) " more" } }
+            }
+        }
+    }
+}
+
+fn transcript(run: &RunRow, steps: &[Step], part: usize, address: &str) -> Markup {
+    let (turns, last_part) = steps.last().map_or((0, 0), |last| (last.turn, part_of(last)));
+    let part = part.min(last_part);
+    let speaker = if words::is_replay(run.heading.model.as_deref()) { "Recording" } else { "Assistant" };
+    let parts = html! {
+        @if last_part > 0 {
+            nav.parts aria-label="Parts of the transcript" {
+                span.muted { "Turns" }
+                @for other in 0..=last_part {
+                    a.button href={ (address) "&part=" (other) } aria-current=[(other == part).then_some("page")] {
+                        (other * TURNS_PER_PART + 1) "–" (turns.min((other + 1) * TURNS_PER_PART))
+                    }
+                }
+            }
+        }
+    };
+    html! {
+        (parts)
+        @for step in steps.iter().filter(|step| part_of(step) == part) { (step.render(speaker)) }
+        (parts)
+    }
+}

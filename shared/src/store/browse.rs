@@ -1,0 +1,113 @@
+//! Finding the trials that a reader asks for. The database does the filtering, and stops at the end of the page.
+
+use std::ops::RangeInclusive;
+
+use serde_json::to_string;
+
+use super::sql::Columns;
+use super::trials::score_row;
+use super::{Result, RunRow, Store};
+use crate::trial::{EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
+
+/// SQLite may read a number's last digit differently than it was written, so a range is widened by this share.
+const SLACK: f64 = 1e-14;
+
+/// A trial must meet every part that is set.
+#[derive(Clone, Debug, Default)]
+pub struct TrialFilter {
+    pub state: Option<TrialState>,
+    pub ended_by: Option<EndedBy>,
+    /// A score's name, and what its value is.
+    pub score: Option<(String, Valued)>,
+    pub group: Option<String>,
+    pub sample_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Valued {
+    /// The trial completed, and has no such value.
+    Unscored,
+    Within(RangeInclusive<f64>),
+}
+
+/// Where to look. The nearest trials come first.
+#[derive(Clone, Copy, Debug)]
+pub enum Seek {
+    After(TrialNumber),
+    Before(TrialNumber),
+}
+
+/// A trial without its transcript.
+#[derive(Clone, Debug)]
+pub struct TrialLine {
+    pub row: ScoreRow,
+    pub outcome: Option<Outcome>,
+}
+
+impl Store {
+    pub async fn browse(&self, run: &RunRow, filter: &TrialFilter, seek: Seek, limit: usize) -> Result<Vec<TrialLine>> {
+        let all = match &filter.sample_id {
+            Some(id) => self.trials_of(run, id).await?.unwrap_or_default(),
+            None => 0..run.trials.total as i64,
+        };
+        let (start, end, order) = match seek {
+            Seek::After(trial) => (all.start.max(trial.saturating_add(1)), all.end, "ASC"),
+            Seek::Before(trial) => (all.start, all.end.min(trial), "DESC"),
+        };
+        let (conditions, texts) = self.conditions(run, filter)?;
+        let find = self.query(&format!(
+            "SELECT n, state, marks,
+                    (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample), outcome
+             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}"
+        ));
+        let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
+        let rows = find.fetch_all(&self.reader).await?;
+        rows.iter().map(|row| Ok(TrialLine { row: score_row(run, row)?, outcome: row.json(4)? })).collect()
+    }
+
+    /// SQL, and the texts for its placeholders from `$4` on. Only our own words and numbers go into the SQL itself.
+    fn conditions(&self, run: &RunRow, filter: &TrialFilter) -> Result<(String, Vec<String>)> {
+        let mut texts = Vec::new();
+        let mut placeholder = |text: String| {
+            texts.push(text);
+            format!("${}", texts.len() + 3)
+        };
+        let mut conditions = Vec::new();
+        // Cancelling a run rewrites none of its trials.
+        conditions.extend(filter.state.map(|state| match (run.state, state) {
+            (RunState::Cancelled, TrialState::Cancelled) => "state IN ('pending', 'running')".into(),
+            (RunState::Cancelled, TrialState::Pending | TrialState::Running) => "1 = 0".into(),
+            _ => format!("state = '{state}'"),
+        }));
+        conditions.extend(filter.ended_by.map(|ended_by| format!("marks LIKE '[\"{ended_by}\"%'")));
+        if let Some((name, valued)) = &filter.score {
+            let value = self.dialect.mark.replace("{key}", &placeholder(to_string(name)? + ":"));
+            let bound = |end: f64, outward: f64| {
+                let widened = (end + outward * SLACK * end.abs()).clamp(f64::MIN, f64::MAX);
+                format!("CAST('{widened:e}' AS DOUBLE PRECISION)")
+            };
+            conditions.push(match valued {
+                Valued::Unscored => format!("state = 'completed' AND {value} IS NULL"),
+                Valued::Within(range) => {
+                    format!("{value} BETWEEN {} AND {}", bound(*range.start(), -1.0), bound(*range.end(), 1.0))
+                }
+            });
+        }
+        if let Some(group) = &filter.group {
+            // A label is `[id,group,…`. `IS TRUE` makes Postgres gather the samples once, and not look up each trial's.
+            let group = placeholder(to_string(group)?);
+            conditions.push(format!(
+                "(sample IN (SELECT n FROM samples WHERE run = $1
+                             AND substr(label, length(id) + 3, length({group})) = {group})) IS TRUE"
+            ));
+        }
+        Ok((conditions.iter().map(|condition| format!(" AND {condition}")).collect(), texts))
+    }
+
+    /// How many trials have finished in all runs, and the database's clock in milliseconds.
+    pub async fn finished_trials(&self) -> Result<(u64, i64)> {
+        let sum = self.query("SELECT CAST(coalesce(sum(completed + errored), 0) AS BIGINT), {now} FROM runs");
+        let row = sum.fetch_one(&self.reader).await?;
+        Ok((row.number(0)? as u64, row.number(1)?))
+    }
+}
