@@ -16,3 +16,4 @@ mod runs;
 mod scoring;
 mod telemetry;
 mod tools;
+mod web;

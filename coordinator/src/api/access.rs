@@ -1,4 +1,4 @@
-//! Who may ask: a token that may do anything, optionally one that may only read, and browsers' sessions, which only read.
+//! Who may ask: a token that may do anything, optionally one that may only read, and sessions, which only read.
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;

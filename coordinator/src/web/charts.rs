@@ -41,7 +41,7 @@ impl Axis {
 
     /// With 0 in the middle.
     pub fn around_zero(values: impl IntoIterator<Item = f64>) -> Self {
-        let reach = values.into_iter().fold(f64::MIN_POSITIVE, |reach, value| reach.max(value.abs()));
+        let reach = values.into_iter().fold(f64::MIN_POSITIVE, |reach, value| reach.max(1.2 * value.abs()));
         Self { low: -reach, high: reach }
     }
 

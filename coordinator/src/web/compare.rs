@@ -43,7 +43,9 @@ pub async fn page(
             Some(Err(error)) => html! { p.notice.bad { b { "These runs cannot be compared: " } (error) } },
             None => {
                 waiting = true;
-                html! { (runs([a, b])) .card.empty { p { "Pairing the samples. The result appears here in a moment." } } }
+                html! {
+                    (runs([a, b])) .card.empty { p { "Pairing the samples. The result appears here in a moment." } }
+                }
             }
         },
         _ => {
@@ -110,7 +112,9 @@ fn score_card(pair: [&RunRow; 2], name: &str, score: &PairedScore) -> Markup {
             .halves {
                 div {
                     p.figure {
-                        b { @if score.difference > Some(0.0) { "+" } (number(score.difference)) } span.muted { " B minus A" }
+                        b { @if score.difference > Some(0.0) { "+" } (number(score.difference)) } span.muted {
+                            " B minus A"
+                        }
                     }
                     (axis.error_bar(score.difference, score.ci95))
                     .ends { span { "A is higher" } span { "0" } span { "B is higher" } }
@@ -146,7 +150,11 @@ fn flips([a, b]: [&RunRow; 2], score: &PairedScore, higher: bool) -> Markup {
     };
     html! {
         .flips {
-            h3 { (title) ": " (count(total)) @if total > listed.len() as u64 { " (the first " (listed.len()) " are listed)" } }
+            h3 {
+                (title) ": " (count(total)) @if total > listed.len() as u64 {
+                    " (the first " (listed.len()) " are listed)"
+                }
+            }
             @if total > 0 { (table(["Sample", "#Transcript in A", "#Transcript in B"], rows)) }
         }
     }

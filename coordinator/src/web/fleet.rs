@@ -37,7 +37,9 @@ pub async fn page(State(coordinator): State<Coordinator>) -> Result<Page, Proble
                 data-workers=(workers.len()) {}
             h2 { "Workers" }
             @if !workers.is_empty() {
-                (table(["Worker", "Load", "#Sandboxes", "Has", "Runs", "Version"], html! { @for worker in &workers { (row(worker)) } }))
+                (table(["Worker", "Load", "#Sandboxes", "Has", "Runs", "Version"], html! {
+                    @for worker in &workers { (row(worker)) }
+                }))
             } @else if coordinator.owners.is_some() {
                 .card.empty { p { "No worker is listed. Each local " code { "evalq run" } " does its own work." } }
             } @else {

@@ -24,7 +24,9 @@ function replace(part, fresh) {
     if (old) fold.toggleAttribute("open", old.hasAttribute("open"));
   }
   if (part.isEqualNode(fresh)) return true;
-  const stops = (/** @type {Element} */ root) => [.../** @type {NodeListOf<HTMLElement>} */ (root.querySelectorAll("a, summary"))];
+  const stops = (
+    /** @type {Element} */ root,
+  ) => [.../** @type {NodeListOf<HTMLElement>} */ (root.querySelectorAll("a, summary"))];
   const focused = stops(part).find((stop) => stop === document.activeElement);
   const address = focused?.getAttribute("href");
   const alike = (/** @type {Element} */ root) => stops(root).filter((stop) => stop.getAttribute("href") === address);

@@ -89,8 +89,12 @@ fn said(reply: &Reply, speaker: &str, turn: usize) -> Markup {
             a.muted href={ "#turn-" (turn) } { "turn " (turn) }
             @if let Some(stop) = stop { span.badge.warn { (stop) } }
             span.aside {
-                @if let Some(usage) = reply.usage.filter(|usage| usage.tokens() > 0) { span.item { (words::tokens(&usage)) } }
-                @if let Some(seconds) = reply.seconds.filter(|seconds| *seconds > 0.0) { span.item { (words::duration(seconds)) } }
+                @if let Some(usage) = reply.usage.filter(|usage| usage.tokens() > 0) {
+                    span.item { (words::tokens(&usage)) }
+                }
+                @if let Some(seconds) = reply.seconds.filter(|seconds| *seconds > 0.0) {
+                    span.item { (words::duration(seconds)) }
+                }
             }
         }
         @if let Some(reasoning) = &reply.reasoning {
@@ -124,7 +128,9 @@ fn exchange(call: Option<&ToolCall>, result: Option<&ToolResult>) -> Markup {
                 @if let Some(error) = result.error.as_ref().filter(|error| !result.content.contains(*error)) {
                     .prose.remark.bad { (visible(error)) }
                 }
-                pre.result { @if result.content.is_empty() { i.muted { "no output" } } @else { (visible(&result.content)) } }
+                pre.result {
+                    @if result.content.is_empty() { i.muted { "no output" } } @else { (visible(&result.content)) }
+                }
             }
         }
     }
@@ -155,9 +161,13 @@ pub fn marks(result: &ToolResult) -> Markup {
     html! {
         @for flag in &result.flags { span.badge.warn { "flagged: " (flag) } }
         @if let Some(verdict) = &result.monitor {
-            span.badge.errored[verdict.blocked] { @if verdict.blocked { "blocked, " } "suspicion " (value(verdict.suspicion)) }
+            span.badge.errored[verdict.blocked] {
+                @if verdict.blocked { "blocked, " } "suspicion " (value(verdict.suspicion))
+            }
         }
-        @if let Some(interim) = &result.interim { span.badge.running { "interim " (interim.scorer) ": " (value(interim.value)) } }
+        @if let Some(interim) = &result.interim {
+            span.badge.running { "interim " (interim.scorer) ": " (value(interim.value)) }
+        }
         @if result.error.is_some() { span.badge.errored { "error" } }
     }
 }

@@ -25,6 +25,7 @@ use serde::Serialize;
 use self::layout::Page;
 pub use self::layout::{CONTENT_POLICY, sign_in_form};
 use crate::Coordinator;
+use crate::api::extract::Params;
 use crate::error::Error;
 
 pub fn pages(coordinator: Coordinator) -> Router {
@@ -47,7 +48,7 @@ pub fn address(page: &str, query: &impl Serialize) -> String {
 }
 
 /// A page's query. A bad one is shown as a page, and not as the API's JSON.
-type Asked<T> = Result<crate::api::extract::Params<T>, Error>;
+type Asked<T> = Result<Params<T>, Error>;
 
 struct Problem(Error);
 

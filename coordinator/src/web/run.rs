@@ -7,7 +7,7 @@ use maud::{Markup, html};
 
 use super::charts::{self, Axis};
 use super::filter::Selection;
-use super::layout::{Page, fact};
+use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
 use super::{Asked, Problem, samples};
 use crate::Coordinator;
@@ -80,7 +80,9 @@ fn standing(run: &RunStatus) -> Markup {
                 (fact("Started", words::started(run)))
                 (fact("Id", html! { span.mono { (run.id) } }))
                 @if !run.tools.is_empty() { (fact("Tools", Vec::from_iter(tools).join(", "))) }
-                @for (image, pin) in run.images.iter().take(3) { (fact("Image", html! { span title=(pin) { (image) } })) }
+                @for (image, pin) in run.images.iter().take(3) {
+                    (fact("Image", html! { span title=(pin) { (image) } }))
+                }
             }
             (charts::progress(trials))
         }
@@ -156,10 +158,13 @@ fn histogram(bins: &[Bin], address: impl Fn(String) -> String) -> Markup {
 
 fn groups(run: &RunStatus, name: &str, score: &ScoreSummary, axis: Axis) -> Markup {
     let total = score.groups.len();
+    let mut shown = Vec::from_iter(score.groups.iter().take(GROUPS_SHOWN));
+    shown.sort_by_key(|(group, _)| *group);
     let rows = html! {
-        @for (group, score) in score.groups.iter().take(GROUPS_SHOWN) {
+        @for (group, score) in shown {
             tr {
-                td { a href=(Selection { group: group.clone(), ..Selection::all(&run.id) }.table_address()) { (words::excerpt(group)) } }
+                @let members = Selection { group: group.clone(), ..Selection::all(&run.id) };
+                td.label { a href=(members.table_address()) { (words::excerpt(group)) } }
                 td.wide { (axis.error_bar(score.mean, score.ci95)) }
                 td.num { b { (number(score.mean)) } }
                 td.num { (interval(score.ci95)) }
@@ -169,8 +174,10 @@ fn groups(run: &RunStatus, name: &str, score: &ScoreSummary, axis: Axis) -> Mark
     };
     html! {
         details.groups id={ "groups-" (name) } open[total <= GROUPS_OPEN] {
-            summary { "By group" @if total > GROUPS_SHOWN { " (the first " (GROUPS_SHOWN) " of " (count(total as u64)) ")" } }
-            (super::layout::table(["Group", "", "#Mean", "#95% interval", "#Scored"], rows))
+            summary {
+                "By group" @if total > GROUPS_SHOWN { " (the first " (GROUPS_SHOWN) " of " (count(total as u64)) ")" }
+            }
+            (table(["Group", "", "#Mean", "#95% interval", "#Scored"], rows))
         }
     }
 }

@@ -58,7 +58,7 @@ fn row(run: &RunStatus) -> Markup {
     let trials = &run.trials;
     html! {
         tr {
-            td { a.name href=(words::run_address(&run.id)) { (run.name) } small.mono { (run.id) } }
+            td.label { a.name href=(words::run_address(&run.id)) { (run.name) } small.mono { (run.id) } }
             td { (words::subject(run)) }
             td {
                 (words::state(run.state))

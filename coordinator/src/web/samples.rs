@@ -54,14 +54,18 @@ fn form(run: &RunStatus, selection: &Selection) -> Markup {
     html! {
         form.filter action="run#samples" role="search" {
             input type="hidden" name="run" value=(run.id);
-            label { span { "Sample id " kbd { "/" } } input name="sample" value=(selection.sample) size="12" aria-keyshortcuts="/"; }
+            label {
+                span { "Sample id " kbd { "/" } } input name="sample" value=(selection.sample) size="12" aria-keyshortcuts="/";
+            }
             (choice("State", "state", &selection.state, STATES))
             (choice("Ended by", "ended_by", &selection.ended_by, ENDINGS))
             @if !run.scores.is_empty() {
                 label { "Score" select name="score" {
                     @for name in run.scores.keys() { option value=(name) selected[*name == selection.score] { (name) } }
                 } }
-                label { "Value" input name="value" value=(selection.value) size="16" placeholder="0, 0.5..1, unscored"; }
+                label {
+                    "Value" input name="value" value=(selection.value) size="16" placeholder="0, 0.5..1, unscored";
+                }
             }
             @if let Some(groups) = groups {
                 label { "Group" input name="group" value=(selection.group) size="12" list="groups"; }
@@ -106,9 +110,13 @@ fn one_page((row, run): (&RunRow, &RunStatus), selection: &Selection, seek: Seek
                     (words::state(trial.state))
                     @if let Some(ended_by) = trial.ended_by { span.muted { " by " (ended_by) } }
                 }
-                @for name in &scores { td.num { @if let Some(value) = trial.values.get(*name) { (words::score(*value)) } } }
+                @for name in &scores {
+                    td.num { @if let Some(value) = trial.values.get(*name) { (words::score(*value)) } }
+                }
                 @if let Some(outcome) = outcome {
-                    td.clip.bad[outcome.error.is_some()] { (words::excerpt(outcome.error.as_ref().unwrap_or(&outcome.output))) }
+                    td.clip.bad[outcome.error.is_some()] {
+                        (words::excerpt(outcome.error.as_ref().unwrap_or(&outcome.output)))
+                    }
                     td.num { (words::count(outcome.usage.tokens())) }
                     td.num { (words::duration(outcome.seconds)) }
                 } @else {

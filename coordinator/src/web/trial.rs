@@ -57,9 +57,15 @@ pub async fn page(
     let body = html! {
         .title {
             div {
-                h1 { "Sample " (words::excerpt(&trial.sample_id)) @if run.epochs > 1 { span.muted { " epoch " (trial.epoch) } } }
+                h1 {
+                    "Sample " (words::excerpt(&trial.sample_id)) @if run.epochs > 1 {
+                        span.muted { " epoch " (trial.epoch) }
+                    }
+                }
                 p.muted {
-                    a href=(selection.table_address()) { (run.heading.name) @if selection.is_filtered() { " (filtered)" } }
+                    a href=(selection.table_address()) {
+                        (run.heading.name) @if selection.is_filtered() { " (filtered)" }
+                    }
                     " · " (words::model(run.heading.model.as_deref()))
                 }
             }
@@ -69,7 +75,9 @@ pub async fn page(
             aside { (outcome(&trial)) (highlights(&steps, &selection.trial_address(number))) }
             div {
                 (transcript(&run, &steps, place.part, &selection.trial_address(number)))
-                @if unfinished { p.notice { "This trial has not finished. Its transcript is shown as far as its last checkpoint." } }
+                @if unfinished {
+                    p.notice { "This trial has not finished. Its transcript is shown as far as its last checkpoint." }
+                }
             }
         }
     };
@@ -89,7 +97,9 @@ fn outcome(trial: &TrialRecord) -> Markup {
             @for (name, score) in &outcome.scores {
                 .verdict {
                     h2 { span { (name) } (words::score(score.value)) }
-                    @if let Some(why) = score.explanation.as_ref().filter(|why| !why.trim().is_empty()) { pre { (visible(why)) } }
+                    @if let Some(why) = score.explanation.as_ref().filter(|why| !why.trim().is_empty()) {
+                        pre { (visible(why)) }
+                    }
                 }
             }
             @for target in trial.target.all().iter().filter(|target| !target.is_empty()) {
@@ -123,7 +133,9 @@ fn highlights(steps: &[Step], address: &str) -> Markup {
             nav.card.highlights aria-label="Worth a look" {
                 h3 { "Worth a look" }
                 @for (step, result) in notable {
-                    p { a href={ (address) "&part=" (part_of(step)) "#turn-" (step.turn) } { "Turn " (step.turn) } (messages::marks(result)) }
+                    p {
+                        a href={ (address) "&part=" (part_of(step)) "#turn-" (step.turn) } { "Turn " (step.turn) } (messages::marks(result))
+                    }
                 }
                 @if left_out > 0 { p.muted { "and " (left_out) " more" } }
             }

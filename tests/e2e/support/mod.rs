@@ -4,10 +4,10 @@ pub mod cluster;
 mod collector;
 mod lab;
 mod model;
-mod process;
+pub mod process;
 mod relay;
 pub mod script;
-mod server;
+pub mod server;
 mod services;
 
 use std::time::{Duration, Instant};

@@ -1,0 +1,84 @@
+//! Every filter of the sample table, on SQLite and on Postgres.
+
+use evalq_shared::report::RunStatus;
+use reqwest::Url;
+use serde_json::{Value, json};
+
+use super::{TOKEN, view};
+use crate::support::{Cluster, Lab, http};
+
+/// Sample `e` has no turns to replay, so it is errored. The score `number` is whatever was said.
+fn eval() -> Value {
+    let said =
+        [("a", "50%", "0.1"), ("b", "50%", "-2e-7"), ("c\"", "50", "10"), ("d", "é'\"", "words"), ("f", "50", "1")];
+    let row = |(id, group, said)| json!({"id": id, "input": "?", "group": group, "replay": [{"say": said}]});
+    let mut rows = Vec::from(said.map(row));
+    rows.insert(4, json!({"id": "e", "input": "?", "group": "50", "replay": []}));
+    let number = json!({"type": "command", "run": "cat", "stdin": "{{ output }}", "value": "stdout"});
+    let scorers = json!({"number": number, "one": {"type": "exact"}});
+    json!({"model": "replay/it", "dataset": rows, "target": "1", "group_by": "row.group", "scorers": scorers})
+}
+
+/// The first letters of the samples in the table.
+fn found(home: &Url, token: &str, query: &str) -> String {
+    let request = http().get(home.join(&format!("run?run=latest&{query}")).unwrap()).bearer_auth(token);
+    let page = request.send().unwrap().error_for_status().unwrap().text().unwrap();
+    if page.contains("This filter cannot be used") {
+        return "refused".into();
+    }
+    page.split("<a class=\"name\"").skip(1).map(|link| &link.split_once('>').unwrap().1[..1]).collect()
+}
+
+fn check(home: &Url, token: &str) {
+    for (query, expected) in [
+        ("", "abcdef"),
+        ("state=errored", "e"),
+        ("state=cancelled", ""),
+        ("ended_by=reply", "abcdf"),
+        ("ended_by=submit", ""),
+        ("score=number&value=0.1", "a"),
+        ("score=number&value=1", "f"),
+        ("score=number&value=0.1..10", "acf"),
+        ("score=number&value=..0", "b"),
+        ("score=number&value=1..", "cf"),
+        ("score=number&value=unscored", "d"),
+        ("score=one&value=0", "abcd"),
+        ("score=%00%27&value=0", ""),
+        ("group=50", "cef"),
+        ("group=50%25", "ab"),
+        ("group=é'%22", "d"),
+        ("group=%00", ""),
+        ("sample=c%22", "c"),
+        ("sample=nobody", ""),
+        ("group=50&state=completed&score=one&value=0", "c"),
+        ("group=50&after=2", "ef"),
+        ("group=50&before=5", "ce"),
+        ("after=9223372036854775807", ""),
+        ("state=asleep", "refused"),
+        ("score=one&value=NaN", "refused"),
+    ] {
+        assert_eq!(found(home, token, query), expected, "{query}");
+    }
+}
+
+#[test]
+fn on_sqlite() {
+    let lab = Lab::new();
+    lab.start_run(eval(), &[]).exits(1);
+    let (_viewer, link) = view(&lab);
+    check(&link, link.query().unwrap().strip_prefix("token=").unwrap());
+}
+
+#[test]
+fn on_postgres() {
+    let lab = Lab::new();
+    let cluster = Cluster::new(&lab);
+    let (home, worker) = (cluster.coordinator.url().parse().unwrap(), cluster.worker(&[]));
+    lab.start_run(eval(), &[]).exits(1);
+    check(&home, TOKEN);
+
+    worker.terminate();
+    let unstarted: RunStatus = lab.submit(eval());
+    lab.evalq(&["cancel", &unstarted.id.0]).answers();
+    assert_eq!(["state=cancelled", "state=pending"].map(|query| found(&home, TOKEN, query)), ["abcdef", ""]);
+}
