@@ -95,9 +95,9 @@ impl Store {
         }
         if let Some(group) = &filter.group {
             // A label is `[id,group,…`. `IS TRUE` makes Postgres gather the samples once, and not look up each trial's.
-            let group = placeholder(to_string(group)?);
+            let (group, epochs) = (placeholder(to_string(group)?), run.epochs);
             conditions.push(format!(
-                "(sample IN (SELECT n FROM samples WHERE run = $1
+                "(sample IN (SELECT n FROM samples WHERE run = $1 AND n >= $2 / {epochs} AND n <= $3 / {epochs}
                              AND substr(label, length(id) + 3, length({group})) = {group})) IS TRUE"
             ));
         }
