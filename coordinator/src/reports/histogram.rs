@@ -49,7 +49,11 @@ impl Histogram {
     }
 
     fn cell(&self, value: f64) -> f64 {
-        if self.width == 0.0 { value } else { (value / self.width).floor() }
+        if self.width == 0.0 {
+            return value;
+        }
+        // A tiny negative value over a huge width would come to 0.
+        (value / self.width).floor().min(if value < 0.0 { -1.0 } else { f64::INFINITY })
     }
 
     fn is_crowded(&self) -> bool {

@@ -171,3 +171,27 @@ pub fn marks(result: &ToolResult) -> Markup {
         @if result.error.is_some() { span.badge.errored { "error" } }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(message: Message) -> String {
+        steps(&[message])[0].render("Assistant").into_string()
+    }
+
+    #[test]
+    fn reasoning_is_escaped_and_hidden_characters_are_spelled_out() {
+        let reply = Reply { reasoning: Some("<b>\0".into()), ..Reply::default() };
+        assert!(shown(Message::Assistant(reply)).contains(r"&lt;b&gt;\u{0}"));
+    }
+
+    #[test]
+    fn an_svg_is_left_out_and_a_misplaced_image_loses_no_text() {
+        let image = |media_type: &str, at| Image { media_type: media_type.into(), data: "AAAA".into(), at };
+        let images = vec![image("image/svg+xml", 1), image("image/png", 99)];
+        let page = shown(Message::User { content: "é!".into(), images });
+        assert_eq!(page.matches("<img").count(), 1);
+        assert!(page.contains("é!") && page.contains("data:image/png;base64,AAAA"));
+    }
+}

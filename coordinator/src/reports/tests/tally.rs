@@ -1,5 +1,6 @@
 //! Summaries: reducers, intervals, lost trials and score names.
 
+use evalq_shared::report::ScoreSummary;
 use serde_json::{Value, json};
 
 use super::{assert_close, assert_interval, clustered, rows, summary, tally};
@@ -78,8 +79,9 @@ fn each_group_has_its_own_summary() {
     let mut rows = rows(json!([1, 0, "errored", 0]));
     rows.iter_mut().zip(["a", "b", "a", "b"]).for_each(|(row, group)| row.group = Some(group.into()));
     let groups = &tally(json!({"group_by": "row.g"}), &rows)["ok"].groups;
-    assert_eq!(groups["a"], summary(json!({}), json!([1, "errored"])));
-    assert_eq!(groups["b"], summary(json!({}), json!([0, 0])));
+    let alone = |samples| ScoreSummary { histogram: Vec::new(), ..summary(json!({}), samples) };
+    assert_eq!(groups["a"], alone(json!([1, "errored"])));
+    assert_eq!(groups["b"], alone(json!([0, 0])));
 }
 
 fn command(value: &str) -> Value {
