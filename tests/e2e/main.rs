@@ -6,9 +6,12 @@
 
 mod support;
 
+mod agents;
 mod cluster;
+mod control;
 mod deploy;
 mod docs;
+mod harbor;
 mod recovery;
 mod limits;
 mod reports;

@@ -73,7 +73,7 @@ impl Compose<'_, '_> {
         let mut deploy = section.section("deploy");
         let mut resources = deploy.section("resources");
         let mut limits = resources.section("limits");
-        let (build, image) = (self.build(name, &mut section), self.text(&mut section, "image"));
+        let (build, image) = (self.build(&mut section), self.text(&mut section, "image"));
         let service = Service {
             image: image.filter(|_| build.is_none()).map(|image| literal(&image)),
             build,
@@ -127,7 +127,7 @@ impl Compose<'_, '_> {
         }
     }
 
-    fn build(&self, name: &str, section: &mut Section) -> Option<Template> {
+    fn build(&self, section: &mut Section) -> Option<Template> {
         let context = if section.fields.get("build")?.is_object() {
             let mut build = section.section("build");
             if self.text(&mut build, "dockerfile").is_some_and(|file| file.trim_start_matches("./") != "Dockerfile") {
@@ -143,8 +143,7 @@ impl Compose<'_, '_> {
             section.unsupported("build", "a build context outside the task's folder");
             return None;
         }
-        let folder = format!("{}/{context}", self.folder);
-        Some(if name == MAIN { self.task.main_build(&folder) } else { self.task.asset(&folder) })
+        Some(self.task.asset(&format!("{}/{context}", self.folder)))
     }
 
     /// A name with no value takes the host's, if the user has passed it.

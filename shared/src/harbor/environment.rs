@@ -3,12 +3,17 @@
 use super::section::Section;
 use super::task::TaskFolder;
 use super::{literal, names_in};
-use crate::spec::{FileSource, Healthcheck, Network, SandboxSpec, Size, Template};
+use crate::spec::{FileSource, Files, Healthcheck, Network, SandboxSpec, Size};
 
 pub(super) const COMPOSE_FILE: &str = "docker-compose.yaml";
 const BUILD_SECONDS: f64 = 600.0;
 /// Harbor mounts these, and tasks write to them without making them.
 const LOG_FOLDERS: [&str; 3] = ["/logs/agent", "/logs/artifacts", "/logs/verifier"];
+const RUN_ENTRYPOINT: &str = include_str!("entrypoint.sh");
+/// `setup` runs as the sandbox's user, and an entrypoint expects to run as the image's.
+const REFUSE_ENTRYPOINT: &str = r#"if [ -n "${EVALQ_ENTRYPOINT:-}" ]; then
+    echo "evalq does not support an image's ENTRYPOINT together with [agent].user"; exit 1
+fi"#;
 
 impl<'a> TaskFolder<'a> {
     /// `folder` holds the Dockerfile, the Compose file, or else files for the working directory.
@@ -18,27 +23,22 @@ impl<'a> TaskFolder<'a> {
         let has = |name: &str| self.path(&format!("{folder}/{name}")).is_file();
         let mut sandbox = if has(COMPOSE_FILE) { self.compose(folder, &env) } else { SandboxSpec::default() };
         match settings.text("docker_image") {
-            Some(image) => {
-                // The image was most likely built from this Dockerfile.
-                if has("Dockerfile") {
-                    self.refuse_entrypoint(folder);
-                }
-                (sandbox.image, sandbox.build) = (sandbox.image.or(Some(literal(&image))), None);
-            }
+            Some(image) => (sandbox.image, sandbox.build) = (sandbox.image.or(Some(literal(&image))), None),
             None if sandbox.build.is_some() => {}
-            None if has("Dockerfile") => (sandbox.image, sandbox.build) = (None, Some(self.main_build(folder))),
+            None if has("Dockerfile") => (sandbox.image, sandbox.build) = (None, Some(self.asset(folder))),
             None if sandbox.image.is_some() => {}
             None => self.fault(folder, "the task needs a Dockerfile here, or `docker_image` in task.toml"),
         }
-        if !has("Dockerfile") && !has(COMPOSE_FILE) && folder == "environment" {
-            for name in names_in(&self.path(folder)).unwrap_or_default() {
-                let path = self.asset(&format!("{folder}/{name}"));
-                sandbox.files.insert(name, FileSource::Path { path });
-            }
+        let mut empty_folders = Vec::from(LOG_FOLDERS.map(String::from));
+        if !has("Dockerfile") && !has(COMPOSE_FILE) && folder == "environment" && self.path(folder).is_dir() {
+            self.add_files(".", &mut sandbox.files, &mut empty_folders);
         }
         // A file is put in place whoever the user is, which `mkdir` could not do.
-        sandbox.files.extend(LOG_FOLDERS.map(|logs| (format!("{logs}/.keep"), FileSource::Text(String::new()))));
-        sandbox.setup = Some(format!("rm -f /logs/*/.keep && chmod 777 {}", LOG_FOLDERS.join(" ")));
+        let keepers: Vec<_> = empty_folders.iter().map(|folder| format!("{folder}/.evalq-keep")).collect();
+        let quoted = shlex::try_join(keepers.iter().map(String::as_str)).unwrap_or_default();
+        sandbox.files.extend(keepers.into_iter().map(|keeper| (keeper, FileSource::Text(String::new()))));
+        sandbox.setup =
+            Some(format!("rm -f -- {quoted}; chmod 777 {} || exit\n{RUN_ENTRYPOINT}", LOG_FOLDERS.join(" ")));
 
         let build_timeout = settings.take("build_timeout_sec").unwrap_or(BUILD_SECONDS);
         let builds = sandbox.build.is_some() || sandbox.services.values().any(|service| service.build.is_some());
@@ -69,22 +69,29 @@ impl<'a> TaskFolder<'a> {
         (self.sandbox(settings, if bundled { "tests" } else { "environment" }), bundled)
     }
 
-    pub fn main_build(&self, folder: &str) -> Template {
-        self.refuse_entrypoint(folder);
-        self.asset(folder)
-    }
-
-    /// Harbor runs the image's entrypoint, which may start what the task is about. A sandbox runs none.
-    fn refuse_entrypoint(&self, folder: &str) {
-        let file = format!("{folder}/Dockerfile");
-        let dockerfile = self.text(&file).unwrap_or_default();
-        let instructions = dockerfile.lines().filter_map(|line| line.trim().split_once(char::is_whitespace));
-        let entrypoint =
-            instructions.rev().find(|(word, _)| word.eq_ignore_ascii_case("ENTRYPOINT") || *word == "FROM");
-        if entrypoint.is_some_and(|(word, value)| word != "FROM" && value.trim() != "[]") {
-            self.fault(&file, "evalq does not support an ENTRYPOINT in the image that the agent or verifier works in");
+    /// Takes `environment/` file by file, since a whole folder would replace what the image has at its place.
+    fn add_files(&self, inner: &str, files: &mut Files, empty_folders: &mut Vec<String>) {
+        let folder = format!("environment/{inner}");
+        let names = names_in(&self.path(&folder)).map_err(|error| self.fault(&folder, error)).unwrap_or_default();
+        empty_folders.extend(names.is_empty().then(|| inner.to_owned()));
+        for name in names {
+            let inner = if inner == "." { name } else { format!("{inner}/{name}") };
+            let source = format!("environment/{inner}");
+            if self.path(&source).symlink_metadata().is_ok_and(|about| about.is_dir()) {
+                self.add_files(&inner, files, empty_folders);
+            } else {
+                files.insert(inner, FileSource::Path { path: self.asset(&source) });
+            }
         }
     }
+}
+
+/// Makes this the sandbox's user, and gives the one before.
+pub(super) fn change_user(sandbox: &mut SandboxSpec, user: String) -> Option<String> {
+    if !["root", "0"].contains(&user.as_str()) {
+        sandbox.setup = sandbox.setup.take().map(|setup| setup.replace(RUN_ENTRYPOINT, REFUSE_ENTRYPOINT));
+    }
+    sandbox.user.replace(user)
 }
 
 fn refuse_hardware_and_tools(settings: &mut Section) {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::environment::network_mode;
+use super::environment::{change_user, network_mode};
 use super::section::{Findings, Section};
 use super::variables::Variables;
 use super::{folder_name, literal};
@@ -42,6 +42,7 @@ pub(super) struct Task {
 impl<'a> TaskFolder<'a> {
     /// Faults go to `findings`, so what this gives counts only if there are none.
     pub fn convert(&self, oracle: bool) -> Option<Task> {
+        let reads_before = self.variables.reads.get();
         let mut config = self.document("task.toml", Format::Toml)?;
         if config.take::<Vec<Value>>("steps").is_some_and(|steps| !steps.is_empty()) {
             config.unsupported("steps", "tasks with several steps");
@@ -60,12 +61,17 @@ impl<'a> TaskFolder<'a> {
         sandbox.network = agent_network.unwrap_or(sandbox.network);
         if let Some(user) = agent_user {
             // The verifier must not take on the agent's user. The image's own is not known here, and is nearly always root.
-            let usual = sandbox.user.replace(user).unwrap_or_else(|| "root".into());
+            let usual = change_user(&mut sandbox, user).unwrap_or_else(|| "root".into());
             verifier.user = verifier.user.or((verifier.place == Place::Live).then_some(usual));
         }
 
         let mut solution = config.section("solution");
-        let agent = oracle.then(|| self.oracle(&mut solution, &mut sandbox));
+        let mut agent = oracle.then(|| self.oracle(&mut solution, &mut sandbox));
+        if self.variables.reads.get() > reads_before {
+            // What these print would become part of the results, and could hold a secret that the user passed.
+            let scripts = verifier.run.iter_mut().chain(agent.as_mut().map(|agent| &mut agent.run));
+            scripts.for_each(|run| run.insert_str(0, "exec >/dev/null 2>&1; "));
+        }
         solution.pass_over(&["env"]);
         solution.note_rest();
         config.pass_over(&["schema_version", "version", "source", "multi_step_reward_strategy"]);

@@ -37,7 +37,7 @@ fn the_examples_convert_and_survive_an_upload() {
     assert!(matches!(&submission.notes[..], [only] if only.contains("network") && only.contains("in 1 of")));
     let tasks = json!(submission.eval.overrides);
     for (pointer, expected) in [
-        ("/agent-timeout/limits/time", json!(3.0)),
+        ("/agent-timeout/limits/time", json!(10.0)),
         ("/agent-timeout/sandbox/build", json!("agent-timeout/environment")),
         ("/agent-timeout/sandbox/files/~1solution", json!({"path": "agent-timeout/solution"})),
         ("/agent-timeout/scorers/reward/where", json!("live")),
@@ -148,9 +148,6 @@ fn what_evalq_lacks_is_refused_by_name() {
         ("{}\nnetworks: {a: {}}", "`networks`"),
     ] {
         refused(task("").write("t/environment/docker-compose.yaml", format!("services: {services}")), words);
-    }
-    for config in ["", "[environment]\ndocker_image = 'x'"] {
-        refused(task(config).write("t/environment/Dockerfile", "FROM x\nENTRYPOINT [\"/start\"]"), "ENTRYPOINT");
     }
     refused(task("").write("t/tests/.harborignore", "a"), ".harborignore");
 

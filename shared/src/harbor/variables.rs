@@ -1,6 +1,6 @@
 //! Fills in `${VAR}`. A task that someone else wrote reads no host variable unless the user names it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 
 use indexmap::IndexMap;
@@ -10,18 +10,21 @@ use crate::faults::excerpt;
 pub(super) struct Variables {
     /// Each name that the user passed, with its value if it is set.
     pub passed: HashMap<String, Option<String>>,
-    pub used: RefCell<BTreeSet<String>>,
+    used: RefCell<BTreeSet<String>>,
+    /// How often a passed value has been filled in.
+    pub reads: Cell<usize>,
 }
 
 impl Variables {
     pub fn of_host(names: &[String]) -> Self {
         let passed = names.iter().map(|name| (name.clone(), std::env::var(name).ok())).collect();
-        Self { passed, used: RefCell::default() }
+        Self { passed, used: RefCell::default(), reads: Cell::default() }
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
         let value = self.passed.get(name)?.clone()?;
         self.used.borrow_mut().insert(name.to_owned());
+        self.reads.set(self.reads.get() + 1);
         Some(value)
     }
 

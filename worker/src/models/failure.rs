@@ -1,5 +1,5 @@
 //! What a failed request means. Status and error codes decide; prose does only for a full context, which most
-//! servers give no code.
+//! servers give no code, and for an empty account at Anthropic.
 
 use std::time::{Duration, SystemTime};
 
@@ -22,6 +22,8 @@ const BILLING: &[&str] = &[
     "organization_usage_limit_exceeded",
     "project_spend_limit_exceeded",
 ];
+/// How Anthropic's message for an empty account starts. Its status and code are those of any bad request.
+const NO_CREDIT: &str = "Your credit balance is too low to access the Anthropic API";
 const BAD_SETUP: &[&str] = &[
     "invalid_api_key",
     "API_KEY_INVALID",
@@ -69,6 +71,8 @@ pub struct Failure {
     pub message: String,
     /// How long the server asked to be left alone.
     pub wait: Option<Duration>,
+    /// The status says that the server has nothing at this path.
+    pub no_route: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +86,7 @@ pub enum Remedy {
 
 impl Failure {
     pub fn new(remedy: Remedy, message: impl Into<String>) -> Self {
-        Self { remedy, message: message.into(), wait: None }
+        Self { remedy, message: message.into(), wait: None, no_route: false }
     }
 
     pub fn transient(message: impl Into<String>) -> Self {
@@ -139,6 +143,7 @@ impl Failure {
         let remedy = match implied {
             _ if has(BILLING) => Remedy::GiveUp(ModelError::Billing),
             Some(402) => Remedy::GiveUp(ModelError::Billing),
+            Some(400) if text.starts_with(NO_CREDIT) => Remedy::GiveUp(ModelError::Billing),
             Some(429) => Remedy::Wait,
             _ if has(CONTEXT) => Remedy::GiveUp(ModelError::ContextFull),
             _ if has(REFUSAL) => Remedy::GiveUp(ModelError::Refusal),
@@ -158,7 +163,7 @@ impl Failure {
             None => format!("HTTP {status}: {text}"),
         };
         let wait = details().find_map(|detail| seconds(detail["retryDelay"].as_str()?.strip_suffix('s')?));
-        Self { remedy, message, wait }
+        Self { remedy, message, wait, no_route: matches!(status, 404 | 405 | 501) }
     }
 
     /// For `error.type` in metrics.
@@ -209,6 +214,8 @@ mod tests {
             (429, json!({"type": "insufficient_quota"}), "billing"),
             (429, spend_limit, "billing"),
             (402, json!({"message": "Insufficient Balance"}), "billing"),
+            (400, json!({"type": "invalid_request_error", "message": format!("{NO_CREDIT}. Please go")}), "billing"),
+            (400, json!({"type": "invalid_request_error", "message": format!("bad text: {NO_CREDIT}")}), "rejected"),
             (400, json!({"message": "rate limit: invalid_api_key, content_filter, 429"}), "rejected"),
             (400, json!({"status": "INVALID_ARGUMENT", "details": [{"reason": "API_KEY_INVALID"}]}), "bad_key"),
             (400, json!({"message": "Prompt is too long: 9 tokens > 8"}), "context_full"),

@@ -3,12 +3,13 @@
 
 use std::collections::HashMap;
 
+use evalq_shared::providers::{Api, Endpoint};
 use evalq_shared::transcript::Message;
 use reqwest::header::HeaderMap;
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::gateway::{Call, Gateway, model_name};
-use super::providers::{Object, address, items, text};
+use super::gateway::{BYTES_PER_TOKEN, Call, Gateway, model_name};
+use super::providers::{self, Object, Provider, address, items, text};
 use super::{Caller, Forwarded, ModelError};
 
 /// Allowed in every API, beside each one's own.
@@ -23,52 +24,127 @@ const COMMON_FIELDS: &[&str] = &[
     "top_p",
     "top_k",
     "top_logprobs",
+    "min_p",
+    "cache_control",
+    "chat_template_kwargs",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
 ];
 /// Left out of the request: they name the user, keep data at the provider, or buy service that prices do not cover.
-const DROPPED_FIELDS: &[&str] =
-    &["user", "metadata", "client_metadata", "safety_identifier", "store", "service_tier", "speed"];
+const DROPPED_FIELDS: &[&str] = &[
+    "user",
+    "session_id",
+    "metadata",
+    "client_metadata",
+    "safety_identifier",
+    "store",
+    "diagnostics",
+    "service_tier",
+    "speed",
+    "inference_geo",
+];
 /// Tools that the agent runs itself. A trailing `_` stands for any version.
 const CLIENT_TOOLS: &[&str] =
     &["function", "custom", "namespace", "local_shell", "apply_patch", "bash_", "text_editor_", "computer_", "memory_"];
 /// The only header of the agent's that is passed on. What it switches on still has to pass as a field or a tool.
 const BETA_HEADER: &str = "anthropic-beta";
 
-pub async fn forward(
-    gateway: &Gateway,
-    model: &str,
-    path: &str,
-    headers: &HeaderMap,
-    body: Value,
-    caller: &dyn Caller,
-) -> Result<Forwarded, ModelError> {
-    let (provider, proxy) = (gateway.provider, gateway.provider.proxy());
-    let served = provider.path("/v1");
-    let path = path.split('?').next().unwrap_or(path);
-    if path != served && Some(path) != served.strip_prefix("/v1") {
-        return Err(ModelError::Rejected(format!("the model proxy serves only {served}")));
+const APIS: [Api; 3] = [Api::OpenAiChat, Api::OpenAiResponses, Api::Anthropic];
+const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+
+/// An agent's request for a turn. Its path tells which API it is written in.
+pub struct AgentRequest {
+    /// What the agent sent, as a transcript.
+    pub messages: Vec<Message>,
+    api: Api,
+    provider: &'static dyn Provider,
+    headers: HeaderMap,
+    /// Or what in it is not allowed.
+    body: Result<Object, String>,
+}
+
+impl AgentRequest {
+    pub fn read(path: &str, headers: &HeaderMap, body: Value) -> Result<Self, String> {
+        let mut apis = APIS.into_iter().filter_map(|api| Some((api, providers::of(api)?)));
+        let (api, provider) =
+            apis.find(|(_, provider)| route(&provider.path("/v1")) == route(path)).ok_or_else(|| {
+                format!(
+                    "the model proxy serves /v1/chat/completions, /v1/responses and /v1/messages, and not {path:.100}"
+                )
+            })?;
+        let Value::Object(mut body) = body else { return Err("the request is not a JSON object".into()) };
+        let allowed = confine(&mut body, provider.proxy().fields());
+        let mut messages = provider.proxy().transcript(&body);
+        name_results(&mut messages);
+        let betas = headers.iter().filter(|(name, _)| *name == BETA_HEADER);
+        let headers = betas.map(|(name, value)| (name.clone(), value.clone())).collect();
+        Ok(Self { messages, api, provider, headers, body: allowed.map(|()| body) })
     }
-    let Value::Object(mut body) = body else {
-        return Err(ModelError::Rejected("the request is not a JSON object".into()));
-    };
-    confine(&mut body, proxy.fields())
-        .map_err(|what| ModelError::Rejected(format!("the model proxy does not allow {what}")))?;
 
-    let wants_stream = body.get("stream") == Some(&Value::Bool(true));
-    let mut messages = proxy.transcript(&body);
-    name_results(&mut messages);
-    address(&mut body, gateway.endpoint.api, model_name(model), gateway.endpoint.stream);
-    let betas = headers.iter().filter(|(name, _)| *name == BETA_HEADER);
-    let headers = betas.map(|(name, value)| (name.clone(), value.clone())).collect();
-    let call = Call { model, asked: &messages, headers, body: Value::Object(body).to_string().into() };
-    let answer = gateway.call(&call, caller).await?;
+    pub(super) async fn send(
+        &self,
+        gateway: &Gateway,
+        model: &str,
+        generate: &Object,
+        caller: &dyn Caller,
+    ) -> Result<Forwarded, ModelError> {
+        let refuse = |what| ModelError::Rejected(format!("the model proxy does not allow {what}"));
+        let mut body = self.body.clone().map_err(refuse)?;
+        let wants_stream = body.get("stream") == Some(&Value::Bool(true));
+        self.impose(generate, &mut body, &gateway.endpoint);
+        let stream = generate.get("stream").and_then(Value::as_bool).unwrap_or(gateway.endpoint.stream);
+        address(&mut body, self.api, model_name(model), stream);
+        let (headers, body) = (self.headers.clone(), Value::Object(body).to_string().into());
+        let call = Call { model, asked: &self.messages, api: self.provider, headers, body };
+        let answer = gateway.call(&call, caller).await?;
 
-    // Written anew from the whole, redacted response: the provider's own stream could hold the key in pieces.
-    let (content_type, body) = if wants_stream {
-        ("text/event-stream", proxy.stream(&answer.response))
-    } else {
-        ("application/json", answer.response.to_string())
-    };
-    Ok(Forwarded { messages, reply: answer.reply, content_type: content_type.into(), body: body.into() })
+        // Written anew from the whole, redacted response: the provider's own stream could hold the key in pieces.
+        let (content_type, body) = if wants_stream {
+            ("text/event-stream", self.provider.proxy().stream(&answer.response))
+        } else {
+            ("application/json", answer.response.to_string())
+        };
+        Ok(Forwarded { reply: answer.reply, content_type: content_type.into(), body: body.into() })
+    }
+
+    /// The eval's settings win over the agent's, and one that is `null` removes the agent's.
+    fn impose(&self, generate: &Object, body: &mut Object, endpoint: &Endpoint) {
+        if OUTPUT_LIMITS.iter().any(|name| generate.contains_key(*name)) {
+            body.retain(|name, _| !OUTPUT_LIMITS.contains(&name.as_str()));
+        }
+        for (name, value) in generate {
+            let name = match (name.as_str(), self.api) {
+                ("max_tokens", Api::OpenAiChat) => &endpoint.max_tokens_field,
+                ("max_tokens", Api::OpenAiResponses) => "max_output_tokens",
+                _ => name.as_str(),
+            };
+            body.insert(name.into(), value.clone());
+        }
+        body.retain(|_, value| !value.is_null());
+    }
+}
+
+/// Answers what clients ask beside generation, without the provider: the list of models, and an estimate of tokens.
+pub fn local_answer(path: &str, model: &str, body_bytes: usize) -> Option<Value> {
+    let id = model_name(model);
+    // With the fields of OpenAI's form and of Anthropic's.
+    let entry = json!({
+        "id": id, "object": "model", "created": 0, "owned_by": "evalq",
+        "type": "model", "display_name": id, "created_at": "1970-01-01T00:00:00Z",
+    });
+    match route(path) {
+        "/models" => Some(json!({"object": "list", "data": [entry], "has_more": false, "first_id": id, "last_id": id})),
+        "/messages/count_tokens" | "/responses/input_tokens" => {
+            Some(json!({"object": "response.input_tokens", "input_tokens": body_bytes.div_ceil(BYTES_PER_TOKEN)}))
+        }
+        route => route.starts_with("/models/").then_some(entry),
+    }
+}
+
+/// Clients differ in whether they add `/v1` to a base URL, so it may be there once, twice or not at all.
+fn route(path: &str) -> &str {
+    path.split('?').next().unwrap_or(path).trim_start_matches("/v1").trim_end_matches('/')
 }
 
 fn name_results(messages: &mut [Message]) {

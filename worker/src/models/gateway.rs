@@ -30,13 +30,13 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 const ASKED_WAIT: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(600));
 
 /// For servers that report no usage, and for reserving tokens before a request.
-const BYTES_PER_TOKEN: usize = 4;
+pub const BYTES_PER_TOKEN: usize = 4;
 const TOKENS_PER_IMAGE: usize = 1000;
 
 pub struct Gateway {
     name: String,
     pub endpoint: Endpoint,
-    pub provider: &'static dyn Provider,
+    provider: &'static dyn Provider,
     http: OnceLock<Result<Http, String>>,
     gate: Gate,
     rates: Option<Rates>,
@@ -47,6 +47,8 @@ pub struct Call<'a> {
     /// `provider/model`.
     pub model: &'a str,
     pub asked: &'a [Message],
+    /// The API that `body` is written in. An agent's may be another than the provider's usual one.
+    pub api: &'static dyn Provider,
     pub headers: HeaderMap,
     pub body: Bytes,
 }
@@ -77,7 +79,8 @@ impl Gateway {
 
     pub async fn generate(&self, request: &Request<'_>, caller: &dyn Caller) -> Result<Reply, ModelError> {
         let body = providers::encode(self.provider, &self.endpoint, model_name(request.model), request)?;
-        let call = Call { model: request.model, asked: request.messages, headers: HeaderMap::new(), body };
+        let call =
+            Call { model: request.model, asked: request.messages, api: self.provider, headers: HeaderMap::new(), body };
         Ok(self.call(&call, caller).await?.reply)
     }
 
@@ -106,6 +109,16 @@ impl Gateway {
                 Err(failure) => failure,
             };
             let (wait, _held) = match failure.remedy {
+                // The provider is set up rightly, so this must not pause the run.
+                _ if failure.no_route && call.api.path("") != self.provider.path("") => {
+                    return Err(ModelError::Rejected(format!(
+                        "the agent asked for {}, which this provider does not serve for this model. Make the agent \
+                         use {}, or choose a provider with the agent's API ({})",
+                        call.api.path("/v1"),
+                        self.provider.path("/v1"),
+                        failure.message
+                    )));
+                }
                 Remedy::GiveUp(error) => return Err(error(failure.message)),
                 Remedy::Retry if faults + 1 == MAX_TRIES => {
                     return Err(ModelError::Unavailable(format!("{} (tried {MAX_TRIES} times)", failure.message)));
@@ -143,7 +156,7 @@ impl Gateway {
 
     async fn try_once(&self, http: &Http, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, Failure> {
         let started = Instant::now();
-        let exchange = http.post(&call.headers, call.body.clone(), self.provider).await;
+        let exchange = http.post(&call.headers, call.body.clone(), call.api).await;
         let took = started.elapsed();
         let (outcome, usage) = self.read(exchange, call);
         let usage =
@@ -168,9 +181,9 @@ impl Gateway {
         let key = self.endpoint.key.as_ref().ok().and_then(Option::as_ref).map(Key::reveal);
         let redactor = Redactor::for_replies(key);
         redactor.value(&mut response);
-        let reply = failure.map_or_else(|| self.provider.reply(&mut response), Err);
+        let reply = failure.map_or_else(|| call.api.reply(&mut response), Err);
 
-        let mut usage = self.provider.usage(&response["usage"]);
+        let mut usage = call.api.usage(&response["usage"]);
         let generated = match &reply {
             Ok(reply) => Some(if usage.output_tokens == 0 { estimated_tokens(reply) } else { usage.output_tokens }),
             // A stream that broke off was paid for, at about a token for each event.

@@ -23,7 +23,7 @@ const LINGER: Duration = Duration::from_millis(250);
 
 pub struct Http {
     client: Client,
-    url: Url,
+    base_url: Url,
 }
 
 /// What came of one request.
@@ -44,8 +44,7 @@ impl Http {
             value.set_sensitive(true);
             headers.insert(name, value);
         }
-        let mut url = endpoint.base_url.clone();
-        url.set_path(&provider.path(endpoint.base_url.path().trim_end_matches('/')));
+        let url = &endpoint.base_url;
 
         evalq_shared::tls::install_tls_provider();
         let mut builder = Client::builder()
@@ -64,12 +63,14 @@ impl Http {
         if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             builder = builder.no_proxy();
         }
-        Ok(Self { client: builder.build().map_err(|error| unreachable_because(error).message)?, url })
+        Ok(Self { client: builder.build().map_err(|error| unreachable_because(error).message)?, base_url: url.clone() })
     }
 
     pub async fn post(&self, headers: &HeaderMap, body: Bytes, provider: &dyn Provider) -> Exchange {
         let failed = |failure| Exchange { response: Value::Null, events: 0, failure: Some(failure) };
-        let sent = self.client.post(self.url.clone()).headers(headers.clone()).body(body).send();
+        let mut url = self.base_url.clone();
+        url.set_path(&provider.path(self.base_url.path().trim_end_matches('/')));
+        let sent = self.client.post(url).headers(headers.clone()).body(body).send();
         let mut response = match sent.await {
             Ok(response) => response,
             Err(error) => return failed(unreachable_because(error)),

@@ -22,9 +22,9 @@ use bytes::Bytes;
 use evalq_shared::counters::RateLimiter;
 use evalq_shared::providers::{Api, Catalogue, Price, REPLAY, split_model};
 use evalq_shared::transcript::{Message, Reply, Usage};
-use reqwest::header::HeaderMap;
 use serde_json::{Map, Value};
 
+pub use self::forward::{AgentRequest, local_answer};
 use self::gateway::Gateway;
 
 /// A tool as the model is told of it.
@@ -118,8 +118,6 @@ impl ModelError {
 /// One exchange between a command-line agent and the model.
 #[derive(Clone, Debug)]
 pub struct Forwarded {
-    /// What the agent sent, as a transcript.
-    pub messages: Vec<Message>,
     pub reply: Reply,
     pub content_type: String,
     /// What the agent gets: JSON, or a whole event stream if it asked for one.
@@ -157,19 +155,18 @@ impl Models {
         self.gateway(request.model)?.generate(&request, caller).await
     }
 
-    /// Serves a request that an agent wrote in the provider's own API, with `model` in place of the one it named.
+    /// Serves a request that an agent wrote, with `model` in place of the one it named and `generate` laid over it.
     pub async fn forward(
         &self,
         model: &str,
-        path: &str,
-        headers: &HeaderMap,
-        body: Value,
+        generate: &Map<String, Value>,
+        request: &AgentRequest,
         caller: &dyn Caller,
     ) -> Result<Forwarded, ModelError> {
         if self.api(model) == Some(Api::Replay) {
             return Err(ModelError::Rejected("`replay` is no model, and has no API for an agent to call".into()));
         }
-        forward::forward(self.gateway(model)?, model, path, headers, body, caller).await
+        request.send(self.gateway(model)?, model, generate, caller).await
     }
 
     fn gateway(&self, model: &str) -> Result<&Gateway, ModelError> {

@@ -8,6 +8,7 @@ use evalq_shared::spec::{CommandScorer, Place, ValueFrom};
 use evalq_shared::template::Context;
 use evalq_shared::trial::{EndedBy, Score, Scores};
 
+use super::reward::RewardFolder;
 use super::{Scorer, single, values};
 use crate::sandboxes::{Command, Exit, Output, Sandbox};
 use crate::tools::output;
@@ -15,13 +16,10 @@ use crate::trial::{AgentFiles, duration};
 use crate::{Setback, Trial};
 
 const DEFAULT_TIMEOUT: f64 = 180.0;
-/// Of each stream, and of a reward file.
+/// Of each stream.
 const MOST_BYTES: usize = 1 << 20;
 /// What Linux takes in one variable, with its name, `=` and a NUL.
 const MOST_VARIABLE_BYTES: usize = 128 << 10;
-const REWARD_FOLDER: &str = "/logs/verifier";
-/// How long a reward file is watched for a writer other than the verifier.
-const PLANT_WATCH: Duration = Duration::from_millis(1200);
 
 #[async_trait]
 impl Scorer for CommandScorer {
@@ -86,12 +84,12 @@ impl Scoring<'_> {
         let command = self.command(&context).await?;
         self.check_variables(&command).await?;
         let done = self.launch(sandbox, command.clone(), &context).await;
-        if let Ok(Output { exit: Exit::NotStarted(why), .. }) | Err(Setback::Fatal(why)) = &done
+        if let Ok((Output { exit: Exit::NotStarted(why), .. }, _)) | Err(Setback::Fatal(why)) = &done
             && trial.clock.excusing(self.starts_without_the_agent(command, &context)).await?
         {
             return Err(Setback::Ended(EndedBy::Sandbox, format!("the agent's changes broke the scorer: {why}")));
         }
-        let done = done?;
+        let (done, rewards) = done?;
 
         let explanation = output::with_line(
             output::ending(&done),
@@ -105,7 +103,7 @@ impl Scoring<'_> {
                 self.or_unscored(values::last_line(name, &stdout(&done)), &explanation)
             }
             (Exit::Code(_), ValueFrom::Json) => self.or_unscored(values::named(name, &stdout(&done)), &explanation),
-            (Exit::Code(_), ValueFrom::Reward) => self.or_unscored(self.reward(sandbox).await?, &explanation),
+            (Exit::Code(_), ValueFrom::Reward) => self.or_unscored(rewards.scores(name).await?, &explanation),
         };
         if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
             first.explanation.get_or_insert(explanation);
@@ -127,7 +125,12 @@ impl Scoring<'_> {
         Err(Setback::Ended(EndedBy::Sandbox, why))
     }
 
-    async fn launch(&self, sandbox: &Sandbox, command: Command, context: &Context) -> Result<Output, Setback> {
+    async fn launch<'a>(
+        &'a self,
+        sandbox: &'a Sandbox,
+        command: Command,
+        context: &Context,
+    ) -> Result<(Output, RewardFolder<'a>), Setback> {
         let Self { spec, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
         let holds_work = |folder: &str| {
@@ -135,10 +138,11 @@ impl Scoring<'_> {
             work.any(|path| sandbox.is_within(path, folder))
         };
         trial.put_files(sandbox, spec.service.as_deref(), &spec.files, context, holds_work).await?;
+        let mut rewards = RewardFolder::new(sandbox, spec.service.as_deref());
         if spec.value == ValueFrom::Reward {
-            sandbox.reset_folder(spec.service.as_deref(), REWARD_FOLDER).await?;
+            rewards.clear(spec.place).await?;
         }
-        Ok(sandbox.exec(command).await?)
+        Ok((sandbox.exec(command).await?, rewards))
     }
 
     /// Tells a scorer that is wrong in itself from one whose interpreter, user or folders the agent took away.
@@ -146,7 +150,7 @@ impl Scoring<'_> {
         let Self { spec, trial, .. } = *self;
         let fresh = trial.start_fresh(spec.sandbox.as_ref().unwrap_or(trial.task().sandbox)).await?;
         let done = self.launch(&fresh, Command { timeout: Duration::ZERO, ..command }, context).await;
-        let done = done.map_err(|error| error.not_the_models("the scorer"))?;
+        let (done, _) = done.map_err(|error| error.not_the_models("the scorer"))?;
         Ok(!matches!(done.exit, Exit::NotStarted(_)))
     }
 
@@ -192,24 +196,6 @@ impl Scoring<'_> {
             attachment: attachment.transpose().map_err(|error| Setback::Fatal(error.to_string()))?,
             ..Command::new(trial.program(spec.run.as_deref(), spec.script.as_deref()).await?)
         })
-    }
-
-    async fn reward(&self, sandbox: &Sandbox) -> Result<Result<Scores, String>, Setback> {
-        let service = self.spec.service.as_deref();
-        let read = async || {
-            let read = async |file| sandbox.read(service, &format!("{REWARD_FOLDER}/{file}"), MOST_BYTES).await;
-            Ok::<_, Setback>((read("reward.json").await?, read("reward.txt").await?))
-        };
-        let (json, text) = read().await?;
-        if self.spec.place == Place::Live && sandbox.has_background().await? {
-            // The verifier has ended, so a reward that comes back is being written by something that the agent left.
-            sandbox.reset_folder(service, REWARD_FOLDER).await?;
-            tokio::time::sleep(PLANT_WATCH).await;
-            if read().await? != (None, None) {
-                return Ok(Err("a process that the agent left behind writes reward files".into()));
-            }
-        }
-        Ok(values::reward(self.name, json.as_deref(), text.as_deref()))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod command;
 pub mod judge;
+mod reward;
 pub mod text;
 mod values;
 

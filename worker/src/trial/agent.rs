@@ -25,11 +25,45 @@ use crate::tools::output;
 const MAX_OUTPUT: usize = 64 * 1024;
 /// How long an agent that was stopped gets to hand over what it printed.
 const LAST_WORDS: Duration = Duration::from_secs(3);
+/// An agent may mend a request that failed, or shorten its history. One that fails this often in a row will not.
+const MOST_FAILURES: u32 = 8;
+
+/// What has passed between the agent and the model.
+#[derive(Default)]
+struct Dialogue {
+    /// The identity of each message that the agent has sent.
+    seen: HashSet<u64>,
+    /// Why the agent's last request for a turn failed, if it did. Should the agent stop there, this is the cause.
+    obstacle: Option<Setback>,
+    failures: u32,
+}
+
+impl Dialogue {
+    /// An agent sends its whole history each time, perhaps cut or abridged. This gives the part of it that
+    /// `transcript` lacks. The model's turns are recorded as they arrive, and not as the agent repeats them.
+    fn news(&mut self, mut messages: Vec<Message>, transcript: &[Message]) -> Vec<Message> {
+        let is_turn = |message: &Message| matches!(message, Message::Assistant(_));
+        // What follows a new turn is new, even if the same was said before.
+        let last_turn = messages.iter().rposition(is_turn).filter(|_| transcript.last().is_some_and(is_turn));
+        let answers = messages.split_off(last_turn.map_or(messages.len(), |position| position + 1));
+        if !transcript.is_empty() {
+            messages.retain(|message| !is_turn(message) && !self.seen.contains(&identity(message)));
+        }
+        messages.extend(answers);
+        self.seen.extend(messages.iter().map(identity));
+        messages
+    }
+
+    /// Tells the agent's own requests from those on the side, such as one that the model's command makes.
+    fn goes_on_in(&self, messages: &[Message]) -> bool {
+        messages.iter().any(|message| self.seen.contains(&identity(message)))
+    }
+}
 
 impl Trial {
     pub(super) async fn run_agent(&mut self, agent: &Agent) -> Result<EndedBy, Setback> {
         let sandbox = self.sandbox().await?.clone();
-        let mut proxy = Proxy::open(&sandbox).await?;
+        let mut proxy = Proxy::open(&sandbox, self.run.plan.eval.model.as_deref().unwrap_or_default()).await?;
         let command = self.agent_command(agent, proxy.port)?;
         if let Some(install) = &agent.install {
             let install = Command { env: command.env.clone(), ..Command::new(Program::Shell(install.clone())) };
@@ -38,11 +72,15 @@ impl Trial {
         }
 
         let mut running = pin!(sandbox.exec(command));
-        let mut seen = HashSet::new();
+        let mut dialogue = Dialogue::default();
         let (ended_by, done) = loop {
             let served = tokio::select! {
-                done = &mut running => break (EndedBy::Exit, Some(done?)),
-                Some(request) = proxy.next() => self.serve(request, &mut seen).await,
+                done = &mut running => match done.map_err(Setback::from) {
+                    Ok(done) => break (EndedBy::Exit, Some(done)),
+                    Err(setback) if self.awaits_first_turn() => return Err(setback.not_the_models("the agent")),
+                    Err(setback) => return Err(setback),
+                },
+                Some(request) = proxy.next() => self.serve(request, &mut dialogue).await,
                 () = self.clock.run_out() => Err(Setback::Ended(EndedBy::Time, String::new())),
                 () = self.run.signalled(&self.host, Signal::DropTurn) => Err(Setback::Halted),
             };
@@ -55,8 +93,25 @@ impl Trial {
                 Err(setback) => return Err(setback),
             }
         };
-        done.map_or(Ok(()), |done| self.record_exit(&done, ended_by))?;
-        Ok(ended_by)
+        let failure = done.as_ref().filter(|_| ended_by == EndedBy::Exit).and_then(output::failure);
+        done.iter().for_each(|done| self.record_output(done, failure.clone()));
+        match (dialogue.obstacle, failure.zip(done)) {
+            (Some(obstacle), _) if matches!(ended_by, EndedBy::Exit | EndedBy::Time) => Err(obstacle),
+            // There is nothing of the model's to score.
+            (_, Some((failure, done))) if self.awaits_first_turn() || matches!(done.exit, Exit::NotStarted(_)) => {
+                let printed = output::ending(&done);
+                Err(Setback::Fatal(format!("the agent failed before the model's first turn ({failure}): {printed}")))
+            }
+            _ if self.awaits_first_turn() => {
+                self.run.note(&self.host, "in some trials the agent ended without a turn from the model").await?;
+                Ok(ended_by)
+            }
+            _ => Ok(ended_by),
+        }
+    }
+
+    fn awaits_first_turn(&self) -> bool {
+        self.turns == 0 && self.run.plan.eval.model.is_some()
     }
 
     fn agent_command(&self, agent: &Agent, port: u16) -> Result<Command, Setback> {
@@ -94,72 +149,95 @@ impl Trial {
     }
 
     /// Requests are served one at a time, so that limits are exact and the transcript has one order.
-    async fn serve(&mut self, request: ProxyRequest, seen: &mut HashSet<u64>) -> Result<(), Setback> {
-        if let Some(limit) = self.limit_reached() {
-            return Err(Setback::Ended(limit, String::new()));
-        }
-        let Some(model) = &self.run.plan.eval.model else {
-            request.answer.refuse("invalid_request_error", "this run has no model");
+    async fn serve(&mut self, request: ProxyRequest, dialogue: &mut Dialogue) -> Result<(), Setback> {
+        let (ProxyRequest { request, answer }, plan) = (request, self.run.plan.clone());
+        let Some(model) = &plan.eval.model else {
+            answer.refuse("invalid_request_error", "this run has no model");
             return Ok(());
         };
-        let ProxyRequest { path, headers, mut body, answer } = request;
-        if let Some(fields) = body.as_object_mut() {
-            fields.extend(self.run.plan.eval.generate.clone());
+        if answer.is_unwanted() {
+            return Ok(());
         }
-        let forward = async { Ok(self.host.models.forward(model, &path, &headers, body, self).await) };
-        let forwarded = match self.within_time(forward).await? {
-            Ok(forwarded) => forwarded,
-            // These are the agent's to handle, perhaps by shortening its history.
-            Err(ModelError::ContextFull(why)) => {
-                answer.refuse("context_length_exceeded", &why);
+        let (result, messages) = match (request, self.limit_reached()) {
+            (Err(why), _) => (Ok(Err(ModelError::Rejected(why))), Vec::new()),
+            (Ok(request), Some(limit)) => (Err(Setback::Ended(limit, String::new())), request.messages),
+            (Ok(request), None) => {
+                let forward = async { Ok(self.host.models.forward(model, &plan.eval.generate, &request, self).await) };
+                (self.within_time(forward).await, request.messages)
+            }
+        };
+        let is_agents = self.turns == 0 || dialogue.goes_on_in(&messages);
+        if is_agents || matches!(result, Ok(Ok(_))) {
+            let news = dialogue.news(messages, &self.state.messages);
+            self.state.messages.extend(news);
+        }
+        let (code, why, obstacle) = match result? {
+            Ok(forwarded) => {
+                (dialogue.obstacle, dialogue.failures) = (None, 0);
+                self.append_reply(forwarded.reply);
+                answer.send(&forwarded.content_type, forwarded.body);
                 return Ok(());
             }
+            Err(ModelError::ContextFull(why)) => {
+                ("context_length_exceeded", why, Setback::Ended(EndedBy::Context, String::new()))
+            }
             Err(ModelError::Rejected(why)) => {
-                answer.refuse("invalid_request_error", &why);
-                return Ok(());
+                let obstacle = Setback::Fatal(format!("the agent's request was rejected: {why}"));
+                ("invalid_request_error", why, obstacle)
             }
             Err(error) => return Err(error.into()),
         };
-        // An agent sends its whole history each time. The transcript gets each message of it once.
-        let position = forwarded.messages.len();
-        for (position, message) in forwarded.messages.into_iter().enumerate() {
-            if seen.insert(identity(position, &message)) {
-                self.state.messages.push(message);
+        answer.refuse(code, &why);
+        if is_agents {
+            dialogue.failures += 1;
+            if dialogue.failures >= MOST_FAILURES {
+                return Err(obstacle);
             }
+            dialogue.obstacle = Some(obstacle);
         }
-        self.append_reply(forwarded.reply);
-        seen.extend(self.state.messages.last().map(|reply| identity(position, reply)));
-        answer.send(&forwarded.content_type, forwarded.body);
         Ok(())
     }
 
-    fn record_exit(&mut self, done: &Output, ended_by: EndedBy) -> Result<(), Setback> {
-        let error = output::failure(done).filter(|_| ended_by == EndedBy::Exit);
+    fn record_output(&mut self, done: &Output, error: Option<String>) {
         let content = output::shortened(done, MAX_OUTPUT);
-        let has_model = self.run.plan.eval.model.is_some();
-        self.state.messages.push(Message::Tool(ToolResult {
-            name: "agent".into(),
-            content,
-            error: error.clone(),
-            ..ToolResult::default()
-        }));
-        match error {
-            // It never got a word from the model, so there is nothing of the model's to score.
-            Some(error) if self.turns == 0 && (has_model || matches!(done.exit, Exit::NotStarted(_))) => Err(
-                Setback::Fatal(format!("the agent failed before its first turn ({error}): {}", output::ending(done))),
-            ),
-            // An agent that uses no model answers on its standard output.
-            _ if !has_model => {
-                self.append_reply(Reply { content: output::text(&done.stdout), ..Reply::default() });
-                Ok(())
-            }
-            _ => Ok(()),
+        let result = ToolResult { name: "agent".into(), content, error, ..ToolResult::default() };
+        self.state.messages.push(Message::Tool(result));
+        // An agent that uses no model answers on its standard output.
+        if self.run.plan.eval.model.is_none() {
+            self.append_reply(Reply { content: output::text(&done.stdout), ..Reply::default() });
         }
     }
 }
 
-fn identity(position: usize, message: &Message) -> u64 {
+fn identity(message: &Message) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (position, std::mem::discriminant(message), message.content().trim()).hash(&mut hasher);
+    let call = message.as_tool_result().map(|result| &result.tool_call_id);
+    (std::mem::discriminant(message), call, message.content()).hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_history_that_is_sent_again_or_cut_is_recorded_once() {
+        let message = |word: &str| match word.strip_prefix('>') {
+            Some(_) => Message::Assistant(Reply { content: word.into(), ..Reply::default() }),
+            None => Message::user(word),
+        };
+        let (mut dialogue, mut transcript) = (Dialogue::default(), Vec::new());
+        for (request, reply) in [
+            ("example >shown task", Some(">a")),
+            ("example >shown task >a ok", None),
+            ("example >shown task >a ok", Some(">b")),
+            ("task >reworded ok", Some(">c")),
+            ("task summary", Some(">d")),
+        ] {
+            let news = dialogue.news(request.split(' ').map(message).collect(), &transcript);
+            transcript.extend(news.into_iter().chain(reply.map(message)));
+        }
+        let words: Vec<_> = transcript.iter().map(Message::content).collect();
+        assert_eq!(words.join(" "), "example >shown task >a ok >b ok >c summary >d");
+    }
 }

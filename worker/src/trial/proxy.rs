@@ -2,17 +2,17 @@
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::routing::post;
 use axum::serve::Listener;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::io::DuplexStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::models::{AgentRequest, local_answer};
 use crate::sandboxes::{Sandbox, SandboxError};
 
 const MOST_REQUEST_BYTES: usize = 32 << 20;
@@ -24,9 +24,8 @@ pub struct Proxy {
 }
 
 pub struct ProxyRequest {
-    pub path: String,
-    pub headers: HeaderMap,
-    pub body: Value,
+    /// Or why it cannot be read as a request for a turn.
+    pub request: Result<AgentRequest, String>,
     pub answer: Answer,
 }
 
@@ -38,23 +37,28 @@ impl Answer {
     }
 
     pub fn refuse(self, code: &str, message: &str) {
-        let _ = self.0.send(refusal(code, message));
+        let _ = self.0.send(refusal(StatusCode::BAD_REQUEST, code, message));
+    }
+
+    /// The agent gave up while the request waited its turn.
+    pub fn is_unwanted(&self) -> bool {
+        self.0.is_closed()
     }
 }
 
 /// In a shape that the clients of all three APIs read.
-fn refusal(code: &str, message: &str) -> Response {
+fn refusal(status: StatusCode, code: &str, message: &str) -> Response {
     let error = json!({"type": "error", "error": {"type": "invalid_request_error", "code": code, "message": message}});
-    (StatusCode::BAD_REQUEST, Json(error)).into_response()
+    (status, Json(error)).into_response()
 }
 
 impl Proxy {
-    pub async fn open(sandbox: &Sandbox) -> Result<Self, SandboxError> {
+    pub async fn open(sandbox: &Sandbox, model: &str) -> Result<Self, SandboxError> {
         let (port, connections) = sandbox.listen().await?;
         let (sender, requests) = mpsc::channel(1);
-        let routes = axum::Router::new().fallback(post(relay));
+        let routes = axum::Router::new().fallback(relay).with_state((sender, model.to_owned()));
         let server = tokio::spawn(async move {
-            let _ = axum::serve(Connections(connections), routes.with_state(sender)).await;
+            let _ = axum::serve(Connections(connections), routes).await;
         });
         Ok(Self { port, requests, _server: AbortOnDropHandle::new(server) })
     }
@@ -64,23 +68,25 @@ impl Proxy {
     }
 }
 
-async fn relay(
-    State(trial): State<mpsc::Sender<ProxyRequest>>,
-    uri: Uri,
-    headers: HeaderMap,
-    request: axum::extract::Request,
-) -> Response {
+async fn relay(State((trial, model)): State<(mpsc::Sender<ProxyRequest>, String)>, request: Request) -> Response {
     // The body is read only when there is room, so that an agent cannot fill the worker's memory with requests.
     let Ok(room) = trial.reserve().await else { return StatusCode::GONE.into_response() };
-    let body = axum::body::to_bytes(request.into_body(), MOST_REQUEST_BYTES).await.map_err(|error| error.to_string());
-    let body = match body.and_then(|bytes| serde_json::from_slice(&bytes).map_err(|error| error.to_string())) {
-        Ok(body) => body,
-        Err(why) => {
-            return refusal("invalid_request_error", &format!("the request is not JSON of at most 32 MiB: {why}"));
-        }
+    let (head, body) = request.into_parts();
+    let (path, body) = (head.uri.path(), axum::body::to_bytes(body, MOST_REQUEST_BYTES).await);
+    if let Some(answer) = local_answer(path, &model, body.as_ref().map_or(MOST_REQUEST_BYTES, Bytes::len)) {
+        return Json(answer).into_response();
+    }
+    if head.method != Method::POST {
+        return refusal(StatusCode::NOT_FOUND, "not_found", "the model proxy has nothing at this path");
+    }
+    let unreadable = |error: &dyn std::fmt::Display| {
+        format!("the request is not JSON of at most {} MiB: {error}", MOST_REQUEST_BYTES >> 20)
     };
+    let request = (body.map_err(|error| unreadable(&error)))
+        .and_then(|bytes| serde_json::from_slice(&bytes).map_err(|error| unreadable(&error)))
+        .and_then(|body| AgentRequest::read(path, &head.headers, body));
     let (answer, answered) = oneshot::channel();
-    room.send(ProxyRequest { path: uri.path().into(), headers, body, answer: Answer(answer) });
+    room.send(ProxyRequest { request, answer: Answer(answer) });
     answered.await.unwrap_or_else(|_| StatusCode::GONE.into_response())
 }
 

@@ -2,7 +2,7 @@
 
 use evalq_shared::spec::User;
 use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply};
+use evalq_shared::transcript::{Message, Reply, Stop};
 use evalq_shared::trial::EndedBy;
 use serde_json::{Map, Value};
 
@@ -62,8 +62,8 @@ impl Trial {
         let reply = self.host.models.generate(request, self).await;
         let reply = reply.map_err(|error| Setback::from(error).not_the_models("the simulated user"))?;
         let text = reply.content.trim();
-        if text.is_empty() {
-            return Err(Setback::Fault("the simulated user gave an empty reply".into()));
+        if text.is_empty() || reply.stop == Some(Stop::Refusal) {
+            return Err(Setback::Fault("the simulated user refused, or gave an empty reply".into()));
         }
         Ok((!text.ends_with(END)).then(|| text.into()))
     }

@@ -5,7 +5,7 @@ use evalq_shared::transcript::{Image, Stop, ToolCall, ToolResult};
 
 use super::*;
 use crate::models::gateway::MAX_TRIES;
-use crate::models::{Forwarded, ToolKind};
+use crate::models::{AgentRequest, Forwarded, ToolKind};
 
 macro_rules! suite {
     ($($case:ident),* $(,)?) => {
@@ -40,6 +40,7 @@ suite!(
     final_errors_are_not_tried_again,
     an_echoed_key_is_removed,
     an_agent_reaches_only_the_runs_model,
+    the_evals_settings_win_over_an_agents,
     an_agents_request_becomes_a_transcript,
     an_agent_gets_nothing_but_generation,
 );
@@ -141,7 +142,8 @@ impl StandIn {
     async fn forward(&self, path: &str, body: Value) -> Result<Forwarded, ModelError> {
         let headers = ["authorization", "x-api-key", "cookie", "openai-organization"];
         let headers = headers.map(|name| (name.parse().unwrap(), "agents-own".parse().unwrap()));
-        self.models.forward(MODEL, path, &HeaderMap::from_iter(headers), body, &self.trial).await
+        let request = AgentRequest::read(path, &HeaderMap::from_iter(headers), body).map_err(ModelError::Rejected)?;
+        self.models.forward(MODEL, &Default::default(), &request, &self.trial).await
     }
 }
 
@@ -325,6 +327,17 @@ async fn an_agent_reaches_only_the_runs_model(server: StandIn, fixture: Fixture)
     }
 }
 
+async fn the_evals_settings_win_over_an_agents(server: StandIn, fixture: Fixture) {
+    let request = fixture.agents_request(json!({fixture.max_tokens: 9000, "temperature": 1, "top_p": 0.5}));
+    let request = AgentRequest::read(fixture.path, &HeaderMap::new(), request).unwrap();
+    let generate = json!({"max_tokens": 7, "temperature": null, "house_style": true});
+    server.queue(respond(200, fixture.whole()));
+    server.models.forward(MODEL, generate.as_object().unwrap(), &request, &server.trial).await.unwrap();
+    let sent = server.last_body();
+    let settings = [fixture.max_tokens, "temperature", "top_p", "house_style"].map(|name| sent.get(name));
+    assert_eq!(settings, [Some(&json!(7)), None, Some(&json!(0.5)), Some(&json!(true))]);
+}
+
 async fn an_agents_request_becomes_a_transcript(server: StandIn, fixture: Fixture) {
     let mut messages = after(Reply { content: "On it".into(), tool_calls: calls(), ..Reply::default() });
     let image = Image { media_type: "image/png".into(), data: "PIXELS".into(), at: 4 };
@@ -333,8 +346,7 @@ async fn an_agents_request_becomes_a_transcript(server: StandIn, fixture: Fixtur
     let tools = [ToolDefinition { name: "bash".into(), kind }];
     server.queue(respond(200, fixture.whole())).generate(&messages, &tools, json!({})).await.unwrap();
 
-    let forwarded = server.queue(respond(200, fixture.whole())).forward(fixture.path, server.last_body()).await;
-    assert_eq!(forwarded.unwrap().messages, messages);
+    assert_eq!(AgentRequest::read(fixture.path, &HeaderMap::new(), server.last_body()).unwrap().messages, messages);
 }
 
 async fn an_agent_gets_nothing_but_generation(server: StandIn, fixture: Fixture) {

@@ -27,6 +27,8 @@ use crate::sandboxes::protocol::{SCRATCH, Setup};
 use crate::sandboxes::sandbox::MAIN;
 use crate::sandboxes::teardown::Teardown;
 
+/// The main container's entrypoint is not run. This holds it, quoted for a shell, so that `setup` can run it.
+const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
 /// The guest's volume may have been pruned, or be half filled by another evalq.
 const START_ATTEMPTS: usize = 3;
 /// How long a container gets to go by itself once its channel has closed.
@@ -50,6 +52,9 @@ impl Plan {
         };
         let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let workdir = choose(&service.workdir, &config.working_dir);
+        let entrypoint = config.entrypoint.as_ref().filter(|words| name == MAIN && !words.concat().is_empty());
+        let entrypoint = entrypoint.and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok());
+        let image_env = image_env.chain(entrypoint.as_deref().map(|line| (ENTRYPOINT_VARIABLE, line)));
         let setup = Setup {
             env: image_env.map(|(name, value)| (name.into(), value.into())).chain(service.env.clone()).collect(),
             workdir: Path::new("/").join(workdir.as_deref().unwrap_or(if name == MAIN {

@@ -17,7 +17,7 @@ impl Proxy for Anthropic {
             "stop_sequences",
             "thinking",
             "output_config",
-            "cache_control",
+            "output_format",
             "context_management",
         ]
     }

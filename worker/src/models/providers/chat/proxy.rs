@@ -14,7 +14,6 @@ impl Proxy for Chat {
             "max_completion_tokens",
             "stop",
             "seed",
-            "min_p",
             "frequency_penalty",
             "presence_penalty",
             "repetition_penalty",
@@ -25,8 +24,10 @@ impl Proxy for Chat {
             "reasoning_effort",
             "thinking",
             "verbosity",
-            "prompt_cache_key",
-            "prompt_cache_retention",
+            "enable_thinking",
+            "include_reasoning",
+            "prediction",
+            "usage",
         ]
     }
 

@@ -10,17 +10,7 @@ use crate::models::providers::{
 
 impl Proxy for Responses {
     fn fields(&self) -> &'static [&'static str] {
-        &[
-            "input",
-            "instructions",
-            "max_output_tokens",
-            "include",
-            "reasoning",
-            "text",
-            "truncation",
-            "prompt_cache_key",
-            "prompt_cache_retention",
-        ]
+        &["input", "instructions", "max_output_tokens", "include", "reasoning", "text", "truncation", "max_tool_calls"]
     }
 
     fn transcript(&self, request: &Object) -> Vec<Message> {

@@ -1,0 +1,3 @@
+FROM evalq-test:latest
+COPY counter.py /
+CMD ["python3", "/counter.py"]
