@@ -62,6 +62,12 @@ impl<'a> Cluster<'a> {
         self.servers.coordinator(free_address())
     }
 
+    /// Runs a statement on the cluster's database, and gives its rows with `|` between the columns.
+    #[track_caller]
+    pub fn sql(&self, statement: &str) -> String {
+        psql(&self.servers.urls[0].1, statement).unwrap()
+    }
+
     /// Kills it if it is alive, and starts another at the same address.
     pub fn restart_coordinator(&mut self) {
         self.coordinator.process.kill();
@@ -102,19 +108,20 @@ struct Database {
 impl Database {
     fn create() -> Self {
         let name = format!("evalq_e2e_{:016x}", rand::random::<u64>());
-        assert!(psql(&format!("CREATE DATABASE {name}")), "could not create a database");
+        psql(&Service::Postgres.shared_url(), &format!("CREATE DATABASE {name}")).unwrap();
         Self { name }
     }
 }
 
 impl Drop for Database {
     fn drop(&mut self) {
-        psql(&format!("DROP DATABASE {} WITH (FORCE)", self.name));
+        let _ = psql(&Service::Postgres.shared_url(), &format!("DROP DATABASE {} WITH (FORCE)", self.name));
     }
 }
 
-fn psql(statement: &str) -> bool {
-    let url = Service::Postgres.shared_url();
-    let status = Command::new("psql").args(["--no-psqlrc", "--quiet", "--command", statement, url.as_str()]).status();
-    status.is_ok_and(|status| status.success())
+fn psql(url: &Url, statement: &str) -> Result<String, String> {
+    let flags = ["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--command", statement, url.as_str()];
+    let output = Command::new("psql").args(flags).output().map_err(|error| error.to_string())?;
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_string();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }

@@ -19,6 +19,7 @@ pub use self::cluster::Cluster;
 pub use self::collector::Collector;
 pub use self::lab::{API_KEY, Lab};
 pub use self::model::{GENERIC_ANSWER, OUTPUT_TOKENS};
+pub use self::process::Process;
 pub use self::script::{bash, call, say, script, submit};
 pub use self::server::free_address;
 pub use self::services::{Service, Services};

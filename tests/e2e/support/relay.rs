@@ -9,18 +9,25 @@ use super::server::Server;
 
 pub struct Relay {
     server: Server,
-    cut: watch::Sender<bool>,
+    state: watch::Sender<State>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    cut: bool,
+    /// Only connections made in this era carry anything.
+    era: u32,
 }
 
 impl Relay {
     pub fn to(port: u16) -> Self {
-        let (cut, is_cut) = watch::channel(false);
+        let (state, watched) = watch::channel(State::default());
         let server = Server::start(|listener| async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(unless_cut(carry(client, (Ipv4Addr::LOCALHOST, port).into()), is_cut.clone()));
+                tokio::spawn(unless_cut(carry(client, (Ipv4Addr::LOCALHOST, port).into()), watched.clone()));
             }
         });
-        Self { server, cut }
+        Self { server, state }
     }
 
     pub fn port(&self) -> u16 {
@@ -29,7 +36,12 @@ impl Relay {
 
     /// While it is cut, connections stay open and no byte passes. Those that were held back arrive afterwards.
     pub fn set_cut(&self, cut: bool) {
-        self.cut.send_replace(cut);
+        self.state.send_modify(|state| state.cut = cut);
+    }
+
+    /// The connections that are open stay so, and are silent for good. New ones work.
+    pub fn strand(&self) {
+        self.state.send_modify(|state| state.era += 1);
     }
 }
 
@@ -40,13 +52,15 @@ async fn carry(mut client: TcpStream, address: SocketAddr) -> std::io::Result<()
     tokio::io::copy_bidirectional(&mut client, &mut service).await.map(drop)
 }
 
-async fn unless_cut(work: impl Future, mut is_cut: watch::Receiver<bool>) {
+async fn unless_cut(work: impl Future, mut state: watch::Receiver<State>) {
+    let born = state.borrow().era;
     tokio::pin!(work);
     loop {
-        let flowing = !*is_cut.borrow_and_update();
+        let State { cut, era } = *state.borrow_and_update();
+        let flowing = !cut && era == born;
         tokio::select! {
             biased;
-            changed = is_cut.changed() => if changed.is_err() { return },
+            changed = state.changed() => if changed.is_err() { return },
             _ = &mut work, if flowing => return,
         }
     }

@@ -88,6 +88,11 @@ impl Services {
         self.relayed[&service].1.set_cut(false);
     }
 
+    /// As when the service moves to another host: open connections hear nothing more, not even that they are closed.
+    pub fn strand(&self, service: Service) {
+        self.relayed[&service].1.strand();
+    }
+
     fn tell(&self, verb: &str, service: Service) {
         let name = format!("{service:?}").to_lowercase();
         let status = script(self.folder.path()).args([verb, &name]).status().unwrap();
