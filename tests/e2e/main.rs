@@ -7,6 +7,8 @@
 mod support;
 
 mod agents;
+mod api;
+mod chaos;
 mod cluster;
 mod control;
 mod deploy;
@@ -17,6 +19,7 @@ mod recovery;
 mod reports;
 mod runs;
 mod scoring;
+mod steering;
 mod telemetry;
 mod tools;
 mod web;

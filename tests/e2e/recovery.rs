@@ -1,68 +1,229 @@
-//! A cluster finishes its runs when a process or a service dies under it.
+//! Runs finish when a process or a service dies under them.
+
+use std::time::Duration;
 
 use evalq_shared::report::RunStatus;
-use serde_json::json;
+use evalq_shared::trial::{EndedBy, RunState, TrialState};
+use serde_json::{Value, json};
 
-use crate::support::{Cluster, Lab, Service, Services, say, script, until};
+use crate::support::{
+    Cluster, Lab, Service, Services, bash, call, free_address, say, script, submit, test_image, tool_results, until,
+};
 
 const TRIALS: usize = 8;
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A run whose replies all wait at the gate.
-fn submit_behind(lab: &Lab, gate: &str) -> RunStatus {
-    let rows: Vec<_> = (0..TRIALS).map(|_| script([say("yes").behind(gate)])).collect();
-    lab.submit(json!({"dataset": rows, "target": "yes", "scorers": {"right": {"type": "exact"}}}))
+/// An eval with one trial for each gate, whose reply waits there.
+fn behind<'a>(gates: impl IntoIterator<Item = &'a str>) -> Value {
+    let rows: Vec<_> = gates.into_iter().map(|gate| script([say("yes").behind(gate)])).collect();
+    json!({"dataset": rows, "target": "yes", "scorers": {"right": {"type": "exact"}}})
 }
 
 #[track_caller]
-fn assert_finishes(lab: &Lab, run: &RunStatus) {
-    let right = &lab.wait(run).scores["right"];
-    assert_eq!((right.scored, right.mean), (TRIALS as u64, Some(1.)));
+fn assert_all_right(run: &RunStatus) {
+    let right = &run.scores["right"];
+    assert_eq!((run.state, right.scored, right.mean), (RunState::Completed, run.trials.total, Some(1.)));
+}
+
+/// Each of these spends a minute waiting for leases, checkpoints or deadlines, so they wait side by side.
+#[test]
+fn slow_recoveries() {
+    std::thread::scope(|scope| {
+        scope.spawn(|| a_trial_goes_on_elsewhere(Ending::Killed));
+        scope.spawn(a_trial_that_kills_every_worker_is_errored_alone);
+        scope.spawn(a_cluster_starts_in_any_order_and_outlasts_its_services);
+    });
 }
 
 #[test]
-fn a_drained_worker_hands_its_trials_back_at_no_cost() {
+fn a_drained_workers_trial_goes_on_elsewhere_at_no_cost() {
+    a_trial_goes_on_elsewhere(Ending::Drained);
+}
+
+#[derive(PartialEq)]
+enum Ending {
+    Drained,
+    Killed,
+}
+
+fn a_trial_goes_on_elsewhere(ending: Ending) {
     let lab = Lab::new();
     let cluster = Cluster::new(&lab);
-    let run = submit_behind(&lab, "drain");
-    let worker = cluster.worker(&["--concurrency", "2"]);
-    until("the worker is full", || lab.model.arrivals("drain") == 2);
-    worker.terminate();
+    let score = || call("run_scorer", json!({"name": "ok"}));
+    let delay = if ending == Ending::Killed { CHECKPOINT_INTERVAL } else { Duration::ZERO };
+    let row = script([
+        bash("echo one >> notes; echo two >> /tmp/notes").and(score()).after(delay),
+        bash("cat notes /tmp/notes").and(score()).and(score()).behind("handover"),
+        bash("echo again"),
+    ]);
+    let tools = json!({"bash": {"builtin": "bash"}, "run_scorer": {"builtin": "run_scorer", "default_max_calls": 2}});
+    let run = lab.submit(json!({"dataset": [row], "tools": tools, "limits": {"turns": 3}}));
+    let mut first = cluster.worker(&[]);
+    until("the first turn is over", || lab.model.arrivals("handover") == 1);
+    match ending {
+        Ending::Drained => drop(first.terminate()),
+        Ending::Killed => first.kill(),
+    }
 
-    lab.model.open("drain");
-    let _next = cluster.worker(&[]);
-    assert_finishes(&lab, &run);
-    assert!(lab.results(&run).iter().all(|trial| trial.attempts == 1));
+    lab.model.open("handover");
+    let _second = cluster.worker(&[]);
+    let trial = lab.results(&lab.wait(&run)).remove(0);
+    let results = tool_results(&trial);
+    assert_eq!(results[2].content, "one\ntwo\n");
+    assert_eq!([1, 3, 4].map(|call| results[call].interim.is_some()), [true, true, false]);
+    assert_eq!((trial.outcome.ended_by, trial.outcome.usage.output_tokens), (Some(EndedBy::Turns), 30));
+    assert!(trial.outcome.seconds >= delay.as_secs_f64());
+    assert_eq!((trial.attempts, lab.model.repeats()), (1 + u32::from(ending == Ending::Killed), 1));
+}
+
+fn a_trial_that_kills_every_worker_is_errored_alone() {
+    let lab = Lab::new();
+    let cluster = Cluster::new(&lab);
+    let run = lab.submit(behind(["neighbour", "neighbour", "killer", "neighbour"]));
+    for death in 1..=3 {
+        if death == 3 {
+            lab.model.open("neighbour");
+        }
+        let mut worker = cluster.worker(&[]);
+        until("the worker meets the killer", || lab.model.arrivals("killer") == death);
+        until("and its neighbours", || death == 3 || lab.model.arrivals("neighbour") == 3 * death);
+        worker.kill();
+    }
+    let _survivor = cluster.worker(&[]);
+    let run: RunStatus = lab.evalq(&["wait", &run.id.0, "--json"]).exits(1).json();
+    let errored: Vec<_> = lab.results(&run).iter().map(|trial| trial.state == TrialState::Errored).collect();
+    assert_eq!((errored, lab.model.arrivals("killer")), (vec![false, false, true, false], 3));
+    assert_eq!((run.scores["right"].mean, run.scores["right"].worst_case), (Some(1.), Some(0.75)));
+}
+
+fn a_cluster_starts_in_any_order_and_outlasts_its_services() {
+    let services = Services::start();
+    // With a rate limit, every model call needs Redis.
+    let lab = Lab::with_settings("requests_per_minute = 60000");
+    let address = free_address();
+    lab.set_env("EVALQ_TOKEN", "any-order-00112233445566778899aabb");
+    lab.set_env("EVALQ_LISTEN", address);
+    for service in Service::ALL {
+        services.stop(service);
+        lab.set_env(&format!("EVALQ_{}", service.setting()), services.url(service));
+    }
+    let _processes = [lab.evalq(&["worker", "--concurrency", "2"]), lab.evalq(&["coordinator"])];
+    lab.set_env("EVALQ_SERVER", format!("http://{address}"));
+    let submit_behind = |gate| {
+        until("the coordinator is ready", || crate::support::get(&format!("http://{address}/healthz")).is_some());
+        lab.submit(behind([gate; TRIALS]))
+    };
+    let outlasts = |run: RunStatus, gate, fault: &dyn Fn()| {
+        until("the worker is full", || lab.model.arrivals(gate) == 2);
+        fault();
+        lab.model.open(gate);
+        assert_all_right(&lab.wait(&run));
+    };
+
+    services.restart(Service::Postgres);
+    let first = submit_behind("start");
+    services.restart(Service::Redis);
+    services.restart(Service::RabbitMq);
+    outlasts(first, "start", &|| {});
+
+    outlasts(submit_behind("crash"), "crash", &|| {
+        Service::ALL.into_iter().for_each(|service| services.cut(service));
+        lab.model.open("crash");
+        for service in Service::ALL {
+            services.restart(service);
+            services.mend(service);
+        }
+    });
+    assert_eq!(lab.model.repeats(), 0);
+
+    outlasts(submit_behind("move"), "move", &|| Service::ALL.into_iter().for_each(|service| services.strand(service)));
 }
 
 #[test]
-fn a_run_outlasts_its_coordinator() {
+fn a_second_coordinator_takes_over_from_a_killed_one() {
     let lab = Lab::new();
     let mut cluster = Cluster::new(&lab);
-    let run = submit_behind(&lab, "restart");
+    let run = lab.submit(behind(["takeover"; TRIALS]));
     let _worker = cluster.worker(&["--concurrency", "2"]);
-    until("the worker is full", || lab.model.arrivals("restart") == 2);
+    until("the worker is full", || lab.model.arrivals("takeover") == 2);
 
-    cluster.restart_coordinator();
-    lab.model.open("restart");
-    assert_finishes(&lab, &run);
+    let second = cluster.another_coordinator();
+    cluster.coordinator.process.kill();
+    lab.set_env("EVALQ_SERVER", second.url());
+    let later = lab.submit(behind(["takeover"; TRIALS]));
+    lab.model.open("takeover");
+    for run in [run, later] {
+        assert_all_right(&lab.wait(&run));
+    }
     assert_eq!(lab.model.repeats(), 0);
 }
 
 #[test]
-fn a_run_outlasts_each_service_being_cut_off_and_crashing() {
-    let services = Services::start();
+fn a_suspect_that_waits_to_be_alone_keeps_no_sandbox_from_its_neighbour() {
     let lab = Lab::new();
-    let cluster = Cluster::on(&lab, &services);
-    let _worker = cluster.worker(&["--concurrency", "2"]);
-    for service in Service::ALL {
-        let gate = service.setting();
-        let run = submit_behind(&lab, gate);
-        until("the worker is full", || lab.model.arrivals(gate) == 2);
+    let cluster = Cluster::new(&lab);
+    let row = script([bash("true").and(submit())]);
+    let suspect = lab.submit(json!({"dataset": [row], "tools": {"bash": {"builtin": "bash"}}}));
+    lab.evalq(&["pause", &suspect.id.0]).answers();
+    cluster.sql("UPDATE trials SET deaths = 2");
+    let neighbour = lab.submit(json!({"dataset": [script([say("yes").behind("scoring")])]}));
+    let _worker = cluster.worker(&["--sandboxes", "1"]);
+    until("the neighbour has started", || lab.model.arrivals("scoring") == 1);
+    lab.evalq(&["resume", &suspect.id.0]).answers();
+    until("the suspect is claimed", || lab.status(&suspect).trials.running == 1);
 
-        services.cut(service);
+    lab.model.open("scoring");
+    assert_eq!([neighbour, suspect].map(|run| lab.wait(&run).trials.completed), [1, 1]);
+}
+
+#[test]
+fn a_worker_that_loses_docker_leaves_its_trials_to_others() {
+    let lab = Lab::new();
+    let cluster = Cluster::new(&lab);
+    let (host, link) = (std::env::var("DOCKER_HOST").unwrap_or_default(), lab.path("docker.sock"));
+    std::os::unix::fs::symlink(host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock"), &link).unwrap();
+    let _broken = cluster.worker_with(&[], &[("DOCKER_HOST", &format!("unix://{}", link.display()))]);
+    let row = script([bash("true").and(submit()).behind("docker")]);
+    let tools = json!({"bash": {"builtin": "bash"}});
+    let run = lab.submit(json!({"dataset": [row], "tools": tools, "sandbox": {"image": test_image()}}));
+    until("the trial has started", || lab.model.arrivals("docker") == 1);
+    std::fs::remove_file(link).unwrap();
+    lab.model.open("docker");
+    until("no worker can take the run", || lab.status(&run).reason.is_some());
+
+    let _sound = cluster.worker(&[]);
+    assert_eq!(lab.results(&lab.wait(&run))[0].attempts, 1);
+}
+
+#[test]
+fn a_killed_embedded_run_is_resumed_and_so_is_a_killed_resume() {
+    let lab = Lab::new();
+    lab.model.open("open");
+    let mut process = lab.start_run(behind(["open", "first", "open", "second", "open"]), &["--concurrency", "1"]);
+    for gate in ["first", "second"] {
+        until("a trial is in hand", || lab.model.arrivals(gate) == 1);
+        process.kill();
+        let left: RunStatus = lab.evalq(&["status", "latest", "--json"]).answers().json();
+        assert!(left.partial && left.trials.running == 0 && left.reason.unwrap().contains("evalq resume"));
         lab.model.open(gate);
-        services.restart(service);
-        services.mend(service);
-        assert_finishes(&lab, &run);
+        process = lab.evalq(&["resume", "latest", "--concurrency", "1", "--json"]);
     }
+    assert_all_right(&process.exits(0).json());
+    assert_eq!(lab.model.repeats(), 2);
+}
+
+#[test]
+fn embedded_commands_in_one_data_folder_do_not_harm_each_other() {
+    let lab = Lab::new();
+    let eval = lab.eval(behind(["together"; TRIALS]));
+    let runs = [(); 2].map(|()| lab.evalq(&["run", eval, "--json", "--concurrency", "2"]));
+    until("both runs are under way", || lab.model.arrivals("together") == 4);
+    let meddler = lab.evalq(&["resume", "latest", "--json"]);
+    assert!(lab.evalq(&["delete", "latest"]).exits(2).stderr.contains("is running"));
+
+    lab.model.open("together");
+    for process in runs.into_iter().chain([meddler]) {
+        assert_all_right(&process.exits(0).json());
+    }
+    assert_eq!(lab.model.requests(), 2 * TRIALS);
 }
