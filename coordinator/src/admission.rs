@@ -184,14 +184,9 @@ impl Coordinator {
         let traceparent = telemetry::traceparent(&tracing::Span::current());
         let (name, model, params) = (eval.name.clone(), eval.model.clone(), eval.params.clone());
         let heading = Heading { name, model, params, tools, max_errored: eval.require.max_errored };
-        let new = || NewRun {
-            id,
-            plan: &plan,
-            heading: &heading,
-            samples: count as i64,
-            traceparent: traceparent.as_deref(),
-        };
-        patiently(|| store.begin_run(new())).await?;
+        let new =
+            NewRun { id, plan: &plan, heading: &heading, samples: count as i64, traceparent: traceparent.as_deref() };
+        store.begin_run(new).await?;
 
         let (batches, mut received) = mpsc::channel(1);
         let storing = async move {

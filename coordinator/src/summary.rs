@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use evalq_shared::faults::excerpt;
+use evalq_shared::retry::once;
 use evalq_shared::spec::Eval;
 use evalq_shared::store::{RunRow, Summary};
 use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
@@ -23,7 +24,7 @@ impl Coordinator {
             if unseen <= 0 {
                 break;
             }
-            for row in self.store.score_rows(run, start..start + PAGE).await? {
+            for row in once(self.store.score_rows(run, start..start + PAGE)).await? {
                 unseen -= i64::from(matches!(row.state, TrialState::Completed | TrialState::Errored));
                 visit(row);
             }
@@ -32,7 +33,7 @@ impl Coordinator {
     }
 
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
-        let eval = self.store.plan(&run.id).await?.eval;
+        let eval = once(self.store.plan(&run.id)).await?.eval;
         let (mut tally, mut troubled) = (Tally::new(&eval), Vec::new());
         self.scan(run, |row| {
             tally.add(&row);
@@ -54,7 +55,7 @@ impl Coordinator {
     async fn problems(&self, run: &RunRow, trials: &[TrialNumber]) -> Result<Vec<String>> {
         let mut problems = Vec::new();
         for &trial in trials {
-            for record in self.store.records(run, trial..trial + 1).await? {
+            for record in once(self.store.records(run, trial..trial + 1)).await? {
                 let unscored = record.outcome.scores.iter().find(|(_, score)| score.value.is_none());
                 let why = match (&record.outcome.error, unscored) {
                     (Some(error), _) => format!("errored: {error}"),

@@ -6,11 +6,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
+use evalq_shared::retry::once;
 use evalq_shared::services::Services;
-use evalq_shared::store::LEASE;
+use evalq_shared::store::{LEASE, RunRow};
 use evalq_shared::telemetry::metrics;
 use evalq_shared::trial::{RunId, RunState};
-use tokio::time::{Instant, sleep, timeout};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::Coordinator;
@@ -56,24 +58,34 @@ impl Coordinator {
         let _ = timeout(SECOND, self.store.lead(&name, Duration::ZERO)).await;
     }
 
-    /// Any doubt about the database ends the duties, so the reaper's grace starts anew after every outage.
+    /// Every coordinator keeps asking for the lead, so one that takes over knows how long the database has been up.
     async fn lead(&self, name: &str, services: &Services) {
-        let leads = async || matches!(timeout(TERM, self.store.lead(name, TERM)).await, Ok(Ok(true)));
-        let stay_in_lead = async || {
-            loop {
-                let renewed = Instant::now();
-                sleep(SECOND).await;
-                if !leads().await || renewed.elapsed() > TERM + SECOND {
-                    return;
+        let (up_since, last_asked) = (Mutex::new(Instant::now()), Mutex::new(Instant::now()));
+        let leads = async || {
+            let answer = timeout(TERM, self.store.lead(name, TERM)).await;
+            let silence = std::mem::replace(&mut *last_asked.lock(), Instant::now()).elapsed();
+            match answer {
+                Ok(Ok(leads)) if silence <= TERM + SECOND => leads,
+                _ => {
+                    *up_since.lock() = Instant::now();
+                    false
                 }
+            }
+        };
+        let stay_in_lead = async || {
+            sleep(SECOND).await;
+            while leads().await {
+                sleep(SECOND).await;
             }
         };
         loop {
             if leads().await {
+                // Workers could not renew their leases while the database was away, so they get a whole lease to do it.
+                let grace_ends = *up_since.lock() + LEASE;
                 tokio::select! {
                     biased;
                     () = stay_in_lead() => {}
-                    _ = async { tokio::join!(self.duties(services), self.reap()) } => {}
+                    _ = async { tokio::join!(self.duties(services), self.reap(grace_ends)) } => {}
                 }
             }
             sleep(SECOND / 4).await;
@@ -96,9 +108,8 @@ impl Coordinator {
         }
     }
 
-    async fn reap(&self) {
-        // Workers could not renew their leases while the database was away, so they get a whole lease to do it in.
-        sleep(LEASE).await;
+    async fn reap(&self, from: Instant) {
+        sleep_until(from).await;
         let mut complaints = Complaints::default();
         loop {
             let reaped = unless_stuck(async { Ok(self.store.reap().await?) }).await;
@@ -120,19 +131,26 @@ impl Coordinator {
 
     async fn summarise_due(&self, services: &Services, next_partial: &mut Instant) -> Result<()> {
         let (partial_due, began) = (Instant::now() >= *next_partial, Instant::now());
-        for id in self.store.runs_to_summarise().await?.iter().filter(|id| services.scope.covers(id)) {
-            let Some(run) = self.store.run(id).await? else { continue };
+        let mut outcome = Ok(());
+        for id in once(self.store.runs_to_summarise()).await?.iter().filter(|id| services.scope.covers(id)) {
+            let Some(run) = once(self.store.run(id)).await? else { continue };
             let settled = run.finished_trials() == run.trials.total
                 || (run.state != RunState::Running && run.trials.running == 0);
             if settled || (partial_due && run.finished_trials() > SMALL / 2) {
-                self.store.save_summary(id, run.revision, &self.summarise(&run).await?).await?;
+                // A run that cannot be summarised must not keep the others from completing.
+                outcome = outcome.and(self.refresh_summary(&run).await);
             }
         }
         if partial_due {
             // Partial summaries take a twentieth of the time at most, so their cost grows no faster than the run.
             *next_partial = Instant::now() + (began.elapsed() * 20).max(SECOND);
         }
-        Ok(())
+        outcome
+    }
+
+    async fn refresh_summary(&self, run: &RunRow) -> Result<()> {
+        let summary = self.summarise(run).await?;
+        Ok(once(self.store.save_summary(&run.id, run.revision, &summary)).await?)
     }
 
     async fn tidy(&self) {

@@ -94,22 +94,18 @@ fn faults_change_no_result() {
     let mut faults: Vec<_> = Fault::ALL.into_iter().cycle().take(fault_count).collect();
     faults.shuffle(&mut random);
 
-    let (services, (calm, expected, turns)) = std::thread::scope(|scope| {
-        let services = scope.spawn(Services::start);
-        let lab = Lab::with_settings(SETTINGS);
-        let run = lab.run(eval.clone(), &["--concurrency", "400", "--sandboxes", "400"]);
-        let expected = lab.results(&run);
-        (services.join().unwrap(), (run, expected, lab.model.requests()))
-    });
+    let calm_lab = Lab::with_settings(SETTINGS);
+    let mut calm = calm_lab.start_run(eval.clone(), &["--concurrency", "128", "--sandboxes", "128"]);
 
+    let services = Services::start();
     let lab = Lab::with_settings(SETTINGS);
     let cluster = Cluster::on(&lab, &services);
     cluster.sql(include_str!("chaos/audit.sql"));
     let (run, began) = (lab.submit(eval), Instant::now());
-    let mut fleet = Fleet::new(cluster, &services);
+    let mut fleet = Fleet::new(cluster, &services, (trials / 200).max(16));
     for (step, fault) in (1..).zip(faults) {
         // Faults are spaced by the run's progress, so that they fall within it on a machine of any speed.
-        let due = turns * step / fault_count * 3 / 4;
+        let due = trials * step / fault_count * 9 / 10;
         tend(&lab, &mut fleet, |_| lab.model.requests() - lab.model.repeats() >= due);
         assert_eq!(fleet.cluster.sql("SELECT state FROM runs"), "running", "too few trials for this many faults");
         println!("{:4} s: {fault:?}", began.elapsed().as_secs());
@@ -127,7 +123,13 @@ fn faults_change_no_result() {
     fleet.settle();
     until("no container is left", || containers(&run) == 0);
 
-    let results = lab.results(&run);
+    while calm.is_running() {
+        let requests = calm_lab.model.requests();
+        sleep(Duration::from_millis(100));
+        until("the run with no faults moves", || !calm.is_running() || calm_lab.model.requests() > requests);
+    }
+    let calm: RunStatus = calm.exits(0).json();
+    let (results, expected) = (lab.results(&run), calm_lab.results(&calm));
     let count = |rows: &str| fleet.cluster.sql(&format!("SELECT count(*) FROM {rows}")).parse::<usize>().unwrap();
     let scorer_calls = |trial| tool_results(trial).iter().filter(|result| result.interim.is_some()).count();
     let wrongs = [
@@ -139,10 +141,11 @@ fn faults_change_no_result() {
     ];
     println!(
         "seed {seed}: {trials} trials, {fault_count} faults, {} s; {} leases expired, {unlucky} trials retried, \
-         {} calls repeated beyond {turns}; {wrongs:?}",
+         {} calls repeated beyond {}; {wrongs:?}",
         began.elapsed().as_secs(),
         count("audit WHERE event = 'reaped'"),
         lab.model.repeats(),
+        calm_lab.model.requests(),
     );
     assert!(wrongs.iter().all(|(_, count)| *count == 0), "{wrongs:?}");
     assert_eq!((run.state, run.trials, run.scores), (RunState::Completed, calm.trials, calm.scores));

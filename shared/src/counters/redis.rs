@@ -1,11 +1,12 @@
 //! Counters for a fleet. Each operation is one Lua script, so it is atomic, and uses Redis's own clock.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use redis::aio::{ConnectionManager, ConnectionManagerConfig};
-use redis::{FromRedisValue, RedisError, Script, ScriptInvocation};
+use redis::{Client, FromRedisValue, RedisError, Script, ScriptInvocation};
 
 use super::{BURST, Counters, RateLimiter, Spend};
 use crate::retry::{Outage, outlast};
@@ -55,20 +56,25 @@ static SPEND: LazyLock<Script> = LazyLock::new(|| {
 });
 
 pub struct RedisCounters {
-    connection: ConnectionManager,
+    client: Client,
+    connection: Mutex<Arc<ConnectionManager>>,
     deployment: String,
+}
+
+fn connect(client: &Client) -> Result<Arc<ConnectionManager>, RedisError> {
+    let patience = Some(Duration::from_secs(5));
+    let config = ConnectionManagerConfig::new()
+        .set_response_timeout(patience)
+        .set_connection_timeout(patience)
+        .set_number_of_retries(0);
+    ConnectionManager::new_lazy_with_config(client.clone(), config).map(Arc::new)
 }
 
 impl RedisCounters {
     /// Connects on first use.
     pub fn new(url: &str, deployment: &str) -> Result<Self, RedisError> {
-        let patience = Some(Duration::from_secs(5));
-        let config = ConnectionManagerConfig::new()
-            .set_response_timeout(patience)
-            .set_connection_timeout(patience)
-            .set_number_of_retries(0);
-        let connection = ConnectionManager::new_lazy_with_config(redis::Client::open(url)?, config)?;
-        Ok(Self { connection, deployment: deployment.into() })
+        let client = Client::open(url)?;
+        Ok(Self { connection: Mutex::new(connect(&client)?), client, deployment: deployment.into() })
     }
 
     fn prepare(&self, script: &'static Script, kind: &str, name: &str) -> ScriptInvocation<'static> {
@@ -78,11 +84,23 @@ impl RedisCounters {
     async fn run<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> T {
         metrics::counter_call();
         loop {
-            let call = || async { script.invoke_async(&mut self.connection.clone()).await };
-            if let Ok(answer) = outlast("Redis", call).await {
+            if let Ok(answer) = outlast("Redis", || self.try_once(script)).await {
                 return answer;
             }
         }
+    }
+
+    async fn try_once<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T, RedisError> {
+        let used = self.connection.lock().clone();
+        let answer = script.invoke_async(&mut ConnectionManager::clone(&used)).await;
+        // The manager replaces a connection that closes, but not one that falls silent or leads to a demoted primary.
+        if answer.is_err() {
+            let mut current = self.connection.lock();
+            if Arc::ptr_eq(&current, &used) {
+                *current = connect(&self.client)?;
+            }
+        }
+        answer
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::to_string;
 
 use super::sql::Columns;
-use super::{Heading, Result, Store, StoreError};
+use super::{Heading, Result, Store, StoreError, patiently};
 use crate::plan::Plan;
 use crate::submission::StoredSample;
 use crate::trial::RunId;
@@ -35,10 +35,25 @@ fn strides(total: i64) -> impl Iterator<Item = (i64, i64)> {
 }
 
 impl Store {
-    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending.
+    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Waits out any outage,
+    /// stride by stride, since all the strides of a large run take longer than one call may.
     pub async fn begin_run(&self, run: NewRun<'_>) -> Result<()> {
         let epochs = i64::from(run.plan.eval.epochs);
         let total = run.samples * epochs;
+        patiently(|| self.insert_run(&run, epochs, total)).await?;
+        for (start, end) in strides(total) {
+            let trials = || {
+                self.query(
+                "WITH RECURSIVE series (n) AS (SELECT CAST($1 AS BIGINT) UNION ALL SELECT n + 1 FROM series WHERE n + 1 < $2)
+                 INSERT INTO trials (run, n, sample) SELECT $3, n, n / $4 FROM series WHERE true ON CONFLICT DO NOTHING",
+            )
+            };
+            patiently(|| self.write("admit", trials().bind(start).bind(end).bind(&run.id.0).bind(epochs))).await?;
+        }
+        Ok(())
+    }
+
+    async fn insert_run(&self, run: &NewRun<'_>, epochs: i64, total: i64) -> Result<()> {
         let mut transaction = self.begin("admit").await?;
         self.query(
             "INSERT INTO runs (id, state, lane, traceparent, created_at, epochs, total, budget, heading)
@@ -55,16 +70,7 @@ impl Store {
         .await?;
         let plan = self.query("INSERT INTO plans VALUES ($1, $2) ON CONFLICT DO NOTHING");
         plan.bind(&run.id.0).bind(to_string(run.plan)?).execute(&mut *transaction).await?;
-        transaction.commit().await?;
-
-        for (start, end) in strides(total) {
-            let trials = self.query(
-                "WITH RECURSIVE series (n) AS (SELECT CAST($1 AS BIGINT) UNION ALL SELECT n + 1 FROM series WHERE n + 1 < $2)
-                 INSERT INTO trials (run, n, sample) SELECT $3, n, n / $4 FROM series WHERE true ON CONFLICT DO NOTHING",
-            );
-            self.write("admit", trials.bind(start).bind(end).bind(&run.id.0).bind(epochs)).await?;
-        }
-        Ok(())
+        Ok(transaction.commit().await?)
     }
 
     /// Each sample comes with its position in the run.

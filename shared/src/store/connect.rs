@@ -22,6 +22,9 @@ const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '5s'; 
 const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = FULL; PRAGMA cache_size = -16000;
     PRAGMA journal_size_limit = 67108864";
 
+/// How long a connection that has nothing to do may take to answer.
+const SILENCE: Duration = Duration::from_secs(2);
+
 impl Store {
     /// Connects and migrates.
     pub async fn postgres(url: &str, connections: u32) -> Result<Self> {
@@ -73,5 +76,15 @@ fn pool(url: &str, connections: u32, session: &'static str) -> Result<AnyPool> {
         .after_connect(move |connection, _| {
             Box::pin(async move { sqlx::Executor::execute(connection, session).await.map(drop) })
         })
+        // A connection may fall silent for good. sqlx would wait on it for ever, and keep its place in the pool.
+        .test_before_acquire(false)
+        .before_acquire(|connection, _| Box::pin(if_it_answers(connection.ping())))
+        .after_release(|connection, _| Box::pin(if_it_answers(connection.flush())))
         .connect_lazy_with(options))
+}
+
+/// An error has the pool drop the connection without saying goodbye.
+async fn if_it_answers(exchange: impl Future<Output = sqlx::Result<()>>) -> sqlx::Result<bool> {
+    tokio::time::timeout(SILENCE, exchange).await.map_err(std::io::Error::from)??;
+    Ok(true)
 }

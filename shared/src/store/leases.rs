@@ -13,7 +13,7 @@ use sqlx::AnyConnection;
 use sqlx::any::AnyRow;
 
 use super::sql::Columns;
-use super::{Blob, Result, Store};
+use super::{Blob, Result, Store, patiently};
 use crate::sample::Sample;
 use crate::telemetry::metrics;
 use crate::transcript::{Message, Usage};
@@ -27,7 +27,7 @@ pub struct Claim {
     pub lease: Lease,
     /// This one included.
     pub attempts: u32,
-    /// How often a worker has died with this trial in hand.
+    /// How often a worker has died with this trial in hand, since its transcript last grew.
     pub deaths: u32,
     pub checkpoint: Checkpoint,
     pub sample: Sample,
@@ -162,7 +162,7 @@ impl Store {
         let mut connection = self.writer.acquire().await?;
         let rows =
             self.batch(&mut connection, (&claim, 2), &trials, |statement, n| statement.bind(&run.0).bind(n)).await?;
-        let claimed = |row: &AnyRow| {
+        let claimed = |row: &AnyRow| -> Result<Claim> {
             Ok(Claim {
                 lease: lease_of(row)?,
                 attempts: row.number(2)? as u32,
@@ -171,7 +171,20 @@ impl Store {
                 sample: row.json(5)?,
             })
         };
-        rows.iter().map(claimed).collect()
+        drop(connection);
+        let mut claims = Vec::with_capacity(rows.len());
+        for row in &rows {
+            match claimed(row) {
+                Ok(claim) => claims.push(claim),
+                // Failing the batch would leave all of it to be reaped and claimed again, for ever.
+                Err(error) => {
+                    let errored = Change::Finish(Outcome { error: Some(error.to_string()), ..Outcome::default() });
+                    let write = [&Write::new(lease_of(row)?, &errored, None, 0, &[])?];
+                    patiently(|| self.commit(run, &write, &[])).await?;
+                }
+            }
+        }
+        Ok(claims)
     }
 
     /// Returns the leases that still hold.
@@ -246,6 +259,13 @@ impl Store {
             statement.bind(&run.0).bind(trial).bind(start).bind(messages)
         })
         .await?;
+
+        // A trial that saves new turns is getting somewhere, so the deaths before them are not held against it.
+        let advanced = writes.iter().filter(|write| write.state == TrialState::Running && write.history.is_some());
+        let advanced: Vec<_> = advanced.map(|write| write.lease.trial).collect();
+        let forgive = "WITH v (v_run, v_n) AS ({rows})
+                       UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
+        self.batch(connection, (forgive, 2), &advanced, |statement, n| statement.bind(&run.0).bind(n)).await?;
 
         for (write, hash) in writes.iter().filter_map(|write| Some((write, write.kept_blob.as_ref()?))) {
             let replaced = self.query("DELETE FROM blobs WHERE run = $1 AND owner = $2 AND hash <> $3");

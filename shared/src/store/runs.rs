@@ -68,6 +68,7 @@ pub struct ActiveRun {
     pub id: RunId,
     pub lane: Lane,
     pub traceparent: Option<Arc<str>>,
+    pub budget: Budget,
 }
 
 const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
@@ -132,10 +133,11 @@ impl Store {
 
     /// Oldest first.
     pub async fn active_runs(&self) -> Result<Vec<ActiveRun>> {
-        let find = self.query("SELECT id, lane, traceparent FROM runs WHERE state = 'running' ORDER BY created_at, id");
+        let find = self
+            .query("SELECT id, lane, traceparent, budget FROM runs WHERE state = 'running' ORDER BY created_at, id");
         let active = |row: &AnyRow| {
             let traceparent = row.maybe_text(2)?.map(Arc::from);
-            Ok(ActiveRun { id: RunId(row.text(0)?), lane: Lane(row.text(1)?), traceparent })
+            Ok(ActiveRun { id: RunId(row.text(0)?), lane: Lane(row.text(1)?), traceparent, budget: row.json(3)? })
         };
         find.fetch_all(&self.reader).await?.iter().map(active).collect()
     }

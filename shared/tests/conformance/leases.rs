@@ -137,7 +137,7 @@ async fn progress_clears_suspicion(db: Database) {
     for (from, to, deaths) in [(0, 1, 0), (1, 2, 1), (2, 2, 1), (2, 2, 2)] {
         let claim = db.claim(&run, 0).await;
         assert_eq!(claim.deaths, deaths);
-        if from < to {
+        if deaths > 0 && from < to {
             db.store.mark_alone(&run, claim.lease).await.unwrap();
         }
         assert!(db.accepts(&run, progress(claim.lease, from, to)).await);

@@ -48,16 +48,26 @@ pub struct Fleet<'a> {
     frozen: Vec<Worker>,
     draining: Vec<Worker>,
     hired: usize,
+    /// Of each worker.
+    seats: String,
     second: Coordinator,
     pub cluster: Cluster<'a>,
     services: &'a Services,
 }
 
 impl<'a> Fleet<'a> {
-    pub fn new(cluster: Cluster<'a>, services: &'a Services) -> Self {
+    pub fn new(cluster: Cluster<'a>, services: &'a Services, seats: usize) -> Self {
         let (working, frozen, draining) = Default::default();
-        let mut fleet =
-            Self { working, frozen, draining, hired: 0, second: cluster.another_coordinator(), cluster, services };
+        let mut fleet = Self {
+            working,
+            frozen,
+            draining,
+            hired: 0,
+            seats: seats.to_string(),
+            second: cluster.another_coordinator(),
+            cluster,
+            services,
+        };
         (0..WORKERS).for_each(|_| fleet.hire());
         fleet
     }
@@ -66,8 +76,9 @@ impl<'a> Fleet<'a> {
         self.hired += 1;
         let name = format!("worker{}", self.hired);
         let url = format!("{}?application_name={name}", self.services.url(Service::Postgres));
-        let process =
-            self.cluster.worker_with(&["--concurrency", "16", "--sandboxes", "16"], &[("EVALQ_DATABASE_URL", &url)]);
+        let process = self
+            .cluster
+            .worker_with(&["--concurrency", &self.seats, "--sandboxes", &self.seats], &[("EVALQ_DATABASE_URL", &url)]);
         self.working.push(Worker { name, process });
     }
 

@@ -3,18 +3,18 @@
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use evalq_shared::lane::Lane;
 use evalq_shared::store::{Change, Claim, patiently};
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::trial::{Outcome, TrialState};
 use futures::FutureExt;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::ledger::Holding;
-use super::seats::Seat;
+use super::seats::{Seat, Solitude};
 use super::{Host, Run, Signal};
 use crate::Setback;
 use crate::trial::Trial;
@@ -22,8 +22,6 @@ use crate::trial::Trial;
 const MOST_ATTEMPTS: u32 = 3;
 /// A trial that was in hand when this many workers died runs alone, and is blamed if its worker dies again.
 const SUSPICIOUS_DEATHS: u32 = 2;
-/// How long a suspect waits behind others before it is left to another worker.
-const SUSPECT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// How a batch of claims came in, for their traces.
 pub struct Arrival<'a> {
@@ -46,8 +44,11 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut seat: Seat, arr
         claimed: arrival.claimed.clone(),
     });
     let holding = host.ledger.hold(run, lease);
-    let trial = Trial::new(host.clone(), run.clone(), lease, (sample, epoch), checkpoint, seat.sandbox.take());
-    let attempt = Attempt { trial, attempts, suspect: deaths >= SUSPICIOUS_DEATHS, holding, _seat: seat };
+    let suspect = deaths >= SUSPICIOUS_DEATHS;
+    // A suspect waits for its neighbours to end, and they may need this seat to do so.
+    let sandbox_seat = seat.sandbox.take().filter(|_| !suspect);
+    let trial = Trial::new(host.clone(), run.clone(), lease, (sample, epoch), checkpoint, sandbox_seat);
+    let attempt = Attempt { trial, attempts, suspect, holding, _seat: seat };
     host.attempts.spawn(attempt.run().instrument(span));
 }
 
@@ -63,11 +64,13 @@ impl Attempt {
     async fn run(mut self) {
         let began = Instant::now();
         let (host, run) = (self.trial.host.clone(), self.trial.run.clone());
+        // Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
+        let mut solitude = None;
         let result = tokio::select! {
             biased;
             () = self.holding.lost.cancelled() => return,
             () = run.signalled(&host, Signal::Abort) => Err(Setback::Halted),
-            result = AssertUnwindSafe(play(&mut self.trial, self.suspect)).catch_unwind() => {
+            result = AssertUnwindSafe(play(&mut self.trial, self.suspect, &mut solitude)).catch_unwind() => {
                 result.unwrap_or_else(|_| Err(Setback::Fault("the worker hit a bug; its log has the details".into())))
             }
         };
@@ -94,6 +97,7 @@ impl Attempt {
                 run.pause(host, &reason).await;
                 Change::HandBack
             }
+            Err(Setback::Fault(_)) if !Box::pin(host.still_suits(&run.plan.lane())).await => Change::HandBack,
             Err(Setback::Fault(why)) if self.attempts < MOST_ATTEMPTS => {
                 spans::record_error(&Span::current(), "fault");
                 tracing::debug!(run = %run.id, ?sample, "attempt {} failed: {why}", self.attempts);
@@ -107,14 +111,21 @@ impl Attempt {
     }
 }
 
-async fn play(trial: &mut Trial, suspect: bool) -> Result<Outcome, Setback> {
+async fn play(trial: &mut Trial, suspect: bool, solitude: &mut Option<Solitude>) -> Result<Outcome, Setback> {
     let (host, run) = (trial.host.clone(), trial.run.clone());
     if !suspect {
-        let _together = host.seats.company.read().await;
+        // Another worker can run it sooner than a suspect here will end.
+        let _together = host.seats.company.try_read().map_err(|_| Setback::Halted)?;
         return trial.play().await;
     }
-    let _turn = timeout(SUSPECT_PATIENCE, host.seats.next_suspect.lock()).await.map_err(|_| Setback::Halted)?;
-    let _alone = host.seats.company.write().await;
+    *solitude = tokio::select! {
+        biased;
+        () = run.signalled(&host, Signal::Halt) => None,
+        alone = host.seats.alone() => alone,
+    };
+    if solitude.is_none() {
+        return Err(Setback::Halted);
+    }
     patiently(|| host.services.store.mark_alone(&run.id, trial.lease)).await?;
     Box::pin(trial.play()).await
 }

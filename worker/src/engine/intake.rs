@@ -54,6 +54,11 @@ impl Intake {
     }
 
     async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Seat>), QueueError> {
+        let mut means = self.host.means.subscribe();
+        while !self.host.suits(&self.lane) {
+            self.subscription = None;
+            let _ = means.changed().await;
+        }
         let mut subscription = match self.subscription.take() {
             Some(subscription) => subscription,
             None => self.subscribe().await?,

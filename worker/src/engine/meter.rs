@@ -29,6 +29,10 @@ impl Meter {
         Ok(meter)
     }
 
+    pub fn set_budget(&self, budget: Budget) {
+        *self.budget.lock() = budget;
+    }
+
     fn has_budget(&self) -> bool {
         *self.budget.lock() != Budget::default()
     }

@@ -65,6 +65,8 @@ pub(crate) struct Host {
     pub seats: Seats,
     /// The runs that are going on. One that stops is taken out, so that it comes back afresh if it is resumed.
     runs: Mutex<HashMap<RunId, Arc<Run>>>,
+    /// What this worker has, of all that a lane may need.
+    means: tokio::sync::watch::Sender<Vec<String>>,
     /// What the worker's own leaving asks of its trials.
     leaving: tokio::sync::watch::Sender<Signal>,
     attempts: TaskTracker,
@@ -82,6 +84,7 @@ impl Worker {
             ledger: Ledger::new(services.store.clone()),
             seats: Seats::new(options.concurrency, options.sandboxes),
             runs: Mutex::default(),
+            means: tokio::sync::watch::Sender::default(),
             leaving: tokio::sync::watch::Sender::new(Signal::Go),
             attempts: TaskTracker::new(),
             services,

@@ -2,25 +2,31 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::Duration;
 
 use evalq_shared::telemetry::metrics;
-use tokio::sync::{Mutex, OwnedSemaphorePermit, RwLock, Semaphore};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, Semaphore};
 
 /// Trials mostly wait for a model, so this does not follow the cores. A provider's 429 lowers it as needed.
 const DEFAULT_CONCURRENCY: usize = 128;
 const SANDBOXES_PER_CORE: usize = 8;
 const MOST_SEATS: usize = 1_000_000;
+/// How long a suspect waits behind others before it is left to another worker.
+const SUSPECT_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Seats {
     pub concurrency: usize,
     pub sandboxes: usize,
     for_trials: Arc<Semaphore>,
     for_sandboxes: Arc<Semaphore>,
-    /// Trials share it, and one that is suspected of killing workers holds it alone. Intake waits while it does.
+    /// Trials share it, and one that is suspected of killing workers holds it alone.
     pub company: Arc<RwLock<()>>,
-    /// Held by the suspect whose turn is next.
-    pub next_suspect: Mutex<()>,
+    /// Held by the suspect whose turn it is. Intake waits behind every suspect in hand.
+    next_suspect: Arc<Mutex<()>>,
 }
+
+/// While it is held, the worker runs no other trial.
+pub type Solitude = (OwnedRwLockWriteGuard<()>, OwnedMutexGuard<()>);
 
 /// Room for one trial.
 pub struct Seat {
@@ -46,7 +52,7 @@ impl Seats {
             for_trials: Arc::new(Semaphore::new(concurrency)),
             for_sandboxes: Arc::new(Semaphore::new(sandboxes)),
             company: Arc::default(),
-            next_suspect: Mutex::default(),
+            next_suspect: Arc::default(),
         }
     }
 
@@ -54,8 +60,13 @@ impl Seats {
         acquire(&self.for_sandboxes).await
     }
 
+    pub async fn alone(&self) -> Option<Solitude> {
+        let turn = tokio::time::timeout(SUSPECT_PATIENCE, self.next_suspect.clone().lock_owned()).await.ok()?;
+        Some((self.company.clone().write_owned().await, turn))
+    }
+
     pub async fn wait(&self, with_sandbox: bool) -> Seat {
-        drop(self.company.read().await);
+        drop(self.next_suspect.lock().await);
         // The same order as a trial that starts its sandbox late, so the two cannot wait for each other.
         let trial = acquire(&self.for_trials).await;
         Seat { _trial: trial, sandbox: if with_sandbox { Some(self.sandbox().await) } else { None } }

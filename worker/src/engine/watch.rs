@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use evalq_shared::lane::{self, Lane};
 use evalq_shared::report::WorkerStatus;
-use evalq_shared::store::{self, patiently};
+use evalq_shared::store::{self, ActiveRun, patiently};
 use evalq_shared::trial::{RunId, RunState};
-use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,19 +19,39 @@ const ANNOUNCE: Duration = Duration::from_secs(2);
 /// How many announcements pass between looks for what dead workers left, and for sandboxes that have become usable.
 const SURVEY_EVERY: u32 = 15;
 
-pub async fn watch(host: Arc<Host>, stop: CancellationToken) {
-    let means = watch::Sender::new(Vec::new());
-    tokio::join!(follow_runs(&host, &stop, means.subscribe()), announce(&host, means));
+impl Host {
+    /// The embedded engine has checked its own runs' needs before admitting them.
+    pub(super) fn suits(&self, lane: &Lane) -> bool {
+        !self.services.scope.is_fleet() || lane.suits(&self.means.borrow())
+    }
+
+    /// Whether this worker can still do a lane's work, after a fault. One whose Docker has gone would otherwise fail
+    /// every trial in the queue three times over. The next survey that finds Docker lets it go on.
+    pub(super) async fn still_suits(&self, lane: &Lane) -> bool {
+        if lane.needs().any(|need| need == lane::DOCKER)
+            && self.suits(lane)
+            && let Ok(Err(why)) = timeout(ANNOUNCE, self.sandboxes.check(true)).await
+        {
+            tracing::warn!("Docker has gone: {why}");
+            self.means.send_modify(|means| means.retain(|have| have != lane::DOCKER));
+        }
+        self.suits(lane)
+    }
 }
 
-async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken, means: watch::Receiver<Vec<String>>) {
+pub async fn watch(host: Arc<Host>, stop: CancellationToken) {
+    tokio::join!(follow_runs(&host, &stop), announce(&host));
+}
+
+async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken) {
     let mut intakes: HashMap<Lane, AbortOnDropHandle<()>> = HashMap::new();
     loop {
         let followed: store::Result<()> = async {
             let active = patiently(|| host.services.active_runs()).await?;
-            // The embedded engine has checked its own runs' needs before admitting them.
-            let suits = |lane: &Lane| !host.services.scope.is_fleet() || lane.suits(&means.borrow());
-            for lane in active.iter().map(|run| &run.lane).filter(|lane| suits(lane)) {
+            for ActiveRun { id, lane, budget, .. } in active.iter().filter(|run| host.suits(&run.lane)) {
+                if let Some(run) = host.runs.lock().get(id) {
+                    run.meter.set_budget(*budget);
+                }
                 intakes.entry(lane.clone()).or_insert_with(|| {
                     let intake = intake::take_from(host.clone(), lane.clone(), stop.clone());
                     AbortOnDropHandle::new(tokio::spawn(host.attempts.track_future(intake)))
@@ -64,13 +83,13 @@ async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<
     Ok(())
 }
 
-async fn announce(host: &Host, means: watch::Sender<Vec<String>>) {
+async fn announce(host: &Host) {
     if !host.services.scope.is_fleet() {
         return host.sandboxes.sweep().await;
     }
     for round in 0.. {
         if round % SURVEY_EVERY == 0 {
-            means.send_replace(survey(host, round == 0).await);
+            host.means.send_replace(survey(host, round == 0).await);
             host.sandboxes.sweep().await;
         }
         let status = WorkerStatus {
@@ -79,7 +98,7 @@ async fn announce(host: &Host, means: watch::Sender<Vec<String>>) {
             version: env!("CARGO_PKG_VERSION").into(),
             concurrency: host.seats.concurrency,
             sandboxes: host.seats.sandboxes,
-            means: means.borrow().clone(),
+            means: host.means.borrow().clone(),
             holding: host.ledger.holding(),
         };
         if let Err(error) = patiently(|| host.services.store.announce_worker(&status)).await {
