@@ -120,7 +120,7 @@ fn faults_change_no_result() {
         lab.evalq(&["retry", &run.id.0]).answers();
         run = finish(&lab, &mut fleet, &run);
     }
-    fleet.settle();
+    let crashes = fleet.settle();
     until("no container is left", || containers(&run) == 0);
 
     while calm.is_running() {
@@ -149,4 +149,5 @@ fn faults_change_no_result() {
     );
     assert!(wrongs.iter().all(|(_, count)| *count == 0), "{wrongs:?}");
     assert_eq!((run.state, run.trials, run.scores), (RunState::Completed, calm.trials, calm.scores));
+    assert!(crashes.is_empty(), "{crashes:?}");
 }

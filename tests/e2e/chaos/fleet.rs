@@ -140,10 +140,10 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// Checks that no worker has ended by itself and that the drained ones ended well. A new one then sweeps the host.
-    pub fn settle(&mut self) {
-        assert!(self.working.iter_mut().all(|worker| worker.process.is_running()), "a worker crashed");
+    /// Checks that the drained workers ended well, and starts one to sweep the host. Lists any that ended by themselves.
+    pub fn settle(&mut self) -> Vec<String> {
         self.draining.drain(..).for_each(|worker| drop(worker.process.exits(0)));
         self.hire();
+        self.working.iter_mut().filter_map(|worker| worker.process.ending()).collect()
     }
 }

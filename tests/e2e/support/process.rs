@@ -32,6 +32,12 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
+    /// Its log's name and how it ended, if it has.
+    pub fn ending(&mut self) -> Option<String> {
+        let status = self.child.try_wait().unwrap()?;
+        Some(format!("{} ended with {status}", self.log.file_name().unwrap().display()))
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
