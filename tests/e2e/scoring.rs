@@ -108,6 +108,27 @@ fn a_score_is_read_from_the_exit_code_a_line_or_json() {
 }
 
 #[test]
+fn a_script_that_its_first_line_cannot_start_is_unscored() {
+    let lab = Lab::new();
+    let lines = [
+        ("bare", "import sys", None),
+        ("bom", "\u{feff}#!/bin/sh", None),
+        ("absent", "#!/usr/bin/env no-such-shell", None),
+        ("split", "#!/usr/bin/env -S no-such-shell -e", None),
+        ("unsplit", "#!/usr/bin/env sh -e", None),
+        ("crlf", "#!/usr/bin/env sh\r", None),
+        ("found", "#! /usr/bin/env  sh ", Some(0.)),
+        ("options", "#!/usr/bin/env -S A=1 sh -e", Some(0.)),
+    ];
+    for (name, line, _) in lines {
+        lab.write(name, format!("{line}\nexit 127\n"));
+    }
+    let scorers = lines.iter().map(|(name, ..)| (*name, json!({"script": name}))).collect();
+    let run: RunStatus = lab.start_run(agent("true", &json!({}), scorers), &[]).exits(1).json();
+    assert_eq!(values(&lab.results(&run)[0]), lines.iter().map(|(name, _, value)| (*name, *value)).collect::<Value>());
+}
+
+#[test]
 fn an_answer_that_no_variable_can_hold_stays_in_the_mean() {
     let lab = Lab::new();
     let long = "x".repeat(200_000);

@@ -40,17 +40,46 @@ fn broken(why: String) -> NotLaunched {
     NotLaunched::Sandbox(Failure::Broken(why))
 }
 
+fn path_in(env: &[(String, String)]) -> Option<&str> {
+    env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path.as_str())
+}
+
 pub fn find_shell(setup: &Setup) -> Option<PathBuf> {
-    let path = setup.env.iter().rfind(|(name, _)| name == "PATH").map_or("", |(_, path)| path);
+    let path = path_in(&setup.env).unwrap_or_default();
     let folders = || path.split(':').chain(DEFAULT_PATH.split(':')).filter(|folder| folder.starts_with('/'));
     let mut candidates =
         ["bash", "sh"].into_iter().flat_map(|shell| folders().map(move |folder| Path::new(folder).join(shell)));
     candidates.find(|shell| shell.is_file())
 }
 
+/// Refuses a script that only something else would start: `sh`, which the C library falls back on, or `env`. Their
+/// failure would read as the script's own verdict.
+fn check_script(setup: &Setup, run: &Run) -> Result<(), String> {
+    let Launch::Script(name, content) = &run.launch else { return Ok(()) };
+    if !content.starts_with(b"#!") && !content.starts_with(b"\x7fELF") {
+        return Err(format!("{name} does not begin with a #! line"));
+    }
+    let missing = missing_behind_env(setup, run, content);
+    missing.map_or(Ok(()), |program| Err(format!("the #! line of {name} names {program:?}, which the sandbox lacks")))
+}
+
+fn missing_behind_env<'a>(setup: &Setup, run: &Run, content: &'a [u8]) -> Option<&'a str> {
+    let line = std::str::from_utf8(content.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?).ok()?;
+    let blanks = [' ', '\t'];
+    let (_, argument) = line.trim_matches(blanks).split_once(blanks).filter(|(first, _)| first.ends_with("/env"))?;
+    // The kernel passes the rest of the line as one word, and only `-S` splits it.
+    let argument = argument.trim_matches(blanks);
+    let name = argument.strip_prefix("-S").map_or(Some(argument), |words| words.split_whitespace().next())?;
+    let is_plain = !name.starts_with('-') && !name.contains(['=', '$', '"', '\'', '\\']);
+    let path = path_in(&run.env).or(path_in(&setup.env)).unwrap_or(DEFAULT_PATH);
+    let mut folders = (if name.contains('/') { "" } else { path }).split(':');
+    (is_plain && !folders.any(|folder| setup.workdir.join(folder).join(name).is_file())).then_some(name)
+}
+
 pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     let Sandbox { setup, .. } = sandbox;
     let user = choose_user(sandbox, run.user.as_deref()).map_err(|why| NotLaunched::Sandbox(Failure::Refused(why)))?;
+    check_script(setup, run).map_err(NotLaunched::Command)?;
     // A name that cannot be guessed, so that nothing can be planted there beforehand.
     let folder = Path::new(SCRATCH).join(format!("{:x}", RandomState::new().hash_one(())));
     let scratch = Scratch { folder, owner: (user.uid, user.gid) };
@@ -98,12 +127,12 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
 fn choose_user(sandbox: &Sandbox, name: Option<&str>) -> Result<User, String> {
     let Some(name) = name else { return Ok(sandbox.user.clone()) };
     let user = sandbox.accounts.find(name).or_else(|| Accounts::read().find(name));
-    match user.ok_or_else(|| format!("the sandbox has no user `{name}`"))? {
-        user if sandbox.setup.single_user && user.uid != sandbox.user.uid => {
-            Err(format!("cannot run as `{name}`: a sandbox with no image has one user, which `sandbox.user` names"))
-        }
-        user => Ok(user),
+    if sandbox.setup.single_user && user.as_ref().is_none_or(|user| user.uid != sandbox.user.uid) {
+        return Err(format!(
+            "cannot run as `{name}`: a sandbox with no image has one user, which `sandbox.user` names"
+        ));
     }
+    user.ok_or_else(|| format!("the sandbox has no user `{name}`"))
 }
 
 fn program(setup: &Setup, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {
