@@ -85,6 +85,23 @@ fn arguments_arrive_as_data() {
 }
 
 #[test]
+fn a_lone_surrogate_in_an_argument_is_replaced() {
+    let steps = [call("bash", r#"{"cmd": "echo a\ud800b"}"#), submit()];
+    let trial = Lab::new().trial(json!({"dataset": [script(steps)], "tools": {"bash": {"builtin": "bash"}}}));
+    assert_eq!(tool_results(&trial)[0].content, "a\u{fffd}b\n");
+}
+
+#[test]
+fn an_argument_is_a_variable_for_as_long_as_it_fits() {
+    let most = (128 << 10) - "EVALQ_ARG_a=\0".len();
+    let trial = Lab::new().trial(json!({
+        "dataset": [script([call("size", json!({"a": "x".repeat(most), "b": "x".repeat(most + 1)})), submit()])],
+        "tools": {"size": {"schema": {"type": "object"}, "run": "echo ${#EVALQ_ARG_a} ${#EVALQ_ARG_b}"}},
+    }));
+    assert_eq!(tool_results(&trial)[0].content, format!("{most} 0\n"));
+}
+
+#[test]
 fn mistakes_and_refused_calls_are_answered_and_the_trial_goes_on() {
     let wrong = call("shell", "{}")
         .and(call("bash", "[]"))
@@ -220,12 +237,25 @@ fn a_binary_of_ones_own_adds_a_tool_and_a_scorer() {
     let eval = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/custom-tool/eval.yaml");
     assert!(lab.evalq(&["validate", eval]).exits(2).stderr.contains("price_list"));
 
-    let mut own = Command::new(build_example("custom_tool"));
-    own.args(["run", eval, "--json"]).current_dir(lab.path("")).env_clear();
-    let run: RunStatus = lab.start(&mut own).exits(0).json();
+    let (binary, usual) = (build_example("custom_tool"), lab.command(&[]));
+    let run_own = |eval| -> RunStatus {
+        let mut own = Command::new(&binary);
+        own.env_clear().envs(usual.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        lab.start(own.args(["run", eval, "--json"]).current_dir(lab.path(""))).exits(0).json()
+    };
+    let run = run_own(eval);
 
     let [listed, unlisted] = &lab.results(&run)[..] else { panic!("{run:?}") };
     assert_eq!((&*tool_results(listed)[0].content, listed.outcome.scores["close"].value), ("4", Some(1.)));
     assert!(tool_results(unlisted)[0].content.contains("there is no tool `price`"));
     assert_eq!(unlisted.outcome.scores["close"].value, Some(0.5));
+
+    // A custom scorer keeps the sandbox alive, which here the `live` scorer is the first to use.
+    let scorers = json!({
+        "close": {"type": "custom", "name": "closeness"},
+        "live": {"type": "command", "where": "live", "run": "touch trace"},
+        "snapshot": {"type": "command", "run": "test ! -e trace"},
+    });
+    let run = run_own(lab.eval(json!({"dataset": [script([say("4")])], "target": "4", "scorers": scorers})));
+    assert_eq!(run.scores["snapshot"].mean, Some(1.));
 }

@@ -33,6 +33,11 @@ pub struct Command {
     pub attachment: Option<(String, Bytes)>,
 }
 
+/// Linux takes 128 KiB in one variable, with its name, `=` and a NUL.
+pub(crate) fn fits_in_a_variable((name, value): &(String, String)) -> bool {
+    name.len() + value.len() + 2 <= 128 << 10
+}
+
 impl Command {
     pub fn new(program: Program) -> Self {
         Self {

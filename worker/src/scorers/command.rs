@@ -10,7 +10,7 @@ use evalq_shared::trial::{EndedBy, Score, Scores};
 
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
-use crate::sandboxes::{Command, Exit, Output, Sandbox};
+use crate::sandboxes::{Command, Exit, Output, Sandbox, fits_in_a_variable};
 use crate::tools::output;
 use crate::trial::{AgentFiles, duration};
 use crate::{Setback, Trial};
@@ -18,8 +18,6 @@ use crate::{Setback, Trial};
 const DEFAULT_TIMEOUT: f64 = 180.0;
 /// Of each stream.
 const MOST_BYTES: usize = 1 << 20;
-/// What Linux takes in one variable, with its name, `=` and a NUL.
-const MOST_VARIABLE_BYTES: usize = 128 << 10;
 
 #[async_trait]
 impl Scorer for CommandScorer {
@@ -114,10 +112,9 @@ impl Scoring<'_> {
     /// Leaving a trial unscored for the length of its answer would let a model drop out of the mean.
     async fn check_variables(&self, command: &Command) -> Result<(), Setback> {
         let Self { spec, name, state, trial } = *self;
-        let is_too_long = |(name, value): &&(String, String)| name.len() + value.len() + 2 > MOST_VARIABLE_BYTES;
-        let Some((variable, _)) = command.env.iter().find(is_too_long) else { return Ok(()) };
+        let Some((variable, _)) = command.env.iter().find(|it| !fits_in_a_variable(it)) else { return Ok(()) };
         let at_start = trial.render_env(&spec.env, &Context::new(&state.at_start())).unwrap_or_default();
-        if at_start.iter().any(|variable| is_too_long(&variable)) {
+        if !at_start.iter().all(fits_in_a_variable) {
             return Ok(());
         }
         let why = format!("the model's text is too long for `{variable}`, which holds 128 KiB");

@@ -12,12 +12,11 @@ use serde_json::{Value, json};
 use super::{Call, DeferredTool, Tool, output};
 use crate::Setback;
 use crate::models::ToolKind;
-use crate::sandboxes::{Command, Exit, Program};
+use crate::sandboxes::{Command, Exit, Program, fits_in_a_variable};
 use crate::trial::{duration, script_program};
 
 const DEFAULT_TIMEOUT: f64 = 180.0;
-/// Linux takes 128 KiB in one variable, and usually 2 MiB in all.
-const MOST_VARIABLE_BYTES: usize = 100_000;
+/// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
 
 pub struct CommandBlueprint {
@@ -114,9 +113,9 @@ fn variables(arguments: &Value) -> Vec<(String, String)> {
         Value::Bool(_) | Value::Number(_) => Some((format!("EVALQ_ARG_{name}"), value.to_string())),
         Value::Null | Value::Array(_) | Value::Object(_) => None,
     });
-    let fitting = scalars.filter(|(name, value)| {
+    let fitting = scalars.filter(fits_in_a_variable).filter(|(name, value)| {
         let size = name.len() + value.len();
-        let fits = size <= MOST_VARIABLE_BYTES.min(room) && !name.contains(['=', '\0']) && !value.contains('\0');
+        let fits = size <= room && !name.contains(['=', '\0']) && !value.contains('\0');
         room -= if fits { size } else { 0 };
         fits
     });

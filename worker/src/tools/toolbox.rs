@@ -18,7 +18,7 @@ use super::run_scorer::RunScorerBlueprint;
 use super::{Call, DeferredTool, Tool, answer, mistake};
 use crate::Setback;
 use crate::engine::Host;
-use crate::models::{ToolDefinition, ToolKind};
+use crate::models::{ToolDefinition, ToolKind, parse_json};
 
 pub const SUBMIT: &str = "submit";
 
@@ -135,7 +135,7 @@ impl Toolbox {
         };
         // Some servers send no text at all for a call without arguments.
         let text = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
-        let arguments: Value = match serde_json::from_str(text) {
+        let arguments: Value = match parse_json(text.as_bytes()) {
             Ok(arguments) => arguments,
             Err(error) => {
                 return (guard.flags(&text.into()), Err(format!("the arguments are not valid JSON: {error}")));

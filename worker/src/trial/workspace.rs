@@ -21,6 +21,8 @@ pub struct Workspace {
     live: OnceCell<Arc<Sandbox>>,
     /// The files as the agent left them, once it has finished.
     frozen: Option<AgentFiles>,
+    /// The agent has finished without starting a sandbox, so one that is started now is a scorer's.
+    left_at_origin: bool,
     seat: OnceCell<OwnedSemaphorePermit>,
 }
 
@@ -46,6 +48,7 @@ impl Workspace {
             downloaded: OnceCell::new(),
             live: OnceCell::new(),
             frozen: None,
+            left_at_origin: false,
             seat: OnceCell::new_with(seat),
         }
     }
@@ -82,7 +85,8 @@ impl Trial {
     }
 
     pub(crate) async fn agent_files(&self) -> Result<AgentFiles, Setback> {
-        let sandbox = match (&self.workspace.frozen, self.workspace.started()) {
+        let started = self.workspace.started().filter(|_| !self.workspace.left_at_origin);
+        let sandbox = match (&self.workspace.frozen, started) {
             (Some(frozen), _) => return Ok(frozen.clone()),
             (None, None) => return self.files_at_origin().await,
             (None, Some(sandbox)) => sandbox,
@@ -133,6 +137,8 @@ impl Trial {
     pub(super) async fn freeze(&mut self) -> Result<(), Setback> {
         if self.workspace.started().is_some() {
             self.workspace.frozen = Some(Box::pin(self.agent_files()).await?);
+        } else {
+            self.workspace.left_at_origin = true;
         }
         Ok(())
     }
