@@ -152,3 +152,18 @@ fn containers_go_after_ctrl_c_or_a_kill_and_another_evalqs_stay() {
     labs[2].model.open("go");
     assert_eq!(labs[2].results(&spared.exits(0).json())[0].attempts, 1);
 }
+
+#[test]
+fn even_the_shortest_run_removes_a_dead_owners_container() {
+    let lab = Lab::new();
+    let spec = json!({"dataset": [{"input": "Hello", "target": "x"}], "scorers": {"ok": {"type": "exact"}}});
+    let run = lab.run(spec.clone(), &[]);
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    let namespace = std::fs::read_link("/proc/self/ns/pid").unwrap();
+    // This process's id with another start time: an owner that died, and whose id was used again.
+    let owner = format!("evalq.owner={}/{}/{}/0", boot.trim(), namespace.display(), std::process::id());
+    docker(&["create", "--label", &owner, "--label", &format!("evalq.run={}", run.id), &test_image(), "true"]);
+
+    lab.run(spec, &[]);
+    until("the container is gone", || containers(&run).is_empty());
+}

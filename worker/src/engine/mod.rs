@@ -38,6 +38,9 @@ const DRAIN: [(Signal, Duration); 3] = [
     (Signal::Abort, Duration::from_secs(1)),
 ];
 
+/// How long a worker that is done waits for its first sweep, which a very short run outpaces.
+const SWEEP_PATIENCE: Duration = Duration::from_secs(2);
+
 pub struct WorkerOptions {
     /// Trials at once.
     pub concurrency: Option<NonZeroUsize>,
@@ -97,6 +100,8 @@ impl Worker {
         let host = self.host;
         let ledger = AbortOnDropHandle::new(tokio::spawn(host.ledger.keep()));
         let watch = AbortOnDropHandle::new(tokio::spawn(watch::watch(host.clone(), stop.clone())));
+        let sweeper = host.clone();
+        let sweep = AbortOnDropHandle::new(tokio::spawn(async move { sweeper.sandboxes.sweep().await }));
         stop.cancelled().await;
 
         // A fleet's worker is killed if it lingers. The embedded engine can see its last containers out.
@@ -115,7 +120,8 @@ impl Worker {
                 let _ = host.services.store.retire_worker(&host.id).await;
             }
         };
-        let tidy = async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain()) };
+        let tidy =
+            async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain(), timeout(SWEEP_PATIENCE, sweep)) };
         let _ = timeout_at(deadline, tidy).await;
     }
 }

@@ -85,12 +85,14 @@ async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<
 
 async fn announce(host: &Host) {
     if !host.services.scope.is_fleet() {
-        return host.sandboxes.sweep().await;
+        return;
     }
     for round in 0.. {
         if round % SURVEY_EVERY == 0 {
             host.means.send_replace(survey(host, round == 0).await);
-            host.sandboxes.sweep().await;
+            if round > 0 {
+                host.sandboxes.sweep().await;
+            }
         }
         let status = WorkerStatus {
             id: host.id.clone(),
