@@ -12,7 +12,7 @@ use evalq_coordinator::ErrorBody;
 use evalq_coordinator::api::IDEMPOTENCY_KEY;
 use evalq_shared::report::RunStatus;
 use evalq_shared::submission::{Submission, UPLOAD_MEDIA_TYPE};
-use futures::TryStreamExt;
+use futures::{TryStreamExt, stream};
 use reqwest::Url;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -30,6 +30,9 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const DATABASE_PATIENCE: Duration = Duration::from_secs(30);
 /// The same while following a run, which should outlast a restart.
 const FOLLOWING_PATIENCE: Duration = Duration::from_secs(600);
+
+/// While an answer is awaited, `/healthz` is asked this often, and has twice as long to say anything.
+const PROBE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Client {
@@ -190,11 +193,50 @@ impl Client {
                 if !matches!(ask.payload, Payload::None) {
                     request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
                 }
-                let response =
-                    request.header(AUTHORIZATION, authorization).send().await.map_err(reqwest::Error::without_url)?;
-                Ok(http::Response::from(response).map(Body::new))
+                let mut health = base.clone();
+                if let Ok(mut segments) = health.path_segments_mut() {
+                    segments.pop_if_empty().push("healthz");
+                }
+                let probe = Probe { http: http.clone(), health };
+                let sent = probe.unless_silent(request.header(AUTHORIZATION, authorization).send()).await?;
+                let response = http::Response::from(sent.map_err(reqwest::Error::without_url)?);
+                Ok(response.map(|body| probe.watching(Body::new(body))))
             }
         }
+    }
+}
+
+/// Tells a coordinator that is frozen or cut off from one that is busy. A plain timeout cannot, since admitting or
+/// exporting a large run sends nothing for minutes.
+struct Probe {
+    http: reqwest::Client,
+    health: Url,
+}
+
+impl Probe {
+    async fn unless_silent<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
+        let silence = async {
+            loop {
+                sleep(PROBE).await;
+                let answer = self.http.get(self.health.clone()).timeout(2 * PROBE).send().await;
+                // One that is stopping refuses new connections, and still finishes its answers.
+                if answer.is_err_and(|error| error.is_timeout()) {
+                    break;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            () = silence => anyhow::bail!("it has stopped answering"),
+        }
+    }
+
+    fn watching(self, body: Body) -> Body {
+        Body::from_stream(stream::try_unfold((self, body.into_data_stream()), |(probe, mut chunks)| async move {
+            let chunk = probe.unless_silent(chunks.try_next()).await??;
+            anyhow::Ok(chunk.map(|chunk| (chunk, (probe, chunks))))
+        }))
     }
 }
 
@@ -204,5 +246,25 @@ async fn read_refusal(response: http::Response<Body>) -> Failure {
     match serde_json::from_slice::<ErrorBody>(&body) {
         Ok(body) => refusal(status, body.error),
         Err(_) => Failure::service(format!("the server answered {status}; is EVALQ_SERVER a coordinator?")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::exit::Exit;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_coordinator_that_falls_silent_is_given_up_on() {
+        evalq_shared::tls::install_tls_provider();
+        let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let server = format!("http://{}", silent.local_addr().unwrap());
+        let failure = Client::remote(&server, None).unwrap().status("latest").await.unwrap_err();
+        assert_eq!(failure.exit, Exit::Service);
+
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+        let unfinished = Body::from_stream(stream::pending::<io::Result<Bytes>>());
+        let body = Probe { http, health: server.parse().unwrap() }.watching(unfinished);
+        assert!(axum::body::to_bytes(body, 1).await.unwrap_err().to_string().contains("stopped answering"));
     }
 }

@@ -87,7 +87,7 @@ impl Coordinator {
     }
 
     pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {
-        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?.eval);
+        let mut collector = SampleScores::collector(&once(self.store.plan(&run.id)).await?.eval);
         self.scan(run, |row| collector.add(&row)).await?;
         Ok(collector.finish())
     }
