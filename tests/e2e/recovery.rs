@@ -94,6 +94,11 @@ fn a_trial_that_kills_every_worker_is_errored_alone() {
     let errored: Vec<_> = lab.results(&run).iter().map(|trial| trial.state == TrialState::Errored).collect();
     assert_eq!((errored, lab.model.arrivals("killer")), (vec![false, false, true, false], 3));
     assert_eq!((run.scores["right"].mean, run.scores["right"].worst_case), (Some(1.), Some(0.75)));
+    until("the coordinator has counted it", || {
+        let metrics = crate::support::get(&format!("{}/metrics", cluster.coordinator.url())).unwrap_or_default();
+        let mut finished = metrics.lines().filter(|line| line.starts_with("evalq_trials_finished_total"));
+        finished.any(|line| line.contains("errored") && line.ends_with(" 1"))
+    });
 }
 
 fn a_cluster_starts_in_any_order_and_outlasts_its_services() {
@@ -107,7 +112,7 @@ fn a_cluster_starts_in_any_order_and_outlasts_its_services() {
         services.stop(service);
         lab.set_env(&format!("EVALQ_{}", service.setting()), services.url(service));
     }
-    let _processes = [lab.evalq(&["worker", "--concurrency", "2"]), lab.evalq(&["coordinator"])];
+    let processes = [lab.evalq(&["worker", "--concurrency", "2"]), lab.evalq(&["coordinator"])];
     lab.set_env("EVALQ_SERVER", format!("http://{address}"));
     let submit_behind = |gate| {
         until("the coordinator is ready", || crate::support::get(&format!("http://{address}/healthz")).is_some());
@@ -137,6 +142,9 @@ fn a_cluster_starts_in_any_order_and_outlasts_its_services() {
     assert_eq!(lab.model.repeats(), 0);
 
     outlasts(submit_behind("move"), "move", &|| Service::ALL.into_iter().for_each(|service| services.strand(service)));
+    for log in processes.map(|process| process.terminate().stderr) {
+        assert!(log.contains("waiting for") && !log.contains("lapin"), "{log}");
+    }
 }
 
 #[test]

@@ -180,7 +180,7 @@ impl Store {
                 Err(error) => {
                     let errored = Change::Finish(Outcome { error: Some(error.to_string()), ..Outcome::default() });
                     let write = [&Write::new(lease_of(row)?, &errored, None, 0, &[])?];
-                    patiently(|| self.commit(run, &write, &[])).await?;
+                    metrics::trials_given_up(patiently(|| self.commit(run, &write, &[])).await?.len() as u64);
                 }
             }
         }
@@ -314,6 +314,7 @@ impl Store {
             let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
             if self.count_finished(&mut transaction, &run, 0, errored).await? {
                 transaction.commit().await?;
+                metrics::trials_given_up(errored as u64);
                 reaped += rows.len() as u64;
             } else {
                 transaction.rollback().await?;

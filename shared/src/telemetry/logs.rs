@@ -16,7 +16,8 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::{is_ours, variable};
 
-const DEFAULT_FILTER: &str = "error,evalq=info";
+/// The AMQP client logs every failed try to reconnect. Its errors reach us too, and we report an outage sparingly.
+const DEFAULT_FILTER: &str = "error,lapin=off,evalq=info";
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 
 pub fn stderr_layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> anyhow::Result<impl Layer<S>> {

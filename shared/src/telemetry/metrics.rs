@@ -117,6 +117,11 @@ pub fn trial_finished(state: TrialState, ended_by: Option<EndedBy>, seconds: f64
     });
 }
 
+/// Errored by the store, with no worker there to time them.
+pub fn trials_given_up(count: u64) {
+    with(|all| all.trials.add(count, &trial_labels(TrialState::Errored, None)));
+}
+
 pub fn leases_expired(count: u64) {
     with(|all| all.leases_expired.add(count, &[]));
 }
