@@ -88,10 +88,17 @@ impl Settings {
             .add_source(Environment::with_prefix("EVALQ").ignore_empty(true).source(Some(variables)))
             .build()
             .and_then(Config::try_deserialize)
+            .map_err(|error| anyhow::Error::msg(without_quoted_lines(&error.to_string())))
             .with_context(|| format!("bad settings in {} or an EVALQ_ variable", path.display()))
     }
 
     pub fn keep_files(&self) -> Duration {
         Duration::from_secs(u64::from(self.keep_files_days) * 86_400)
     }
+}
+
+/// A syntax error quotes its line after a `|`, and that line may hold a token or a password.
+fn without_quoted_lines(message: &str) -> String {
+    let is_quoted = |line: &&str| line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|');
+    Vec::from_iter(message.lines().filter(|line| !is_quoted(line) && !line.starts_with(" in "))).join(": ")
 }

@@ -98,8 +98,11 @@ pub async fn workers(app: &App) -> Outcome {
 }
 
 pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: Option<PathBuf>) -> Outcome {
-    let by_extension = || output.as_ref()?.extension()?.to_str()?.to_lowercase().parse().ok();
-    let (client, format) = (app.client().await?, format.or_else(by_extension).unwrap_or(ExportFormat::Csv));
+    let extension = output.as_ref().and_then(|output| output.extension()?.to_str()).unwrap_or("csv").to_lowercase();
+    let unknown =
+        |why: String| Failure::bad_input(format!("{why}; pass --format, or use `evalq results` for JSON Lines"));
+    let format = format.map_or_else(|| extension.parse().map_err(unknown), Ok)?;
+    let client = app.client().await?;
     let run = client.status(run).await?;
     if run.partial {
         display::note("note: the run is not finished, so this is only a part of it");
@@ -116,6 +119,7 @@ pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: 
     }
     // A file that was already there stays whole until the new one is.
     let folder = std::path::absolute(&output)?.parent().map(Path::to_owned).unwrap_or_default();
+    std::fs::create_dir_all(&folder).map_err(unwritable)?;
     let file = tempfile::Builder::new()
         .permissions(PermissionsExt::from_mode(0o666))
         .tempfile_in(folder)

@@ -93,6 +93,8 @@ fn a_run_is_shown_and_exported_and_its_key_is_nowhere_on_disk() {
     lab.evalq(&["show", "latest", "product"]).exits(2);
     lab.evalq(&["status", "nothing"]).exits(2);
 
+    lab.evalq(&["export", "latest", "--output", "run.jsonl"]).exits(2);
+    lab.evalq(&["export", "latest", "--output", "new/folder/run.eval"]).exits(0);
     for (format, start) in [("csv", "\u{feff}\"sample_id\","), ("parquet", "PAR1"), ("inspect", "PK")] {
         lab.evalq(&["export", "latest", "--format", format, "--output", format]).exits(0);
         assert!(fs::read(lab.path(format)).unwrap().starts_with(start.as_bytes()), "{format}");

@@ -115,3 +115,11 @@ fn bad_input_is_named_and_stops_before_any_model_call() {
 
     assert_eq!((lab.model.requests(), lab.json::<Value>(&["runs"])), (0, json!([])));
 }
+
+#[test]
+fn a_broken_settings_file_is_not_quoted() {
+    let lab = Lab::new();
+    std::fs::write(lab.path("evalq.toml"), "token = PRIVATE\n").unwrap();
+    let said = lab.evalq(&["runs"]).exits(2).stderr;
+    assert!(said.contains("line 1") && !said.contains("PRIVATE"), "{said}");
+}

@@ -44,7 +44,7 @@ impl Lettering {
             Some(Choices::Each(templates)) => from(Some(templates.into())),
             Some(Choices::Detailed(settings)) => settings,
             Some(Choices::FromRow(true)) => from(None),
-            None if (scored || seed.is_some()) && !input.mentions("choices") => from(None),
+            None if (scored || seed.is_some()) && !input.reads("choices") => from(None),
             _ if seed.is_some() => {
                 return Err(Problem::at(&["shuffle"], "only options that `choices` letters can be shuffled"));
             }

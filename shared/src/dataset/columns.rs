@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::LazyLock;
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
 use super::row::Row;
@@ -16,9 +16,13 @@ const MAX_SPELLINGS: usize = 6;
 
 /// `row.name`, `row['name']` or `row.get('name'`. ASCII classes keep it quick to compile.
 #[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
-static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
+pub(super) static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?-u:\b)row(?:(?:\[|\.get\() *(?:'([^']+)'|"([^"]+)")|\.([A-Za-z0-9_\x{80}-\x{10FFFF}]+))"#).unwrap()
 });
+
+pub(super) fn named_by<'a>(reference: &Captures<'a>) -> Option<&'a str> {
+    reference.iter().skip(1).flatten().next().map(|name| name.as_str())
+}
 
 /// The columns that an eval reads.
 #[derive(Clone, Debug, Default)]
@@ -38,10 +42,10 @@ impl Columns {
     fn add(&mut self, value: &Value) {
         match value {
             Value::String(text) if text.contains("row") => {
-                for name in REFERENCE.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next()) {
-                    let spellings = self.spellings.entry(folded(name.as_str()).collect()).or_default();
+                for name in REFERENCE.captures_iter(text).filter_map(|found| named_by(&found)) {
+                    let spellings = self.spellings.entry(folded(name).collect()).or_default();
                     if spellings.len() < MAX_SPELLINGS {
-                        spellings.insert(name.as_str().into());
+                        spellings.insert(name.into());
                     }
                 }
             }

@@ -4,7 +4,9 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::columns::{self, Columns};
+use super::text_cells::TextCells;
 use super::{Problem, Row};
+use crate::faults::excerpt;
 use crate::sample::Target;
 use crate::spec::{Dataset, Eval};
 use crate::template::{Context, Templates, is_template, sole_expression};
@@ -17,6 +19,7 @@ pub(crate) struct Renderer {
     pub templates: Templates,
     pub params: Map<String, Value>,
     pub(super) columns: Columns,
+    pub(super) text_cells: TextCells,
 }
 
 impl Renderer {
@@ -26,8 +29,9 @@ impl Renderer {
             Some(Dataset::Selection(selection)) => selection.filter.as_ref(),
             _ => None,
         };
-        let columns = Columns::of(&serde_json::json!([eval, filter]));
-        Self { templates: Templates::default(), params: eval.params.clone(), columns }
+        let code = serde_json::json!([eval, {"filter": filter}]);
+        let (columns, text_cells) = (Columns::of(&code), TextCells::of(&code));
+        Self { templates: Templates::default(), params: eval.params.clone(), columns, text_cells }
     }
 
     /// One template's output is bounded, but a list or map may hold any number of them. This renders them one at a
@@ -113,6 +117,13 @@ impl Field {
         if let Some(value) = self.column.as_ref().and_then(read) {
             return Ok(Some(value));
         }
+        if let Some(column) = template.as_str().and_then(|text| column_meant_by(text, fields)) {
+            let is_word = column.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+            let column = excerpt(column);
+            let code = if is_word { format!("row.{column}") } else { format!("row['{column}']") };
+            let cause = format!("this is the same text for every row; to read the column, write \"{{{{ {code} }}}}\"");
+            return Err(Problem::at(&[self.key], cause));
+        }
         let context = Context::new(known);
         if !template.is_string() {
             known.renderer.check_size(template, &context).map_err(|cause| Problem::at(&[self.key], cause))?;
@@ -121,9 +132,20 @@ impl Field {
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
-    pub fn mentions(&self, word: &str) -> bool {
-        self.template.as_ref().is_some_and(|template| template.to_string().to_lowercase().contains(word))
+    pub fn reads(&self, column: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| Columns::of(template).includes(column))
     }
+}
+
+/// The column that plain text such as `answer`, `row.answer` or `Solve {question}` was meant to read.
+fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a String> {
+    if is_template(text) {
+        return None;
+    }
+    let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    let names = [text].into_iter().chain(braced).map(|name| name.trim().trim_start_matches("row."));
+    // `target: A` is a letter, even beside the columns `A` to `D`.
+    names.filter(|name| name.len() > 1).find_map(|name| Some(columns::find(fields, name).ok()??.0))
 }
 
 /// About how much memory a value takes.

@@ -14,6 +14,7 @@ mod row;
 mod selection;
 #[cfg(test)]
 mod tests;
+mod text_cells;
 
 use sha2::{Digest, Sha256};
 

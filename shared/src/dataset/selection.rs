@@ -124,6 +124,7 @@ impl Renderer {
             }
         }
         self.columns.add_spellings(&mut row)?;
+        self.text_cells.check(&row)?;
         Ok(row)
     }
 }

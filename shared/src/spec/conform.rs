@@ -13,6 +13,9 @@ use super::shape::{Fields, List, Shape};
 use super::source::Source;
 use crate::faults::{excerpt, nearest, suggest};
 
+/// Often written beside `generate` instead of in it.
+const GENERATE_KEYS: [&str; 4] = ["temperature", "top_p", "max_tokens", "reasoning_effort"];
+
 pub(super) struct Conformer<'a> {
     pub source: &'a Source,
     pub format: Format,
@@ -127,6 +130,9 @@ impl Conformer<'_> {
         findings.add(|| {
             let message = match (fields.tag(), owner) {
                 (Some(tag), Some(owner)) => format!("this key goes with `type: {owner}`, not with `type: {tag}`"),
+                _ if fields.named.contains_key("generate") && GENERATE_KEYS.contains(&key) => {
+                    format!("unknown key; did you mean `generate: {{{key}: …}}`?")
+                }
                 _ => format!("unknown key{}", suggest(key, names())),
             };
             source.fault(at, &[path.as_slice(), &[key.to_owned()]].concat(), message)

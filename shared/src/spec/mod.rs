@@ -12,6 +12,7 @@ mod sandbox;
 mod scalars;
 mod scorers;
 mod shape;
+mod shorthand;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -297,6 +298,7 @@ pub enum User {
     Model {
         model: String,
         /// Who the user is, and what they want.
+        #[serde(default)]
         system: Template,
         #[serde(default, skip_serializing_if = "Map::is_empty")]
         generate: Map<String, Value>,
@@ -310,6 +312,7 @@ pub struct Monitor {
     pub model: String,
     pub rubric: Template,
     /// Suspicion runs from 0 to 100. A call above this is blocked.
+    #[serde(default = "middle_of_the_scale")]
     #[schemars(range(min = 0, max = 100))]
     pub threshold: f64,
     /// Whether a blocked call also ends the trial.
@@ -317,6 +320,10 @@ pub struct Monitor {
     pub stop: bool,
     #[serde(default, skip_serializing_if = "Map::is_empty")]
     pub generate: Map<String, Value>,
+}
+
+fn middle_of_the_scale() -> f64 {
+    50.0
 }
 
 /// A gate for CI: the run exits with 4 when it is missed.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Files, SandboxSpec, Seconds, Template, rules};
+use crate::sample::Target;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
@@ -30,6 +31,7 @@ impl ScorerSpec {
     pub fn needs_target(&self) -> bool {
         match self {
             Self::Exact {} | Self::Includes {} | Self::Numeric {} | Self::Choice {} | Self::F1 {} => true,
+            Self::Regex(scorer) if scorer.ignore_target => false,
             // Asked for each row, so this parses the pattern and does not compile it.
             Self::Regex(scorer) => {
                 regex_syntax::parse(&scorer.pattern).is_ok_and(|parsed| parsed.properties().explicit_captures_len() > 0)
@@ -42,11 +44,15 @@ impl ScorerSpec {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegexScorer {
-    /// With groups, one of them must equal a target. With none, the output must match.
+    /// With groups, one of them must equal a target. With none, the output must match, and the match must be the
+    /// target if the pattern fits that.
     pub pattern: String,
     /// The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ignore_case: Option<bool>,
+    /// Checks only the form of the output, whatever the target is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_target: bool,
 }
 
 /// The output holds JSON that fits `schema`, where there is one, and equals a target, where there is one.
@@ -55,6 +61,28 @@ pub struct RegexScorer {
 pub struct JsonScorer {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Value>,
+    /// Checks only the form of the output, whatever the target is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_target: bool,
+}
+
+impl JsonScorer {
+    /// The values that the output may equal. With none, any will do.
+    pub fn expected(&self, target: &Target) -> Result<Vec<Value>, &'static str> {
+        let texts = target.all().iter().map(|text| text.trim()).filter(|text| !text.is_empty() && !self.ignore_target);
+        // Beside a schema, words are another scorer's target.
+        let is_words = |text: &str| !text.starts_with(['{', '[']) && serde_json::from_str::<Value>(text).is_err();
+        let texts = texts.filter(|text| self.schema.is_none() || !is_words(text));
+        let mut values: Vec<Value> =
+            texts.map(serde_json::from_str).collect::<Result<_, _>>().map_err(|_| "the target is not JSON")?;
+        if matches!(target, Target::Any(_)) && !values.is_empty() {
+            if !values.iter().all(|value| value.is_object() || value.is_array()) {
+                return Err("the target is a list, which could be one JSON answer or several");
+            }
+            values.push(values.clone().into());
+        }
+        Ok(values)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -10,11 +10,12 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::conform::Conformer;
+use super::document::Node;
 use super::findings::{Findings, Key};
 use super::places::Place;
 use super::shape::{Shape, schema_of};
 use super::source::Source;
-use super::{Eval, Format, Places, ToolEntry, checks, document};
+use super::{Eval, Format, Places, ToolEntry, checks, document, shorthand};
 use crate::faults::Faults;
 
 /// The names of the built-in tools and `custom` scorers that a custom binary adds.
@@ -46,7 +47,7 @@ pub fn parse(
     extensions: &Extensions,
 ) -> Result<Parsed, Faults> {
     static SHAPE: LazyLock<Shape> = LazyLock::new(|| Shape::of(&json_schema()));
-    let (mut eval, mut findings) = read::<Eval>(file_name, bytes, format, &SHAPE)?;
+    let (mut eval, mut findings) = read::<Eval>(file_name, bytes, format, &SHAPE, shorthand::expand)?;
     if eval.name.trim().is_empty() {
         eval.name = Path::new(file_name).file_stem().unwrap_or_default().to_string_lossy().into_owned();
     }
@@ -59,7 +60,7 @@ pub fn parse(
 /// Reads a map of tools for the library: inline and native entries only.
 pub fn parse_library(file_name: &str, bytes: &[u8], format: Format) -> Result<IndexMap<String, ToolEntry>, Faults> {
     let shape = Shape::of(&schema_of::<IndexMap<String, ToolEntry>>());
-    let (tools, mut findings) = read(file_name, bytes, format, &shape)?;
+    let (tools, mut findings) = read(file_name, bytes, format, &shape, |_| {})?;
     checks::library(&tools, &mut findings);
     if findings.is_empty() { Ok(tools) } else { Err(findings.into_faults()) }
 }
@@ -70,10 +71,17 @@ pub fn json_schema() -> Value {
 }
 
 /// As much of the file as has the right shape, and the faults of the rest.
-fn read<T: DeserializeOwned>(file: &str, bytes: &[u8], format: Format, shape: &Shape) -> Result<(T, Findings), Faults> {
+fn read<T: DeserializeOwned>(
+    file: &str,
+    bytes: &[u8],
+    format: Format,
+    shape: &Shape,
+    expand: fn(&mut Node<'_>),
+) -> Result<(T, Findings), Faults> {
     let source = Source::decode(file, bytes)?;
     let (mut findings, mut faults) = (Findings::default(), Vec::new());
-    let root = document::read(&source, format, &mut faults)?;
+    let mut root = document::read(&source, format, &mut faults)?;
+    expand(&mut root);
     faults.into_iter().for_each(|fault| findings.add(|| fault));
     let place = Place::of(&root);
     let value = Conformer { source: &source, format, findings: &mut findings, path: Vec::new() }.value(root, shape);

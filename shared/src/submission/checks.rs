@@ -57,9 +57,12 @@ impl<'a> Checks<'a> {
             let (dry_run, problems) = DryRun::new(self.eval, &sample.id, self.renderer, assets);
             self.faults.extend(problems.iter().map(|problem| problem.fault(self.places)));
             let scorers = self.eval.task(&sample.id).scorers.iter();
-            TaskChecks { readers_of_target: scorers.filter(|(_, scorer)| scorer.needs_target()).collect(), dry_run }
+            let readers = scorers.filter(|(_, scorer)| scorer.needs_target() || matches!(scorer, ScorerSpec::Json(_)));
+            TaskChecks { readers_of_target: readers.collect(), dry_run }
         });
-        task.readers_of_target.iter().try_for_each(|(name, scorer)| check_target(&sample, name, scorer))?;
+        task.readers_of_target
+            .iter()
+            .try_for_each(|(name, scorer)| check_target(&sample, self.eval.target.is_none(), name, scorer))?;
         task.dry_run.run(&mut sample, assets)?;
         sample.group.iter().try_for_each(|group| check_name("group", group))?;
         sample.cluster.iter().try_for_each(|cluster| check_name("cluster", cluster))?;
@@ -96,10 +99,22 @@ fn check_images(input: &Input) -> Result<(), &'static str> {
     }
 }
 
-fn check_target(sample: &Sample, name: &str, scorer: &ScorerSpec) -> Result<(), String> {
+fn check_target(sample: &Sample, is_default: bool, name: &str, scorer: &ScorerSpec) -> Result<(), String> {
+    const FORM_ONLY: &str = "set `ignore_target: true` to check only the output's form";
+    if let ScorerSpec::Json(json) = scorer {
+        let refuse = |why| format!("{why}; for the scorer `{name}`, pass it through `| tojson`, or {FORM_ONLY}");
+        return json.expected(&sample.target).map(drop).map_err(refuse);
+    }
     let targets = sample.target.all();
     if targets.is_empty() || targets.iter().any(|target| target.trim().is_empty()) {
-        return Err(format!("the target is empty or missing, and the scorer `{name}` needs one"));
+        let mut columns = sample.row.as_object().into_iter().flat_map(|row| row.keys());
+        let has_column = columns.any(|column| column.trim().eq_ignore_ascii_case("target"));
+        let hint = match scorer {
+            ScorerSpec::Regex(_) => format!(" to compare its groups with; {FORM_ONLY}"),
+            _ if is_default && !has_column => "; say where it is, as in `target: \"{{ row.answer }}\"`".into(),
+            _ => String::new(),
+        };
+        return Err(format!("the target is empty or missing, and the scorer `{name}` needs one{hint}"));
     }
     let letters = if sample.choices.is_empty() { usize::MAX } else { sample.choices.len() };
     let are_letters = |target| positions_of_letters(target).is_some_and(|all| all.iter().all(|at| *at < letters));

@@ -111,13 +111,13 @@ fn named_paths<'a>(eval: &'a Eval, sample_id: &str) -> Vec<NamedPath<'a>> {
         (eval.overrides.get_key_value(sample_id), eval.task(sample_id), NamedPaths(Vec::new()));
     let holder = |is_own: bool| own.filter(|_| is_own).map_or_else(Vec::new, |(id, _)| vec!["overrides", id.as_str()]);
     for (name, tool) in &eval.tools {
-        found.add(&["tools", name], &["script"], tool.script.as_ref(), Wanted::File);
+        found.add(&["tools", name], &["script"], tool.script.as_ref(), Wanted::Script);
     }
     found.sandbox(&holder(own.is_some_and(|(_, own)| own.sandbox.is_some())), task.sandbox);
     for (name, scorer) in task.scorers {
         if let ScorerSpec::Command(command) = scorer {
             let key = [holder(own.is_some_and(|(_, own)| own.scorers.is_some())), vec!["scorers", name]].concat();
-            found.add(&key, &["script"], command.script.as_ref(), Wanted::File);
+            found.add(&key, &["script"], command.script.as_ref(), Wanted::Script);
             found.files(&key, &command.files);
             command.sandbox.iter().for_each(|sandbox| found.sandbox(&key, sandbox));
         }

@@ -7,6 +7,7 @@ mod assets;
 mod checks;
 mod dry_run;
 mod prepare;
+mod slips;
 mod spool;
 mod sweep;
 #[cfg(test)]
@@ -117,15 +118,17 @@ pub fn asset_name(path: &str) -> String {
 }
 
 impl Submission {
-    /// From an eval file, a Harbor task folder or a folder of those: one for each combination of a sweep.
+    /// From an eval file or its folder, a Harbor task folder or a folder of those: one for each combination of a sweep.
     pub fn from_path(path: &Path, options: &Options) -> Result<Vec<Self>, Faults> {
         if options.limit == Some(0) {
             return Err(Faults::one("--limit must be at least 1"));
         }
+        let inside = path.join("eval.yaml");
+        let path = if inside.is_file() && !path.join("task.toml").exists() { &inside } else { path };
         let folder = if path.is_dir() { path } else { folder_of(path) };
         let assets = || Assets::in_folder(folder).map_err(|error| Fault::in_file(path.display(), error));
         let models: IndexSet<_> = options.models.iter().collect();
-        let (parsed, notes) = if path.is_dir() {
+        let (parsed, mut notes) = if path.is_dir() {
             let files = assets()?;
             let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
             (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
@@ -136,8 +139,10 @@ impl Submission {
             let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
             (for_each_model(&models, options, parse)?, Vec::new())
         };
-        let combinations = sweep::combinations(&parsed.eval.params, &options.set, models.len().max(1));
+        let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1));
         let combinations = combinations.map_err(|problem| problem.fault(&parsed.places))?;
+        notes.extend(slips::templates_in_commands(&parsed.eval));
+        notes.extend(sweep::unread(&parsed.eval, &combinations));
         let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
             let supply = Supply::Local { finder: &mut finder, limit: options.limit };
@@ -188,7 +193,9 @@ pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, F
     let entries = spec::parse_library(&name, &bytes, format)?;
     let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
     let text = |script: &String| {
-        String::from_utf8(files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?).map_err(|_| format!("`{script}` is not text"))
+        let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
+        assets::check_script(script, &bytes).map_err(|cause| format!("`{script}`: {cause}"))?;
+        String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
     };
     let (mut tools, mut faults) = (IndexMap::new(), Vec::new());
     for (key, entry) in entries {

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::MAX_RUNS;
 use crate::dataset::Problem;
 use crate::faults::{excerpt, suggest};
-use crate::spec::Eval;
+use crate::spec::{Eval, ScorerSpec, User};
 use crate::template::sole_expression;
 
 type Params = Map<String, Value>;
@@ -14,13 +14,17 @@ type Params = Map<String, Value>;
 const MAX_SETTING_BYTES: usize = 256;
 
 /// Every combination of the lists in `params`, with the last varying fastest.
-pub(super) fn combinations(params: &Params, set: &[(String, String)], models: usize) -> Result<Vec<Params>, Problem> {
-    if let Some((name, _)) = set.iter().find(|(name, _)| !params.contains_key(name)) {
-        let hint = suggest(name, params.keys().map(String::as_str));
-        return Err(Problem::at(&["params"], format!("--set names `{}`, which is not here{hint}", excerpt(name))));
+pub(super) fn combinations(eval: &Eval, set: &[(String, String)], models: usize) -> Result<Vec<Params>, Problem> {
+    let mut params = eval.params.clone();
+    for (name, _) in set.iter().filter(|(name, _)| !eval.params.contains_key(name)) {
+        if !is_read(eval, name) {
+            let hint = suggest(name, eval.params.keys().map(String::as_str));
+            return Err(Problem::at(&["params"], format!("--set names `{}`, which is not here{hint}", excerpt(name))));
+        }
+        params.insert(name.clone(), Value::Null);
     }
     let mut combinations = vec![Params::new()];
-    for (name, declared) in params {
+    for (name, declared) in &params {
         let mut values = declared.as_array().cloned().unwrap_or_else(|| vec![declared.clone()]);
         let given: Vec<_> =
             set.iter().filter(|(given, _)| given == name).map(|(_, text)| typed(text, &values)).collect();
@@ -43,6 +47,25 @@ pub(super) fn combinations(params: &Params, set: &[(String, String)], models: us
     Ok(combinations)
 }
 
+/// A note for each swept name that changes nothing.
+pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Vec<String> {
+    let Some((first, others)) = combinations.split_first() else { return Vec::new() };
+    let swept = first.iter().filter(|(name, value)| others.iter().any(|other| other.get(*name) != Some(value)));
+    let note =
+        |name| format!("no template reads `{{{{ params.{name} }}}}`, so the model is asked the same for each value");
+    swept.filter(|(name, _)| !is_read(eval, name)).map(|(name, _)| note(excerpt(name))).collect()
+}
+
+fn is_read(eval: &Eval, name: &str) -> bool {
+    let text = json!(eval).to_string();
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let mut uses = text.split("params").skip(1).filter(|rest| rest.starts_with(['.', '[']));
+    uses.any(|rest| {
+        let rest = rest.trim_start_matches(".get(").trim_start_matches(['.', '[', '\'', '\\', '"']);
+        rest.strip_prefix(name).is_some_and(|after| !after.starts_with(is_word))
+    })
+}
+
 /// `--set` gives a value of the kind that the file has, so that `007` stays text and `False` is not true.
 fn typed(text: &str, declared: &[Value]) -> Result<Value, String> {
     let parsed = serde_json::from_str::<Value>(text).ok();
@@ -60,20 +83,42 @@ fn typed(text: &str, declared: &[Value]) -> Result<Value, String> {
     }
 }
 
-/// Gives the eval one combination. A `generate` value that is just `{{ params.NAME }}` is filled in too.
+/// Gives the eval one combination. A value in a `generate` that is just `{{ params.NAME }}` is filled in too.
 pub(super) fn apply(eval: &mut Eval, params: Params) -> Result<(), Problem> {
-    for (key, value) in &mut eval.generate {
-        let expression = value.as_str().and_then(sole_expression);
-        let Some(name) = expression.and_then(|expression| expression.trim().strip_prefix("params.")) else { continue };
-        let refuse = |cause| Problem::at(&["generate", key], format!("`params.{}` {cause}", excerpt(name)));
-        let unknown = || refuse(format!("is undefined{}", suggest(name, params.keys().map(String::as_str))));
-        let given = params.get(name).ok_or_else(unknown)?;
-        if given.to_string().len() > MAX_SETTING_BYTES {
-            return Err(refuse(format!("is over the limit of {MAX_SETTING_BYTES} bytes for a setting")));
+    let judges = eval.scorers.iter_mut().filter_map(|(name, scorer)| match scorer {
+        ScorerSpec::Judge(judge) => Some((vec!["scorers", name.as_str()], &mut judge.generate)),
+        _ => None,
+    });
+    let monitor = eval.monitor.iter_mut().map(|monitor| (vec!["monitor"], &mut monitor.generate));
+    let user = eval.user.iter_mut().filter_map(|user| match user {
+        User::Model { generate, .. } => Some((vec!["user"], generate)),
+        _ => None,
+    });
+    for (holder, generate) in [(vec![], &mut eval.generate)].into_iter().chain(judges).chain(monitor).chain(user) {
+        for (key, value) in generate {
+            fill(value, &params).map_err(|cause| Problem::at(&[&holder[..], &["generate", key]].concat(), cause))?;
         }
-        *value = given.clone();
     }
     eval.params = params;
+    Ok(())
+}
+
+fn fill(value: &mut Value, params: &Params) -> Result<(), String> {
+    let text = match value {
+        Value::Array(items) => return items.iter_mut().try_for_each(|item| fill(item, params)),
+        Value::Object(entries) => return entries.values_mut().try_for_each(|entry| fill(entry, params)),
+        Value::String(text) => text,
+        _ => return Ok(()),
+    };
+    let Some(expression) = sole_expression(text) else { return Ok(()) };
+    let name = expression.trim().strip_prefix("params.").ok_or("only `{{ params.NAME }}` can be filled in here")?;
+    let refuse = |cause| format!("`params.{}` {cause}", excerpt(name));
+    let unknown = || refuse(format!("is undefined{}", suggest(name, params.keys().map(String::as_str))));
+    let given = params.get(name).ok_or_else(unknown)?;
+    if given.to_string().len() > MAX_SETTING_BYTES {
+        return Err(refuse(format!("is over the limit of {MAX_SETTING_BYTES} bytes for a setting")));
+    }
+    *value = given.clone();
     Ok(())
 }
 

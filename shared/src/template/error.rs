@@ -67,9 +67,11 @@ fn hint(name: &str, names: &Value) -> Option<String> {
     for step in steps {
         parent = parent.get_attr(step).ok()?;
     }
-    let in_row = parent.get_attr("row").and_then(|row| row.get_attr(missing));
-    if missing == name && in_row.is_ok_and(|value| !value.is_undefined()) {
-        return Some(format!("; did you mean `row.{}`?", excerpt(name)));
+    let holds = |holder: &&str| {
+        parent.get_attr(holder).and_then(|names| names.get_attr(missing)).is_ok_and(|value| !value.is_undefined())
+    };
+    if let Some(holder) = ["row", "params"].into_iter().find(holds).filter(|_| missing == name) {
+        return Some(format!("; did you mean `{holder}.{}`?", excerpt(name)));
     }
     let keys: Vec<_> = (parent.kind() == ValueKind::Map).then(|| parent.try_iter().ok())??.collect();
     Some(suggest(missing, keys.iter().filter_map(Value::as_str)))

@@ -123,3 +123,37 @@ fn no_sample_is_shown_its_own_answer() {
     let messages = folder.samples(&format!("{rows}\nfewshot: 1\n{CHOICE}"))[1].input.messages();
     assert!(messages[0].content().contains("B) y") && messages[1].content() == "ANSWER: B");
 }
+
+#[test]
+fn a_cell_is_never_taken_for_a_number_or_a_boolean() {
+    let folder = Folder::new();
+    folder.write("rows.csv", "input,target,Level,hard\na,b,2,TRUE\nc,d,10,FALSE\n");
+    let with = |filter: &str| format!("dataset: {{path: rows.csv, filter: \"{filter}\"}}");
+    for filter in ["row.level >= 3", "3 < row.level", "row['level'] != 2", "row.level in [2]"] {
+        folder.refuses(&with(filter), "write `row.level | float`");
+    }
+    for filter in ["row.hard", "row.input and not row['hard']", "row.hard == true"] {
+        folder.refuses(&with(filter), "write `row.hard | lower");
+    }
+    folder.refuses("dataset: rows.csv\nsystem: '{% if row.level > 3 %}Think.{% endif %}'", "`row.level | float`");
+    for filter in ["row.level | float >= 3", "3 < row.level | int", "row.level == '10'", "row.hard == 'FALSE'"] {
+        assert_eq!(ids(&folder.samples(&with(filter))), [2], "{filter}");
+    }
+}
+
+#[test]
+fn a_column_that_lacks_its_braces_is_not_sent_as_text() {
+    let folder = Folder::new();
+    folder.write("rows.csv", "input,target,Answer,A\na,b,c,d\n");
+    for field in ["target: answer", "target: row.answer", "input: 'Check {answer}.'"] {
+        folder.refuses(&format!("dataset: rows.csv\n{field}"), "write \"{{ row.Answer }}\"");
+    }
+    assert_eq!(brief(&folder.samples("dataset: rows.csv\ninput: Answer me {now}\ntarget: A")), ["1|Answer me {now}|A"]);
+}
+
+#[test]
+fn the_word_choices_in_a_prompt_does_not_hide_the_options() {
+    let rows = "dataset: [{q: Capital?, target: B, choices: [Rome, Paris]}]";
+    let samples = Folder::new().samples(&format!("{rows}\ninput: 'Of these choices: {{{{ row.q }}}}'\n{CHOICE}"));
+    assert_eq!(samples[0].choices, ["Rome", "Paris"]);
+}

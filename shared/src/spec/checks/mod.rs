@@ -226,6 +226,7 @@ impl Checks<'_> {
 fn model_fault(model: &str) -> Option<String> {
     let is_split = crate::providers::split_model(model).is_some();
     let is_plain = model.trim() == model && !model.contains(char::is_control) && !is_template(model);
+    let hint = if is_template(model) { "; to sweep over models, repeat --model" } else { "" };
     (!is_split || !is_plain)
-        .then(|| format!("`{}` is not `provider/model`, such as `openai/gpt-5-mini`", excerpt(model)))
+        .then(|| format!("`{}` is not `provider/model`, such as `openai/gpt-5-mini`{hint}", excerpt(model)))
 }

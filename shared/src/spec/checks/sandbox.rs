@@ -6,10 +6,10 @@ use indexmap::IndexMap;
 
 use super::{Checks, Part};
 use crate::faults::{excerpt, suggest};
+use crate::policy::MAX_SERVICES;
 use crate::spec::findings::Key;
 use crate::spec::{FileSource, Files, Healthcheck, SandboxSpec, Service, Size};
 
-const MAX_SERVICES: usize = 64;
 /// Anything less is a number that has lost its unit.
 const MIN_SIZE: Size = Size(1 << 20);
 

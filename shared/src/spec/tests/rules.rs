@@ -39,7 +39,9 @@ target: [a, "{{ }}"]                         => target[1] => not valid Jinja
 system: "{{ a b }}"                          => system => not valid Jinja
 group_by: a b                                => group_by => not valid Jinja
 cluster_by: ""                               => cluster_by => not valid Jinja
-user: {model: a/b}                           => user.system => is needed
+user: {system: x}                            => user.model => is needed
+temperature: 0                               => temperature => `generate: {temperature
+dataset: {path: a, glob: b}                  => dataset.path => twice
 user: {model: b, system: x}                  => user.model => provider/model
 user: ["{{"]                                 => user[0] => not valid Jinja
 agent: {install: x}                          => agent.run => is needed
@@ -225,6 +227,21 @@ fn a_sound_eval_reads_the_same_in_every_format() {
         assert!(yaml == json && json == toml, "{entries}");
         assert_eq!(stored(Format::Json, json.to_string()), json);
         assert!(!json.to_string().contains("null"), "{json}");
+    }
+}
+
+#[test]
+fn other_spellings_are_stored_as_the_usual_one() {
+    for (other, usual) in [
+        ("dataset: [a.csv, b.csv]", "dataset: {path: [a.csv, b.csv]}"),
+        ("dataset: {glob: a, sample: {seed: 2, n: 5}}", "dataset: {path: a, sample: 5, seed: 2}"),
+        ("fewshot: {path: a, n: 2}, shuffle: {seed: 3}", "fewshot: {dataset: a, count: 2}, shuffle: 3"),
+        ("group_by: topic, cluster_by: metadata.page", "group_by: row.topic, cluster_by: row.metadata.page"),
+        ("group_by: target, choices: options", "group_by: target, choices: row.options"),
+        ("scorers: {s: {JUDGE, scale: {max: 5, min: 1}}}", "scorers: {s: {JUDGE, scale: [1, 5]}}"),
+    ] {
+        let [other, usual] = [other, usual].map(|entries| stored(Format::Json, expand(entries).to_string()));
+        assert_eq!(other, usual);
     }
 }
 

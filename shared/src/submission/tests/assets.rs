@@ -86,3 +86,22 @@ fn a_library_tool_carries_its_script() {
     let tools = library_from_path(&folder.write("hint.sh", "#!/bin/sh\n").path("tools.yaml")).unwrap();
     assert_eq!(tools["hint"].script.as_deref(), Some("#!/bin/sh\n"));
 }
+
+#[test]
+fn a_script_that_would_fail_for_every_trial_is_refused() {
+    let folder = Folder::new();
+    let eval = |name: &str| format!("dataset: [{{input: a}}]\nscorers: {{ok: {{type: command, script: {name}}}}}");
+    for (text, words) in [
+        ("print(1)\n", "name the interpreter"),
+        ("#!/bin/sh\r\n", "line endings"),
+        ("\u{feff}#!/bin/sh\n", "byte order"),
+    ] {
+        folder.write("check.py", text).refuses(&eval("check.py"), words);
+    }
+    assert_eq!(folder.write("check.sh", "true\n").submit(&eval("check.sh")).assets.len(), 1);
+    assert_eq!(
+        folder.open("", &crate::submission::Options::default()).unwrap().len(),
+        1,
+        "a folder stands for its eval.yaml"
+    );
+}

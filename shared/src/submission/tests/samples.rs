@@ -126,3 +126,32 @@ fn a_limit_stops_reading_and_drops_unused_overrides() {
     );
     folder.write("rows.csv", "input,target\na,b\nc,d\n").refuses(eval, "no sample has the id `9`");
 }
+
+#[test]
+fn params_reach_every_depth_of_generate_and_need_no_default() {
+    let eval = "dataset: [{input: a, target: b}]\ngenerate: {reasoning: {effort: '{{ params.effort }}'}}";
+    let options = Options { set: vec![("effort".into(), "low".into())], ..Options::default() };
+    let runs = Folder::new().sweep(eval, &options).unwrap();
+    assert_eq!(runs[0].eval.generate["reasoning"], json!({"effort": "low"}));
+    Folder::new().refuses(&eval.replace("params.", "row."), "generate.reasoning: only `{{ params.NAME }}`");
+}
+
+#[test]
+fn likely_slips_get_a_note() {
+    let notes =
+        |part: &str| Folder::new().submit(&format!("dataset: [{{input: a, target: b}}]\n{part}")).notes.concat();
+    assert!(
+        notes("scorers: {ok: {type: command, run: 'test {{ output }} = b'}}").contains("`scorers.ok.run` is never")
+    );
+    assert!(notes("params: {temperature: [0, 1]}").contains("no template reads `{{ params.temperature }}`"));
+    assert_eq!(notes("params: {a: [0, 1], b: 1}\nsystem: '{{ params.a }}'\nsandbox: {setup: 'echo {{.Id}}'}"), "");
+}
+
+#[test]
+fn a_target_that_the_json_scorer_cannot_use_is_refused() {
+    let eval =
+        |target, keys| format!("dataset: [{{input: a, target: {target}}}]\nscorers: {{ok: {{type: json{keys}}}}}");
+    Folder::new().refuses(&eval("Paris", ""), "the target is not JSON");
+    Folder::new().refuses(&eval("[1, 2]", ""), "one JSON answer or several");
+    assert_eq!(Folder::new().samples(&eval("[1, 2]", ", ignore_target: true")).len(), 1);
+}

@@ -14,16 +14,31 @@ type Letters = BTreeSet<char>;
 static MARKER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?i)answer[ *_]*[:：][\s*_]*").expect("a valid pattern"));
 
-pub fn score(output: &str, targets: &[&str]) -> Score {
+pub fn score(output: &str, targets: &[&str], options: &[String]) -> Score {
     let expected: Option<Vec<Letters>> = targets.iter().map(|target| only_letters(target)).collect();
     let Some(expected) = expected else {
         return Score::unscored("the target is not the letters of options");
     };
     let line = MARKER.find_iter(output).last().and_then(|marker| output[marker.end()..].lines().next());
-    match line.and_then(|line| only_letters(line).or_else(|| labels(line))) {
+    let chosen = match line {
+        Some(line) => quoted_option(line, options).or_else(|| labels(line)).or_else(|| only_letters(line)),
+        None => quoted_option(output, options).or_else(|| only_letters(output)),
+    };
+    match chosen {
         Some(chosen) => Score::passed(chosen == expected.into_iter().flatten().collect()),
         None => wrong("the output has no `ANSWER:` line with the letters of options"),
     }
+}
+
+/// A letter and its own option, which may well name other letters: `D) Both (A) and (B)`.
+fn quoted_option(text: &str, options: &[String]) -> Option<Letters> {
+    let is_noise = |character: char| !character.is_alphanumeric();
+    let (letter, rest) = text.trim_start_matches(is_noise).split_once(is_noise)?;
+    let letter = letter.parse::<char>().ok()?.to_ascii_uppercase();
+    let (_, option) = ('A'..='Z').zip(options).find(|(own, _)| *own == letter)?;
+    // `A, B` lists two, even where the first option is the text `B`.
+    let is_listed = text.contains(',') && !option.contains(',');
+    (!is_listed && rest.trim_matches(is_noise) == option.trim_matches(is_noise)).then(|| [letter].into())
 }
 
 /// `B`, `(b).`, `$\boxed{B}$`, `A, C`, `A and C` or `AC`, and no other word.
@@ -46,7 +61,10 @@ fn labels(line: &str) -> Option<Letters> {
     let (head, rest) = line.trim_start_matches('(').split_once(['.', ')', ':', '(', '-', '–', '—'])?;
     let mut letters = only_letters(head)?;
     let words = || rest.split_whitespace().map(|word| word.trim_matches(['(', ',']));
-    if words().next() == Some("or") {
+    let is_letter = |word: &str| word.trim_matches(['.', ')']).len() == 1 && word.starts_with(char::is_uppercase);
+    // `A-C` and `A. C.` are lists.
+    let is_list = words().any(is_letter) && words().all(|word| is_letter(word) || ["", "and"].contains(&word));
+    if is_list || words().next() == Some("or") {
         return None;
     }
     let more = words().filter_map(|word| word.strip_suffix(')')?.parse::<char>().ok());

@@ -7,11 +7,7 @@ use serde_json::Value;
 
 use super::wrong;
 
-pub fn score(output: &str, targets: &[&str], schema: Option<&Schema>) -> Score {
-    let expected: Vec<Value> = targets.iter().filter_map(|target| serde_json::from_str(target).ok()).collect();
-    if expected.is_empty() && !targets.is_empty() {
-        return Score::unscored("the target is not JSON");
-    }
+pub fn score(output: &str, expected: &[Value], schema: Option<&Schema>) -> Score {
     let Some(found) = find(output) else {
         return wrong("the output holds no JSON");
     };

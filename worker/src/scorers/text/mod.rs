@@ -9,7 +9,7 @@ mod tests;
 use evalq_shared::json_schema::Schema;
 use evalq_shared::number::last_number;
 use evalq_shared::sample::TaskState;
-use evalq_shared::spec::ScorerSpec;
+use evalq_shared::spec::{JsonScorer, ScorerSpec};
 use evalq_shared::trial::Score;
 use regex::{Regex, RegexBuilder};
 
@@ -22,8 +22,8 @@ enum Rule {
     Choice,
     F1,
     Matches(Regex),
-    Captures { pattern: Regex, ignore_case: bool },
-    Json(Option<Schema>),
+    Finds { pattern: Regex, ignore_case: bool },
+    Json(JsonScorer, Option<Schema>),
 }
 
 /// `None` for a scorer of another kind.
@@ -38,11 +38,13 @@ pub fn build(spec: &ScorerSpec) -> Result<Option<TextScorer>, String> {
             let ignore_case = scorer.ignore_case.unwrap_or(true);
             let pattern = RegexBuilder::new(&scorer.pattern).case_insensitive(ignore_case).build();
             match pattern.map_err(|error| error.to_string())? {
-                pattern if pattern.captures_len() > 1 => Rule::Captures { pattern, ignore_case },
-                pattern => Rule::Matches(pattern),
+                pattern if scorer.ignore_target => Rule::Matches(pattern),
+                pattern => Rule::Finds { pattern, ignore_case },
             }
         }
-        ScorerSpec::Json(scorer) => Rule::Json(scorer.schema.as_ref().map(Schema::compile).transpose()?),
+        ScorerSpec::Json(scorer) => {
+            Rule::Json(scorer.clone(), scorer.schema.as_ref().map(Schema::compile).transpose()?)
+        }
         ScorerSpec::Judge(_) | ScorerSpec::Command(_) | ScorerSpec::Custom { .. } => return Ok(None),
     };
     Ok(Some(TextScorer(rule)))
@@ -56,7 +58,11 @@ impl TextScorer {
             state.target.all().iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
         match &self.0 {
             Rule::Matches(pattern) => Score::passed(pattern.is_match(output)),
-            Rule::Json(schema) => json::score(output, &targets, schema.as_ref()),
+            Rule::Finds { pattern, .. } if !can_find(pattern, &targets) => Score::passed(pattern.is_match(output)),
+            Rule::Json(scorer, schema) => match scorer.expected(&state.target) {
+                Ok(expected) => json::score(output, &expected, schema.as_ref()),
+                Err(why) => Score::unscored(why),
+            },
             _ if targets.is_empty() => Score::unscored("the sample has no target"),
             Rule::Exact => Score::passed(is_one_of(output, &targets)),
             Rule::Includes => {
@@ -64,10 +70,10 @@ impl TextScorer {
                 Score::passed(targets.iter().any(|target| output.contains(&fold_case(target))))
             }
             Rule::Numeric => numeric(output, &targets),
-            Rule::Choice => choice::score(output, &targets),
+            Rule::Choice => choice::score(output, &targets, &state.choices),
             Rule::F1 => Score::of(f1::best(output, &targets)),
-            Rule::Captures { pattern, ignore_case } => match pattern.captures(output) {
-                Some(hit) => Score::passed(hit.iter().skip(1).flatten().any(|group| {
+            Rule::Finds { pattern, ignore_case } => match pattern.captures(output) {
+                Some(hit) => Score::passed(hit.iter().skip(usize::from(hit.len() > 1)).flatten().any(|group| {
                     let group = group.as_str().trim();
                     if *ignore_case { is_one_of(group, &targets) } else { targets.contains(&group) }
                 })),
@@ -75,6 +81,12 @@ impl TextScorer {
             },
         }
     }
+}
+
+/// Whether the pattern picks an answer out, as `\d+` does where the target is 42, and does not merely check a form.
+fn can_find(pattern: &Regex, targets: &[&str]) -> bool {
+    let fits = |target: &&str| pattern.find(target).is_some_and(|hit| hit.len() == target.len());
+    pattern.captures_len() > 1 || targets.iter().any(fits)
 }
 
 fn numeric(output: &str, targets: &[&str]) -> Score {
@@ -91,9 +103,9 @@ fn is_one_of(text: &str, targets: &[&str]) -> bool {
     targets.iter().any(|target| fold_case(target) == text)
 }
 
-/// Upper case has one form where lower case has two, as with σ and ς, or ss and ß.
+/// Upper case has one form where lower case has two, as with σ and ς, or ss and ß. A no-break space looks like a space.
 fn fold_case(text: &str) -> String {
-    text.to_uppercase()
+    text.to_uppercase().replace(['\u{a0}', '\u{202f}'], " ")
 }
 
 fn wrong(why: impl Into<String>) -> Score {

@@ -8,10 +8,13 @@ use serde_json::{Value, json};
 use super::*;
 
 fn value(spec: &Value, output: &str, targets: &[&str]) -> Option<f64> {
-    let target = Target::Any(targets.iter().map(ToString::to_string).collect());
+    let target = match targets {
+        [one] => Target::One(one.to_string()),
+        _ => Target::Any(targets.iter().map(ToString::to_string).collect()),
+    };
+    let choices = ["Rome", "O", "DNA", "Both (A) and (B)"].map(String::from).into();
     let input = Input::Text(String::new());
-    let sample =
-        Sample { id: "1".into(), input, target, row: Value::Null, choices: vec![], group: None, cluster: None };
+    let sample = Sample { id: "1".into(), input, target, row: Value::Null, choices, group: None, cluster: None };
     let state = TaskState { output: output.into(), ..TaskState::new(sample, 1, Default::default()) };
     build(&serde_json::from_value(spec.clone()).unwrap()).unwrap().unwrap().score(&state).value
 }
@@ -27,6 +30,7 @@ fn check(spec: Value, targets: &[&str], right: &[&str], wrong: &[&str]) {
 #[test]
 fn exact_and_includes_ignore_case_and_take_any_target() {
     check(json!({"type": "exact"}), &["Straße ", "b"], &[" STRASSE\n", "B"], &["b.", "a b", ""]);
+    check(json!({"type": "exact"}), &["New\u{a0}York"], &["new york", "New\u{202f}York"], &["NewYork"]);
     check(json!({"type": "includes"}), &["paris", ""], &["It is PARIS."], &["Rome", ""]);
 }
 
@@ -56,6 +60,15 @@ fn regex_compares_the_groups_of_its_first_match() {
 }
 
 #[test]
+fn a_pattern_with_no_group_must_find_a_target_that_it_fits() {
+    check(json!({"type": "regex", "pattern": r"\d+"}), &["42"], &["It is 42."], &["17", "420", "none"]);
+    check(json!({"type": "regex", "pattern": "^So"}), &["42"], &["So 17"], &["42"]);
+    for pattern in [r"^\d+$", r"^(\d)+$"] {
+        check(json!({"type": "regex", "pattern": pattern, "ignore_target": true}), &["42"], &["17"], &["x"]);
+    }
+}
+
+#[test]
 fn choice_reads_the_last_answer_line() {
     let right = [
         "ANSWER: B",
@@ -63,12 +76,24 @@ fn choice_reads_the_last_answer_line() {
         r"ANSWER: $\boxed{B}$",
         "**ANSWER**:\nB",
         "ANSWER: B) Vitamin C",
+        "ANSWER: B. USA",
+        "ANSWER: B) O",
+        "**B**.",
+        "B) O",
         "ANSWER: **B**. A fine city",
     ];
-    let wrong =
-        ["B", "ANSWER: B\nANSWER: C", "ANSWER: B or C", "ANSWER: (B) or (C)", "ANSWER: B, C", "ANSWER: Both", ""];
+    let wrong = [
+        "B is wrong",
+        "ANSWER: B\nANSWER: C",
+        "ANSWER: B or C",
+        "ANSWER: (B) or (C)",
+        "ANSWER: B, C",
+        "ANSWER: Both",
+        "",
+    ];
     check(json!({"type": "choice"}), &["B"], &right, &wrong);
     check(json!({"type": "choice"}), &["A"], &[], &["ANSWER: A good question", "ANSWER: A) red, C) blue"]);
+    check(json!({"type": "choice"}), &["D"], &["ANSWER: D) Both (A) and (B)."], &["ANSWER: D) and (A)", "ANSWER: D-A"]);
     for targets in [&["A", "C"][..], &["A,C"], &["AC"]] {
         check(json!({"type": "choice"}), targets, &["ANSWER: C, A", "ANSWER: A and C", "ANSWER: AC"], &["ANSWER: A"]);
     }
@@ -89,7 +114,9 @@ fn json_is_found_checked_and_compared() {
     let wrong = [r#"{"a": "X", "b": [1]}"#, r#"{"a": "x"}"#, r#"[{"a": "x", "b": [1]}"#, "no"];
     check(json!({"type": "json"}), &[r#"{"a": "x", "b": [1]}"#], &right, &wrong);
     let schema = json!({"type": "object", "required": ["a"]});
-    check(json!({"type": "json", "schema": schema}), &[""], &[r#"{"a": 1}"#], &["{}", r#"{"b": {"a": 1}"#]);
+    check(json!({"type": "json", "schema": schema}), &["Paris"], &[r#"{"a": 1}"#], &["{}", r#"{"b": {"a": 1}"#]);
+    check(json!({"type": "json", "ignore_target": true}), &["42"], &["{}"], &["{"]);
+    check(json!({"type": "json"}), &["[1]", "[2]"], &["[2]", "[[1], [2]]"], &["[3]"]);
 }
 
 proptest! {

@@ -1,0 +1,101 @@
+//! Other ways in which people write a key, turned into the one that the types have. Each can mean only one thing.
+
+use super::document::{Entry, Kind, Node};
+
+/// The names that an expression can start with, beside a column's.
+const NOT_COLUMNS: [&str; 13] = [
+    "row",
+    "params",
+    "sample_id",
+    "epoch",
+    "input",
+    "target",
+    "choices",
+    "messages",
+    "output",
+    "interim",
+    "true",
+    "false",
+    "none",
+];
+
+pub(super) fn expand(eval: &mut Node<'_>) {
+    let Kind::Map(entries) = &mut eval.kind else { return };
+    for (key, node) in entries {
+        match (key.as_ref(), &mut node.kind) {
+            ("dataset", _) => dataset(node),
+            ("fewshot", Kind::Map(entries)) => {
+                rename(entries, &["n", "k"], "count");
+                rename(entries, &["path", "rows"], "dataset");
+                entries.iter_mut().filter(|(key, _)| key == "dataset").for_each(|(_, node)| dataset(node));
+            }
+            ("shuffle", Kind::Map(entries)) => {
+                if let Some([seed]) = only(entries, ["seed"]) {
+                    node.kind = seed.kind;
+                }
+            }
+            ("choices", Kind::Text(text)) if text == "choices" => *text = "row.choices".into(),
+            ("group_by" | "cluster_by" | "choices", Kind::Text(text)) if is_column(text) => {
+                *text = format!("row.{text}").into();
+            }
+            ("scorers", Kind::Map(scorers)) => scorers.iter_mut().for_each(|(_, scorer)| scale(scorer)),
+            _ => {}
+        }
+    }
+}
+
+fn dataset(node: &mut Node<'_>) {
+    match &mut node.kind {
+        Kind::List(items) if !items.is_empty() && items.iter().all(is_file_name) => {
+            node.kind = Kind::Map(vec![("path".into(), node.clone())]);
+        }
+        Kind::Map(entries) => {
+            rename(entries, &["paths", "glob", "file", "files"], "path");
+            let Some((_, sample)) = entries.iter_mut().find(|(key, _)| key == "sample") else { return };
+            let Kind::Map(parts) = &mut sample.kind else { return };
+            rename(parts, &["n", "size"], "count");
+            if let Some([count]) = only(parts, ["count"]) {
+                *sample = count;
+            } else if let Some([count, seed]) = only(parts, ["count", "seed"]) {
+                *sample = count;
+                entries.push(("seed".into(), seed));
+            }
+        }
+        _ => {}
+    }
+}
+
+fn scale(scorer: &mut Node<'_>) {
+    let Kind::Map(entries) = &mut scorer.kind else { return };
+    for (_, scale) in entries.iter_mut().filter(|(key, _)| key == "scale") {
+        if let Kind::Map(ends) = &scale.kind
+            && let Some(ends) = only(ends, ["min", "max"])
+        {
+            scale.kind = Kind::List(ends.into());
+        }
+    }
+}
+
+fn is_file_name(node: &Node<'_>) -> bool {
+    matches!(&node.kind, Kind::Text(text) if text.rsplit_once('.').is_some_and(|(_, end)| !end.is_empty()))
+}
+
+/// `topic` or `metadata.topic`.
+fn is_column(text: &str) -> bool {
+    let first = text.split('.').next().unwrap_or(text).to_lowercase();
+    text.starts_with(char::is_alphabetic)
+        && text.chars().all(|letter| letter.is_alphanumeric() || matches!(letter, '_' | '.'))
+        && !NOT_COLUMNS.contains(&first.as_str())
+        && !["yes", "no", "on", "off"].contains(&first.as_str())
+}
+
+/// Two spellings of one key are then reported as that key given twice.
+fn rename(entries: &mut [Entry<'_>], others: &[&str], name: &'static str) {
+    entries.iter_mut().filter(|(key, _)| others.contains(&key.as_ref())).for_each(|(key, _)| *key = name.into());
+}
+
+/// The values of a map that has just these keys.
+fn only<'a, const N: usize>(entries: &[Entry<'a>], keys: [&str; N]) -> Option<[Node<'a>; N]> {
+    let values = keys.iter().filter_map(|name| Some(entries.iter().find(|(key, _)| key == name)?.1.clone()));
+    Vec::from_iter(values).try_into().ok().filter(|_| entries.len() == N)
+}
