@@ -182,12 +182,6 @@ pub struct SourceArgs {
     /// Give one of the eval's `params` a value; repeat it for one run each
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     pub set: Vec<(String, String)>,
-    /// Use this provider/model instead of the eval's; repeat it for one run each
-    #[arg(long)]
-    pub model: Vec<String>,
-    /// Run Harbor tasks' own solutions, with no model
-    #[arg(long)]
-    pub oracle: bool,
     /// Let Harbor tasks read this variable of yours
     #[arg(long, value_name = "NAME")]
     pub pass_env: Vec<String>,
@@ -197,6 +191,12 @@ pub struct SourceArgs {
 pub struct EvalArgs {
     #[command(flatten)]
     pub source: SourceArgs,
+    /// Use this provider/model instead of the eval's; repeat it for one run each
+    #[arg(long)]
+    pub model: Vec<String>,
+    /// Run Harbor tasks' own solutions, with no model
+    #[arg(long)]
+    pub oracle: bool,
     /// Only the first N samples
     #[arg(long, value_name = "N")]
     pub limit: Option<usize>,

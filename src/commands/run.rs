@@ -21,9 +21,7 @@ use crate::exit::{Exit, Failure};
 
 fn options(app: &App, source: &SourceArgs) -> Options {
     Options {
-        models: source.model.clone(),
         set: source.set.clone(),
-        oracle: source.oracle,
         pass_env: source.pass_env.clone(),
         extensions: app.registry.extensions(),
         ..Options::default()
@@ -31,8 +29,8 @@ fn options(app: &App, source: &SourceArgs) -> Options {
 }
 
 /// One submission for each run of a sweep.
-fn prepare(app: &App, EvalArgs { source, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
-    let options = Options { limit, epochs, ..options(app, &source) };
+fn prepare(app: &App, EvalArgs { source, model, oracle, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
+    let options = Options { models: model, oracle, limit, epochs, ..options(app, &source) };
     Ok(block_in_place(|| Submission::from_path(&source.eval, &options))?)
 }
 

@@ -155,14 +155,6 @@ impl Submission {
         Ok(submissions)
     }
 
-    /// For `rescore`, which makes one run.
-    pub fn scorers_from_path(path: &Path, options: &Options) -> Result<Self, Faults> {
-        let refuse =
-            |all: Vec<Self>| format!("this makes {} runs; choose one value for each list with --set", all.len());
-        let only = <[Self; 1]>::try_from(Self::from_path(path, options)?);
-        only.map(|[submission]| submission).map_err(|all| Fault::in_file(path.display(), refuse(all)).into())
-    }
-
     /// In the dataset's order, read from disk as they are asked for.
     pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
         Ok(self.spool.samples())

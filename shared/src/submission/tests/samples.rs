@@ -111,7 +111,6 @@ fn a_sweep_makes_one_submission_for_each_combination() {
     }
     let bad_model = Options { models: vec!["a/x".into(), "plain".into()], ..Options::default() };
     assert!(folder.sweep(eval, &bad_model).unwrap_err().contains("`plain`"));
-    assert!(Submission::scorers_from_path(&folder.path("eval.yaml"), &Options::default()).is_err());
 }
 
 #[test]

@@ -1,0 +1,43 @@
+//! Times the built binary as a user would run it, against a stand-in model, and prints Markdown tables.
+//!
+//! `cargo bench --bench speed -- PART…` runs the parts named, or all but `peers`. A cluster needs the services of
+//! `scripts/services`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::print_stdout, reason = "as in the tests")]
+
+#[allow(dead_code, unused_imports, reason = "the tests use the rest")]
+#[path = "../../tests/e2e/support/mod.rs"]
+mod support;
+
+mod agents;
+mod data;
+mod features;
+mod fleet;
+mod measure;
+mod peers;
+
+fn main() {
+    let parts: [(&str, fn()); 7] = [
+        ("datasets", features::datasets),
+        ("runs", features::runs),
+        ("agents", agents::agents),
+        ("telemetry", features::telemetry),
+        ("scaling", fleet::scaling),
+        ("million", fleet::million),
+        ("peers", peers::peers),
+    ];
+    // The stand-in model holds thousands of connections.
+    let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let files = rustix::process::Rlimit { current: files.maximum, ..files };
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, files).unwrap();
+
+    let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let known = parts.map(|(name, _)| name);
+    assert!(named.iter().all(|name| known.contains(&name.as_str())), "the parts are: {}", known.join(", "));
+    for (name, part) in parts {
+        if named.iter().any(|named| named == name) || (named.is_empty() && name != "peers") {
+            println!("\n## {name}\n");
+            part();
+        }
+    }
+}

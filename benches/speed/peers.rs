@@ -1,0 +1,142 @@
+//! The same work in evalq and in other harnesses, against the same stand-in model. All must reach the same score.
+//!
+//! `inspect` and `lm_eval` must be on the PATH, and Inspect needs the Docker Compose plugin.
+
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::agents::shell_task;
+use crate::data::{MODEL, quiz, write_rows};
+use crate::measure::{self, Measured, Table, median, process};
+use crate::support::{API_KEY, Cluster, Lab, say, test_image};
+
+const INSPECT_TASKS: &str = include_str!("peers/inspect_tasks.py");
+const WIDE: &str = "5000";
+
+struct Workload {
+    title: &'static str,
+    /// The task's name in `inspect_tasks.py`.
+    task: &'static str,
+    make: fn(&Lab) -> Value,
+    score: f64,
+}
+
+fn docker() -> Value {
+    json!({"image": test_image()})
+}
+
+fn programs(lab: &Lab) -> Value {
+    lab.model.fix("answers", say("def double(n):\n    return 2 * n\n"));
+    let rows = (0..164)
+        .map(|n| json!({"input": "Write double(n).", "target": format!("assert double({n}) == {}", 2 * n + n % 2)}));
+    let scorer = json!({"type": "command", "run": "python3 -", "stdin": "{{ output }}\n{{ target }}"});
+    json!({"model": MODEL, "dataset": write_rows(lab, rows), "sandbox": docker(), "scorers": {"correct": scorer}})
+}
+
+fn slow_quiz(lab: &Lab) -> Value {
+    let eval = quiz(lab, 5000);
+    lab.model.fix("answers", say("42").after(Duration::from_secs(5)));
+    eval
+}
+
+pub fn peers() {
+    let workloads = [
+        Workload { title: "1,320 questions", task: "questions", make: |lab| quiz(lab, 1320), score: 0.5 },
+        Workload {
+            title: "32 trials of 20 commands",
+            task: "shell",
+            make: |lab| shell_task(lab, 32, 20, docker()),
+            score: 1.0,
+        },
+        Workload { title: "164 programs, a container each", task: "programs", make: programs, score: 0.5 },
+        Workload {
+            title: "2 trials of 300 commands",
+            task: "shell",
+            make: |lab| shell_task(lab, 2, 300, docker()),
+            score: 1.0,
+        },
+        Workload { title: "5,000 calls of 5 s at once", task: "wide", make: slow_quiz, score: 0.5 },
+    ];
+    let mut table = Table::default();
+    table.column("Inspect AI");
+    let theirs = workloads.each_ref().map(|workload| {
+        let measured = inspect(workload);
+        table.cell(workload.title, &measured);
+        measured.seconds
+    });
+    table.column("lm-evaluation-harness");
+    table.cell(workloads[0].title, lm_eval(&workloads[0]));
+    for clustered in [false, true] {
+        table.column(if clustered { "evalq, cluster" } else { "evalq, embedded" });
+        for (workload, theirs) in workloads.iter().zip(theirs) {
+            let ours = evalq(workload, clustered);
+            let memory =
+                ours.megabytes.filter(|_| !clustered).map(|megabytes| format!(", {megabytes} MB")).unwrap_or_default();
+            table.cell(
+                workload.title,
+                format!("{}{memory}: **{:.0}x**", measure::time(ours.seconds), theirs / ours.seconds),
+            );
+        }
+    }
+    table.print();
+}
+
+fn evalq(workload: &Workload, clustered: bool) -> Measured {
+    let lab = Lab::new();
+    let flags: &[&str] = if workload.task == "wide" { &["--concurrency", WIDE] } else { &[] };
+    let cluster = clustered.then(|| Cluster::new(&lab));
+    let _worker = cluster.as_ref().map(|cluster| cluster.worker(flags));
+    let eval = (workload.make)(&lab);
+    let mut measured = median(|| measure::run(&lab, eval.clone(), if clustered { &[] } else { flags }));
+    assert_eq!(measured.run().scores["correct"].mean, Some(workload.score));
+    measured
+}
+
+fn peer(lab: &Lab, program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(lab.path("")).env("NO_PROXY", "127.0.0.1");
+    command.env("MOCK_BASE_URL", lab.model.base_url()).env("MOCK_API_KEY", API_KEY);
+    command
+}
+
+/// With its display and live log off, and as many connections and sandboxes as evalq has by default on two cores.
+fn inspect(workload: &Workload) -> Measured {
+    let lab = Lab::new();
+    let eval = (workload.make)(&lab);
+    let service = json!({"image": test_image(), "x-local": true, "init": true, "command": "sleep infinity", "network_mode": "none", "stop_grace_period": "0s"});
+    lab.write("sandbox.compose.yaml", json!({"services": {"default": service}}).to_string());
+    lab.write("tasks.py", INSPECT_TASKS);
+    // Its bash tool has another name for the parameter.
+    let rows = std::fs::read_to_string(lab.path("rows.jsonl")).unwrap();
+    lab.write("rows.jsonl", rows.replace("cmd", "command"));
+
+    let (task, connections) = if workload.task == "wide" { ("questions", WIDE) } else { (workload.task, "128") };
+    let mut command = peer(&lab, "inspect");
+    command.args(["eval", &format!("tasks.py@{task}"), "--max-connections", connections, "--max-sandboxes", "16"]);
+    command.args(["--model", &format!("openai-api/{}", eval["model"].as_str().unwrap_or("mock/script"))]);
+    let measured = process(command.args(["--display", "none", "--no-log-realtime", "--no-score-display"]));
+
+    let log = std::fs::read_dir(lab.path("logs")).unwrap().next().unwrap().unwrap().path();
+    let header: Value = process(peer(&lab, "inspect").args(["log", "dump", "--header-only"]).arg(log)).json();
+    assert_eq!(header["results"]["scores"][0]["metrics"]["accuracy"]["value"], workload.score);
+    measured
+}
+
+fn lm_eval(workload: &Workload) -> Measured {
+    let lab = Lab::new();
+    (workload.make)(&lab);
+    lab.write("tasks/questions.yaml", include_str!("peers/lm_eval_task.yaml"));
+    let model = format!("model=answers,base_url={}/chat/completions,num_concurrent=128", lab.model.base_url());
+    let mut command = peer(&lab, "lm_eval");
+    command.args(["--model", "local-chat-completions", "--model_args", &model, "--apply_chat_template"]);
+    command.args(["--include_path", "tasks", "--tasks", "questions", "--log_samples", "--output_path", "out"]);
+    let measured = process(command.env("HF_HOME", lab.path("cache")).env("HF_DATASETS_OFFLINE", "1"));
+
+    let written = std::fs::read_dir(lab.path("out/answers")).unwrap().map(|entry| entry.unwrap().path());
+    let [results] = Vec::from_iter(written.filter(|path| path.extension().unwrap() == "json")).try_into().unwrap();
+    let results: Value = serde_json::from_slice(&std::fs::read(results).unwrap()).unwrap();
+    assert_eq!(results["results"]["questions"]["exact_match,last"], workload.score);
+    measured
+}

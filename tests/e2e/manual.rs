@@ -1,0 +1,64 @@
+//! The manual's references list what the binary has, and its links lead somewhere.
+
+use std::fs;
+use std::path::Path;
+
+use crate::support::Lab;
+
+fn page(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
+}
+
+/// Each text between backticks.
+fn quoted(text: &str) -> impl Iterator<Item = &str> {
+    text.split('`').skip(1).step_by(2)
+}
+
+fn first_cells(page: &str) -> impl Iterator<Item = &str> {
+    page.lines().filter_map(|line| line.strip_prefix("| ")?.split(" |").next()).flat_map(quoted)
+}
+
+#[test]
+fn the_settings_page_has_every_key_and_variable() {
+    let lab = Lab::new();
+    lab.write("evalq.toml", "no_such_key = 1");
+    let refusal = lab.evalq(&["runs"]).exits(2).stderr;
+    let settings = page("docs/settings.md");
+    let known = quoted(refusal.split_once("expected one of").unwrap().1);
+    assert_eq!(Vec::from_iter(first_cells(&settings)), Vec::from_iter(known));
+    for name in evalq_shared::settings::VARIABLES {
+        assert!(settings.contains(&format!("| `{name}` | `EVALQ_{}` |", name.to_uppercase())), "{name}");
+    }
+}
+
+#[test]
+fn the_commands_page_has_every_command() {
+    let help = Lab::new().evalq(&["--help"]).exits(0).stdout;
+    let listed = help.split_once("Commands:\n").unwrap().1.lines().take_while(|line| !line.is_empty());
+    let mut commands = Vec::from_iter(listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help"));
+    let reference = page("docs/commands.md");
+    let mut documented = Vec::from_iter(first_cells(&reference).filter_map(|usage| usage.split(' ').next()));
+    commands.sort_unstable();
+    documented.sort_unstable();
+    documented.dedup();
+    assert_eq!(documented, commands);
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let docs = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = docs.chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root.join(name)));
+    for path in pages.filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
+        let text = fs::read_to_string(&path).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.starts_with("http")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            assert!(target.exists(), "{}: {link}", path.display());
+            let slug = |heading: &str| heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace(['`', ',', ':', '\''], "");
+            let has_heading = || fs::read_to_string(&target).unwrap().lines().any(|line| line.starts_with('#') && slug(line) == anchor);
+            assert!(anchor.is_empty() || has_heading(), "{}: {link}", path.display());
+        }
+    }
+}
