@@ -98,8 +98,8 @@ fn routes(table: &mut Table, url: &str, [a, b]: [String; 2]) {
         ("API: a run", format!("/v1/runs/{a}")),
         ("API: 100 results", format!("/v1/runs/{a}/results?offset=9000&limit=100")),
         ("Page: runs", "/".into()),
-        ("Page: a run", format!("/runs/{a}")),
-        ("Page: a filter that matches nothing", format!("/runs/{a}?state=errored")),
+        ("Page: a run", format!("/run?run={a}")),
+        ("Page: a filter that matches nothing", format!("/run?run={a}&state=errored")),
         ("Page: two runs compared", format!("/compare?a={a}&b={b}")),
         ("Page: the fleet", "/fleet".into()),
     ];

@@ -3,7 +3,8 @@
 //! `cargo bench --bench speed -- PART…` runs the parts named, or all but `peers`. A cluster needs the services of
 //! `scripts/services`.
 
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, clippy::print_stdout, reason = "as in the tests")]
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "as in the tests")]
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "it prints its figures")]
 
 #[allow(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/e2e/support/mod.rs"]

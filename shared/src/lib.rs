@@ -24,3 +24,4 @@ pub mod template;
 pub mod tls;
 pub mod transcript;
 pub mod trial;
+pub mod words;

@@ -2,16 +2,15 @@
 
 use evalq_shared::report::{RunStatus, WorkerStatus};
 use evalq_shared::store::LibraryEntry;
-use indicatif::HumanCount;
 
-use super::{number, summary, table};
+use super::{count, number, summary, table};
 
 const SCORES_SHOWN: usize = 4;
 
 pub fn trials(run: &RunStatus) -> String {
     let errored =
-        if run.trials.errored > 0 { format!(", {} errored", HumanCount(run.trials.errored)) } else { String::new() };
-    format!("{}/{}{errored}", HumanCount(run.trials.completed), HumanCount(run.trials.total))
+        if run.trials.errored > 0 { format!(", {} errored", count(run.trials.errored)) } else { String::new() };
+    format!("{}/{}{errored}", count(run.trials.completed), count(run.trials.total))
 }
 
 pub fn scores(run: &RunStatus) -> String {

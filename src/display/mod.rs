@@ -1,4 +1,4 @@
-//! All that the CLI prints. Words pass through [`harmless`], so no model or dataset can steer the terminal.
+//! All that the CLI prints. Words pass through [`visible`], so no model or dataset can steer the terminal.
 
 pub mod analysis;
 pub mod lists;
@@ -9,34 +9,20 @@ pub mod transcript;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
-use indicatif::HumanCount;
+use evalq_shared::words::{count, duration, interval, number, visible};
 use serde::Serialize;
 
 use crate::Outcome;
 use crate::exit::{Exit, Failure};
 
-/// Spells out control characters, other than newlines and tabs, and those that reverse the direction of text.
-fn harmless(text: &str) -> String {
-    let mut plain = String::with_capacity(text.len());
-    for character in text.replace("\r\n", "\n").chars() {
-        match character {
-            '\n' | '\t' => plain.push(character),
-            '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => plain.extend(character.escape_unicode()),
-            _ if character.is_control() => plain.extend(character.escape_debug()),
-            _ => plain.push(character),
-        }
-    }
-    plain
-}
-
 /// For text that must stay within its line or cell.
 fn one_line(text: &str) -> String {
-    harmless(text.trim()).replace(['\n', '\t'], " ")
+    visible(text.trim()).replace(['\n', '\t'], " ")
 }
 
 /// To standard output.
 pub fn print(text: &str) -> Result<(), Failure> {
-    Ok(writeln!(io::stdout(), "{}", harmless(text))?)
+    Ok(writeln!(io::stdout(), "{}", visible(text))?)
 }
 
 pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -> String) -> Outcome {
@@ -50,7 +36,7 @@ pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -
 
 /// To standard error.
 pub fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", harmless(text));
+    let _ = writeln!(io::stderr(), "{}", visible(text));
 }
 
 pub fn table<R: IntoIterator<Item = String>>(
@@ -66,26 +52,6 @@ pub fn table<R: IntoIterator<Item = String>>(
     table.trim_fmt()
 }
 
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
-}
-
-fn number(value: Option<f64>) -> String {
-    match value {
-        None => "-".into(),
-        Some(value) if value != 0.0 && !(1e-3..1e9).contains(&value.abs()) => format!("{value:.2e}"),
-        Some(value) => format!("{value:.3}"),
-    }
-}
-
-fn interval(bounds: Option<[f64; 2]>) -> String {
-    bounds.map_or("-".into(), |[low, high]| format!("{} to {}", number(Some(low)), number(Some(high))))
-}
-
-fn seconds(seconds: f64) -> String {
-    match seconds as u64 {
-        0..60 => format!("{seconds:.1} s"),
-        whole @ 60..3600 => format!("{} min {} s", whole / 60, whole % 60),
-        whole => format!("{} h {} min", whole / 3600, whole / 60 % 60),
-    }
+pub fn counted(amount: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(amount), if amount == 1 { "" } else { "s" })
 }

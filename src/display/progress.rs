@@ -4,10 +4,10 @@ use std::io::IsTerminal;
 
 use evalq_shared::report::RunStatus;
 use evalq_shared::trial::{RunId, RunState};
-use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::Instant;
 
-use super::{note, number, one_line, seconds};
+use super::{count, duration, note, number, one_line};
 use crate::client::{Ask, Client};
 use crate::exit::Failure;
 
@@ -57,15 +57,14 @@ async fn follow_one(client: &Client, id: &RunId, bar: Option<ProgressBar>) -> Re
 
 fn describe(run: &RunStatus, seconds_left: Option<f64>) -> String {
     let trials = run.trials;
-    let mut parts =
-        vec![format!("{}/{} done", HumanCount(trials.completed + trials.errored), HumanCount(trials.total))];
+    let mut parts = vec![format!("{}/{} done", count(trials.completed + trials.errored), count(trials.total))];
     if let Some(reason) = &run.reason {
         parts.push(reason.clone());
     }
     parts.push(format!("{} running", trials.running));
     parts.extend((trials.errored > 0).then(|| format!("{} errored", trials.errored)));
     parts.extend(run.scores.first().map(|(name, score)| format!("{name} {}", number(score.mean))));
-    parts.push(format!("{} tokens", HumanCount(run.usage.tokens())));
-    parts.extend(seconds_left.map(|left| format!("{} left", seconds(left))));
+    parts.push(format!("{} tokens", count(run.usage.tokens())));
+    parts.extend(seconds_left.map(|left| format!("{} left", duration(left))));
     one_line(&parts.join(", "))
 }

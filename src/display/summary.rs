@@ -2,9 +2,9 @@
 
 use evalq_shared::report::{RunStatus, ScoreSummary};
 use evalq_shared::trial::RunState;
-use indicatif::HumanCount;
+use evalq_shared::words::{is_replay, plain};
 
-use super::{counted, interval, lists, number, one_line, seconds, table};
+use super::{count, counted, duration, interval, lists, number, one_line, table};
 use crate::Outcome;
 use crate::app::App;
 
@@ -20,15 +20,13 @@ pub fn print(app: &App, runs: &[RunStatus]) -> Outcome {
 
 pub fn model(run: &RunStatus) -> String {
     match run.model.as_deref() {
-        Some(model) if model.starts_with("replay/") => format!("{model} (recorded turns, not a model)"),
+        Some(model) if is_replay(Some(model)) => format!("{model} (recorded turns, not a model)"),
         model => model.unwrap_or("no model").into(),
     }
 }
 
 pub fn params(run: &RunStatus) -> String {
-    let pair = |(name, value): (&String, &serde_json::Value)| {
-        format!("{name}={}", value.as_str().map_or_else(|| value.to_string(), Into::into))
-    };
+    let pair = |(name, value): (&String, &serde_json::Value)| format!("{name}={}", plain(value));
     Vec::from_iter(run.params.iter().map(pair)).join(" ")
 }
 
@@ -42,13 +40,13 @@ fn one(run: &RunStatus) -> String {
         (trials.cancelled, "cancelled"),
     ];
     let counts =
-        counts.iter().filter(|(count, _)| *count > 0).map(|(count, state)| format!("{} {state}", HumanCount(*count)));
+        counts.iter().filter(|(count, _)| *count > 0).map(|(amount, state)| format!("{} {state}", count(*amount)));
     let cost = run.usage.cost.map(|cost| format!(", cost {cost:.4}")).unwrap_or_default();
     let mut lines = vec![
         one_line(&format!("{} on {} {}", run.name, model(run), params(run))),
-        format!("Run {} is {}, after {}.", run.id, run.state, seconds(run.seconds)),
+        format!("Run {} is {}, after {}.", run.id, run.state, duration(run.seconds)),
         format!("{}: {}", counted(trials.total, "trial"), Vec::from_iter(counts).join(", ")),
-        format!("Tokens: {} in, {} out{cost}", HumanCount(run.usage.input_tokens), HumanCount(run.usage.output_tokens)),
+        format!("Tokens: {} in, {} out{cost}", count(run.usage.input_tokens), count(run.usage.output_tokens)),
     ];
     if !run.scores.is_empty() {
         lines.extend([String::new(), scores(run)]);
@@ -64,7 +62,7 @@ fn scores(run: &RunStatus) -> String {
     let troubled = run.scores.values().any(|score| score.worst_case.is_some() || score.unscored > 0);
     let columns = if troubled { 7 } else { 5 };
     let row = |name: String, score: &ScoreSummary| {
-        let (scored, unscored) = (HumanCount(score.scored).to_string(), HumanCount(score.unscored).to_string());
+        let (scored, unscored) = (count(score.scored), count(score.unscored));
         let cells = [
             name,
             number(score.mean),

@@ -2,9 +2,10 @@
 
 use evalq_shared::transcript::{Message, ToolResult};
 use evalq_shared::trial::TrialRecord;
+use evalq_shared::words::plain;
 use serde_json::{Map, Value};
 
-use super::{counted, number, one_line, seconds};
+use super::{counted, duration, number, one_line};
 
 fn block(heading: &str, body: &str) -> String {
     let indented = body.trim_end().lines().map(|line| format!("\n    {line}"));
@@ -16,7 +17,7 @@ pub fn trial(trial: &TrialRecord) -> String {
     let ended = outcome.ended_by.map(|ended_by| format!(", ended by {ended_by}")).unwrap_or_default();
     let (attempts, tokens) = (counted(trial.attempts.into(), "attempt"), counted(outcome.usage.tokens(), "token"));
     let heading = format!("Sample {}, epoch {}: {}{ended}", trial.sample_id, trial.epoch, trial.state);
-    let mut blocks = vec![one_line(&format!("{heading} ({attempts}, {tokens}, {})", seconds(outcome.seconds)))];
+    let mut blocks = vec![one_line(&format!("{heading} ({attempts}, {tokens}, {})", duration(outcome.seconds)))];
     let unstarted = if trial.messages.is_empty() { trial.input.messages() } else { Vec::new() };
     blocks.extend(trial.messages.iter().chain(&unstarted).flat_map(message));
     blocks.extend(trial.target.all().iter().filter(|target| !target.is_empty()).map(|target| block("target", target)));
@@ -51,9 +52,7 @@ fn message(message: &Message) -> Vec<String> {
 
 fn arguments(text: &str) -> String {
     let Ok(fields) = serde_json::from_str::<Map<String, Value>>(text) else { return text.into() };
-    let line = |(name, value): (&String, &Value)| {
-        format!("{name}: {}\n", value.as_str().map_or_else(|| value.to_string(), Into::into))
-    };
+    let line = |(name, value): (&String, &Value)| format!("{name}: {}\n", plain(value));
     fields.iter().map(line).collect()
 }
 

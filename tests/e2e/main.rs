@@ -15,6 +15,7 @@ mod deploy;
 mod docs;
 mod harbor;
 mod limits;
+mod manual;
 mod recovery;
 mod reports;
 mod runs;

@@ -35,7 +35,8 @@ fn the_settings_page_has_every_key_and_variable() {
 fn the_commands_page_has_every_command() {
     let help = Lab::new().evalq(&["--help"]).exits(0).stdout;
     let listed = help.split_once("Commands:\n").unwrap().1.lines().take_while(|line| !line.is_empty());
-    let mut commands = Vec::from_iter(listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help"));
+    let mut commands =
+        Vec::from_iter(listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help"));
     let reference = page("docs/commands.md");
     let mut documented = Vec::from_iter(first_cells(&reference).filter_map(|usage| usage.split(' ').next()));
     commands.sort_unstable();
@@ -56,8 +57,16 @@ fn every_link_leads_to_a_file_and_a_heading() {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             assert!(target.exists(), "{}: {link}", path.display());
-            let slug = |heading: &str| heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace(['`', ',', ':', '\''], "");
-            let has_heading = || fs::read_to_string(&target).unwrap().lines().any(|line| line.starts_with('#') && slug(line) == anchor);
+            let slug = |heading: &str| {
+                heading
+                    .trim_start_matches(['#', ' '])
+                    .to_lowercase()
+                    .replace(' ', "-")
+                    .replace(['`', ',', ':', '\''], "")
+            };
+            let has_heading = || {
+                fs::read_to_string(&target).unwrap().lines().any(|line| line.starts_with('#') && slug(line) == anchor)
+            };
             assert!(anchor.is_empty() || has_heading(), "{}: {link}", path.display());
         }
     }

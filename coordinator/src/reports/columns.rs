@@ -55,6 +55,9 @@ struct Scorer {
     /// The last row in which it gave a value or a null, and the last in which it gave a null under its own name.
     last_row: u64,
     last_failure: u64,
+    /// The last row in which all that it gave was 0 under its own name, as it does when it times out.
+    last_bare_zero: u64,
+    gives_json: bool,
 }
 
 /// The scorers of one task, as places in `Columns::scorers`.
@@ -93,7 +96,16 @@ impl<S: Sink> Columns<S> {
                     let column = |name| Column { name, epochs: Epochs::default(), last_row: 0, sink: sink.clone() };
                     columns.extend([None, Some(name.clone())].map(column));
                     names.insert(name.clone(), (own, scorer));
-                    Scorer { blank, own, named: Vec::new(), last_row: 0, last_failure: 0 }
+                    let gives_json = matches!(spec, ScorerSpec::Command(command) if command.value == ValueFrom::Json);
+                    Scorer {
+                        blank,
+                        own,
+                        named: Vec::new(),
+                        last_row: 0,
+                        last_failure: 0,
+                        last_bare_zero: 0,
+                        gives_json,
+                    }
                 });
                 task.scorers.push(scorer);
                 if matches!(spec, ScorerSpec::Command(command) if command.value == ValueFrom::Reward) {
@@ -163,6 +175,9 @@ impl<S: Sink> Columns<S> {
     fn record(&mut self, name: &str, value: Option<f64>) {
         let Some((place, scorer)) = self.names.get(name).copied().or_else(|| self.add_name(name)) else { return };
         let (column, scorer) = (&mut self.columns[place], &mut self.scorers[scorer]);
+        let is_bare_zero =
+            scorer.gives_json && place == scorer.own && value == Some(0.0) && scorer.last_row != self.rows;
+        scorer.last_bare_zero = if is_bare_zero { self.rows } else { 0 };
         (column.last_row, scorer.last_row) = (self.rows, self.rows);
         if column.epochs.is_empty() {
             self.open.push(place);
@@ -177,11 +192,12 @@ impl<S: Sink> Columns<S> {
         }
     }
 
-    /// Counts the row against every name of each scorer that failed in it or gave nothing.
+    /// Counts the row against every name of each scorer that failed in it, gave nothing, or gave a bare 0.
     fn record_losses(&mut self, count: impl Fn(&mut Epochs)) {
         for &scorer in &self.tasks[self.task].scorers {
             let scorer = &self.scorers[scorer];
-            if scorer.last_row == self.rows && scorer.last_failure != self.rows {
+            let is_bare_zero = scorer.last_bare_zero == self.rows;
+            if scorer.last_row == self.rows && scorer.last_failure != self.rows && !is_bare_zero {
                 continue;
             }
             for &place in [scorer.blank, scorer.own].iter().chain(&scorer.named) {
@@ -190,7 +206,7 @@ impl<S: Sink> Columns<S> {
                     if column.epochs.is_empty() {
                         self.open.push(place);
                     }
-                    count(&mut column.epochs);
+                    if is_bare_zero { column.epochs.values.push(0.0) } else { count(&mut column.epochs) }
                 }
             }
         }

@@ -19,7 +19,7 @@ const POSTGRES_SESSION: &str = "SET idle_in_transaction_session_timeout = '5s'; 
     SET plan_cache_mode = force_custom_plan";
 
 /// `FULL` makes a stored result survive a power cut. Batches keep the cost of that small.
-const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = FULL; PRAGMA cache_size = -16000;
+const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;
     PRAGMA journal_size_limit = 67108864";
 
 /// How long a connection that has nothing to do may take to answer.
@@ -58,12 +58,6 @@ impl Store {
         let mut store = Self { reader, writer, dialect, deployment: "".into() };
         store.deployment = store.migrate().await?.into();
         Ok(store)
-    }
-
-    /// Waits for the connections to close, which leaves SQLite's file whole with no log beside it.
-    pub async fn close(&self) {
-        self.reader.close().await;
-        self.writer.close().await;
     }
 }
 

@@ -26,6 +26,7 @@ use opentelemetry_sdk::logs::SdkLoggerProvider;
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 use opentelemetry_sdk::resource::EnvResourceDetector;
 use tokio::sync::mpsc;
+use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
 pub use self::spans::traceparent;
@@ -82,7 +83,10 @@ pub fn init(service: &'static str, serve_metrics: bool) -> anyhow::Result<Teleme
         telemetry.flushes.push(Box::new(move || provider.shutdown()));
     }
 
+    // Without this, the registry would keep every span for layers that are not there.
+    let traced = span_layer.is_some();
     tracing_subscriber::registry()
+        .with(filter_fn(move |metadata| traced || metadata.is_event()))
         .with(logs::stderr_layer()?)
         .with(span_layer)
         .with(log_layer.transpose()?)

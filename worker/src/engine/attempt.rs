@@ -49,7 +49,7 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut seat: Seat, arr
     let sandbox_seat = seat.sandbox.take().filter(|_| !suspect);
     let trial = Trial::new(host.clone(), run.clone(), lease, (sample, epoch), checkpoint, sandbox_seat);
     let attempt = Attempt { trial, attempts, suspect, holding, _seat: seat };
-    host.attempts.spawn(attempt.run().instrument(span));
+    host.attempts.spawn(Box::new(attempt).run().instrument(span));
 }
 
 struct Attempt {
@@ -61,7 +61,8 @@ struct Attempt {
 }
 
 impl Attempt {
-    async fn run(mut self) {
+    /// Boxed, since an async function keeps a second copy of what it is given, and thousands run at once.
+    async fn run(mut self: Box<Self>) {
         let began = Instant::now();
         let (host, run) = (self.trial.host.clone(), self.trial.run.clone());
         // Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.

@@ -25,7 +25,7 @@ impl Scorer for CommandScorer {
         let scoring = Scoring { spec: self, name, state, trial };
         match scoring.place_and_run().await {
             // The agent's work broke the sandbox. Were that unscored, an agent could drop out of the mean at will.
-            Err(Setback::Ended(_, why)) => Ok(scoring.single(scoring.zero().await?.because(why))),
+            Err(Setback::Ended(_, why)) => Ok(scoring.single(Score::of(0.0).because(why))),
             other => other,
         }
     }
@@ -95,7 +95,7 @@ impl Scoring<'_> {
         );
         let mut scores = match (&done.exit, spec.value) {
             (Exit::NotStarted(_), _) | (Exit::TimedOut, ValueFrom::Reward) => self.single(Score::default()),
-            (Exit::TimedOut, _) => self.single(self.zero().await?),
+            (Exit::TimedOut, _) => self.single(Score::of(0.0)),
             (Exit::Code(code), ValueFrom::Exit) => self.single(Score::passed(*code == 0)),
             (Exit::Code(_), ValueFrom::Stdout) => {
                 self.or_unscored(values::last_line(name, &stdout(&done)), &explanation)
@@ -149,19 +149,6 @@ impl Scoring<'_> {
         let done = self.launch(&fresh, Command { timeout: Duration::ZERO, ..command }, context).await;
         let (done, _) = done.map_err(|error| error.not_the_models("the scorer"))?;
         Ok(!matches!(done.exit, Exit::NotStarted(_)))
-    }
-
-    /// For a command that came to no end of its own.
-    async fn zero(&self) -> Result<Score, Setback> {
-        let Self { spec, name, state, trial } = *self;
-        if spec.value == ValueFrom::Json && !state.interim {
-            let warning = format!(
-                "`{name}` gave 0 where it timed out or the agent broke it, and those trials are not in the means of \
-                 its named values"
-            );
-            trial.run.note(&trial.host, &warning).await?;
-        }
-        Ok(Score::of(0.0))
     }
 
     fn or_unscored(&self, read: Result<Scores, String>, explanation: &str) -> Scores {

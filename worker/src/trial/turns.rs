@@ -1,5 +1,7 @@
 //! The built-in loop. The next step follows from the transcript alone, so it can be taken up again after any step.
 
+use std::pin::pin;
+
 use evalq_shared::template::Context;
 use evalq_shared::transcript::{Message, Reply, Stop};
 use evalq_shared::trial::EndedBy;
@@ -118,7 +120,7 @@ impl Trial {
             generate: &eval.generate,
             row: &self.state.row,
         };
-        let reply = self.within_time(async { Ok(self.host.models.generate(request, self).await?) }).await?;
+        let reply = self.within_time(pin!(async { Ok(self.host.models.generate(request, self).await?) })).await?;
         self.append_reply(reply);
         Ok(())
     }

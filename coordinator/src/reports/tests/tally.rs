@@ -119,3 +119,11 @@ fn a_sample_owes_only_the_scores_of_its_own_scorers() {
     assert_eq!((scores["ok"].unscored, scores["ok"].worst_case), (0, None));
     assert_eq!((scores["other"].unscored, scores["other"].worst_case), (0, Some(0.5)));
 }
+
+#[test]
+fn a_timeout_is_0_in_every_named_value_too() {
+    let settings = json!({"scorers": {"ok": {"type": "command", "run": "true", "value": "json"}}});
+    let trials = json!([{"ok": 0}, {"ok.a": 1}, {"ok": 0}, {"ok": 0, "ok.b": 1}]);
+    let scores = tally(settings, &rows(trials));
+    assert_eq!([&scores["ok.a"], &scores["ok.b"]].map(|score| (score.mean, score.scored)), [(Some(1.0 / 3.0), 3); 2]);
+}

@@ -1,0 +1,61 @@
+//! Numbers, times and untrusted text as people read them, in the terminal and on the web pages alike.
+
+use serde_json::Value;
+
+pub const NOTHING: &str = "–";
+
+/// With commas between the thousands.
+pub fn count(count: u64) -> String {
+    match count / 1000 {
+        0 => count.to_string(),
+        thousands => format!("{},{:03}", self::count(thousands), count % 1000),
+    }
+}
+
+/// A statistic, to three places.
+pub fn number(value: Option<f64>) -> String {
+    match value {
+        None => NOTHING.into(),
+        Some(value) if value != 0.0 && !(1e-3..1e9).contains(&value.abs()) => format!("{value:.2e}"),
+        Some(value) => format!("{value:.3}"),
+    }
+}
+
+pub fn interval(bounds: Option<[f64; 2]>) -> String {
+    bounds.map_or(NOTHING.into(), |[low, high]| format!("{} to {}", number(Some(low)), number(Some(high))))
+}
+
+pub fn duration(seconds: f64) -> String {
+    match seconds as u64 {
+        0 => format!("{:.0} ms", seconds * 1000.0),
+        1..60 => format!("{seconds:.1} s"),
+        whole @ 60..3600 => format!("{} min {} s", whole / 60, whole % 60),
+        whole => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+    }
+}
+
+/// Such a run's scores must not pass for a model's.
+pub fn is_replay(model: Option<&str>) -> bool {
+    model.is_some_and(|model| model.starts_with("replay/"))
+}
+
+/// Text as it is, and anything else as JSON.
+pub fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
+/// Spells out the characters that would steer a terminal, go unseen, or make a command read as another.
+pub fn visible(text: &str) -> String {
+    let is_hidden = |character: char| match character {
+        '\n' | '\t' => false,
+        '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}' => true,
+        _ => character.is_control(),
+    };
+    let (mut shown, mut copied) = (String::with_capacity(text.len()), 0);
+    for (at, hidden) in text.match_indices(is_hidden).filter(|(at, _)| !text[*at..].starts_with("\r\n")) {
+        shown += &text[copied..at];
+        shown.extend(hidden.escape_unicode());
+        copied = at + hidden.len();
+    }
+    shown + &text[copied..]
+}
