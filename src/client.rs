@@ -10,6 +10,7 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{self, HeaderValue, Method, StatusCode};
 use evalq_coordinator::ErrorBody;
 use evalq_coordinator::api::IDEMPOTENCY_KEY;
+use evalq_shared::faults::{Fault, Faults};
 use evalq_shared::report::RunStatus;
 use evalq_shared::submission::{Submission, UPLOAD_MEDIA_TYPE};
 use futures::{TryStreamExt, stream};
@@ -170,9 +171,9 @@ impl Client {
             let (failure, patience) = match self.send_once(ask).await {
                 Ok(response) if response.status().is_success() => return Ok(response.into_body()),
                 Ok(response) if matches!(response.status().as_u16(), 502..=504) => {
-                    (read_refusal(response).await, self.patience.max(DATABASE_PATIENCE))
+                    (read_refusal(response, ask).await, self.patience.max(DATABASE_PATIENCE))
                 }
-                Ok(response) => return Err(read_refusal(response).await),
+                Ok(response) => return Err(read_refusal(response, ask).await),
                 Err(error) => (Failure::service(format!("cannot reach the coordinator: {error:#}")), self.patience),
             };
             if failing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
@@ -240,12 +241,20 @@ impl Probe {
     }
 }
 
-async fn read_refusal(response: http::Response<Body>) -> Failure {
+async fn read_refusal(response: http::Response<Body>, ask: &Ask<'_>) -> Failure {
     let status = response.status();
     let body = axum::body::to_bytes(response.into_body(), 16 << 20).await.unwrap_or_default();
-    match serde_json::from_slice::<ErrorBody>(&body) {
-        Ok(body) => refusal(status, body.error),
-        Err(_) => Failure::service(format!("the server answered {status}; is EVALQ_SERVER a coordinator?")),
+    match (serde_json::from_slice::<ErrorBody>(&body), &ask.payload) {
+        // The coordinator knows a key's place in the upload, and the user wants its place in their file.
+        (Ok(ErrorBody { faults, .. }), Payload::Upload(submission, _)) if !faults.is_empty() => {
+            let in_file = |fault: Fault| match &fault.key {
+                Some(key) => submission.places.fault(&Vec::from_iter(key.split('.')), &fault.message),
+                None => fault,
+            };
+            Faults(faults.into_iter().map(in_file).collect()).into()
+        }
+        (Ok(body), _) => refusal(status, body.error),
+        (Err(_), _) => Failure::service(format!("the server answered {status}; is EVALQ_SERVER a coordinator?")),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The commands that take an eval: `validate`, `run`, `submit` and `rescore`; and `wait`.
 
+use std::collections::BTreeSet;
+
 use evalq_coordinator::check_locally;
 use evalq_shared::faults::Faults;
 use evalq_shared::plan::Plan;
@@ -31,7 +33,13 @@ fn options(app: &App, source: &SourceArgs) -> Options {
 /// One submission for each run of a sweep.
 fn prepare(app: &App, EvalArgs { source, model, oracle, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
     let options = Options { models: model, oracle, limit, epochs, ..options(app, &source) };
-    Ok(block_in_place(|| Submission::from_path(&source.eval, &options))?)
+    let submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    notes_of(&submissions).iter().for_each(|note| display::note(&format!("note: {note}")));
+    Ok(submissions)
+}
+
+fn notes_of(submissions: &[Submission]) -> BTreeSet<String> {
+    submissions.iter().flat_map(|submission| submission.notes.clone()).collect()
 }
 
 fn draft_plan(submission: &Submission) -> Plan {
@@ -63,9 +71,8 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
 
 pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
     let submissions = prepare(app, eval)?;
-    let mut notes = Vec::new();
+    let mut notes = BTreeSet::new();
     for submission in &submissions {
-        notes.extend(submission.notes.iter().cloned());
         // A cluster's providers and policy are its own, and its keys are on its workers.
         if !app.has_cluster() {
             let plan = draft_plan(submission);
@@ -78,9 +85,8 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
             );
         }
     }
-    notes.sort_unstable();
-    notes.dedup();
     notes.iter().for_each(|note| display::note(&format!("note: {note}")));
+    notes.extend(notes_of(&submissions));
     let samples: u64 = submissions.iter().map(|submission| submission.sample_count).sum();
     let trials: u64 =
         submissions.iter().map(|submission| submission.sample_count * u64::from(submission.eval.epochs)).sum();

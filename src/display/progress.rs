@@ -17,7 +17,7 @@ const IN_A_LOG: f64 = 10.0;
 
 pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, Failure> {
     let (client, bars) = (client.following(), std::io::stderr().is_terminal().then(MultiProgress::new));
-    let style = ProgressStyle::with_template("{prefix} {bar:20.cyan/dim} {wide_msg}").map_err(Failure::service)?;
+    let style = ProgressStyle::with_template("{prefix} {bar:12.cyan/dim} {wide_msg}").map_err(Failure::service)?;
     let following = runs.iter().map(|run| {
         let bar = ProgressBar::new(1)
             .with_style(style.clone())
@@ -64,7 +64,7 @@ fn describe(run: &RunStatus, seconds_left: Option<f64>) -> String {
     parts.push(format!("{} running", trials.running));
     parts.extend((trials.errored > 0).then(|| format!("{} errored", trials.errored)));
     parts.extend(run.scores.first().map(|(name, score)| format!("{name} {}", number(score.mean))));
-    parts.push(format!("{} tokens", count(run.usage.tokens())));
     parts.extend(seconds_left.map(|left| format!("{} left", duration(left))));
+    parts.push(format!("{} tokens", count(run.usage.tokens())));
     one_line(&parts.join(", "))
 }

@@ -83,7 +83,7 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     // A name that cannot be guessed, so that nothing can be planted there beforehand.
     let folder = Path::new(SCRATCH).join(format!("{:x}", RandomState::new().hash_one(())));
     let scratch = Scratch { folder, owner: (user.uid, user.gid) };
-    let mut command = program(setup, &run.launch, &scratch)?;
+    let mut command = program(sandbox, &run.launch, &scratch)?;
 
     command.env_clear().envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name)]);
     command.envs(setup.env.iter().chain(&run.env).map(|(name, value)| (name, value)));
@@ -135,11 +135,12 @@ fn choose_user(sandbox: &Sandbox, name: Option<&str>) -> Result<User, String> {
     user.ok_or_else(|| format!("the sandbox has no user `{name}`"))
 }
 
-fn program(setup: &Setup, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {
+fn program(sandbox: &Sandbox, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {
     let mut command;
     match launch {
         Launch::Shell(text, login) => {
-            command = Command::new(find_shell(setup).ok_or_else(|| broken("the sandbox has no shell left".into()))?);
+            let shell = sandbox.shell.clone().filter(|shell| shell.is_file()).or_else(|| find_shell(&sandbox.setup));
+            command = Command::new(shell.ok_or_else(|| broken("the sandbox has no shell left".into()))?);
             command.args(login.then_some("-l")).args(["-c", "--"]);
             if text.len() > MAX_INLINE_COMMAND && !text.contains('\0') {
                 command.arg(format!(". {}", scratch.add(".command", text.as_bytes())?.display()));

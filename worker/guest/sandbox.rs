@@ -21,6 +21,8 @@ pub struct Sandbox {
     pub user: User,
     /// As they were at the start, so that a command cannot take a user away.
     pub accounts: Accounts,
+    /// Where it was at the start. Searching the PATH for each command is slow on a FUSE file system.
+    pub shell: Option<PathBuf>,
     pub baseline: Baseline,
     pub disk: DiskWatch,
 }
@@ -44,10 +46,11 @@ impl Sandbox {
         let accounts = Accounts::read();
         let user = accounts.find(&setup.user);
         let user = user.ok_or_else(|| io::Error::other(format!("the image has no user `{}`", setup.user)))?;
-        if setup.needs_shell && crate::launch::find_shell(&setup).is_none() {
+        let shell = crate::launch::find_shell(&setup);
+        if setup.needs_shell && shell.is_none() {
             return Err(io::Error::other("the image has neither bash nor sh"));
         }
-        let sandbox = Self { baseline: Baseline::take()?, disk: DiskWatch::new(), setup, user, accounts };
+        let sandbox = Self { baseline: Baseline::take()?, disk: DiskWatch::new(), setup, user, accounts, shell };
         sandbox.resolve(&sandbox.setup.workdir, Missing::Create).map_err(about(&sandbox.setup.workdir))?;
         Ok(sandbox)
     }

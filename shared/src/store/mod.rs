@@ -78,7 +78,8 @@ impl From<sqlx::Error> for StoreError {
             Database(error) => error.code().is_some_and(|code| is_passing(&code)),
             _ => false,
         };
-        if passing { Self::Unavailable(error.to_string()) } else { Self::Failed(error.to_string()) }
+        let message = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
+        if passing { Self::Unavailable(message) } else { Self::Failed(message) }
     }
 }
 

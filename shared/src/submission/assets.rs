@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -61,12 +61,6 @@ impl Assets {
         match wanted {
             Wanted::Script if matches!(kept.asset.kind, AssetKind::Folder) => {
                 Err(refuse("this is a folder, not a file"))
-            }
-            Wanted::Script => {
-                let mut head = Vec::new();
-                let read = File::open(&kept.asset.file).and_then(|file| file.take(256).read_to_end(&mut head));
-                read.map_err(|error| refuse(&error.to_string()))?;
-                check_script(path, &head).map_err(refuse)
             }
             Wanted::BuildContext if !kept.has_dockerfile => Err(refuse("this is not a folder with a Dockerfile")),
             _ => Ok(()),
@@ -148,19 +142,6 @@ impl Assets {
     /// The assets that some sample needs, and the folder that holds them.
     pub fn finish(self) -> (Vec<Asset>, Option<TempDir>) {
         (self.kept.into_values().filter(|kept| kept.used).map(|kept| kept.asset).collect(), self.copies)
-    }
-}
-
-/// With no `#!` line a script goes to the shell, where a scorer in another language would give every trial 0.
-pub(super) fn check_script(path: &str, head: &[u8]) -> Result<(), &'static str> {
-    let is_shell = Path::new(path).extension().is_none_or(|extension| extension == "sh" || extension == "bash");
-    let line = head.split(|byte| *byte == b'\n').next().unwrap_or(head);
-    match line {
-        [b'#', b'!', .., b'\r'] => Err("a script cannot start with Windows line endings; save it with LF"),
-        [0xef, 0xbb, 0xbf, ..] => Err("a script cannot start with a byte order mark; save it without one"),
-        [b'#', b'!', ..] | [0x7f, b'E', b'L', b'F', ..] => Ok(()),
-        _ if is_shell => Ok(()),
-        _ => Err("the first line must name the interpreter, as in `#!/usr/bin/env python3`"),
     }
 }
 

@@ -147,7 +147,7 @@ impl Submission {
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
             let supply = Supply::Local { finder: &mut finder, limit: options.limit };
             let mut submission = prepare(parsed, params, assets()?, supply)?;
-            submission.notes.extend_from_slice(&notes);
+            submission.notes.extend([slips::unstartable_scripts(&submission), notes.clone()].concat());
             // No sample depends on the model, so those runs share them.
             let others: Vec<_> = models.iter().skip(1).map(|model| submission.with_model(model)).collect();
             submissions.extend([submission].into_iter().chain(others));
@@ -186,7 +186,7 @@ pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, F
     let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
     let text = |script: &String| {
         let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
-        assets::check_script(script, &bytes).map_err(|cause| format!("`{script}`: {cause}"))?;
+        slips::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
         String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
     };
     let (mut tools, mut faults) = (IndexMap::new(), Vec::new());

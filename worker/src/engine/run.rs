@@ -15,6 +15,7 @@ use tokio::sync::{OnceCell, watch};
 use super::Host;
 use super::meter::Meter;
 use crate::Setback;
+use crate::sandboxes::SandboxError;
 use crate::scorers::Scorers;
 use crate::tools::Blueprints;
 
@@ -137,20 +138,21 @@ impl Run {
     /// The first worker to resolve a name decides what it means for the whole run.
     pub async fn image(&self, host: &Host, name: &str) -> Result<String, Setback> {
         let store = &host.services.store;
+        // In a fleet, what this host lacks another may have, so the trial gets its other attempts.
+        let resolve = async |image: &str| match host.sandboxes.pin(image).await {
+            Err(SandboxError::Refused(why)) if host.services.scope.is_fleet() => Err(Setback::Fault(why)),
+            resolved => Ok(resolved?),
+        };
         let pin = async {
             let pinned = match patiently(|| store.fact::<String>(&self.id, Fact::Image, name)).await? {
                 Some(pinned) => pinned,
                 None => {
-                    let own = host.sandboxes.pin(name).await?;
+                    let own = resolve(name).await?;
                     patiently(|| store.settle_fact(&self.id, Fact::Image, name, &own)).await?
                 }
             };
-            // Another worker may have pinned an image that this host has yet to pull, or that another host has.
-            host.sandboxes.pin(&pinned).await.map_err(|error| match error.into() {
-                Setback::Fatal(why) => Setback::Fault(format!("the run's `{name}` is {pinned}: {why}")),
-                other => other,
-            })?;
-            Ok(pinned)
+            // Another worker may have pinned an image that this host has yet to pull.
+            resolve(&pinned).await.map(|_| pinned.clone())
         };
         self.images.get(name, pin).await
     }

@@ -88,7 +88,7 @@ fn a_library_tool_carries_its_script() {
 }
 
 #[test]
-fn a_script_that_would_fail_for_every_trial_is_refused() {
+fn a_script_that_would_fail_for_every_trial_gets_a_note() {
     let folder = Folder::new();
     let eval = |name: &str| format!("dataset: [{{input: a}}]\nscorers: {{ok: {{type: command, script: {name}}}}}");
     for (text, words) in [
@@ -96,9 +96,9 @@ fn a_script_that_would_fail_for_every_trial_is_refused() {
         ("#!/bin/sh\r\n", "line endings"),
         ("\u{feff}#!/bin/sh\n", "byte order"),
     ] {
-        folder.write("check.py", text).refuses(&eval("check.py"), words);
+        assert!(folder.write("check.py", text).submit(&eval("check.py")).notes.concat().contains(words), "{text}");
     }
-    assert_eq!(folder.write("check.sh", "true\n").submit(&eval("check.sh")).assets.len(), 1);
+    assert_eq!(folder.write("check.sh", "#!/bin/sh\n").submit(&eval("check.sh")).notes, [""; 0]);
     assert_eq!(
         folder.open("", &crate::submission::Options::default()).unwrap().len(),
         1,
