@@ -4,7 +4,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::data::{quiz, with, write_rows};
-use crate::measure::{self, Table, evalq, time};
+use crate::measure::{self, Table, evalq, get, median, time};
+use crate::support::cluster::TOKEN;
 use crate::support::{Cluster, Lab, bash, say, script, submit, test_image, until};
 
 /// Each trial appends to a log once in each turn, and scores 1 if every line is there.
@@ -51,7 +52,11 @@ pub fn agents() {
         for files in [2000, 20_000] {
             timed(format!("Make {files} files, and score a snapshot"), workspace(files, say("done"), sandbox.clone()));
         }
-        if !clustered {
+        if let Some(cluster) = &cluster {
+            let run = measure::run(&lab, shell_task(&lab, 1, 1000, json!({})), &[]).run().id;
+            let page = format!("{}/trial?run={run}&n=0", cluster.coordinator.url());
+            table.cell("Page: a transcript of 1000 turns", median(|| get(&page, TOKEN)));
+        } else {
             [2000, 20_000].into_iter().for_each(|files| checkpoint(&mut table, &lab, files, sandbox.clone()));
         }
     }

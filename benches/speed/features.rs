@@ -100,6 +100,8 @@ fn routes(table: &mut Table, url: &str, [a, b]: [String; 2]) {
         ("Page: runs", "/".into()),
         ("Page: a run", format!("/run?run={a}")),
         ("Page: a filter that matches nothing", format!("/run?run={a}&state=errored")),
+        ("Page: a score that nothing has", format!("/run?run={a}&score=correct&value=5")),
+        ("Page: a sample id that nothing has", format!("/run?run={a}&sample=none")),
         ("Page: two runs compared", format!("/compare?a={a}&b={b}")),
         ("Page: the fleet", "/fleet".into()),
     ];
