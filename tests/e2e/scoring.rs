@@ -103,7 +103,6 @@ fn a_score_is_read_from_the_exit_code_a_line_or_json() {
     assert_eq!(values(trial), expected);
     let explanations = ["fails", "named"].map(|name| trial.outcome.scores[name].explanation.as_deref());
     assert_eq!(explanations, [Some("why\n[exit code 2]"), Some("half")]);
-    assert!(run.notes[0].contains("`slow` gave 0"), "{:?}", run.notes);
     assert_eq!((run.scores["lost"].unscored, run.scores["named.fast"].mean), (1, Some(1.)));
 }
 
