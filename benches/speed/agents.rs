@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::data::{quiz, with, write_rows};
 use crate::measure::{self, Table, evalq, get, median, time};
 use crate::support::cluster::TOKEN;
-use crate::support::{Cluster, Lab, bash, say, script, submit, test_image, until};
+use crate::support::{Cluster, Lab, bash, script, submit, test_image, until};
 
 /// Each trial appends to a log once in each turn, and scores 1 if every line is there.
 pub fn shell_task(lab: &Lab, trials: usize, turns: usize, sandbox: Value) -> Value {
@@ -50,7 +50,7 @@ pub fn agents() {
             timed(format!("{calls} calls through the model proxy"), proxied(calls, sandbox.clone()));
         }
         for files in [2000, 20_000] {
-            timed(format!("Make {files} files, and score a snapshot"), workspace(files, say("done"), sandbox.clone()));
+            timed(format!("Make {files} files, and score a snapshot"), workspace(files, submit(), sandbox.clone()));
         }
         if let Some(cluster) = &cluster {
             let run = measure::run(&lab, shell_task(&lab, 1, 1000, json!({})), &[]).run().id;
@@ -87,7 +87,7 @@ fn workspace(files: usize, last: crate::support::script::Step, sandbox: Value) -
         files / 100
     );
     json!({
-        "dataset": [script([bash(&make), last.and(submit())])],
+        "dataset": [script([bash(&make), last, submit()])],
         "sandbox": sandbox,
         "tools": {"bash": {"builtin": "bash"}},
         "scorers": {"correct": {"type": "command", "run": format!("test $(find . -type f | wc -l) = {files}")}},

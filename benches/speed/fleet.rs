@@ -10,8 +10,8 @@ use crate::measure::{self, Table, evalq, peak_megabytes, time};
 use crate::support::{Cluster, Lab, free_address, get, say, until};
 
 const CONCURRENCY: usize = 32;
-const LATENCY: Duration = Duration::from_millis(500);
-const ROUNDS: usize = 16;
+const LATENCY: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 6;
 
 /// The sum of a counter's series over all processes.
 fn total(urls: &[String], counter: &str) -> f64 {

@@ -8,7 +8,7 @@ use rand::rngs::StdRng;
 use rustix::process::Signal;
 
 use crate::support::cluster::Coordinator;
-use crate::support::{Cluster, Process, Service, Services};
+use crate::support::{Cluster, Process, Service, Services, until};
 
 const WORKERS: usize = 3;
 
@@ -94,6 +94,8 @@ impl<'a> Fleet<'a> {
             }
             Fault::DrainWorker => {
                 let worker = self.take_worker(choice);
+                // In its first moments a process cannot catch a signal yet, and would be killed instead.
+                until("the worker listens for SIGTERM", || worker.process.catches(Signal::TERM));
                 worker.process.signal(Signal::TERM);
                 self.draining.push(worker);
             }

@@ -38,6 +38,12 @@ impl Process {
         Some(format!("{} ended with {status}", self.log.file_name().unwrap().display()))
     }
 
+    pub fn catches(&self, signal: Signal) -> bool {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let caught = status.split_once("SigCgt:").unwrap().1.split_whitespace().next().unwrap();
+        u64::from_str_radix(caught, 16).unwrap() >> (signal.as_raw() - 1) & 1 == 1
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
