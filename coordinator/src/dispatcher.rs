@@ -18,8 +18,8 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 const WINDOW: usize = 1024;
-/// A trial counts as passed over when it is still pending this long after it left the queue.
-const GRACE: Duration = Duration::from_millis(500);
+/// The time between checks for trials that were passed over.
+const GRACE: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub struct Dispatcher {
@@ -67,6 +67,8 @@ struct Window {
     /// Whose turn it is.
     turn: usize,
     checked: Instant,
+    /// Whether the queue seemed to lack a pointer at the last check. A worker may have held it for a moment.
+    was_short: bool,
 }
 
 struct Cursor {
@@ -83,7 +85,7 @@ impl Window {
     async fn start(services: &Services, lane: &Lane, runs: Vec<ActiveRun>) -> Result<Self> {
         services.queue.purge(lane).await?;
         let cursors = runs.into_iter().map(|run| Cursor { run, next: 0, gone: 0, exhausted: false }).collect();
-        Ok(Self { cursors, published: VecDeque::new(), depth: 0, turn: 0, checked: Instant::now() })
+        Ok(Self { cursors, published: VecDeque::new(), depth: 0, turn: 0, checked: Instant::now(), was_short: false })
     }
 
     async fn has_passed_over(&mut self, services: &Services, depth: usize) -> Result<bool> {
@@ -91,17 +93,28 @@ impl Window {
         for &(cursor, trial) in self.published.iter().rev().take(depth) {
             first_queued[cursor] = trial;
         }
+        let mut straggles = false;
         for (cursor, first_queued) in self.cursors.iter_mut().zip(first_queued) {
             let gone = std::mem::replace(&mut cursor.gone, first_queued).min(first_queued);
             cursor.exhausted = false;
-            if gone > 0
-                && services.store.pending(&cursor.run.id, 0, 1).await?.first().is_some_and(|&trial| trial < gone)
-            {
-                return Ok(true);
+            if gone > 0 && !straggles {
+                straggles =
+                    services.store.pending(&cursor.run.id, 0, 1).await?.first().is_some_and(|&trial| trial < gone);
             }
         }
+        // Workers give pointers back and so take them out of order. A straggler may still be on the queue, unless the
+        // queue holds fewer than it should.
+        let is_short = straggles && self.published_and_pending(services).await? > depth;
         self.checked = Instant::now();
-        Ok(false)
+        Ok(std::mem::replace(&mut self.was_short, is_short) && is_short)
+    }
+
+    async fn published_and_pending(&self, services: &Services) -> Result<usize> {
+        let mut count = 0;
+        for cursor in &self.cursors {
+            count += services.store.count_pending(&cursor.run.id, cursor.next).await?;
+        }
+        Ok(count)
     }
 
     /// Publishes about `room` pointers, an equal share from each run that has any. Says whether there were any.

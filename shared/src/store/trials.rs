@@ -33,6 +33,12 @@ impl Store {
         rows.iter().map(|row| row.number(0)).collect()
     }
 
+    /// How many trials before number `end` are pending.
+    pub async fn count_pending(&self, run: &RunId, end: TrialNumber) -> Result<usize> {
+        let count = self.query("SELECT count(*) FROM trials WHERE run = $1 AND n < $2 AND state = 'pending'");
+        Ok(count.bind(&run.0).bind(end).fetch_one(&self.reader).await?.number(0)? as usize)
+    }
+
     /// The first `count` messages of a trial, where that is the end of a checkpoint.
     pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Message>> {
         let find =

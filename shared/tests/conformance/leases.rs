@@ -106,6 +106,7 @@ async fn only_leases_that_ran_out_are_reaped(db: Database) {
     assert_eq!(db.store.renew(&run, &[kept]).await.unwrap(), [kept].into());
     assert_eq!(db.store.reap().await.unwrap(), 1);
     assert_eq!(db.store.pending(&run, 0, 9).await.unwrap(), [1, 2]);
+    assert_eq!(db.store.count_pending(&run, 2).await.unwrap(), 1);
 
     db.store.release_all(&run).await.unwrap();
     assert_eq!(db.store.pending(&run, 0, 2).await.unwrap(), [0, 1]);
