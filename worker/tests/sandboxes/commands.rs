@@ -96,9 +96,14 @@ async fn an_interruption_keeps_the_output_and_spares_later_commands(lab: &Lab) {
 
 async fn a_dropped_command_is_killed(lab: &Lab) {
     let sandbox = lab.start().await;
+    // Checked inside the future, since `select!` drops the command before it runs a branch.
+    let seen_running = async {
+        until_exists(&sandbox, "begun").await;
+        sandbox.has_background().await.unwrap()
+    };
     tokio::select! {
         output = sandbox.exec(shell("sleep 987 & touch begun; sleep 987")) => panic!("{output:?}"),
-        () = until_exists(&sandbox, "begun") => assert!(sandbox.has_background().await.unwrap()),
+        running = seen_running => assert!(running),
     }
     until_quiet(&sandbox).await;
 }
