@@ -5,7 +5,6 @@ use evalq_shared::lane;
 use evalq_shared::plan::Plan;
 use evalq_shared::providers::split_model;
 use evalq_shared::report::ToolRecord;
-use evalq_shared::retry::once;
 use evalq_shared::spec::{LibraryVersion, Places};
 use evalq_shared::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, patiently};
 use evalq_shared::submission::{StoredSample, Submission};
@@ -76,7 +75,7 @@ impl Coordinator {
 
     pub(crate) async fn earlier_answer(&self, request: Option<&Request>) -> Result<Option<RunId>> {
         let Some(request) = request else { return Ok(None) };
-        match once(self.store.run_for_request(&request.key)).await? {
+        match self.store.run_for_request(&request.key).await? {
             Some((_, digest)) if digest != request.digest => {
                 Err(Error::Conflict("this idempotency key was used for a different submission".into()))
             }
@@ -102,7 +101,7 @@ impl Coordinator {
                 continue;
             }
             let version = if let Some(LibraryVersion::Number(version)) = entry.library { Some(version) } else { None };
-            let problem = match once(self.store.library_tool(&key, version)).await? {
+            let problem = match self.store.library_tool(&key, version).await? {
                 Some(found) if entry.native.is_some() && found.tool.entry.native != entry.native => {
                     format!("the library's `{key}` is not that native tool")
                 }
@@ -126,7 +125,7 @@ impl Coordinator {
 
     /// Checks the plan, and pins its prices and the runs that it is held against.
     async fn finish_plan(&self, plan: &mut Plan, places: &Places) -> Result<()> {
-        let offered: Vec<_> = once(self.store.workers()).await?.into_iter().flat_map(|worker| worker.means).collect();
+        let offered: Vec<_> = self.store.workers().await?.into_iter().flat_map(|worker| worker.means).collect();
         check_locally(plan, places, &self.rules, &offered)?;
         let priced =
             plan.models().into_iter().filter_map(|model| Some((model.to_string(), *self.rules.prices.get(model)?)));

@@ -8,7 +8,6 @@ use std::hash::{BuildHasher, RandomState};
 
 use evalq_shared::faults::excerpt;
 use evalq_shared::plan::Plan;
-use evalq_shared::retry::once;
 use evalq_shared::sample::{Input, Sample};
 use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
 use evalq_shared::store::{Request, RunRow};
@@ -42,7 +41,7 @@ impl Coordinator {
         if original.state == RunState::Running || original.trials.running > 0 {
             return Err(Error::Conflict(format!("run {} is still running; wait for it, or pause it", original.id)));
         }
-        let old = once(self.store.plan(&original.id)).await?;
+        let old = self.store.plan(&original.id).await?;
         let used_sandbox = old.rescores.is_some() || old.lane().keeps_sandbox();
         let eval = with_new_scoring(old.eval, submission.eval.clone(), used_sandbox);
         let runs_commands = eval.tasks().any(|task| task.scorers.values().any(|s| matches!(s, ScorerSpec::Command(_))));
@@ -71,7 +70,7 @@ impl Coordinator {
     async fn originals(&self, run: &RunRow) -> Result<Originals> {
         let mut originals = Originals { by_id: HashMap::new(), hasher: RandomState::new() };
         for start in (0..run.trials.total as i64 / run.epochs).step_by(PAGE as usize) {
-            for (n, sample) in (start..).zip(once(self.store.samples(&run.id, start..start + PAGE)).await?) {
+            for (n, sample) in (start..).zip(self.store.samples(&run.id, start..start + PAGE).await?) {
                 let hash = originals.hash(&sample.input);
                 originals.by_id.insert(sample.id, (n, hash));
             }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use evalq_shared::faults::excerpt;
 use evalq_shared::report::RunStatus;
-use evalq_shared::retry::once;
 use evalq_shared::store::{Fact, RunRow, Summary};
 use evalq_shared::transcript::Usage;
 use evalq_shared::trial::{RunId, RunState};
@@ -24,7 +23,9 @@ impl Coordinator {
     pub async fn find(&self, name: &str) -> Result<RunRow> {
         let missing = || Error::NotFound(format!("there is no run `{}`; `evalq runs` lists them", excerpt(name)));
         if name == "latest" {
-            return once(self.store.runs(None, 1))
+            return self
+                .store
+                .runs(None, 1)
                 .await?
                 .pop()
                 .ok_or_else(|| Error::NotFound("there are no runs yet".into()));
@@ -33,12 +34,12 @@ impl Coordinator {
             return Err(missing());
         }
         let id = RunId(name.to_ascii_lowercase());
-        if let Some(run) = once(self.store.run(&id)).await? {
+        if let Some(run) = self.store.run(&id).await? {
             return Ok(run);
         }
-        match once(self.store.runs_by_prefix(&id.0)).await?.as_slice() {
+        match self.store.runs_by_prefix(&id.0).await?.as_slice() {
             [] => Err(missing()),
-            [only] => once(self.store.run(only)).await?.ok_or_else(missing),
+            [only] => self.store.run(only).await?.ok_or_else(missing),
             [first, second, ..] => {
                 Err(Error::NotFound(format!("`{name}` could be {first} or {second}; give more of the id")))
             }
@@ -74,15 +75,11 @@ impl Coordinator {
             (trials.pending, trials.running) = (trials.pending + trials.running, 0);
         }
         let mut usage = Usage::default();
-        once(self.store.facts::<Usage>(&run.id, Fact::Spend)).await?.into_iter().for_each(|(_, spent)| usage += spent);
+        self.store.facts::<Usage>(&run.id, Fact::Spend).await?.into_iter().for_each(|(_, spent)| usage += spent);
         Ok(RunStatus {
             reason: self.reason(&run, abandoned).await?,
-            images: once(self.store.facts(&run.id, Fact::Image)).await?.into_iter().collect(),
-            notes: once(self.store.facts::<()>(&run.id, Fact::Note))
-                .await?
-                .into_iter()
-                .map(|(note, ())| note)
-                .collect(),
+            images: self.store.facts(&run.id, Fact::Image).await?.into_iter().collect(),
+            notes: self.store.facts::<()>(&run.id, Fact::Note).await?.into_iter().map(|(note, ())| note).collect(),
             created_at: jiff::Timestamp::from_millisecond(run.created_at).unwrap_or_default().to_string(),
             seconds: (run.finished_at.unwrap_or(run.read_at) - run.created_at) as f64 / 1000.0,
             partial: run.finished_trials() < trials.total || run.state == RunState::Running,
@@ -108,7 +105,7 @@ impl Coordinator {
         }
         let summary = self.summarise(run).await?;
         if at_rest || run.finished_trials() == run.trials.total {
-            once(self.store.save_summary(&run.id, run.revision, &summary)).await?;
+            self.store.save_summary(&run.id, run.revision, &summary).await?;
             // Saving may have completed the run.
             let saved = self.find(&run.id.0).await?;
             if saved.revision == run.revision {
@@ -127,9 +124,7 @@ impl Coordinator {
                 abandoned.then(|| format!("no process is working on it; finish it with `evalq resume {}`", run.id))
             );
         }
-        if run.trials.pending == 0
-            || once(self.store.workers()).await?.iter().any(|worker| run.lane.suits(&worker.means))
-        {
+        if run.trials.pending == 0 || self.store.workers().await?.iter().any(|worker| run.lane.suits(&worker.means)) {
             return Ok(None);
         }
         let needs = Vec::from_iter(run.lane.needs()).join(" and ");

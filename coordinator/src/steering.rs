@@ -1,6 +1,5 @@
 //! Pausing, resuming, cancelling, retrying and deleting runs. Each is one change in the database, which workers follow.
 
-use evalq_shared::retry::once;
 use evalq_shared::spec::Budget;
 use evalq_shared::store::RunRow;
 use evalq_shared::trial::RunState;
@@ -48,23 +47,23 @@ fn refuse_if_cancelled(run: &RunRow) -> Result<()> {
 
 impl Coordinator {
     pub async fn pause(&self, run: &RunRow) -> Result<()> {
-        Ok(once(self.store.pause(&run.id, "it was paused on request")).await?)
+        Ok(self.store.pause(&run.id, "it was paused on request").await?)
     }
 
     pub async fn cancel(&self, run: &RunRow) -> Result<()> {
-        Ok(once(self.store.cancel(&run.id)).await?)
+        Ok(self.store.cancel(&run.id).await?)
     }
 
     pub async fn resume(&self, run: &RunRow, change: BudgetChange) -> Result<()> {
         refuse_if_cancelled(run)?;
         let budget = change.applied_to(run.budget)?;
         if budget.cost.is_some() {
-            let plan = once(self.store.plan(&run.id)).await?;
+            let plan = self.store.plan(&run.id).await?;
             if let Some(model) = plan.models().into_iter().find(|model| !plan.prices.contains_key(*model)) {
                 return Err(Error::invalid(unpriced(model)));
             }
         }
-        once(self.store.resume(&run.id, &budget)).await?;
+        self.store.resume(&run.id, &budget).await?;
         self.new_work.notify_one();
         Ok(())
     }
@@ -78,7 +77,7 @@ impl Coordinator {
 
     pub async fn delete(&self, run: &RunRow) -> Result<()> {
         if self.is_abandoned(run) {
-            once(self.store.cancel(&run.id)).await?;
+            self.store.cancel(&run.id).await?;
         }
         match self.store.delete_run(&run.id).await? {
             true => Ok(()),

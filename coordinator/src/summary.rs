@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use evalq_shared::faults::excerpt;
-use evalq_shared::retry::once;
 use evalq_shared::spec::Eval;
 use evalq_shared::store::{RunRow, Summary};
 use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
@@ -24,7 +23,7 @@ impl Coordinator {
             if unseen <= 0 {
                 break;
             }
-            for row in once(self.store.score_rows(run, start..start + PAGE)).await? {
+            for row in self.store.score_rows(run, start..start + PAGE).await? {
                 unseen -= i64::from(matches!(row.state, TrialState::Completed | TrialState::Errored));
                 visit(row);
             }
@@ -33,7 +32,7 @@ impl Coordinator {
     }
 
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
-        let eval = once(self.store.plan(&run.id)).await?.eval;
+        let eval = self.store.plan(&run.id).await?.eval;
         let (mut tally, mut troubled) = (Tally::new(&eval), Vec::new());
         self.scan(run, |row| {
             tally.add(&row);
@@ -55,7 +54,7 @@ impl Coordinator {
     async fn problems(&self, run: &RunRow, trials: &[TrialNumber]) -> Result<Vec<String>> {
         let mut problems = Vec::new();
         for &trial in trials {
-            for record in once(self.store.records(run, trial..trial + 1)).await? {
+            for record in self.store.records(run, trial..trial + 1).await? {
                 let unscored = record.outcome.scores.iter().find(|(_, score)| score.value.is_none());
                 let why = match (&record.outcome.error, unscored) {
                     (Some(error), _) => format!("errored: {error}"),
@@ -87,7 +86,7 @@ impl Coordinator {
     }
 
     pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {
-        let mut collector = SampleScores::collector(&once(self.store.plan(&run.id)).await?.eval);
+        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?.eval);
         self.scan(run, |row| collector.add(&row)).await?;
         Ok(collector.finish())
     }

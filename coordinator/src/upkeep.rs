@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
-use evalq_shared::retry::once;
 use evalq_shared::services::Services;
 use evalq_shared::store::{LEASE, RunRow};
 use evalq_shared::telemetry::metrics;
@@ -132,8 +131,8 @@ impl Coordinator {
     async fn summarise_due(&self, services: &Services, next_partial: &mut Instant) -> Result<()> {
         let (partial_due, began) = (Instant::now() >= *next_partial, Instant::now());
         let mut outcome = Ok(());
-        for id in once(self.store.runs_to_summarise()).await?.iter().filter(|id| services.scope.covers(id)) {
-            let Some(run) = once(self.store.run(id)).await? else { continue };
+        for id in self.store.runs_to_summarise().await?.iter().filter(|id| services.scope.covers(id)) {
+            let Some(run) = self.store.run(id).await? else { continue };
             let settled = run.finished_trials() == run.trials.total
                 || (run.state != RunState::Running && run.trials.running == 0);
             if settled || (partial_due && run.finished_trials() > SMALL / 2) {
@@ -150,7 +149,7 @@ impl Coordinator {
 
     async fn refresh_summary(&self, run: &RunRow) -> Result<()> {
         let summary = self.summarise(run).await?;
-        Ok(once(self.store.save_summary(&run.id, run.revision, &summary)).await?)
+        Ok(self.store.save_summary(&run.id, run.revision, &summary).await?)
     }
 
     async fn tidy(&self) {

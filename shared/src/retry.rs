@@ -5,20 +5,16 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 
-/// A connection to a host that was cut off never fails by itself.
-const DEADLINE: Duration = Duration::from_secs(60);
-
 pub trait Outage: Display {
     /// Whether the same call may work later.
     fn is_outage(&self) -> bool;
-    fn no_answer() -> Self;
 }
 
 /// Repeats `call` for as long as `service` is away. A call that failed may still have taken effect, so it must be
-/// safe to repeat.
+/// safe to repeat. It must also have a deadline of its own.
 pub async fn outlast<T, E: Outage, F: Future<Output = Result<T, E>>>(
     service: &str,
-    mut call: impl FnMut() -> F,
+    call: impl FnMut() -> F,
 ) -> Result<T, E> {
     let backoff = ExponentialBuilder::new()
         .with_min_delay(Duration::from_millis(50))
@@ -26,8 +22,7 @@ pub async fn outlast<T, E: Outage, F: Future<Output = Result<T, E>>>(
         .with_jitter()
         .without_max_times();
     let mut failures = 0;
-    (|| once(call()))
-        .retry(backoff)
+    call.retry(backoff)
         .when(E::is_outage)
         .notify(|error, _| {
             if failures % 40 == 0 {
@@ -36,9 +31,4 @@ pub async fn outlast<T, E: Outage, F: Future<Output = Result<T, E>>>(
             failures += 1;
         })
         .await
-}
-
-/// One try, which does not hang.
-pub async fn once<T, E: Outage>(call: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-    tokio::time::timeout(DEADLINE, call).await.unwrap_or_else(|_| Err(E::no_answer()))
 }

@@ -6,7 +6,6 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use evalq_shared::retry::once;
 use evalq_shared::spec::{self, Format, LibraryTool, MAX_FILE_BYTES};
 use evalq_shared::store::LibraryEntry;
 use indexmap::IndexMap;
@@ -32,7 +31,7 @@ pub struct Push {
 /// The latest version of every tool.
 #[utoipa::path(get, path = "/v1/tools", operation_id = "list_tools", responses((status = 200, body = Vec<LibraryEntry>)))]
 pub async fn list(State(coordinator): State<Coordinator>) -> Result<Json<Vec<LibraryEntry>>> {
-    Ok(Json(once(coordinator.store.library()).await?))
+    Ok(Json(coordinator.store.library().await?))
 }
 
 /// Stores tools. One whose content has changed gets the next version.
@@ -45,7 +44,7 @@ pub async fn push(
     check_length(&headers, MAX_FILE_BYTES as u64)?;
     let body = axum::body::to_bytes(body, MAX_FILE_BYTES).await.map_err(|_| too_large(MAX_FILE_BYTES as u64))?;
     let tools = blocking(move || validate(&body)).await?;
-    Ok(Json(once(coordinator.store.push_tools(&tools)).await?))
+    Ok(Json(coordinator.store.push_tools(&tools).await?))
 }
 
 fn validate(body: &[u8]) -> Result<IndexMap<String, LibraryTool>> {

@@ -15,7 +15,6 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
 use evalq_shared::report::WorkerStatus;
-use evalq_shared::retry::once;
 use evalq_shared::telemetry;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Info, OpenApi};
@@ -95,5 +94,5 @@ async fn health(State(coordinator): State<Coordinator>) -> (StatusCode, &'static
 /// The workers that are alive, and what they hold.
 #[utoipa::path(get, path = "/v1/workers", responses((status = 200, body = Vec<WorkerStatus>)))]
 async fn workers(State(coordinator): State<Coordinator>) -> Result<Json<Vec<WorkerStatus>>> {
-    Ok(Json(once(coordinator.store.workers()).await?))
+    Ok(Json(coordinator.store.workers().await?))
 }

@@ -8,7 +8,6 @@ use axum::extract::State;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use evalq_shared::faults::excerpt;
-use evalq_shared::retry::once;
 use evalq_shared::trial::TrialRecord;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
@@ -44,7 +43,7 @@ pub async fn results(
         None => 0..run.trials.total as i64,
         Some(id) => {
             let missing = || Error::NotFound(format!("run {} has no sample `{}`", run.id, excerpt(id)));
-            once(coordinator.store.trials_of(&run, id)).await?.ok_or_else(missing)?
+            coordinator.store.trials_of(&run, id).await?.ok_or_else(missing)?
         }
     };
     let start = all.start + i64::from(selection.offset.unwrap_or(0));
@@ -75,7 +74,7 @@ pub async fn export(
     Params(Export { format }): Params<Export>,
     NamedRun(run): NamedRun,
 ) -> Result<Response> {
-    let (status, eval) = (coordinator.status(run.clone()).await?, once(coordinator.store.plan(&run.id)).await?.eval);
+    let (status, eval) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?.eval);
     let name = format!("attachment; filename=\"{}.{}\"", run.id, format.extension());
     let pages = coordinator.store.record_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
     let mut records = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());

@@ -6,7 +6,6 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use evalq_shared::report::RunStatus;
-use evalq_shared::retry::once;
 use evalq_shared::store::RunRow;
 use serde::Deserialize;
 use utoipa::IntoParams;
@@ -40,7 +39,7 @@ pub async fn list(State(coordinator): State<Coordinator>, Params(page): Params<P
         None => None,
     };
     let mut statuses = Vec::new();
-    for run in once(coordinator.store.runs(after.as_ref(), limit)).await? {
+    for run in coordinator.store.runs(after.as_ref(), limit).await? {
         statuses.push(coordinator.status(run).await?);
     }
     Ok(Json(statuses))

@@ -109,10 +109,6 @@ impl Outage for RedisError {
     fn is_outage(&self) -> bool {
         true
     }
-
-    fn no_answer() -> Self {
-        std::io::Error::from(std::io::ErrorKind::TimedOut).into()
-    }
 }
 
 #[async_trait]

@@ -30,10 +30,6 @@ impl Outage for QueueError {
     fn is_outage(&self) -> bool {
         true
     }
-
-    fn no_answer() -> Self {
-        Self("no answer".into())
-    }
 }
 
 /// Each lane is first in, first out.

@@ -19,7 +19,6 @@ use tokio::sync::Mutex;
 
 use super::{Pointer, Queue, QueueError, Subscription};
 use crate::lane::Lane;
-use crate::retry::Outage;
 use crate::trial::RunId;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -75,7 +74,8 @@ impl RabbitQueue {
         work: impl FnOnce(Arc<Link>) -> F,
     ) -> Result<T, QueueError> {
         let attempt = async { Ok(work(self.link().await?).await?) };
-        let result = tokio::time::timeout(PATIENCE, attempt).await.unwrap_or_else(|_| Err(QueueError::no_answer()));
+        let result =
+            tokio::time::timeout(PATIENCE, attempt).await.unwrap_or_else(|_| Err(QueueError("no answer".into())));
         if result.is_err() {
             self.link.lock().await.take();
         }

@@ -1,18 +1,16 @@
 //! Putting a run in and taking it out. Both take many short transactions, during which no reader sees the run, so
 //! that it is there whole or not at all and a large one holds up no other.
 
+use std::convert::identity;
 use std::time::Duration;
 
 use serde_json::to_string;
 
-use super::sql::Columns;
+use super::sql::{Columns, ROW_STRIDE, TRANSCRIPT_STRIDE, answered, strides};
 use super::{Heading, Result, Store, StoreError, patiently};
 use crate::plan::Plan;
 use crate::submission::StoredSample;
 use crate::trial::RunId;
-
-/// Trials made, copied or deleted by one statement.
-const STRIDE: i64 = 10_000;
 
 pub struct NewRun<'a> {
     pub id: &'a RunId,
@@ -30,25 +28,19 @@ pub struct Request {
     pub digest: String,
 }
 
-fn strides(total: i64) -> impl Iterator<Item = (i64, i64)> {
-    (0..total).step_by(STRIDE as usize).map(move |start| (start, total.min(start + STRIDE)))
-}
-
 impl Store {
-    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Waits out any outage,
-    /// stride by stride, since all the strides of a large run take longer than one call may.
+    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Waits out any outage.
     pub async fn begin_run(&self, run: NewRun<'_>) -> Result<()> {
         let epochs = i64::from(run.plan.eval.epochs);
         let total = run.samples * epochs;
         patiently(|| self.insert_run(&run, epochs, total)).await?;
-        for (start, end) in strides(total) {
-            let trials = || {
-                self.query(
-                "WITH RECURSIVE series (n) AS (SELECT CAST($1 AS BIGINT) UNION ALL SELECT n + 1 FROM series WHERE n + 1 < $2)
-                 INSERT INTO trials (run, n, sample) SELECT $3, n, n / $4 FROM series WHERE true ON CONFLICT DO NOTHING",
-            )
-            };
-            patiently(|| self.write("admit", trials().bind(start).bind(end).bind(&run.id.0).bind(epochs))).await?;
+        let trials = "WITH RECURSIVE series (n) AS
+                          (SELECT CAST($1 AS BIGINT) UNION ALL SELECT n + 1 FROM series WHERE n + 1 < $2)
+                      INSERT INTO trials (run, n, sample) SELECT $3, n, n / $4 FROM series WHERE true
+                      ON CONFLICT DO NOTHING";
+        for (start, end) in strides(total, ROW_STRIDE) {
+            let insert = || self.query(trials).bind(start).bind(end).bind(&run.id.0).bind(epochs);
+            patiently(|| self.write("admit", insert())).await?;
         }
         Ok(())
     }
@@ -70,7 +62,7 @@ impl Store {
         .await?;
         let plan = self.query("INSERT INTO plans VALUES ($1, $2) ON CONFLICT DO NOTHING");
         plan.bind(&run.id.0).bind(to_string(run.plan)?).execute(&mut *transaction).await?;
-        Ok(transaction.commit().await?)
+        answered(transaction.commit()).await
     }
 
     /// Each sample comes with its position in the run.
@@ -82,7 +74,7 @@ impl Store {
             statement.bind(&run.0).bind(n).bind(label[0].to_string()).bind(label.to_string()).bind(&sample.json)
         })
         .await?;
-        Ok(transaction.commit().await?)
+        answered(transaction.commit()).await
     }
 
     /// Gives each of a hidden run's `total` trials the transcript and files that it has in another run.
@@ -92,15 +84,15 @@ impl Store {
              WHERE run = $2 AND n >= $3 AND n < $4",
             "INSERT INTO history SELECT $2, trial, start, messages FROM history
              WHERE run = $1 AND trial >= $3 AND trial < $4 ON CONFLICT DO NOTHING",
-            "INSERT INTO blobs SELECT $2, owner, hash, part, data FROM blobs
-             WHERE run = $1 AND owner >= $3 AND owner < $4 ON CONFLICT DO NOTHING",
         ];
-        // From -1, which takes the assets along.
-        for (start, end) in strides(total + 1) {
+        for (start, end) in strides(total, TRANSCRIPT_STRIDE) {
             for copy in copies {
-                self.write("admit", self.query(copy).bind(&from.0).bind(&to.0).bind(start - 1).bind(end - 1)).await?;
+                self.write("admit", self.query(copy).bind(&from.0).bind(&to.0).bind(start).bind(end)).await?;
             }
         }
+        let files =
+            "INSERT INTO blobs SELECT $8, owner, hash, part, data FROM blobs WHERE {parts} ON CONFLICT DO NOTHING";
+        self.write_over_blobs("admit", from, files, |copy| copy.bind(&to.0)).await?;
         let facts = self.query(
             "INSERT INTO facts SELECT $2, kind, name, value FROM facts
              WHERE run = $1 AND kind IN ('asset', 'image') ON CONFLICT DO NOTHING",
@@ -121,30 +113,29 @@ impl Store {
             .execute(&self.writer)
             .await;
         match opened {
-            Err(sqlx::Error::Database(error)) if error.is_unique_violation() => Ok(false),
-            Ok(done) if done.rows_affected() == 0 => {
-                Err(StoreError::Failed("the run's admission took too long".into()))
-            }
-            other => Ok(other.map(|_| true)?),
+            Err(StoreError::Duplicate(_)) => Ok(false),
+            Ok(0) => Err(StoreError::Failed("the run's admission took too long".into())),
+            other => other.map(|_| true),
         }
     }
 
     /// The run that was made for a request key, and the digest of what was submitted.
     pub async fn run_for_request(&self, key: &str) -> Result<Option<(RunId, String)>> {
         let find = self.query("SELECT id, request_digest FROM runs WHERE request_key = $1").bind(key);
-        find.fetch_optional(&self.reader).await?.map(|row| Ok((RunId(row.text(0)?), row.text(1)?))).transpose()
+        find.fetch_all(&self.reader).await?.pop().map(|row| Ok((RunId(row.text(0)?), row.text(1)?))).transpose()
     }
 
     /// Deletes a run with all that it stored. Returns false, and does nothing, if it is running.
     pub async fn delete_run(&self, run: &RunId) -> Result<bool> {
         let hide = "UPDATE runs SET state = 'deleting', request_key = NULL WHERE id = $1 AND state <> 'running' RETURNING total";
         let Some(row) = self.query(hide).bind(&run.0).fetch_all(&self.writer).await?.pop() else { return Ok(false) };
-        for (start, end) in strides(row.number(0)?) {
-            for (table, key) in [("trials", "n"), ("history", "trial"), ("blobs", "owner"), ("samples", "n")] {
+        for (start, end) in strides(row.number(0)?, TRANSCRIPT_STRIDE) {
+            for (table, key) in [("trials", "n"), ("history", "trial"), ("samples", "n")] {
                 let delete = self.query(&format!("DELETE FROM {table} WHERE run = $1 AND {key} >= $2 AND {key} < $3"));
                 self.write("delete", delete.bind(&run.0).bind(start).bind(end)).await?;
             }
         }
+        self.write_over_blobs("delete", run, "DELETE FROM blobs WHERE {parts}", identity).await?;
         self.write("delete", self.query("DELETE FROM runs WHERE id = $1").bind(&run.0)).await?;
         Ok(true)
     }

@@ -1,5 +1,6 @@
 //! Files, stored by hash and moved a part at a time. Each belongs to one run, so runs share nothing.
 
+use std::convert::identity;
 use std::path::Path;
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::sql::Columns;
+use super::sql::{Columns, Statement};
 use super::{Result, Store, StoreError, patiently};
 use crate::trial::{RunId, TrialNumber};
 
 const PART: u64 = 1 << 20;
+const PARTS_PER_STATEMENT: i64 = 256;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Blob {
@@ -72,10 +74,10 @@ impl Store {
         let (file, path) = NamedTempFile::with_prefix("evalq-")?.into_parts();
         let mut file = File::from_std(file);
         for part in 0..blob.size.div_ceil(PART) as i64 {
-            let rows = patiently(|| async {
+            let rows = patiently(|| {
                 let find =
                     self.query("SELECT data FROM blobs WHERE run = $1 AND owner = $2 AND hash = $3 AND part = $4");
-                Ok(find.bind(&run.0).bind(owner.column()).bind(&blob.hash).bind(part).fetch_all(&self.reader).await?)
+                find.bind(&run.0).bind(owner.column()).bind(&blob.hash).bind(part).fetch_all(&self.reader)
             });
             let row = rows.await?.pop().ok_or_else(|| StoreError::Failed("the files are no longer stored".into()))?;
             file.write_all(row.try_get(0)?).await?;
@@ -88,12 +90,33 @@ impl Store {
     pub async fn expire_files(&self, age: Duration) -> Result<()> {
         let find = self.query("SELECT id FROM runs WHERE keeps_files = 1 AND finished_at < {now} - $1");
         for row in find.bind(i64::try_from(age.as_millis()).unwrap_or(i64::MAX)).fetch_all(&self.reader).await? {
-            let run = row.text(0)?;
-            let mut transaction = self.begin("expire").await?;
-            self.query("DELETE FROM blobs WHERE run = $1 AND owner >= 0").bind(&run).execute(&mut *transaction).await?;
-            self.query("UPDATE runs SET keeps_files = 0 WHERE id = $1").bind(&run).execute(&mut *transaction).await?;
-            transaction.commit().await?;
+            let run = RunId(row.text(0)?);
+            self.write_over_blobs("expire", &run, "DELETE FROM blobs WHERE {parts} AND owner >= 0", identity).await?;
+            self.write("expire", self.query("UPDATE runs SET keeps_files = 0 WHERE id = $1").bind(&run.0)).await?;
         }
         Ok(())
+    }
+
+    /// Runs `text` over all of a run's blobs, with `{parts}` standing for a few parts at a time. `bind` fills any
+    /// placeholders from `$8` on.
+    pub(super) async fn write_over_blobs(
+        &self,
+        kind: &'static str,
+        run: &RunId,
+        text: &str,
+        bind: impl Fn(Statement) -> Statement,
+    ) -> Result<()> {
+        let later = "run = $1 AND (owner, hash, part) > ($2, $3, $4)";
+        let next = format!("SELECT owner, hash, part FROM blobs WHERE {later} ORDER BY owner, hash, part LIMIT $5");
+        let text = text.replace("{parts}", &format!("{later} AND (owner, hash, part) <= ($5, $6, $7)"));
+        let mut done = (i64::MIN, String::new(), 0_i64);
+        loop {
+            let after_done = |text| self.query(text).bind(&run.0).bind(done.0).bind(&done.1).bind(done.2);
+            let parts = after_done(&next).bind(PARTS_PER_STATEMENT).fetch_all(&self.reader).await?;
+            let Some(last) = parts.last() else { return Ok(()) };
+            let end = (last.number(0)?, last.text(1)?, last.number(2)?);
+            self.write(kind, bind(after_done(&text).bind(end.0).bind(&end.1).bind(end.2))).await?;
+            done = end;
+        }
     }
 }

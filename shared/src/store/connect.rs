@@ -9,7 +9,7 @@ use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AnyPool, ConnectOptions, Connection, PgConnection};
 
-use super::sql::{Dialect, POSTGRES, SQLITE};
+use super::sql::{Dialect, POSTGRES, SQLITE, answered};
 use super::{Result, Store, StoreError};
 
 /// A frozen process must not keep its row locks. Every query is a look-up by key in tables whose statistics lag far
@@ -38,7 +38,7 @@ impl Store {
         if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
             return Err(StoreError::Failed("the database URL must start with postgres://".into()));
         }
-        Ok(PgConnection::connect(url).await?.close().await?)
+        answered(async { PgConnection::connect(url).await?.close().await }).await
     }
 
     /// Opens or makes the file, and migrates.

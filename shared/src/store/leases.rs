@@ -12,7 +12,7 @@ use serde_json::to_string;
 use sqlx::AnyConnection;
 use sqlx::any::AnyRow;
 
-use super::sql::Columns;
+use super::sql::{Columns, answered};
 use super::{Blob, Result, Store, patiently};
 use crate::sample::Sample;
 use crate::telemetry::metrics;
@@ -221,11 +221,11 @@ impl Store {
         let mut transaction = self.begin("commit").await?;
         let (accepted, open) = self.apply(&mut transaction, run, writes).await?;
         if !open {
-            transaction.rollback().await?;
+            answered(transaction.rollback()).await?;
             transaction = self.begin("commit").await?;
         }
         self.record_spend(&mut transaction, run, spend).await?;
-        transaction.commit().await?;
+        answered(transaction.commit()).await?;
         Ok(if open { accepted } else { HashSet::new() })
     }
 
@@ -293,7 +293,7 @@ impl Store {
             "UPDATE runs SET completed = completed + $2, errored = errored + $3, revision = revision + 1
              WHERE id = $1 AND state IN ('running', 'paused')",
         );
-        Ok(count.bind(&run.0).bind(completed).bind(errored).execute(connection).await?.rows_affected() == 1)
+        Ok(count.bind(&run.0).bind(completed).bind(errored).execute(connection).await? == 1)
     }
 
     /// Frees the trials whose leases ran out, and says how many. One that was running alone is errored instead.
@@ -313,11 +313,11 @@ impl Store {
             let rows = free.bind(&run.0).bind(&blamed).fetch_all(&mut *transaction).await?;
             let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
             if self.count_finished(&mut transaction, &run, 0, errored).await? {
-                transaction.commit().await?;
+                answered(transaction.commit()).await?;
                 metrics::trials_given_up(errored as u64);
                 reaped += rows.len() as u64;
             } else {
-                transaction.rollback().await?;
+                answered(transaction.rollback()).await?;
                 self.release_all(&run).await?;
             }
         }

@@ -6,7 +6,7 @@ use sqlx::Executor;
 use sqlx::any::AnyRow;
 use utoipa::ToSchema;
 
-use super::sql::Columns;
+use super::sql::{Columns, answered};
 use super::{Result, Store};
 use crate::spec::LibraryTool;
 
@@ -29,22 +29,20 @@ impl Store {
     /// Stores each tool that differs from its latest version as the next one, and returns the latest of each.
     pub async fn push_tools(&self, tools: &IndexMap<String, LibraryTool>) -> Result<Vec<LibraryEntry>> {
         let mut transaction = self.begin("library").await?;
-        transaction.execute(self.dialect.exclude_others).await?;
+        answered(transaction.execute(self.dialect.exclude_others)).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
-            let latest =
-                transaction.fetch_all(self.query(FIND).bind(key).bind(0_i64)).await?.first().map(entry).transpose()?;
+            let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut *transaction).await?;
+            let latest = found.first().map(entry).transpose()?;
             let mut version = latest.as_ref().map_or(0, |latest| latest.version);
             if latest.is_none_or(|latest| latest.tool != *tool) {
                 version += 1;
-                let insert = self.query("INSERT INTO library VALUES ($1, $2, $3)");
-                transaction
-                    .execute(insert.bind(key).bind(i64::from(version)).bind(serde_json::to_string(tool)?))
-                    .await?;
+                let insert = self.query("INSERT INTO library VALUES ($1, $2, $3)").bind(key).bind(i64::from(version));
+                insert.bind(serde_json::to_string(tool)?).execute(&mut *transaction).await?;
             }
             pushed.push(LibraryEntry { key: key.clone(), version, tool: tool.clone() });
         }
-        transaction.commit().await?;
+        answered(transaction.commit()).await?;
         Ok(pushed)
     }
 

@@ -2,7 +2,7 @@
 
 use sqlx::{AssertSqlSafe, Executor};
 
-use super::sql::Columns;
+use super::sql::{Columns, answered};
 use super::{Result, Store, StoreError};
 
 const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/0001_initial.sql")];
@@ -19,9 +19,13 @@ impl Store {
         }
 
         let mut transaction = self.begin("migrate").await?;
-        transaction.execute(self.dialect.exclude_others).await?;
-        transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)").await?;
-        let applied = transaction.fetch_one("SELECT coalesce(max(version), 0) FROM migrations").await?.number(0)?;
+        answered(transaction.execute(self.dialect.exclude_others)).await?;
+        answered(transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")).await?;
+        let applied = self
+            .query("SELECT coalesce(max(version), 0) FROM migrations")
+            .fetch_one(&mut *transaction)
+            .await?
+            .number(0)?;
         if applied > MIGRATIONS.len() as i64 {
             return Err(StoreError::Failed(format!(
                 "this evalq is older than its database, whose schema is version {applied}, not {}; upgrade evalq",
@@ -29,15 +33,15 @@ impl Store {
             )));
         }
         for (version, text) in (1_i64..).zip(MIGRATIONS).skip(applied as usize) {
-            transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob))).await?;
-            transaction.execute(self.query("INSERT INTO migrations VALUES ($1)").bind(version)).await?;
+            answered(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
+            self.query("INSERT INTO migrations VALUES ($1)").bind(version).execute(&mut *transaction).await?;
         }
         if applied == 0 {
             let id = hex::encode(rand::random::<[u8; 6]>());
-            transaction.execute(self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id)).await?;
+            self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id).execute(&mut *transaction).await?;
         }
-        let id = transaction.fetch_one("SELECT id FROM deployment").await?.text(0)?;
-        transaction.commit().await?;
+        let id = self.query("SELECT id FROM deployment").fetch_one(&mut *transaction).await?.text(0)?;
+        answered(transaction.commit()).await?;
         Ok(id)
     }
 }

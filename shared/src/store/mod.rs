@@ -1,7 +1,7 @@
 //! The database, which is the only truth: Postgres in a cluster, SQLite when embedded.
 //!
 //! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
-//! repeat after an error.
+//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in strides.
 
 mod admission;
 mod blobs;
@@ -51,6 +51,8 @@ pub enum StoreError {
     Unavailable(String),
     #[error("database error: {0}")]
     Failed(String),
+    #[error("database error: {0}")]
+    Duplicate(String),
 }
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
@@ -58,10 +60,6 @@ pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 impl Outage for StoreError {
     fn is_outage(&self) -> bool {
         matches!(self, Self::Unavailable(_))
-    }
-
-    fn no_answer() -> Self {
-        Self::Unavailable("no answer".into())
     }
 }
 
@@ -79,7 +77,11 @@ impl From<sqlx::Error> for StoreError {
             _ => false,
         };
         let message = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
-        if passing { Self::Unavailable(message) } else { Self::Failed(message) }
+        match error.as_database_error() {
+            _ if passing => Self::Unavailable(message),
+            Some(error) if error.is_unique_violation() => Self::Duplicate(message),
+            _ => Self::Failed(message),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, to_string};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use super::sql::Columns;
+use super::sql::{Columns, ROW_STRIDE, answered, strides};
 use super::{Result, Store};
 use crate::lane::Lane;
 use crate::plan::Plan;
@@ -192,22 +192,29 @@ impl Store {
 
     /// Makes the errored trials pending again, from their checkpoints, and says how many there were.
     pub async fn retry(&self, run: &RunId) -> Result<u64> {
+        let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
+        let mut retried = 0;
+        for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
+            retried += self.retry_between(run, start, end).await?;
+        }
+        Ok(retried)
+    }
+
+    async fn retry_between(&self, run: &RunId, start: i64, end: i64) -> Result<u64> {
         let mut transaction = self.begin("steer").await?;
         let again = self.query(
             "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, marks = NULL, outcome = NULL
-             WHERE run = $1 AND state = 'errored'",
+             WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored'",
         );
-        let retried = again.bind(&run.0).execute(&mut *transaction).await?.rows_affected();
+        let retried = again.bind(&run.0).bind(start).bind(end).execute(&mut *transaction).await?;
         let reopen = self.query(
             "UPDATE runs SET state = 'running', reason = NULL, finished_at = NULL, errored = errored - $2,
              revision = revision + 1 WHERE id = $1 AND state IN ('running', 'paused', 'completed')",
         );
-        if retried == 0
-            || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await?.rows_affected() == 0
-        {
+        if retried == 0 || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await? == 0 {
             return Ok(0);
         }
-        transaction.commit().await?;
+        answered(transaction.commit()).await?;
         Ok(retried)
     }
 }

@@ -1,13 +1,15 @@
-//! What differs between Postgres and SQLite, and statements over many rows at once.
+//! Statements: what differs between Postgres and SQLite, their deadline, and those over many rows at once.
 
 use std::fmt::Write as _;
+use std::time::Duration;
 
+use futures::TryFutureExt;
 use serde::de::DeserializeOwned;
 use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
-use sqlx::{Any, AnyConnection, AssertSqlSafe, Row, Transaction};
+use sqlx::{Any, AnyConnection, AssertSqlSafe, Encode, Executor, Row, Transaction, Type};
 
-use super::{Result, Store};
+use super::{Result, Store, StoreError};
 use crate::telemetry::metrics;
 
 pub struct Dialect {
@@ -45,23 +47,64 @@ pub static SQLITE: Dialect = Dialect {
 /// Keeps a statement well under both databases' limits on placeholders.
 const ROWS_PER_STATEMENT: usize = 500;
 
-pub type Statement = Query<'static, Any, AnyArguments>;
+/// For one statement. A connection to a host that was cut off never fails by itself, and sqlx waits for ever.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// How many trials one statement may cover and stay far from its deadline: their rows alone, or their transcripts too.
+pub const ROW_STRIDE: i64 = 10_000;
+pub const TRANSCRIPT_STRIDE: i64 = 500;
+
+/// The start and end of each stretch of `0..total`.
+pub fn strides(total: i64, stride: i64) -> impl Iterator<Item = (i64, i64)> {
+    (0..total).step_by(stride as usize).map(move |start| (start, total.min(start + stride)))
+}
+
+/// Gives one exchange with the database its deadline.
+pub async fn answered<T>(exchange: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    let answer = tokio::time::timeout(DEADLINE, exchange).await;
+    Ok(answer.map_err(|_| StoreError::Unavailable("no answer".into()))??)
+}
+
+/// A query that cannot be run without the deadline.
+pub struct Statement(Query<'static, Any, AnyArguments>);
+
+impl Statement {
+    pub fn bind<'v>(self, value: impl Encode<'v, Any> + Type<Any>) -> Self {
+        Self(self.0.bind(value))
+    }
+
+    pub fn fetch_all<'c>(
+        self,
+        on: impl Executor<'c, Database = Any>,
+    ) -> impl Future<Output = Result<Vec<AnyRow>>> + Send {
+        answered(on.fetch_all(self.0))
+    }
+
+    pub fn fetch_one<'c>(self, on: impl Executor<'c, Database = Any>) -> impl Future<Output = Result<AnyRow>> + Send {
+        answered(on.fetch_one(self.0))
+    }
+
+    /// Says how many rows it changed.
+    pub fn execute<'c>(self, on: impl Executor<'c, Database = Any>) -> impl Future<Output = Result<u64>> + Send {
+        answered(on.execute(self.0)).map_ok(|done| done.rows_affected())
+    }
+}
 
 impl Store {
     /// A statement in which `{now}` stands for the database's clock.
     pub(super) fn query(&self, text: &str) -> Statement {
-        sqlx::query(AssertSqlSafe(text.replace("{now}", self.dialect.now)))
+        Statement(sqlx::query(AssertSqlSafe(text.replace("{now}", self.dialect.now))))
     }
 
     /// Runs one statement that writes, and says how many rows it changed.
     pub(super) async fn write(&self, kind: &'static str, statement: Statement) -> Result<u64> {
         metrics::store_transaction(kind);
-        Ok(statement.execute(&self.writer).await?.rows_affected())
+        statement.execute(&self.writer).await
     }
 
     pub(super) async fn begin(&self, kind: &'static str) -> Result<Transaction<'static, Any>> {
         metrics::store_transaction(kind);
-        Ok(self.writer.begin_with(self.dialect.begin).await?)
+        answered(self.writer.begin_with(self.dialect.begin)).await
     }
 
     /// Runs `text` with `{rows}` standing for a `VALUES` list, in which `bind` fills `width` columns for each item.
@@ -77,7 +120,8 @@ impl Store {
     ) -> Result<Vec<AnyRow>> {
         let mut returned = Vec::new();
         for chunk in items.chunks(ROWS_PER_STATEMENT) {
-            let statement = self.query(&text.replace("{rows}", &self.values(chunk.len(), width))).persistent(false);
+            let Statement(query) = self.query(&text.replace("{rows}", &self.values(chunk.len(), width)));
+            let statement = Statement(query.persistent(false));
             returned.extend(chunk.iter().fold(statement, &bind).fetch_all(&mut *connection).await?);
         }
         Ok(returned)
@@ -125,6 +169,6 @@ impl Columns for AnyRow {
     }
 
     fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T> {
-        self.try_get::<&str, _>(column)?.parse().map_err(super::StoreError::Failed)
+        self.try_get::<&str, _>(column)?.parse().map_err(StoreError::Failed)
     }
 }

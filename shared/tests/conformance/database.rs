@@ -104,10 +104,13 @@ impl Database {
         self.place.open().await
     }
 
+    pub async fn connect(&self) -> AnyConnection {
+        AnyConnection::connect(&self.place.url()).await.unwrap()
+    }
+
     /// Behind the store's back. Gives the first number that the statement returns.
     pub async fn sql(&self, statement: &str) -> Option<i64> {
-        let mut connection = AnyConnection::connect(&self.place.url()).await.unwrap();
-        let rows = sqlx::query(AssertSqlSafe(statement)).fetch_all(&mut connection).await.unwrap();
+        let rows = sqlx::query(AssertSqlSafe(statement)).fetch_all(&mut self.connect().await).await.unwrap();
         rows.first().map(|row| row.get(0))
     }
 

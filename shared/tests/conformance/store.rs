@@ -28,6 +28,7 @@ suite!(
         blobs_come_back_whole,
         a_checkpoint_frees_the_files_before_it_and_age_the_last,
         a_copy_outlives_its_original_and_deletion_leaves_nothing,
+        work_on_a_large_run_misses_no_stride,
         the_first_value_of_a_fact_stands,
         a_tool_gets_a_version_for_each_change,
         silent_workers_and_leaders_are_replaced,
@@ -41,6 +42,33 @@ async fn processes_that_start_together_migrate_once() {
         let stores = try_join_all((0..4).map(|_| place.open())).await.unwrap();
         assert!(stores.iter().all(|store| store.deployment() == stores[0].deployment()));
     }
+}
+
+/// To a client, a statement that waits for a lock is the same as a connection that has fallen silent.
+#[tokio::test]
+async fn no_call_waits_for_ever_on_a_silent_database() {
+    let db = postgres().await;
+    let (run, copy) = (db.run(1).await, db.hidden_run(1, 1).await);
+    db.settle(&run, 0, errored()).await;
+    db.store.pause(&run, "").await.unwrap();
+    let mut holder = db.connect().await;
+    sqlx::raw_sql("BEGIN; LOCK trials IN EXCLUSIVE MODE").execute(&mut holder).await.unwrap();
+
+    let calls = async {
+        let retry = db.store.retry(&run);
+        tokio::join!(retry, db.store.copy_generations(&run, &copy, 1), db.store.delete_run(&copy))
+    };
+    let skip_ahead = async {
+        let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'trials'::regclass AND NOT granted";
+        while db.sql(waiting).await != Some(3) {}
+        tokio::time::pause();
+    };
+    let ((retried, copied, deleted), ()) = tokio::join!(calls, skip_ahead);
+    for error in [retried.unwrap_err(), copied.unwrap_err(), deleted.unwrap_err()] {
+        assert_eq!(error.to_string(), "the database is not available: no answer");
+    }
+    tokio::time::resume();
+    sqlx::raw_sql("ROLLBACK").execute(&mut holder).await.unwrap();
 }
 
 async fn put(db: &Database, run: &RunId, owner: Owner, content: &[u8]) -> Blob {
@@ -214,6 +242,26 @@ async fn a_copy_outlives_its_original_and_deletion_leaves_nothing(db: Database) 
     for table in ["runs", "plans", "samples", "trials", "history", "blobs", "facts"] {
         assert_eq!(db.sql(&format!("SELECT count(*) FROM {table}")).await, Some(0), "{table}");
     }
+}
+
+async fn work_on_a_large_run_misses_no_stride(db: Database) {
+    let (run, copy) = (db.hidden_run(1, 10_001).await, db.hidden_run(1, 10_001).await);
+    db.store.open_run(&run, None).await.unwrap();
+    for trial in [0, 9999, 10_000] {
+        let write = Write::new(db.claim(&run, trial).await.lease, &errored(), None, 0, &[Message::user("")]);
+        assert!(db.accepts(&run, write).await);
+    }
+    db.sql(&format!(
+        "INSERT INTO blobs SELECT run, n / 300, 'hash', n, '' FROM trials WHERE run = '{run}' AND n < 700"
+    ))
+    .await;
+    let count = async |table| db.sql(&format!("SELECT count(*) FROM {table}")).await.unwrap();
+
+    db.store.copy_generations(&run, &copy, 10_001).await.unwrap();
+    assert_eq!((count("history").await, count("blobs").await), (6, 1400));
+    assert_eq!((db.store.retry(&run).await.unwrap(), db.row(&run).await.trials.errored), (3, 0));
+    assert!(db.store.delete_run(&copy).await.unwrap());
+    assert_eq!((count("trials").await, count("history").await, count("blobs").await), (10_001, 3, 700));
 }
 
 async fn the_first_value_of_a_fact_stands(db: Database) {
