@@ -1,4 +1,4 @@
-//! Claiming trials and writing to them.
+//! Who holds a trial: claiming it, renewing the lease, and taking it back.
 //!
 //! A claim raises the trial's fence, and every later write names the fence that it was given. So once a trial has
 //! been claimed again, or has left the state `running`, nothing that its former holder sends can change it.
@@ -6,18 +6,14 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use indexmap::IndexMap;
-use serde::{Deserialize, Serialize};
 use serde_json::to_string;
-use sqlx::AnyConnection;
 use sqlx::any::AnyRow;
 
 use super::sql::{Columns, answered};
-use super::{Blob, Result, Store, patiently};
+use super::{Change, Checkpoint, Result, Store, Write, patiently};
 use crate::sample::Sample;
 use crate::telemetry::metrics;
-use crate::transcript::{Message, Usage};
-use crate::trial::{EndedBy, Lease, Outcome, RunId, Scores, TrialNumber, TrialState};
+use crate::trial::{Lease, Outcome, RunId, TrialNumber};
 
 /// How long a claim holds without being renewed.
 pub const LEASE: Duration = Duration::from_secs(20);
@@ -33,111 +29,11 @@ pub struct Claim {
     pub sample: Sample,
 }
 
-/// A point from which any worker can go on. The default is the beginning.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Checkpoint {
-    /// How many messages of the history it covers.
-    pub messages: usize,
-    pub usage: Usage,
-    pub seconds: f64,
-    pub files: Files,
-    /// Set once the model has finished, after which only scoring is left.
-    pub ended_by: Option<EndedBy>,
-    /// By scorer, for those that are already done.
-    #[serde(skip_serializing_if = "IndexMap::is_empty")]
-    pub scored: IndexMap<String, Scores>,
-}
-
-/// The sandbox's files at a checkpoint.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Files {
-    /// The sandbox was never started.
-    #[default]
-    Untouched,
-    /// `whole` is false when processes or services held more of the sandbox's state.
-    Saved { blob: Blob, whole: bool },
-    /// The agent left nothing that could be saved, for this reason.
-    Wrecked(String),
-    /// They were not kept, for this reason.
-    Dropped(String),
-}
-
-#[derive(Debug)]
-pub enum Change {
-    /// The holder goes on.
-    Progress,
-    /// Pending again, and the attempt does not count.
-    HandBack,
-    /// Pending again, after a fault.
-    Fail,
-    Finish(Outcome),
-}
-
-/// One fenced write, serialised by its own trial so that a batch has little left to do.
-#[derive(Debug)]
-pub struct Write {
-    lease: Lease,
-    state: TrialState,
-    refund: i64,
-    marks: Option<String>,
-    outcome: Option<String>,
-    checkpoint: Option<String>,
-    /// The trial's other blobs are no longer needed.
-    kept_blob: Option<String>,
-    history: Option<(i64, String)>,
-}
-
-impl Write {
-    /// `messages` continue the history at position `start`. Without a `checkpoint` the last one stands.
-    pub fn new(
-        lease: Lease,
-        change: &Change,
-        checkpoint: Option<&Checkpoint>,
-        start: usize,
-        messages: &[Message],
-    ) -> Result<Self> {
-        let (state, outcome) = match change {
-            Change::Progress => (TrialState::Running, None),
-            Change::HandBack | Change::Fail => (TrialState::Pending, None),
-            Change::Finish(outcome) if outcome.error.is_some() => (TrialState::Errored, Some(outcome)),
-            Change::Finish(outcome) => (TrialState::Completed, Some(outcome)),
-        };
-        let marks = outcome.map(|outcome| {
-            let values: IndexMap<_, _> = outcome.scores.iter().map(|(name, score)| (name, score.value)).collect();
-            to_string(&(outcome.ended_by, values))
-        });
-        Ok(Self {
-            lease,
-            state,
-            refund: matches!(change, Change::HandBack).into(),
-            marks: marks.transpose()?,
-            outcome: outcome.map(to_string).transpose()?,
-            checkpoint: checkpoint.map(to_string).transpose()?,
-            kept_blob: match checkpoint.map(|checkpoint| &checkpoint.files) {
-                Some(Files::Saved { blob, .. }) => Some(blob.hash.clone()),
-                _ => None,
-            },
-            history: if messages.is_empty() { None } else { Some((start as i64, to_string(messages)?)) },
-        })
-    }
-
-    pub fn lease(&self) -> Lease {
-        self.lease
-    }
-
-    /// Roughly, in bytes.
-    pub fn size(&self) -> usize {
-        self.history.as_ref().map_or(0, |(_, messages)| messages.len()) + self.outcome.as_ref().map_or(0, String::len)
-    }
-}
-
 /// Joins a batch's rows to the trials that they still hold. The `|| ''` keeps a planner from starting at an index on
 /// the state, which may cover a million rows.
-const HELD: &str = "run = v_run AND n = v_n AND fence = v_fence AND state || '' = 'running'";
+pub(super) const HELD: &str = "run = v_run AND n = v_n AND fence = v_fence AND state || '' = 'running'";
 
-fn lease_of(row: &AnyRow) -> Result<Lease> {
+pub(super) fn lease_of(row: &AnyRow) -> Result<Lease> {
     Ok(Lease { trial: row.number(0)?, fence: row.number(1)? })
 }
 
@@ -213,87 +109,6 @@ impl Store {
             statement.bind(&run.0).bind(lease.trial).bind(lease.fence)
         });
         rows.await?.iter().map(lease_of).collect()
-    }
-
-    /// Applies, all together, the writes whose leases still hold, and returns those leases. A cancelled run takes none.
-    /// `spend` is a meter's reading, which counts even if the writes do not.
-    pub async fn commit(&self, run: &RunId, writes: &[&Write], spend: &[(String, Usage)]) -> Result<HashSet<Lease>> {
-        let mut transaction = self.begin("commit").await?;
-        let (accepted, open) = self.apply(&mut transaction, run, writes).await?;
-        if !open {
-            answered(transaction.rollback()).await?;
-            transaction = self.begin("commit").await?;
-        }
-        self.record_spend(&mut transaction, run, spend).await?;
-        answered(transaction.commit()).await?;
-        Ok(if open { accepted } else { HashSet::new() })
-    }
-
-    /// The flag is false if the run turns out to be over, in which case the changes must be rolled back.
-    async fn apply(
-        &self,
-        connection: &mut AnyConnection,
-        run: &RunId,
-        writes: &[&Write],
-    ) -> Result<(HashSet<Lease>, bool)> {
-        let update = format!(
-            "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_marks, v_outcome, v_checkpoint) AS ({{rows}})
-             UPDATE trials SET state = v_state, attempts = attempts - v_refund, marks = v_marks, outcome = v_outcome,
-                               checkpoint = coalesce(v_checkpoint, checkpoint)
-             FROM v WHERE {HELD} RETURNING n, fence"
-        );
-        let rows = self.batch(connection, (&update, 8), writes, |statement, write| {
-            let statement = statement.bind(&run.0).bind(write.lease.trial).bind(write.lease.fence);
-            let statement = statement.bind(write.state.as_str()).bind(write.refund);
-            statement.bind(write.marks.as_deref()).bind(write.outcome.as_deref()).bind(write.checkpoint.as_deref())
-        });
-        let accepted = rows.await?.iter().map(lease_of).collect::<Result<HashSet<_>>>()?;
-        let writes: Vec<_> = writes.iter().filter(|write| accepted.contains(&write.lease)).collect();
-
-        // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
-        let append =
-            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET messages = excluded.messages";
-        let pieces: Vec<_> =
-            writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
-        self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, messages))| {
-            statement.bind(&run.0).bind(trial).bind(start).bind(messages)
-        })
-        .await?;
-
-        // A trial that saves new turns is getting somewhere, so the deaths before them are not held against it.
-        let advanced = writes.iter().filter(|write| write.state == TrialState::Running && write.history.is_some());
-        let advanced: Vec<_> = advanced.map(|write| write.lease.trial).collect();
-        let forgive = "WITH v (v_run, v_n) AS ({rows})
-                       UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
-        self.batch(connection, (forgive, 2), &advanced, |statement, n| statement.bind(&run.0).bind(n)).await?;
-
-        for (write, hash) in writes.iter().filter_map(|write| Some((write, write.kept_blob.as_ref()?))) {
-            let replaced = self.query("DELETE FROM blobs WHERE run = $1 AND owner = $2 AND hash <> $3");
-            replaced.bind(&run.0).bind(write.lease.trial).bind(hash).execute(&mut *connection).await?;
-        }
-
-        let count = |state| writes.iter().filter(|write| write.state == state).count() as i64;
-        let open =
-            self.count_finished(connection, run, count(TrialState::Completed), count(TrialState::Errored)).await?;
-        Ok((accepted, open))
-    }
-
-    /// Comes last in a transaction, since every worker waits for this one row. False if the run is over.
-    async fn count_finished(
-        &self,
-        connection: &mut AnyConnection,
-        run: &RunId,
-        completed: i64,
-        errored: i64,
-    ) -> Result<bool> {
-        if completed + errored == 0 {
-            return Ok(true);
-        }
-        let count = self.query(
-            "UPDATE runs SET completed = completed + $2, errored = errored + $3, revision = revision + 1
-             WHERE id = $1 AND state IN ('running', 'paused')",
-        );
-        Ok(count.bind(&run.0).bind(completed).bind(errored).execute(connection).await? == 1)
     }
 
     /// Frees the trials whose leases ran out, and says how many. One that was running alone is errored instead.

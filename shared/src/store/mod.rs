@@ -15,6 +15,7 @@ mod migrations;
 mod runs;
 mod sql;
 mod trials;
+mod writes;
 
 use std::sync::Arc;
 
@@ -24,9 +25,10 @@ pub use self::admission::{NewRun, Request};
 pub use self::blobs::{Blob, Owner};
 pub use self::browse::{Seek, TrialFilter, TrialLine, Valued};
 pub use self::facts::{Fact, StoredAsset};
-pub use self::leases::{Change, Checkpoint, Claim, Files, LEASE, Write};
+pub use self::leases::{Claim, LEASE};
 pub use self::library::LibraryEntry;
 pub use self::runs::{ActiveRun, Heading, RunRow, Summary};
+pub use self::writes::{Change, Checkpoint, Files, Write};
 use crate::retry::Outage;
 
 #[derive(Clone)]
