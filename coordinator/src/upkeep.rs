@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use evalq_shared::services::Services;
-use evalq_shared::store::{LEASE, RunRow};
+use evalq_shared::store::RunRow;
 use evalq_shared::telemetry::metrics;
 use evalq_shared::trial::{RunId, RunState};
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::Coordinator;
@@ -57,20 +56,9 @@ impl Coordinator {
         let _ = timeout(SECOND, self.store.lead(&name, Duration::ZERO)).await;
     }
 
-    /// Every coordinator keeps asking for the lead, so one that takes over knows how long the database has been up.
+    /// Does the duties whenever this coordinator has the lead.
     async fn lead(&self, name: &str, services: &Services) {
-        let (up_since, last_asked) = (Mutex::new(Instant::now()), Mutex::new(Instant::now()));
-        let leads = async || {
-            let answer = timeout(TERM, self.store.lead(name, TERM)).await;
-            let silence = std::mem::replace(&mut *last_asked.lock(), Instant::now()).elapsed();
-            match answer {
-                Ok(Ok(leads)) if silence <= TERM + SECOND => leads,
-                _ => {
-                    *up_since.lock() = Instant::now();
-                    false
-                }
-            }
-        };
+        let leads = async || matches!(timeout(TERM, self.store.lead(name, TERM)).await, Ok(Ok(true)));
         let stay_in_lead = async || {
             sleep(SECOND).await;
             while leads().await {
@@ -79,12 +67,9 @@ impl Coordinator {
         };
         loop {
             if leads().await {
-                // Workers could not renew their leases while the database was away, so they get a whole lease to do it.
-                let grace_ends = *up_since.lock() + LEASE;
                 tokio::select! {
-                    biased;
                     () = stay_in_lead() => {}
-                    _ = async { tokio::join!(self.duties(services), self.reap(grace_ends)) } => {}
+                    _ = async { tokio::join!(self.duties(services), self.reap()) } => {}
                 }
             }
             sleep(SECOND / 4).await;
@@ -107,8 +92,7 @@ impl Coordinator {
         }
     }
 
-    async fn reap(&self, from: Instant) {
-        sleep_until(from).await;
+    async fn reap(&self) {
         let mut complaints = Complaints::default();
         loop {
             let reaped = unless_stuck(async { Ok(self.store.reap().await?) }).await;

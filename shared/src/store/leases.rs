@@ -2,6 +2,9 @@
 //!
 //! A claim raises the trial's fence, and every later write names the fence that it was given. So once a trial has
 //! been claimed again, or has left the state `running`, nothing that its former holder sends can change it.
+//!
+//! Leases run on a clock that the reaper winds with each pass, and that stops 2 s after the last. While the database is
+//! away no worker can renew, and no lease ages either. However often it fails, the time in between adds up.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,6 +20,14 @@ use crate::trial::{Lease, Outcome, RunId, TrialNumber};
 
 /// How long a claim holds without being renewed.
 pub const LEASE: Duration = Duration::from_secs(20);
+
+/// The lease clock, from the table `deployment`.
+const CLOCK: &str = "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
+
+/// The assignment that starts a lease, or starts it again.
+fn new_lease() -> String {
+    format!("lease_until = (SELECT {CLOCK} FROM deployment) + {}", LEASE.as_millis())
+}
 
 #[derive(Debug)]
 pub struct Claim {
@@ -42,13 +53,12 @@ impl Store {
     pub async fn claim(&self, run: &RunId, trials: &[TrialNumber]) -> Result<Vec<Claim>> {
         let claim = format!(
             "WITH v (v_run, v_n) AS ({{rows}})
-             UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, alone = 0,
-                               lease_until = {{now}} + {}
+             UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, alone = 0, {}
              FROM v WHERE run = v_run AND n = v_n AND state || '' = 'pending'
                       AND (SELECT state FROM runs WHERE id = v_run) = 'running'
              RETURNING n, fence, attempts, deaths, checkpoint,
                        (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)",
-            LEASE.as_millis()
+            new_lease()
         );
         // One order for everybody, so that two workers with the same pointers cannot deadlock.
         let mut trials = trials.to_vec();
@@ -85,7 +95,7 @@ impl Store {
 
     /// Returns the leases that still hold.
     pub async fn renew(&self, run: &RunId, leases: &[Lease]) -> Result<HashSet<Lease>> {
-        self.update_held("renew", &format!("lease_until = {{now}} + {}", LEASE.as_millis()), run, leases).await
+        self.update_held("renew", &new_lease(), run, leases).await
     }
 
     /// Notes that the holder runs nothing else, so that this trial is to blame if it dies.
@@ -111,9 +121,14 @@ impl Store {
         rows.await?.iter().map(lease_of).collect()
     }
 
-    /// Frees the trials whose leases ran out, and says how many. One that was running alone is errored instead.
+    /// Winds the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone is
+    /// errored instead. Call it every second.
     pub async fn reap(&self) -> Result<u64> {
-        let find = self.query("SELECT DISTINCT run FROM trials WHERE state = 'running' AND lease_until < {now}");
+        let wind = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
+        metrics::store_transaction("reap");
+        let clock = self.query(&wind).fetch_all(&self.writer).await?.first().map_or(Ok(0), |row| row.number(0))?;
+        let find =
+            self.query("SELECT DISTINCT run FROM trials WHERE state = 'running' AND lease_until < $1").bind(clock);
         let error = Some("its worker died three times, the last time with no other trial in hand".into());
         let blamed = to_string(&Outcome { error, ..Outcome::default() })?;
         let mut reaped = 0;
@@ -123,9 +138,9 @@ impl Store {
             let free = self.query(
                 "UPDATE trials SET state = CASE alone WHEN 1 THEN 'errored' ELSE 'pending' END, deaths = deaths + 1,
                                    outcome = CASE alone WHEN 1 THEN $2 END
-                 WHERE run = $1 AND state = 'running' AND lease_until < {now} RETURNING alone",
+                 WHERE run = $1 AND state = 'running' AND lease_until < $3 RETURNING alone",
             );
-            let rows = free.bind(&run.0).bind(&blamed).fetch_all(&mut *transaction).await?;
+            let rows = free.bind(&run.0).bind(&blamed).bind(clock).fetch_all(&mut *transaction).await?;
             let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
             if self.count_finished(&mut transaction, &run, 0, errored).await? {
                 answered(transaction.commit()).await?;

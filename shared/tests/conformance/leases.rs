@@ -15,6 +15,7 @@ suite!(
         a_repeated_write_counts_once,
         only_a_hand_back_refunds_its_attempt,
         only_leases_that_ran_out_are_reaped,
+        an_outage_ages_no_lease_and_many_save_no_dead_worker,
         only_a_death_alone_is_blamed,
         progress_clears_suspicion,
         a_checkpoint_outlives_its_holder_and_a_retry,
@@ -111,6 +112,22 @@ async fn only_leases_that_ran_out_are_reaped(db: Database) {
     db.store.release_all(&run).await.unwrap();
     assert_eq!(db.store.pending(&run, 0, 2).await.unwrap(), [0, 1]);
     assert!(!db.changes(&run, kept, scored(1.)).await);
+}
+
+async fn an_outage_ages_no_lease_and_many_save_no_dead_worker(db: Database) {
+    let run = db.run(2).await;
+    let (alive, _dead) = (db.claim(&run, 0).await.lease, db.claim(&run, 1).await);
+    let reap_after_an_hour_away = async || {
+        db.sql("UPDATE deployment SET wound_at = wound_at - 3600000").await;
+        db.store.reap().await.unwrap()
+    };
+    assert_eq!(reap_after_an_hour_away().await, 0);
+    let mut reaped = 0;
+    for _ in 0..12 {
+        db.store.renew(&run, &[alive]).await.unwrap();
+        reaped += reap_after_an_hour_away().await;
+    }
+    assert_eq!((reaped, db.store.pending(&run, 0, 9).await.unwrap()), (1, vec![1]));
 }
 
 async fn only_a_death_alone_is_blamed(db: Database) {
