@@ -13,7 +13,7 @@ use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
 use evalq_shared::store::{Request, RunRow};
 use evalq_shared::submission::{StoredSample, Submission};
 use evalq_shared::telemetry::spans;
-use evalq_shared::trial::{RunId, RunState};
+use evalq_shared::trial::RunId;
 
 use crate::Coordinator;
 use crate::admission::Draft;
@@ -38,7 +38,7 @@ impl Coordinator {
         if let Some(earlier) = self.earlier_answer(request.as_ref()).await? {
             return Ok(earlier);
         }
-        if original.state == RunState::Running || original.trials.running > 0 {
+        if !original.is_at_rest() {
             return Err(Error::Conflict(format!("run {} is still running; wait for it, or pause it", original.id)));
         }
         let old = self.store.plan(&original.id).await?;

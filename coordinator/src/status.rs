@@ -55,8 +55,7 @@ impl Coordinator {
     pub async fn wait(&self, mut run: RunRow, patience: Duration) -> Result<RunStatus> {
         let began = Instant::now();
         while began.elapsed() < patience && !self.is_abandoned(&run) {
-            let stopped = run.state != RunState::Running && run.trials.running == 0;
-            if stopped || (run.finished_trials() == run.trials.total && run.trials.total <= SMALL) {
+            if run.is_at_rest() || (run.trials.are_all_finished() && run.trials.total <= SMALL) {
                 break;
             }
             // Often enough that waiting adds about a hundredth to the run's time.
@@ -82,7 +81,7 @@ impl Coordinator {
             notes: self.store.facts::<()>(&run.id, Fact::Note).await?.into_iter().map(|(note, ())| note).collect(),
             created_at: jiff::Timestamp::from_millisecond(run.created_at).unwrap_or_default().to_string(),
             seconds: (run.finished_at.unwrap_or(run.read_at) - run.created_at) as f64 / 1000.0,
-            partial: run.finished_trials() < trials.total || run.state == RunState::Running,
+            partial: !run.trials.are_all_finished() || run.state == RunState::Running,
             id: run.id,
             name: run.heading.name,
             model: run.heading.model,
@@ -99,12 +98,12 @@ impl Coordinator {
     }
 
     async fn current_summary(&self, run: &mut RunRow, abandoned: bool) -> Result<Summary> {
-        let at_rest = abandoned || (run.state != RunState::Running && run.trials.running == 0);
-        if run.summary_is_current || !(at_rest || run.finished_trials() <= SMALL) {
+        let at_rest = abandoned || run.is_at_rest();
+        if run.summary_is_current || !(at_rest || run.trials.finished() <= SMALL) {
             return Ok(run.summary.take().unwrap_or_default());
         }
         let summary = self.summarise(run).await?;
-        if at_rest || run.finished_trials() == run.trials.total {
+        if at_rest || run.trials.are_all_finished() {
             self.store.save_summary(&run.id, run.revision, &summary).await?;
             // Saving may have completed the run.
             let saved = self.find(&run.id.0).await?;

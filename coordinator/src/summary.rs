@@ -18,7 +18,7 @@ const LONGEST_PROBLEM: usize = 600;
 impl Coordinator {
     /// Visits the run's trials, at least as far as the last one that has finished.
     pub(crate) async fn scan(&self, run: &RunRow, mut visit: impl FnMut(ScoreRow) + Send) -> Result<()> {
-        let mut unseen = run.finished_trials() as i64;
+        let mut unseen = run.trials.finished() as i64;
         for start in (0..run.trials.total as i64).step_by(PAGE as usize) {
             if unseen <= 0 {
                 break;
@@ -44,7 +44,7 @@ impl Coordinator {
         .await?;
         let mut summary =
             Summary { scores: tally.finish(), problems: self.problems(run, &troubled).await?, missed: Vec::new() };
-        if run.finished_trials() == run.trials.total {
+        if run.trials.are_all_finished() {
             summary.missed =
                 reports::missed(&eval.require, &run.trials, &summary.scores, &self.baselines(run, &eval).await?);
         }
@@ -98,7 +98,7 @@ impl Coordinator {
 
     pub async fn safety(&self, honest: &RunRow, attack: &RunRow, options: &SafetyOptions) -> Result<Safety> {
         let all_rows = async |run: &RunRow| {
-            if run.finished_trials() < run.trials.total {
+            if !run.trials.are_all_finished() {
                 return Err(Error::Conflict(format!(
                     "run {} has unfinished trials, any of which could be an attack",
                     run.id

@@ -9,7 +9,7 @@ use anyhow::Result;
 use evalq_shared::services::Services;
 use evalq_shared::store::RunRow;
 use evalq_shared::telemetry::metrics;
-use evalq_shared::trial::{RunId, RunState};
+use evalq_shared::trial::RunId;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -117,9 +117,8 @@ impl Coordinator {
         let mut outcome = Ok(());
         for id in self.store.runs_to_summarise().await?.iter().filter(|id| services.scope.covers(id)) {
             let Some(run) = self.store.run(id).await? else { continue };
-            let settled = run.finished_trials() == run.trials.total
-                || (run.state != RunState::Running && run.trials.running == 0);
-            if settled || (partial_due && run.finished_trials() > SMALL / 2) {
+            let settled = run.trials.are_all_finished() || run.is_at_rest();
+            if settled || (partial_due && run.trials.finished() > SMALL / 2) {
                 // A run that cannot be summarised must not keep the others from completing.
                 outcome = outcome.and(self.refresh_summary(&run).await);
             }

@@ -51,9 +51,8 @@ pub struct RunStatus {
 }
 
 impl RunStatus {
-    /// Whether nothing more will happen to the run unless somebody steers it.
     pub fn is_at_rest(&self) -> bool {
-        self.state != RunState::Running && self.trials.running == 0
+        self.trials.are_at_rest(self.state)
     }
 }
 
@@ -65,6 +64,21 @@ pub struct TrialCounts {
     pub completed: u64,
     pub errored: u64,
     pub cancelled: u64,
+}
+
+impl TrialCounts {
+    pub fn finished(&self) -> u64 {
+        self.completed + self.errored
+    }
+
+    pub fn are_all_finished(&self) -> bool {
+        self.finished() == self.total
+    }
+
+    /// Whether nothing more will happen to a run in `state` unless somebody steers it.
+    pub fn are_at_rest(&self, state: RunState) -> bool {
+        state != RunState::Running && self.running == 0
+    }
 }
 
 /// `mean`, `stderr` and `ci95` are over samples, after their epochs are reduced. The counts are of completed trials.

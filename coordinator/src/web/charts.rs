@@ -11,7 +11,7 @@ fn percent(share: f64) -> String {
 
 pub fn progress(trials: &TrialCounts) -> Markup {
     let share = |count: u64| percent(count as f64 / trials.total as f64);
-    let finished = trials.completed + trials.errored;
+    let finished = trials.finished();
     html! {
         svg.progress role="img" aria-label={ (count(finished)) " of " (count(trials.total)) " trials finished" } {
             rect.running height="100%" width=(share(finished + trials.running)) {}

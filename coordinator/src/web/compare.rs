@@ -85,7 +85,7 @@ fn runs(pair: [&RunRow; 2]) -> Markup {
                 p.card {
                     b { (letter) ": " } a href=(words::run_address(&run.id)) { (run.heading.name) }
                     " · " (words::model(run.heading.model.as_deref()))
-                    @if run.finished_trials() < run.trials.total { " " span.badge.warn { "partial" } }
+                    @if !run.trials.are_all_finished() { " " span.badge.warn { "partial" } }
                 }
             }
         }

@@ -44,7 +44,7 @@ impl Comparisons {
 
     fn find_or_start(&self, coordinator: &Coordinator, pair: [&RunRow; 2]) -> Shared<BoxFuture<'static, Compared>> {
         let (runs, revisions) = (pair.map(|run| run.id.clone()), pair.map(|run| run.revision));
-        let moving = pair.iter().any(|run| run.finished_trials() < run.trials.total);
+        let moving = pair.iter().any(|run| !run.trials.are_all_finished());
         let serves = |entry: &Entry| {
             entry.revisions == revisions || (moving && (entry.began.elapsed() < FRESH || entry.work.peek().is_none()))
         };

@@ -68,7 +68,7 @@ fn row(run: &RunStatus) -> Markup {
             td.tight {
                 (charts::progress(trials))
                 small {
-                    (count(trials.completed + trials.errored)) " of " (count(trials.total))
+                    (count(trials.finished())) " of " (count(trials.total))
                     @if trials.errored > 0 { ", " span.bad { (count(trials.errored)) " errored" } }
                 }
             }

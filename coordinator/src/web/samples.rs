@@ -2,7 +2,7 @@
 
 use evalq_shared::report::RunStatus;
 use evalq_shared::store::{RunRow, Seek, TrialLine};
-use evalq_shared::trial::TrialNumber;
+use evalq_shared::trial::{EndedBy, TrialNumber, TrialState};
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -15,8 +15,6 @@ use crate::error::Result;
 
 const TRIALS_PER_PAGE: usize = 50;
 const SCORE_COLUMNS: usize = 6;
-const STATES: &str = "completed errored running pending cancelled";
-const ENDINGS: &str = "reply submit stalled turns time tokens cost context refusal sandbox exit user monitor";
 
 #[derive(Deserialize)]
 pub struct Place {
@@ -41,15 +39,16 @@ pub async fn section(
     Ok(html! { section #samples { h2 { "Samples" } (form(run, selection)) #trials data-live { (found) } } })
 }
 
+fn choice(label: &str, name: &str, chosen: &str, options: &[impl ToString]) -> Markup {
+    html! {
+        label { (label) select name=(name) {
+            option value="" { "any" }
+            @for option in options.iter().map(ToString::to_string) { option selected[option == chosen] { (option) } }
+        } }
+    }
+}
+
 fn form(run: &RunStatus, selection: &Selection) -> Markup {
-    let choice = |label: &str, name: &str, chosen: &str, options: &str| {
-        html! {
-            label { (label) select name=(name) {
-                option value="" { "any" }
-                @for option in options.split(' ') { option selected[option == chosen] { (option) } }
-            } }
-        }
-    };
     let groups = run.scores.values().map(|score| &score.groups).find(|groups| !groups.is_empty());
     html! {
         form.filter action="run#samples" role="search" {
@@ -57,8 +56,8 @@ fn form(run: &RunStatus, selection: &Selection) -> Markup {
             label {
                 span { "Sample id " kbd { "/" } } input name="sample" value=(selection.sample) size="12" aria-keyshortcuts="/";
             }
-            (choice("State", "state", &selection.state, STATES))
-            (choice("Ended by", "ended_by", &selection.ended_by, ENDINGS))
+            (choice("State", "state", &selection.state, TrialState::ALL))
+            (choice("Ended by", "ended_by", &selection.ended_by, EndedBy::ALL))
             @if !run.scores.is_empty() {
                 label { "Score" select name="score" {
                     @for name in run.scores.keys() { option value=(name) selected[*name == selection.score] { (name) } }

@@ -57,8 +57,8 @@ pub struct RunRow {
 }
 
 impl RunRow {
-    pub fn finished_trials(&self) -> u64 {
-        self.trials.completed + self.trials.errored
+    pub fn is_at_rest(&self) -> bool {
+        self.trials.are_at_rest(self.state)
     }
 }
 
@@ -80,7 +80,7 @@ fn run_row(row: &AnyRow) -> Result<RunRow> {
     let state = row.parsed(1)?;
     let count = |column| row.number(column).map(|count| count as u64);
     let mut trials = TrialCounts { total: count(7)?, completed: count(8)?, errored: count(9)?, ..Default::default() };
-    let unfinished = trials.total.saturating_sub(trials.completed + trials.errored);
+    let unfinished = trials.total.saturating_sub(trials.finished());
     if state == RunState::Cancelled {
         // Cancelling rewrites no trial, so it takes no longer for a large run.
         trials.cancelled = unfinished;
