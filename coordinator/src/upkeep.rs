@@ -2,7 +2,6 @@
 //!
 //! In a cluster one coordinator at a time does it, to save effort. Two doing it at once would do no harm.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -160,15 +159,7 @@ impl Coordinator {
     }
 
     async fn measure_backlog(&self) -> Result<()> {
-        let mut lanes: BTreeMap<String, (u64, f64)> = BTreeMap::new();
-        for active in self.store.active_runs().await? {
-            let (pending, oldest) = lanes.entry(active.lane.0).or_default();
-            if let Some(run) = self.store.run(&active.id).await?.filter(|run| run.trials.pending > 0) {
-                *pending += run.trials.pending;
-                *oldest = oldest.max((run.read_at - run.created_at) as f64 / 1000.0);
-            }
-        }
-        metrics::backlog(&Vec::from_iter(lanes.into_iter().map(|(lane, (pending, oldest))| (lane, pending, oldest))));
+        metrics::backlog(self.store.backlog().await?);
         metrics::workers_alive(self.store.workers().await?.len() as u64);
         Ok(())
     }

@@ -21,6 +21,8 @@ CREATE TABLE runs (
     request_key TEXT UNIQUE,
     request_digest TEXT,
     created_at BIGINT NOT NULL,
+    -- When it last became 'running'.
+    ready_at BIGINT NOT NULL DEFAULT 0,
     finished_at BIGINT,
     epochs BIGINT NOT NULL,
     total BIGINT NOT NULL,
@@ -67,6 +69,8 @@ CREATE TABLE trials (
     alone BIGINT NOT NULL DEFAULT 0,
     -- By the lease clock.
     lease_until BIGINT NOT NULL DEFAULT 0,
+    -- When it last went back to 'pending'.
+    ready_at BIGINT NOT NULL DEFAULT 0,
     -- [ended_by, {score: value}]
     marks TEXT,
     checkpoint TEXT,

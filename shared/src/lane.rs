@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::time::Duration;
 
 pub const DOCKER: &str = "docker";
 pub const BUBBLEWRAP: &str = "bubblewrap";
@@ -51,4 +52,13 @@ impl fmt::Display for Lane {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.0.fmt(out)
     }
+}
+
+/// The trials that wait for a worker in one lane.
+#[derive(Clone, Debug)]
+pub struct Backlog {
+    pub lane: Lane,
+    pub trials: u64,
+    /// Since that trial was admitted, resumed, retried or handed back.
+    pub oldest_wait: Duration,
 }

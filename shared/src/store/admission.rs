@@ -104,7 +104,7 @@ impl Store {
     pub async fn open_run(&self, run: &RunId, request: Option<&Request>) -> Result<bool> {
         let opened = self
             .query(
-                "UPDATE runs SET state = CASE state WHEN 'admitting' THEN 'running' ELSE state END,
+                "UPDATE runs SET state = CASE state WHEN 'admitting' THEN 'running' ELSE state END, ready_at = {now},
                  request_key = $2, request_digest = $3 WHERE id = $1 AND state <> 'deleting'",
             )
             .bind(&run.0)

@@ -137,7 +137,7 @@ impl Store {
             let mut transaction = self.begin("reap").await?;
             let free = self.query(
                 "UPDATE trials SET state = CASE alone WHEN 1 THEN 'errored' ELSE 'pending' END, deaths = deaths + 1,
-                                   outcome = CASE alone WHEN 1 THEN $2 END
+                                   outcome = CASE alone WHEN 1 THEN $2 END, ready_at = {now}
                  WHERE run = $1 AND state = 'running' AND lease_until < $3 RETURNING alone",
             );
             let rows = free.bind(&run.0).bind(&blamed).bind(clock).fetch_all(&mut *transaction).await?;

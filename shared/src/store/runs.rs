@@ -72,6 +72,8 @@ pub struct ActiveRun {
 }
 
 const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
+const GO_ON: &str =
+    "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, lane, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
     created_at, finished_at, {now}, revision, summary, summarised, summarised_at, keeps_files";
@@ -175,9 +177,8 @@ impl Store {
 
     /// Does nothing if the run has ended.
     pub async fn resume(&self, run: &RunId, budget: &Budget) -> Result<()> {
-        let resume = self.query(
-            "UPDATE runs SET state = 'running', reason = NULL, budget = $2 WHERE id = $1 AND state IN ('running', 'paused')",
-        );
+        let resume = self
+            .query(&format!("UPDATE runs SET {GO_ON}, budget = $2 WHERE id = $1 AND state IN ('running', 'paused')"));
         self.write("steer", resume.bind(&run.0).bind(to_string(budget)?)).await.map(drop)
     }
 
@@ -203,14 +204,14 @@ impl Store {
     async fn retry_between(&self, run: &RunId, start: i64, end: i64) -> Result<u64> {
         let mut transaction = self.begin("steer").await?;
         let again = self.query(
-            "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, marks = NULL, outcome = NULL
+            "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, marks = NULL, outcome = NULL, ready_at = {now}
              WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored'",
         );
         let retried = again.bind(&run.0).bind(start).bind(end).execute(&mut *transaction).await?;
-        let reopen = self.query(
-            "UPDATE runs SET state = 'running', reason = NULL, finished_at = NULL, errored = errored - $2,
-             revision = revision + 1 WHERE id = $1 AND state IN ('running', 'paused', 'completed')",
-        );
+        let reopen = self.query(&format!(
+            "UPDATE runs SET {GO_ON}, finished_at = NULL, errored = errored - $2, revision = revision + 1
+             WHERE id = $1 AND state IN ('running', 'paused', 'completed')"
+        ));
         if retried == 0 || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await? == 0 {
             return Ok(0);
         }

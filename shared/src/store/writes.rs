@@ -138,7 +138,8 @@ impl Store {
         let update = format!(
             "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_marks, v_outcome, v_checkpoint) AS ({{rows}})
              UPDATE trials SET state = v_state, attempts = attempts - v_refund, marks = v_marks, outcome = v_outcome,
-                               checkpoint = coalesce(v_checkpoint, checkpoint)
+                               checkpoint = coalesce(v_checkpoint, checkpoint),
+                               ready_at = CASE v_state WHEN 'pending' THEN {{now}} ELSE 0 END
              FROM v WHERE {HELD} RETURNING n, fence"
         );
         let rows = self.batch(connection, (&update, 8), writes, |statement, write| {

@@ -8,6 +8,7 @@ use opentelemetry::metrics::{Counter, Gauge, Histogram, Meter};
 
 use super::latest::Latest;
 use super::names;
+use crate::lane::Backlog;
 use crate::transcript::Usage;
 use crate::trial::{EndedBy, TrialState};
 
@@ -20,7 +21,7 @@ const TOKENS: &[f64] = &[1., 4., 16., 64., 256., 1024., 4096., 16384., 65536., 2
 /// Unset when nothing reads metrics.
 static INSTRUMENTS: OnceLock<Instruments> = OnceLock::new();
 /// Read at each collection, so that a lane which is gone stops being reported.
-static BACKLOG: Latest<Vec<(String, u64, f64)>> = Latest::new();
+static BACKLOG: Latest<Vec<Backlog>> = Latest::new();
 static WORKERS: Latest<u64> = Latest::new();
 
 struct Instruments {
@@ -93,18 +94,18 @@ fn observe_fleet(meter: &Meter) {
         .u64_observable_gauge("evalq.backlog.trials")
         .with_description("Trials that wait for a worker")
         .with_callback(|gauge| {
-            for (lane, pending, _) in &BACKLOG.get().unwrap_or_default() {
-                gauge.observe(*pending, &[label(names::LANE, lane)]);
+            for Backlog { lane, trials, .. } in BACKLOG.get().unwrap_or_default() {
+                gauge.observe(trials, &[label(names::LANE, lane.as_str())]);
             }
         })
         .build();
     meter
         .f64_observable_gauge("evalq.backlog.oldest_wait")
-        .with_description("Age of the oldest run that has trials waiting")
+        .with_description("Longest time that a trial has now been waiting for a worker")
         .with_unit("s")
         .with_callback(|gauge| {
-            for (lane, _, wait) in &BACKLOG.get().unwrap_or_default() {
-                gauge.observe(*wait, &[label(names::LANE, lane)]);
+            for Backlog { lane, oldest_wait, .. } in BACKLOG.get().unwrap_or_default() {
+                gauge.observe(oldest_wait.as_secs_f64(), &[label(names::LANE, lane.as_str())]);
             }
         })
         .build();
@@ -130,9 +131,9 @@ pub fn stale_writes(count: u64) {
     with(|all| all.stale_writes.add(count, &[]));
 }
 
-/// Each lane with its pending trials and their oldest wait in seconds. Replaces the last report.
-pub fn backlog(lanes: &[(String, u64, f64)]) {
-    with(|_| BACKLOG.set(lanes.to_vec()));
+/// Replaces the last report.
+pub fn backlog(lanes: Vec<Backlog>) {
+    with(|_| BACKLOG.set(lanes));
 }
 
 pub fn workers_alive(count: u64) {

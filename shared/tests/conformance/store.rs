@@ -25,6 +25,7 @@ suite!(
         trials_read_back_in_order,
         a_run_completes_only_with_its_final_summary,
         steering_never_revives_a_cancelled_run,
+        a_wait_counts_from_when_a_trial_could_last_start,
         blobs_come_back_whole,
         a_checkpoint_frees_the_files_before_it_and_age_the_last,
         a_copy_outlives_its_original_and_deletion_leaves_nothing,
@@ -192,6 +193,33 @@ async fn steering_never_revives_a_cancelled_run(db: Database) {
     db.store.resume(&run, &budget).await.unwrap();
     assert_eq!(db.store.retry(&run).await.unwrap(), 0);
     assert_eq!((db.row(&run).await.state, db.store.pending(&run, 0, 9).await.unwrap()), (RunState::Cancelled, vec![1]));
+}
+
+async fn a_wait_counts_from_when_a_trial_could_last_start(db: Database) {
+    let run = db.run(2).await;
+    // Says how many trials wait and for how many hours, and then lets two hours pass.
+    let look = async || {
+        let backlog = db.store.backlog().await.unwrap().remove(0);
+        for table in ["runs", "trials"] {
+            db.sql(&format!("UPDATE {table} SET ready_at = ready_at - 7200000")).await;
+        }
+        (backlog.trials, backlog.oldest_wait.as_secs() / 3600)
+    };
+    assert_eq!(look().await, (2, 0));
+    db.settle(&run, 0, Change::HandBack).await;
+    assert_eq!(look().await, (2, 2));
+    db.store.pause(&run, "").await.unwrap();
+    db.store.resume(&run, &Budget::default()).await.unwrap();
+    assert_eq!(look().await, (2, 0));
+
+    db.settle(&run, 1, errored()).await;
+    db.claim(&run, 0).await;
+    assert_eq!(look().await, (0, 0));
+    db.lose_workers().await;
+    assert_eq!(look().await, (1, 0));
+    db.claim(&run, 0).await;
+    db.store.retry(&run).await.unwrap();
+    assert_eq!(look().await, (1, 0));
 }
 
 async fn blobs_come_back_whole(db: Database) {
