@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use axum::serve::ListenerExt;
 use evalq_coordinator::Coordinator;
-use evalq_coordinator::api::{self, Tokens};
+use evalq_coordinator::api::{self, Tokens, random_token};
 use evalq_shared::counters::RedisCounters;
 use evalq_shared::queue::RabbitQueue;
 use evalq_shared::services::{Scope, Services};
@@ -102,10 +102,6 @@ async fn connect_visibly(
     Ok(tokio::try_join!(connecting, serve(listener, not_yet, connected.clone()))?.0)
 }
 
-fn random_token() -> String {
-    hex::encode(rand::random::<[u8; 24]>())
-}
-
 pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
     let (addresses, stop) = (Addresses::of(app)?, signals::stop_requested()?);
     let listener = bind(listen.as_ref().unwrap_or(&app.settings.listen)).await?;
@@ -153,12 +149,20 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
             "{address} is not a loopback address; to look from another machine, forward the port with `ssh -L`"
         )));
     }
-    let (listener, token, stop) = (bind(&address.to_string()).await?, random_token(), signals::stop_requested()?);
+    let (stop, listener) = (signals::stop_requested()?, bind(&address.to_string()).await?);
     if app.has_cluster() {
         display::note("These are the local runs. The cluster's pages are at its coordinator's own address.");
     }
-    let url = format!("http://{}/?token={token}", listener.local_addr()?);
+    let (address, (tokens, mut tickets)) = (listener.local_addr()?, Tokens::for_viewer());
+    let link = move |ticket: &str| format!("http://{address}/?ticket={ticket}");
+    let url = link(&tickets.borrow());
     app.print(&serde_json::json!({"url": url}), |_| url.clone())?;
+    tokio::spawn(async move {
+        while tickets.changed().await.is_ok() {
+            let url = link(&tickets.borrow_and_update());
+            display::note(&format!("A browser has used that link. For another: {url}"));
+        }
+    });
 
     if !Embedded::is_present(app) {
         // An empty store stands in until some other command makes the real one.
@@ -170,11 +174,12 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
             replaced.cancel();
             Ok(())
         };
-        tokio::try_join!(watching, serve(&listener, api::viewer(empty.coordinator.clone(), &token), replaced.clone()))?;
+        let routes = api::viewer(empty.coordinator.clone(), tokens.clone());
+        tokio::try_join!(watching, serve(&listener, routes, replaced.clone()))?;
     }
     if !stop.is_cancelled() {
         let engine = Embedded::open_if_present(app).await?;
-        serve(&listener, api::viewer(engine.coordinator.clone(), &token), stop).await?;
+        serve(&listener, api::viewer(engine.coordinator.clone(), tokens), stop).await?;
     }
     Ok(Exit::Fine)
 }

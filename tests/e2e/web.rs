@@ -53,7 +53,7 @@ fn a_reader_goes_from_an_empty_folder_to_a_flipped_sample() {
     let ((_viewer, link), mut browser) = (view(&lab), Browser::start());
     browser.open(link.as_str());
     browser.sees("No runs yet");
-    assert!(!browser.url().contains("token"));
+    assert!(!browser.url().contains("ticket"));
     assert_eq!(browser.evaluate("document.cookie"), "");
     assert!(!lab.path(".evalq").exists());
     let light = browser.evaluate("getComputedStyle(document.body).backgroundColor");
@@ -168,7 +168,8 @@ fn a_coordinator_wants_its_token_and_a_cookie_only_reads() {
         "favicon.ico",
         "s/00/",
         "v1/runs",
-        "?token=wrong",
+        &format!("?token={TOKEN}"),
+        &format!("?ticket={TOKEN}"),
         &format!("v1/runs?token={TOKEN}"),
     ] {
         let [got, posted] = [http().get(format!("{home}/{path}")), http().post(format!("{home}/{path}"))];
@@ -232,8 +233,10 @@ fn a_page_on_another_port_or_name_gets_nothing_from_the_viewer() {
     browser.open(&link.as_str().replace("127.0.0.1", "rebound.test"));
     browser.sees("answers only to localhost");
 
-    let token = link.query().unwrap().strip_prefix("token=").unwrap();
-    let delete = http().delete(link.join("v1/runs/latest").unwrap()).bearer_auth(token);
-    assert_eq!(delete.send().unwrap().status(), 403);
+    browser.open(link.as_str());
+    browser.sees("That link has been used");
+    let printed = || Some(std::fs::read_to_string(lab.path("view.err")).ok()?.strip_suffix('\n')?.to_owned());
+    browser.open(until_some("the viewer prints another link", printed).rsplit(' ').next().unwrap());
+    browser.sees(&run.id.0);
     assert!(lab.evalq(&["view", "--listen", "0.0.0.0:0"]).exits(2).stderr.contains("not a loopback address"));
 }

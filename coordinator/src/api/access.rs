@@ -7,12 +7,13 @@ use axum::response::{IntoResponse, Response};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
 use super::browser;
 use crate::error::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+enum Access {
     Read,
     Write,
 }
@@ -24,32 +25,53 @@ type TokenDigest = [u8; 32];
 pub struct Tokens {
     write: Option<TokenDigest>,
     read: Option<TokenDigest>,
+    ticket: Option<watch::Sender<String>>,
 }
 
 fn digest(token: &str) -> TokenDigest {
     Sha256::digest(token.trim()).into()
 }
 
+pub fn random_token() -> String {
+    hex::encode(rand::random::<[u8; 24]>())
+}
+
 impl Tokens {
+    /// A blank token counts as none. Anybody could sign a session with it.
     pub fn new(write: &str, read: Option<&str>) -> Self {
-        Self { write: Some(digest(write)), read: read.map(digest) }
+        let [write, read] =
+            [write, read.unwrap_or_default()].map(|token| (!token.trim().is_empty()).then(|| digest(token)));
+        Self { write, read, ticket: None }
     }
 
-    pub fn read_only(token: &str) -> Self {
-        Self { write: None, read: Some(digest(token)) }
+    /// Nobody knows a token. A link's ticket opens one session, and the receiver then gets the next ticket.
+    pub fn for_viewer() -> (Self, watch::Receiver<String>) {
+        let (ticket, tickets) = watch::channel(random_token());
+        (Self { write: None, read: Some(rand::random()), ticket: Some(ticket) }, tickets)
     }
 
-    pub fn access(&self, token: &str) -> Option<Access> {
+    fn access(&self, token: &str) -> Option<Access> {
         let given = digest(token);
         let [writes, reads] = [self.write, self.read].map(|own| own.is_some_and(|own| own.ct_eq(&given).into()));
-        let access = if writes { Some(Access::Write) } else { reads.then_some(Access::Read) };
-        access.filter(|_| !token.trim().is_empty())
+        if writes { Some(Access::Write) } else { reads.then_some(Access::Read) }
     }
 
     /// A proof, good until the second `expires`, that a right token was shown. Every coordinator with that token
     /// accepts it, and the token cannot be had from it.
     pub(super) fn open_session(&self, token: &str, expires: i64) -> Option<String> {
         self.access(token).and_then(|_| session(&digest(token), expires))
+    }
+
+    /// The same for the viewer's ticket, which is then spent.
+    pub(super) fn redeem_ticket(&self, given: &str, expires: i64) -> Option<String> {
+        let is_right = self.ticket.as_ref()?.send_if_modified(|ticket| {
+            let is_right = digest(ticket).ct_eq(&digest(given)).into();
+            if is_right {
+                *ticket = random_token();
+            }
+            is_right
+        });
+        session(&self.read.filter(|_| is_right)?, expires)
     }
 
     pub(super) fn accepts_session(&self, given: &str, now: i64) -> bool {
@@ -95,5 +117,12 @@ mod tests {
         assert!(!tokens.accepts_session(&session.replacen("100.", "900.", 1), 99));
         assert!(!Tokens::new("writer", Some("another")).accepts_session(&session, 99));
         assert_eq!(tokens.access(&session), None);
+    }
+
+    #[test]
+    fn a_blank_token_lets_nobody_in() {
+        let tokens = Tokens::new("writer", Some(" "));
+        assert_eq!(tokens.access(""), None);
+        assert!(!tokens.accepts_session(&session(&digest(""), 100).unwrap(), 99));
     }
 }

@@ -1,8 +1,11 @@
 //! Letting a browser in, and keeping other pages in that browser out.
 //!
-//! A token, from the form or from `?token=`, is traded for a session cookie. A browser sends a cookie to every port
-//! of its host, and on loopback those belong to any program. So there the cookie is tied to a random folder,
-//! `/s/<random>/`, which another port's page cannot learn, and the same routes are served under it.
+//! A token from the form, or the viewer's ticket from `?ticket=`, is traded for a session cookie. An address ends up in
+//! histories and logs, so a token is never taken from one, and a ticket works once.
+//!
+//! A browser sends a cookie to every port of its host, and on loopback those belong to any program. So there the cookie
+//! is tied to a random folder, `/s/<random>/`, which another port's page cannot learn, and the same routes are served
+//! under it.
 
 use std::net::IpAddr;
 
@@ -72,24 +75,21 @@ pub fn has_session(tokens: &Tokens, headers: &HeaderMap) -> bool {
         && cookies.any(|(name, value)| name == COOKIE && tokens.accepts_session(value, now))
 }
 
-/// Only a page's address takes a token. Pages are all at the top, so none can send the browser on to another host.
+/// Only a page's address takes a ticket. Pages are all at the top, so none can send the browser on to another host.
 pub fn is_signing_in(request: &Request) -> bool {
     let is_page = request.uri().path().bytes().skip(1).all(|byte| byte.is_ascii_lowercase());
     match *request.method() {
-        Method::GET => is_page && field(&query(request), "token").is_some(),
+        Method::GET => is_page && field(&query(request), "ticket").is_some(),
         Method::POST => is_page && !is_foreign(request.headers()),
         _ => false,
     }
 }
 
-/// Sets the cookie and sends the browser on to the same page, with no token in its address. Also signs out.
+/// Sets the cookie and sends the browser on to the same page, with no ticket in its address. Also signs out.
 pub async fn sign_in(tokens: &Tokens, folder: &str, request: Request) -> Response {
     let mut query = query(&request);
     let (request, body) = request.into_parts();
-    let given = match request.method {
-        Method::POST => fields(&axum::body::to_bytes(body, LARGEST_FORM).await.unwrap_or_default()),
-        _ => query.clone(),
-    };
+    let form = fields(&axum::body::to_bytes(body, LARGEST_FORM).await.unwrap_or_default());
     let headers = &request.headers;
     let cookie = |value: &str, path: &str, seconds: i64| {
         let secure = if text(headers, "x-forwarded-proto") == "https" { "; Secure" } else { "" };
@@ -98,18 +98,20 @@ pub async fn sign_in(tokens: &Tokens, folder: &str, request: Request) -> Respons
             format!("{COOKIE}={value}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"),
         )]
     };
-    if field(&given, "sign_out").is_some() && has_session(tokens, headers) {
+    if field(&form, "sign_out").is_some() && has_session(tokens, headers) {
         return (cookie("", folder, 0), Redirect::to("/")).into_response();
     }
     let expires = jiff::Timestamp::now().as_second() + SESSION_SECONDS;
-    let Some(session) = field(&given, "token").and_then(|token| tokens.open_session(token, expires)) else {
-        return unauthorized(headers, Some("That token is not the right one."));
+    let (session, complaint) = match (field(&form, "token"), field(&query, "ticket")) {
+        (None, Some(ticket)) => (tokens.redeem_ticket(ticket, expires), "That link has been used, or was never right."),
+        (token, _) => (tokens.open_session(token.unwrap_or_default(), expires), "That token is not the right one."),
     };
+    let Some(session) = session else { return unauthorized(headers, Some(complaint)) };
     let folder = match names_loopback(headers) {
         true => format!("/s/{}/", hex::encode(rand::random::<[u8; 10]>())),
         false => "/".into(),
     };
-    query.retain(|(name, _)| name != "token");
+    query.retain(|(name, _)| name != "ticket");
     let page = web::address(request.uri.path().trim_start_matches('/'), &query);
     (cookie(&session, &folder, SESSION_SECONDS), Redirect::to(&format!("{folder}{page}"))).into_response()
 }

@@ -21,7 +21,7 @@ use utoipa::openapi::{Info, OpenApi};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-pub use self::access::{Access, Tokens};
+pub use self::access::{Tokens, random_token};
 pub use self::runs::LARGEST_PAGE;
 pub use self::submit::IDEMPOTENCY_KEY;
 use crate::Coordinator;
@@ -67,9 +67,9 @@ pub fn guarded(coordinator: Coordinator, tokens: Tokens) -> Router {
     behind(tokens, coordinator).merge(open).merge(metrics())
 }
 
-/// All that `evalq view` serves. It only reads, and answers only to a loopback name.
-pub fn viewer(coordinator: Coordinator, token: &str) -> Router {
-    behind(Tokens::read_only(token), coordinator).layer(middleware::from_fn(browser::require_loopback))
+/// All that `evalq view` serves. It answers only to a loopback name.
+pub fn viewer(coordinator: Coordinator, tokens: Tokens) -> Router {
+    behind(tokens, coordinator).layer(middleware::from_fn(browser::require_loopback))
 }
 
 /// The API and the pages. They are a router within a router, so that the guard may change a path before it is matched.

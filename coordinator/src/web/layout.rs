@@ -84,7 +84,7 @@ pub fn sign_in_form(complaint: Option<&str>) -> Html<String> {
                 button { "Sign in" }
                 p.muted {
                     "A coordinator takes its " code { "EVALQ_TOKEN" } " or its read token. For " code { "evalq view" }
-                    ", open the link that it printed. A browser can only read."
+                    ", open the last link that it printed. A browser can only read."
                 }
             }
         }

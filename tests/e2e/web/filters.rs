@@ -1,7 +1,11 @@
 //! Every filter of the sample table, on SQLite and on Postgres.
 
 use evalq_shared::report::RunStatus;
+use evalq_shared::tls::install_tls_provider;
 use reqwest::Url;
+use reqwest::blocking::Client;
+use reqwest::header::{AUTHORIZATION, COOKIE, HeaderName, SET_COOKIE};
+use reqwest::redirect::Policy;
 use serde_json::{Value, json};
 
 use super::{TOKEN, view};
@@ -19,9 +23,12 @@ fn eval() -> Value {
     json!({"model": "replay/it", "dataset": rows, "target": "1", "group_by": "row.group", "scorers": scorers})
 }
 
+/// Where the pages are, and the header that lets a request in.
+struct Reader(Url, HeaderName, String);
+
 /// The first letters of the samples in the table.
-fn found(home: &Url, token: &str, query: &str) -> String {
-    let request = http().get(home.join(&format!("run?run=latest&{query}")).unwrap()).bearer_auth(token);
+fn found(Reader(home, header, value): &Reader, query: &str) -> String {
+    let request = http().get(home.join(&format!("run?run=latest&{query}")).unwrap()).header(header, value);
     let page = request.send().unwrap().error_for_status().unwrap().text().unwrap();
     if page.contains("This filter cannot be used") {
         return "refused".into();
@@ -29,7 +36,7 @@ fn found(home: &Url, token: &str, query: &str) -> String {
     page.split("<a class=\"name\"").skip(1).map(|link| &link.split_once('>').unwrap().1[..1]).collect()
 }
 
-fn check(home: &Url, token: &str) {
+fn check(reader: &Reader) {
     for (query, expected) in [
         ("", "abcdef"),
         ("state=errored", "e"),
@@ -57,7 +64,7 @@ fn check(home: &Url, token: &str) {
         ("state=asleep", "refused"),
         ("score=one&value=NaN", "refused"),
     ] {
-        assert_eq!(found(home, token, query), expected, "{query}");
+        assert_eq!(found(reader, query), expected, "{query}");
     }
 }
 
@@ -66,7 +73,10 @@ fn on_sqlite() {
     let lab = Lab::new();
     lab.start_run(eval(), &[]).exits(1);
     let (_viewer, link) = view(&lab);
-    check(&link, link.query().unwrap().strip_prefix("token=").unwrap());
+    install_tls_provider();
+    let client = Client::builder().no_proxy().tls_certs_only([]).redirect(Policy::none()).build().unwrap();
+    let signed_in = client.get(link.clone()).send().unwrap();
+    check(&Reader(link, COOKIE, signed_in.headers()[SET_COOKIE].to_str().unwrap().into()));
 }
 
 #[test]
@@ -75,10 +85,11 @@ fn on_postgres() {
     let cluster = Cluster::new(&lab);
     let (home, worker) = (cluster.coordinator.url().parse().unwrap(), cluster.worker(&[]));
     lab.start_run(eval(), &[]).exits(1);
-    check(&home, TOKEN);
+    let reader = Reader(home, AUTHORIZATION, format!("Bearer {TOKEN}"));
+    check(&reader);
 
     worker.terminate();
     let unstarted: RunStatus = lab.submit(eval());
     lab.evalq(&["cancel", &unstarted.id.0]).answers();
-    assert_eq!(["state=cancelled", "state=pending"].map(|query| found(&home, TOKEN, query)), ["abcdef", ""]);
+    assert_eq!(["state=cancelled", "state=pending"].map(|query| found(&reader, query)), ["abcdef", ""]);
 }
