@@ -12,12 +12,18 @@ pub fn stop_requested() -> io::Result<CancellationToken> {
     let requested = stop.clone();
     tokio::spawn(async move {
         loop {
-            tokio::select! {
-                _ = interrupts.recv() => if requested.is_cancelled() { std::process::exit(130) },
-                // A supervisor may well repeat itself, and has SIGKILL for when it runs out of patience.
-                _ = terminations.recv() => {}
+            let name = tokio::select! {
+                _ = interrupts.recv() => "SIGINT",
+                _ = terminations.recv() => "SIGTERM",
+            };
+            // A supervisor may well repeat its SIGTERM, and has SIGKILL for when it runs out of patience.
+            if !requested.is_cancelled() {
+                tracing::info!("stopping on {name}");
+                requested.cancel();
+            } else if name == "SIGINT" {
+                tracing::warn!("leaving at once on SIGINT");
+                std::process::exit(130);
             }
-            requested.cancel();
         }
     });
     Ok(stop)

@@ -15,6 +15,7 @@ use evalq_shared::queue::RabbitQueue;
 use evalq_shared::services::{Scope, Services};
 use evalq_shared::store::{Store, patiently};
 use evalq_worker::Worker;
+use futures::TryFutureExt;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -103,7 +104,7 @@ async fn connect_visibly(
 }
 
 pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
-    let (addresses, stop) = (Addresses::of(app)?, signals::stop_requested()?);
+    let (stop, addresses) = (signals::stop_requested()?, Addresses::of(app)?);
     let listener = bind(listen.as_ref().unwrap_or(&app.settings.listen)).await?;
     let token = app.settings.token.clone().filter(|token| !token.trim().is_empty()).unwrap_or_else(|| {
         let token = random_token();
@@ -121,12 +122,14 @@ pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
     let routes = api::guarded(coordinator.clone(), Tokens::new(&token, app.settings.read_token.as_deref()));
     tracing::info!("the coordinator is listening on http://{}", listener.local_addr()?);
     let upkeep = tokio::spawn(coordinator.upkeep(services, stop.clone()));
-    serve(&listener, routes, stop).await?;
-    upkeep.await.map_err(Failure::service).map(|()| Exit::Fine)
+    // If upkeep panics, the coordinator must not go on looking healthy.
+    tokio::try_join!(serve(&listener, routes, stop), upkeep.map_err(Failure::service))?;
+    Ok(Exit::Fine)
 }
 
 pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
-    let (addresses, stop) = (Addresses::of(app)?, signals::stop_requested()?);
+    let (stop, addresses) = (signals::stop_requested()?, Addresses::of(app)?);
+    tracing::info!("the worker is starting, as process {}", std::process::id());
     let listener = match &app.settings.metrics_listen {
         Some(address) => Some(bind(address).await?),
         None => None,
@@ -138,7 +141,9 @@ pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
         let routes = api::metrics().route("/healthz", get(async || "ready\n"));
         tokio::spawn(async move { serve(&listener, routes, CancellationToken::new()).await });
     }
-    Worker::new(services, app.worker_options(capacity, app.settings.policy.clone().for_cluster())).run(stop).await;
+    let worker = Worker::new(services, app.worker_options(capacity, app.settings.policy.clone().for_cluster()));
+    tokio::spawn(worker.run(stop)).await.map_err(Failure::service)?;
+    tracing::info!("the worker has stopped");
     Ok(Exit::Fine)
 }
 

@@ -58,7 +58,8 @@ fn status_says_when_no_worker_can_take_a_run_and_workers_says_who_holds_what() {
         workers().into_iter().find(|worker| worker.holding.get(&run.id) == Some(&2))
     });
     assert_eq!((holder.concurrency, lab.status(&run).reason), (2, None));
-    keyless.terminate();
+    let log = keyless.terminate().stderr;
+    assert!(["is starting", "stopping on SIGTERM", "has stopped"].iter().all(|line| log.contains(line)), "{log}");
     assert!(workers().iter().map(|worker| &worker.id).eq([&holder.id]));
     lab.model.open("listed");
     assert_eq!(lab.wait(&run).trials.completed, 3);

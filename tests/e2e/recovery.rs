@@ -235,3 +235,15 @@ fn embedded_commands_in_one_data_folder_do_not_harm_each_other() {
     }
     assert_eq!(lab.model.requests(), 2 * TRIALS);
 }
+
+#[test]
+fn a_worker_that_is_stopped_before_it_has_a_database_says_why_it_ends() {
+    let lab = Lab::new();
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for (service, scheme) in Service::ALL.into_iter().zip(["postgres", "amqp", "redis"]) {
+        lab.set_env(&format!("EVALQ_{}", service.setting()), format!("{scheme}://{}", silent.local_addr().unwrap()));
+    }
+    let worker = lab.evalq(&["worker"]);
+    let _connection = silent.accept().unwrap();
+    assert!(worker.terminate().stderr.contains("stopping on SIGTERM"));
+}

@@ -112,16 +112,13 @@ impl Ledger {
     }
 
     /// Never returns. Renewing and writing take turns, because they lock the same rows.
-    pub fn keep(&self) -> impl Future<Output = ()> + Send + use<> {
-        let ledger = self.clone();
-        async move {
-            loop {
-                let _ = timeout(SPEND_DELAY, ledger.0.arrived.notified()).await;
-                if ledger.0.renewed.lock().elapsed() > RENEW {
-                    ledger.renew().await;
-                }
-                ledger.flush().await;
+    pub async fn keep(&self) {
+        loop {
+            let _ = timeout(SPEND_DELAY, self.0.arrived.notified()).await;
+            if self.0.renewed.lock().elapsed() > RENEW {
+                self.renew().await;
             }
+            self.flush().await;
         }
     }
 

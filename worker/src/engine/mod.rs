@@ -98,23 +98,14 @@ impl Worker {
     /// Works until `stop`, then hands back what it holds.
     pub async fn run(self, stop: CancellationToken) {
         let host = self.host;
-        let ledger = AbortOnDropHandle::new(tokio::spawn(host.ledger.keep()));
-        let watch = AbortOnDropHandle::new(tokio::spawn(watch::watch(host.clone(), stop.clone())));
         let sweeper = host.clone();
         let sweep = AbortOnDropHandle::new(tokio::spawn(async move { sweeper.sandboxes.sweep().await }));
-        stop.cancelled().await;
-
-        // A fleet's worker is killed if it lingers. The embedded engine can see its last containers out.
-        let deadline =
-            Instant::now() + Duration::from_millis(if host.services.scope.is_fleet() { 9500 } else { 60_000 });
-        host.attempts.close();
-        for (signal, patience) in DRAIN {
-            host.leaving.send_replace(signal);
-            if timeout(patience, host.attempts.wait()).await.is_ok() {
-                break;
-            }
-        }
-        drop((watch, ledger));
+        // In this task, so that a panic in one of them ends the worker and does not leave it half alive.
+        let duties = async { tokio::join!(host.ledger.keep(), watch::watch(host.clone(), stop.clone())) };
+        let deadline = tokio::select! {
+            deadline = host.hand_back_at(&stop) => deadline,
+            _ = duties => unreachable!("the duties never end"),
+        };
         let retire = async {
             if host.services.scope.is_fleet() {
                 let _ = host.services.store.retire_worker(&host.id).await;
@@ -123,6 +114,25 @@ impl Worker {
         let tidy =
             async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain(), timeout(SWEEP_PATIENCE, sweep)) };
         let _ = timeout_at(deadline, tidy).await;
+    }
+}
+
+impl Host {
+    /// Waits for `stop`, hands the trials back, and says by when the worker must be gone.
+    async fn hand_back_at(&self, stop: &CancellationToken) -> Instant {
+        stop.cancelled().await;
+        // A fleet's worker is killed if it lingers. The embedded engine can see its last containers out.
+        let deadline =
+            Instant::now() + Duration::from_millis(if self.services.scope.is_fleet() { 9500 } else { 60_000 });
+        self.attempts.close();
+        for (signal, patience) in DRAIN {
+            self.leaving.send_replace(signal);
+            if timeout(patience, self.attempts.wait()).await.is_ok() {
+                return deadline;
+            }
+        }
+        tracing::warn!("leaving with {} trials not handed back", self.ledger.holding().values().sum::<usize>());
+        deadline
     }
 }
 
