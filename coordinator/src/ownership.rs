@@ -3,6 +3,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use evalq_shared::trial::RunId;
@@ -29,6 +30,8 @@ impl Owners {
         let path = self.folder.join(&run.0);
         let lock = File::create(&path)?;
         match lock.try_lock() {
+            // The last owner removed the file after it was opened here, so nobody else would see this lock.
+            Ok(()) if lock.metadata()?.nlink() == 0 => self.take(run),
             Ok(()) => Ok(Some(Ownership { run: run.clone(), path, _lock: lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error),
@@ -43,5 +46,23 @@ impl Owners {
 impl Drop for Ownership {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_that_changes_hands_always_shows_its_owner() {
+        let folder = tempfile::tempdir().unwrap();
+        let (owners, run) = (Owners::in_folder(folder.path().into()), RunId::random());
+        let compete = || {
+            for _ in 0..5000 {
+                let ownership = owners.take(&run).unwrap();
+                assert!(ownership.is_none() || owners.is_owned(&run));
+            }
+        };
+        std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(compete)).map(|thread| thread.join().unwrap()));
     }
 }

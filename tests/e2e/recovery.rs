@@ -247,3 +247,28 @@ fn a_worker_that_is_stopped_before_it_has_a_database_says_why_it_ends() {
     let _connection = silent.accept().unwrap();
     assert!(worker.terminate().stderr.contains("stopping on SIGTERM"));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_embedded_run_keeps_its_results_until_the_disk_takes_them() {
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+    let lab = Lab::new();
+    let run = lab.command(&["run", lab.eval(behind(["full"])), "--json"]);
+    // With the signal ignored, a write past the limit on a file's size just fails, as one over a quota does.
+    let mut command = std::process::Command::new("env");
+    command.arg("--ignore-signal=XFSZ").arg(run.get_program()).args(run.get_args()).current_dir(lab.path(""));
+    command.env_clear().envs(run.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let process = crate::support::Process::spawn(&mut command, &lab.path("run"));
+    let usual = getrlimit(Resource::Fsize);
+    let limit_files = |current| {
+        prlimit(Some(Pid::from_child(&process.child)), Resource::Fsize, Rlimit { current, ..usual }).unwrap();
+    };
+    until("the trial is in hand", || lab.model.arrivals("full") == 1);
+    limit_files(Some(4096));
+    lab.model.open("full");
+    until("it waits", || std::fs::read_to_string(lab.path("run.err")).unwrap().contains("waiting for the database"));
+    limit_files(usual.current);
+    assert_all_right(&process.exits(0).json());
+    assert_eq!(lab.model.requests(), 1);
+}

@@ -1,12 +1,13 @@
 //! Opening each kind of database.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
+use reqwest::Url;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
-use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AnyPool, ConnectOptions, Connection, PgConnection};
 
 use super::sql::{Dialect, POSTGRES, SQLITE, answered};
@@ -43,13 +44,18 @@ impl Store {
 
     /// Opens or makes the file, and migrates.
     pub async fn sqlite(file: &Path) -> Result<Self> {
-        let file = std::path::absolute(file)?;
-        let url = SqliteConnectOptions::new().filename(&file).create_if_missing(true).to_url_lossy();
-        let (reader, writer) = (pool(url.as_str(), 3, SQLITE_SESSION)?, pool(url.as_str(), 1, SQLITE_SESSION)?);
         // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
         let turn = File::create(file.with_extension("lock"))?;
         let _turn =
             tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await.map_err(std::io::Error::from)??;
+        if !file.exists() {
+            // SQLite would let everybody read it. Its other files get the same mode.
+            File::options().write(true).create_new(true).mode(0o600).open(file)?;
+        }
+        // Not through sqlx's own options, whose URL leaves a `%` in the path as it is and then decodes it.
+        let url = Url::from_file_path(file.canonicalize()?).map_err(|()| StoreError::Failed("a bad path".into()))?;
+        let url = format!("sqlite://{}", url.path());
+        let (reader, writer) = (pool(&url, 3, SQLITE_SESSION)?, pool(&url, 1, SQLITE_SESSION)?);
         sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&writer).await?;
         Self::open(reader, writer, &SQLITE).await
     }

@@ -92,8 +92,8 @@ fn is_passing(code: &str) -> bool {
         // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
         ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
     } else {
-        // SQLite: busy, locked, disk full.
-        code.parse::<u32>().is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13))
+        // SQLite: busy, locked, I/O (which is how a full quota shows), disk full.
+        code.parse::<u32>().is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 10 | 13))
     }
 }
 
@@ -105,6 +105,6 @@ impl From<serde_json::Error> for StoreError {
 
 impl From<std::io::Error> for StoreError {
     fn from(error: std::io::Error) -> Self {
-        Self::Failed(format!("a temporary file: {error}"))
+        Self::Failed(format!("a file cannot be used: {error}"))
     }
 }

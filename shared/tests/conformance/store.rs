@@ -1,16 +1,17 @@
 //! The rest of the store: admission, reading, steering, files, the library, the fleet and migrations.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
 use evalq_shared::report::WorkerStatus;
 use evalq_shared::spec::{Budget, LibraryTool, ToolEntry};
-use evalq_shared::store::{Blob, Change, Checkpoint, Fact, Files, Owner, Request, Summary, Write};
+use evalq_shared::store::{Blob, Change, Checkpoint, Fact, Files, Owner, Request, Store, Summary, Write};
 use evalq_shared::transcript::Message;
 use evalq_shared::trial::{RunId, RunState};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use indexmap::IndexMap;
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::database::{AWKWARD, Database, Place, errored, postgres, sample, scored, sqlite};
 
@@ -42,6 +43,16 @@ async fn processes_that_start_together_migrate_once() {
     for place in [Place::postgres(), Place::sqlite()] {
         let stores = try_join_all((0..4).map(|_| place.open())).await.unwrap();
         assert!(stores.iter().all(|store| store.deployment() == stores[0].deployment()));
+    }
+}
+
+#[tokio::test]
+async fn a_database_file_is_private_in_a_folder_of_any_name() {
+    let folder = TempDir::with_prefix("a%41 ?#é").unwrap();
+    let _store = Store::sqlite(&folder.path().join("evalq.db")).await.unwrap();
+    for name in ["evalq.db", "evalq.db-wal"] {
+        let file = folder.path().join(name).metadata().unwrap();
+        assert!(file.len() > 0 && file.mode() & 0o077 == 0, "{name}: {file:?}");
     }
 }
 
