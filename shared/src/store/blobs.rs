@@ -86,12 +86,15 @@ impl Store {
         Ok(path)
     }
 
-    /// Drops the trials' files of runs that ended longer ago than `age`. Transcripts and scores stay.
+    /// Drops the trials' files of runs that ended longer ago than `age`. Transcripts and scores stay, and so do
+    /// the files of an errored trial, from which a retry goes on.
     pub async fn expire_files(&self, age: Duration) -> Result<()> {
+        let expire = "DELETE FROM blobs WHERE {parts} AND owner >= 0
+                      AND (SELECT state FROM trials WHERE trials.run = blobs.run AND n = owner) <> 'errored'";
         let find = self.query("SELECT id FROM runs WHERE keeps_files = 1 AND finished_at < {now} - $1");
         for row in find.bind(i64::try_from(age.as_millis()).unwrap_or(i64::MAX)).fetch_all(&self.reader).await? {
             let run = RunId(row.text(0)?);
-            self.write_over_blobs("expire", &run, "DELETE FROM blobs WHERE {parts} AND owner >= 0", identity).await?;
+            self.write_over_blobs("expire", &run, expire, identity).await?;
             self.write("expire", self.query("UPDATE runs SET keeps_files = 0 WHERE id = $1").bind(&run.0)).await?;
         }
         Ok(())

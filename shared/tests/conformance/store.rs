@@ -244,7 +244,9 @@ async fn blobs_come_back_whole(db: Database) {
 }
 
 async fn a_checkpoint_frees_the_files_before_it_and_age_the_last(db: Database) {
-    let run = db.run(1).await;
+    let run = db.run(2).await;
+    let for_retry = put(&db, &run, Owner::Trial(1), b"errored").await;
+    db.settle(&run, 1, errored()).await;
     let asset = put(&db, &run, Owner::Eval, b"asset").await;
     let (old, new) = (save_files(&db, &run, b"old").await, save_files(&db, &run, b"new").await);
     db.store.cancel(&run).await.unwrap();
@@ -256,6 +258,7 @@ async fn a_checkpoint_frees_the_files_before_it_and_age_the_last(db: Database) {
     db.store.expire_files(HOUR).await.unwrap();
     assert_eq!((get(&db, &run, Owner::Trial(0), &new).await, db.row(&run).await.keeps_files), (None, false));
     assert_eq!(get(&db, &run, Owner::Eval, &asset).await.unwrap(), b"asset");
+    assert_eq!(get(&db, &run, Owner::Trial(1), &for_retry).await.unwrap(), b"errored");
 }
 
 async fn a_copy_outlives_its_original_and_deletion_leaves_nothing(db: Database) {
