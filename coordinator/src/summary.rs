@@ -76,13 +76,22 @@ impl Coordinator {
     async fn baselines(&self, run: &RunRow, eval: &Eval) -> Result<HashMap<String, Result<Comparison, String>>> {
         let mut baselines = HashMap::new();
         for name in eval.require.scores.values().filter_map(|requirement| requirement.no_worse_than.as_ref()) {
-            let compared = match async { self.compare(&self.find(name).await?, run).await }.await {
+            let compared = match self.compare_with_baseline(name, run).await {
                 Err(error @ (Error::Store(_) | Error::Io(_))) => return Err(error),
                 compared => compared.map_err(|error| error.to_string()),
             };
             baselines.insert(name.clone(), compared);
         }
         Ok(baselines)
+    }
+
+    /// Against part of a baseline, a drop could be too small to show, and the gate would pass.
+    async fn compare_with_baseline(&self, name: &str, run: &RunRow) -> Result<Comparison> {
+        let baseline = self.find(name).await?;
+        if !baseline.trials.are_all_finished() {
+            return Err(Error::Conflict("it has unfinished trials".into()));
+        }
+        self.compare(&baseline, run).await
     }
 
     pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {

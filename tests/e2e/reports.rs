@@ -60,6 +60,20 @@ fn a_worse_run_shows_in_compare_and_misses_the_gate() {
 }
 
 #[test]
+fn a_gate_is_not_passed_against_part_of_a_baseline() {
+    let lab = Lab::new();
+    let mut spec = quiz(8);
+    spec["budget"] = json!({"tokens": 1});
+    let paused: RunStatus = lab.start_run(spec, &["--concurrency", "1"]).exits(1).json();
+    assert_eq!(paused.scores["right"].scored, 1);
+
+    let mut spec = quiz(8);
+    spec["require"] = json!({"right": {"no_worse_than": paused.id}});
+    let gated: RunStatus = lab.start_run(spec, &[]).exits(4).json();
+    assert!(gated.missed[0].contains("unfinished"), "{:?}", gated.missed);
+}
+
+#[test]
 fn rescoring_takes_new_targets_and_the_saved_files_but_no_new_question() {
     let lab = Lab::new();
     let input = &script([bash("echo 5 > answer"), submit()])["input"];
