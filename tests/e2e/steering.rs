@@ -142,3 +142,17 @@ fn a_budget_given_to_a_running_run_takes_hold() {
     let stopped = until_some("it stops", || Some(lab.status(&run)).filter(RunStatus::is_at_rest));
     assert_eq!(stopped.state, RunState::Paused);
 }
+
+#[test]
+fn a_budget_counts_spend_that_an_old_copy_of_redis_lacks() {
+    let lab = Lab::new();
+    let cluster = Cluster::new(&lab);
+    let _worker = cluster.worker(&["--concurrency", "1"]);
+    let mut eval = exact(vec![script([say("yes").after(std::time::Duration::from_millis(50))])]);
+    (eval["epochs"], eval["budget"]) = (json!(1000), json!({"tokens": 1_000_000}));
+    let run = lab.submit(eval);
+    until("it has spent something", || lab.model.requests() > 1);
+    let spent = json!({"input_tokens": 1_000_000, "output_tokens": 0});
+    cluster.sql(&format!("INSERT INTO facts VALUES ('{}', 'spend', '\"departed\"', '{spent}')", run.id));
+    assert_eq!(until_at_rest(&lab, &run).state, RunState::Paused);
+}

@@ -3,26 +3,34 @@
 //! Each worker writes its own running total, to the database and to the counters. The run's spend is the sum of them,
 //! so nothing is counted twice when a write is repeated.
 
+use std::time::Duration;
+
 use evalq_shared::counters::Spend;
 use evalq_shared::spec::Budget;
 use evalq_shared::store::{self, Fact, patiently};
 use evalq_shared::transcript::Usage;
 use evalq_shared::trial::RunId;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::Host;
+
+/// A Redis that comes back from a snapshot or a replica looks whole, yet lacks the last spend of workers that have left.
+const REBUILD: Duration = Duration::from_secs(2);
 
 pub struct Meter {
     run: RunId,
     name: String,
     budget: Mutex<Budget>,
     reading: Mutex<Usage>,
+    rebuilt: Mutex<Instant>,
 }
 
 impl Meter {
     pub async fn new(host: &Host, run: &RunId, budget: Budget) -> store::Result<Self> {
         let name = format!("{}.{}", host.id, hex::encode(rand::random::<[u8; 4]>()));
-        let meter = Self { run: run.clone(), name, budget: Mutex::new(budget), reading: Mutex::default() };
+        let (budget, rebuilt) = (Mutex::new(budget), Mutex::new(Instant::now()));
+        let meter = Self { run: run.clone(), name, budget, reading: Mutex::default(), rebuilt };
         if meter.has_budget() {
             meter.rebuild(host).await?;
         }
@@ -69,12 +77,13 @@ impl Meter {
     async fn total(&self, host: &Host) -> store::Result<Spend> {
         let own = [(self.name.clone(), Spend::from(*self.reading.lock()))];
         match host.services.counters.spend(&self.run.0, &own, false).await {
-            Some(total) => Ok(total),
-            None => self.rebuild(host).await,
+            Some(total) if self.rebuilt.lock().elapsed() < REBUILD => Ok(total),
+            _ => self.rebuild(host).await,
         }
     }
 
     async fn rebuild(&self, host: &Host) -> store::Result<Spend> {
+        *self.rebuilt.lock() = Instant::now();
         let stored = patiently(|| host.services.store.facts::<Usage>(&self.run, Fact::Spend)).await?;
         let own = (self.name.clone(), *self.reading.lock());
         let readings: Vec<_> = stored.into_iter().chain([own]).map(|(name, usage)| (name, usage.into())).collect();
