@@ -91,6 +91,19 @@ fn a_refused_submission_is_a_failed_span() {
 }
 
 #[test]
+fn a_debug_line_that_quotes_an_output_stays_on_the_host() {
+    let collector = Collector::start();
+    let lab = lab_exporting_to(&collector.url(), "http/protobuf");
+    lab.set_env("EVALQ_LOG", "evalq=debug");
+    let mut eval = agent_eval();
+    eval["sandbox"] = json!({"setup": "echo PRIVATE; false"});
+    assert!(
+        lab.start_run(eval, &[]).exits(1).stderr.lines().any(|line| line.contains("DEBUG") && line.contains("PRIVATE"))
+    );
+    assert!(!collector.spans().is_empty() && !collector.saw("PRIVATE"));
+}
+
+#[test]
 fn prompts_are_exported_when_asked_for() {
     let collector = Collector::start();
     let lab = lab_exporting_to(&collector.url(), "http/protobuf");

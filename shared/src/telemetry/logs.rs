@@ -8,13 +8,13 @@ use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
 use opentelemetry_sdk::logs::SdkLoggerProvider;
 use parking_lot::Mutex;
 use tracing::subscriber::Interest;
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::{FilterExt, Targets, filter_fn};
 use tracing_subscriber::layer::{Context, Filter};
 use tracing_subscriber::registry::LookupSpan;
 
-use super::{is_ours, variable};
+use super::{content, is_ours, variable};
 
 /// The AMQP client logs every failed try to reconnect. Its errors reach us too, and we report an outage sparingly.
 const DEFAULT_FILTER: &str = "error,lapin=off,evalq=info";
@@ -30,11 +30,13 @@ pub fn stderr_layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> anyhow::Result<
         .with_filter(selected()?.and(filter_fn(|metadata| metadata.is_event())).and(FewComplaints::default())))
 }
 
-/// Leaves out dependencies, whose events may hold request bodies, or be caused by the export itself.
+/// Leaves out dependencies, whose events may hold request bodies, or be caused by the export itself. Our own
+/// debug lines may quote a prompt or an output, so they count as content.
 pub fn otlp_layer<S: Subscriber + for<'a> LookupSpan<'a>>(
     provider: &SdkLoggerProvider,
 ) -> anyhow::Result<impl Layer<S> + use<S>> {
-    let ours = filter_fn(|metadata| metadata.is_event() && is_ours(metadata));
+    let finest = if content::wanted() { Level::TRACE } else { Level::INFO };
+    let ours = filter_fn(move |metadata| metadata.is_event() && is_ours(metadata) && *metadata.level() <= finest);
     Ok(OpenTelemetryTracingBridge::new(provider).with_filter(selected()?.and(ours)))
 }
 
@@ -60,7 +62,7 @@ impl<S> Filter<S> for FewComplaints {
 
     fn event_enabled(&self, event: &Event, _: &Context<S>) -> bool {
         let metadata = event.metadata();
-        if *metadata.level() != tracing::Level::ERROR || !metadata.target().starts_with("opentelemetry") {
+        if *metadata.level() != Level::ERROR || !metadata.target().starts_with("opentelemetry") {
             return true;
         }
         let mut last = self.last.lock();
