@@ -38,6 +38,15 @@ struct Link {
     channel: Channel,
 }
 
+impl Link {
+    fn unless_blocked(&self) -> Result<(), QueueError> {
+        match self.connection.status().blocked() && self.channel.status().connected() {
+            true => Err(QueueError("RabbitMQ has a memory or disk alarm, and takes no messages".into())),
+            false => Ok(()),
+        }
+    }
+}
+
 impl From<lapin::Error> for QueueError {
     fn from(error: lapin::Error) -> Self {
         Self(error.to_string())
@@ -73,11 +82,18 @@ impl RabbitQueue {
         &self,
         work: impl FnOnce(Arc<Link>) -> F,
     ) -> Result<T, QueueError> {
-        let attempt = async { Ok(work(self.link().await?).await?) };
+        let attempt = async {
+            let link = self.link().await?;
+            link.unless_blocked()?;
+            Ok(work(link).await?)
+        };
         let result =
             tokio::time::timeout(PATIENCE, attempt).await.unwrap_or_else(|_| Err(QueueError("no answer".into())));
         if result.is_err() {
-            self.link.lock().await.take();
+            let mut slot = self.link.lock().await;
+            // A blocked connection cannot be closed, so replacing it would pile them up on a broker in trouble.
+            slot.as_deref().map_or(Ok(()), Link::unless_blocked)?;
+            slot.take();
         }
         result
     }

@@ -1,6 +1,9 @@
 //! The queue.
 
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use evalq_shared::lane::Lane;
@@ -8,7 +11,7 @@ use evalq_shared::queue::{MemoryQueue, Pointer, Queue, RabbitQueue, Subscription
 use evalq_shared::trial::RunId;
 use futures::FutureExt;
 
-use crate::{service_url, unique_name};
+use crate::{PATIENCE, service_url, unique_name};
 
 async fn memory() -> impl Queue {
     MemoryQueue::default()
@@ -102,4 +105,27 @@ async fn a_cancelled_wait_loses_nothing(queue: impl Queue) {
     queue.publish(&lane(), &pointers(0..1)).await.unwrap();
     subscription.ready().await.unwrap();
     assert_eq!(take(&mut *subscription, 1).await, pointers(0..1));
+}
+
+#[tokio::test]
+async fn a_broker_with_an_alarm_is_waited_for_on_one_connection() {
+    let folder = tempfile::tempdir().unwrap();
+    // The broker stops when the script's stdin closes.
+    let mut holder = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/services"))
+        .args(["hold", "rabbitmq"])
+        .env("EVALQ_SERVICES_DIR", folder.keep())
+        .env("RABBITMQ_SERVER_START_ARGS", "-rabbit vm_memory_high_watermark 0.0")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .process_group(0)
+        .spawn()
+        .unwrap();
+    let export = BufReader::new(holder.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let queue = RabbitQueue::new(export.split_once('=').unwrap().1, &unique_name()).unwrap();
+
+    let refused = async { while queue.publish(&lane(), &pointers(0..1)).await.is_ok() {} };
+    tokio::time::timeout(PATIENCE, refused).await.unwrap();
+    // A new connection would not be blocked before it published.
+    assert!(queue.depth(&lane()).await.unwrap_err().to_string().contains("alarm"));
+    holder.wait().unwrap();
 }
