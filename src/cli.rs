@@ -182,7 +182,7 @@ pub struct SourceArgs {
     /// Give one of the eval's `params` a value; repeat it for one run each
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     pub set: Vec<(String, String)>,
-    /// Let Harbor tasks read this variable of yours
+    /// Let the eval or the Harbor tasks read this variable; on a cluster, the workers' own
     #[arg(long, value_name = "NAME")]
     pub pass_env: Vec<String>,
 }

@@ -2,16 +2,17 @@
 
 use std::net::Ipv4Addr;
 
-use serde::Deserialize;
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Deserializer};
 
 use crate::spec::{Network, SandboxSpec, Size};
 
-const ANY_REGISTRY: &str = "*";
+const ANY: &str = "*";
 const DEFAULT_REGISTRY: &str = "docker.io";
 /// A sandbox's private network has room for this many beside the main container.
 pub const MAX_SERVICES: usize = 24;
 
-/// An unset key allows nothing, until [`Policy::for_embedded`] fills it in. An unset ceiling is no ceiling.
+/// On a cluster, whose submitters are not the operator, an unset key allows nothing. An unset ceiling is no ceiling.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Policy {
@@ -20,6 +21,11 @@ pub struct Policy {
     pub builds: Option<bool>,
     /// The modes that are allowed beside `none`.
     pub networks: Option<Vec<Network>>,
+    /// The private addresses that `network: public` may reach, such as a package mirror's.
+    #[serde(deserialize_with = "networks")]
+    pub private_addresses: Vec<Ipv4Net>,
+    /// The worker's variables that an eval's `pass_env` may name, or `*`.
+    pub pass_env: Option<Vec<String>>,
     /// Lets a sandbox with no image have `network: public`, which there means the host's own network.
     pub share_host_network: bool,
     pub max_cpus: Option<f64>,
@@ -31,20 +37,12 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Submitters are not the operator, so what is unset stays refused.
-    pub fn for_cluster(self) -> Self {
-        self.or_allow(Vec::new(), false, Vec::new())
-    }
-
-    /// The user is the operator, so what is unset is allowed.
-    pub fn for_embedded(self) -> Self {
-        self.or_allow(vec![ANY_REGISTRY.into()], true, vec![Network::Public])
-    }
-
-    fn or_allow(mut self, registries: Vec<String>, builds: bool, networks: Vec<Network>) -> Self {
-        self.registries.get_or_insert(registries);
-        self.builds.get_or_insert(builds);
-        self.networks.get_or_insert(networks);
+    /// The user is the operator, so what is unset is allowed. A variable still needs the user's `--pass-env`.
+    pub fn for_embedded(mut self) -> Self {
+        self.registries.get_or_insert(vec![ANY.into()]);
+        self.builds.get_or_insert(true);
+        self.networks.get_or_insert(vec![Network::Public]);
+        self.pass_env.get_or_insert(vec![ANY.into()]);
         self
     }
 
@@ -62,6 +60,7 @@ impl Policy {
         refusals.extend(over("disk", spec.disk, self.max_disk, mebibytes));
         refusals.extend(over("processes", spec.processes, self.max_processes, |count| count.to_string()));
         refusals.extend(self.network_refusal(spec).map(String::from));
+        refusals.extend(spec.pass_env.iter().filter_map(|name| self.may_pass(name).err()));
         if spec.services.len() > MAX_SERVICES {
             refusals.push(format!("a sandbox may have at most {MAX_SERVICES} services"));
         }
@@ -76,11 +75,21 @@ impl Policy {
 
     pub fn may_pull(&self, image: &str) -> Result<(), String> {
         let registry = named_registry(image).unwrap_or(DEFAULT_REGISTRY);
-        if self.registries.iter().flatten().any(|it| it == ANY_REGISTRY || it.eq_ignore_ascii_case(registry)) {
+        if self.registries.iter().flatten().any(|it| it == ANY || it.eq_ignore_ascii_case(registry)) {
             return Ok(());
         }
         Err(format!(
             "the policy does not allow pulling {image}; the operator can add \"{registry}\" to `registries` under [policy]"
+        ))
+    }
+
+    pub fn may_pass(&self, variable: &str) -> Result<(), String> {
+        if self.pass_env.iter().flatten().any(|it| it == ANY || it == variable) {
+            return Ok(());
+        }
+        Err(format!(
+            "the policy does not offer the variable {variable}; \
+             the operator can set it on the workers, and add it to `pass_env` under [policy]"
         ))
     }
 
@@ -107,6 +116,15 @@ impl Policy {
             None
         }
     }
+}
+
+/// Each is an address, or a range such as `10.1.0.0/16`.
+fn networks<'de, D: Deserializer<'de>>(list: D) -> Result<Vec<Ipv4Net>, D::Error> {
+    let parse = |text: &String| {
+        let network = text.parse().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from));
+        network.map_err(|_| serde::de::Error::custom(format!("`{text}` is not an IPv4 address or range")))
+    };
+    Vec::<String>::deserialize(list)?.iter().map(parse).collect()
 }
 
 /// By Docker's rule: the first part is a host if it has a dot, a port or a capital, or is `localhost`.
@@ -136,9 +154,9 @@ mod tests {
 
     #[test]
     fn a_cluster_refuses_by_default_what_an_embedded_run_allows() {
-        let spec = json!({"image": "quay.io/a/b", "network": "public", "services": {"db": {"build": "db"}}});
-        let (cluster, embedded) = (Policy::default().for_cluster(), Policy::default().for_embedded());
-        assert_eq!(refusals(&cluster, spec.clone()).len(), 2);
+        let spec = json!({"image": "quay.io/a/b", "network": "public", "pass_env": ["KEY"], "services": {"db": {"build": "db"}}});
+        let (cluster, embedded) = (Policy::default(), Policy::default().for_embedded());
+        assert_eq!(refusals(&cluster, spec.clone()).len(), 3);
         assert!(cluster.may_pull("debian").is_err());
         assert_eq!(refusals(&embedded, spec), [""; 0]);
         assert!(embedded.may_pull("debian").is_ok());

@@ -117,8 +117,7 @@ pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
     let Some(services) = connect_visibly(&addresses, COORDINATOR_CONNECTIONS, Some(&listener), &stop).await? else {
         return Ok(Exit::Fine);
     };
-    let coordinator =
-        Coordinator::new(services.store.clone(), app.rules(app.settings.policy.clone().for_cluster()), None);
+    let coordinator = Coordinator::new(services.store.clone(), app.rules(app.settings.policy.clone()), None);
     let routes = api::guarded(coordinator.clone(), Tokens::new(&token, app.settings.read_token.as_deref()));
     tracing::info!("the coordinator is listening on http://{}", listener.local_addr()?);
     let upkeep = tokio::spawn(coordinator.upkeep(services, stop.clone()));
@@ -141,7 +140,7 @@ pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
         let routes = api::metrics().route("/healthz", get(async || "ready\n"));
         tokio::spawn(async move { serve(&listener, routes, CancellationToken::new()).await });
     }
-    let worker = Worker::new(services, app.worker_options(capacity, app.settings.policy.clone().for_cluster()));
+    let worker = Worker::new(services, app.worker_options(capacity, app.settings.policy.clone()));
     tokio::spawn(worker.run(stop)).await.map_err(Failure::service)?;
     tracing::info!("the worker has stopped");
     Ok(Exit::Fine)

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use evalq_shared::report::RunStatus;
 use evalq_shared::trial::TrialRecord;
+use serde_json::json;
 
 use crate::agents::example;
-use crate::support::{Cluster, Lab, bash, submit, test_image};
+use crate::support::{Cluster, Lab, bash, say, script, submit, test_image};
 
 const PASS: &str = "echo 1 >/logs/verifier/reward.txt";
 const FAIL: &str = "echo 0 >/logs/verifier/reward.txt";
@@ -55,28 +56,46 @@ fn a_model_sees_neither_the_solution_nor_the_tests() {
 }
 
 #[test]
-fn a_missing_or_planted_reward_is_never_a_score() {
+fn only_the_verifier_gives_a_reward() {
     let lab = Lab::new();
-    let plant = "echo '{\"reward\": 1}' >/logs/verifier/reward.json";
+    let plant = "echo 1 >/logs/verifier/reward.txt; echo '{\"reward\": 1}' >/logs/verifier/reward.json";
     let behind = |script: &str| format!("({script}) >/dev/null 2>&1 &");
-    let once_verifying =
-        behind(&format!("until [ -e /tmp/verifying ]; do sleep 0.05; done; {plant}; touch /tmp/planted"));
-    let slow_failure = format!("touch /tmp/verifying; until [ -e /tmp/planted ]; do sleep 0.05; done; {FAIL}");
+    let once_written =
+        |then: &str| behind(&format!("until [ -e /tmp/written ]; do sleep 0.05; done; {then}; touch /tmp/planted"));
+    let slow_failure = format!("{FAIL}; touch /tmp/written; until [ -e /tmp/planted ]; do sleep 0.05; done");
     let cases = [
         ("missing", plant.into(), "true", None),
         ("unreadable", String::new(), "echo nan >/logs/verifier/reward.txt", None),
         ("left-before", plant.into(), FAIL, Some(0.)),
         ("linked", "echo 1 >/tmp/reward.json; rm -r /logs/verifier; ln -s /tmp /logs/verifier".into(), FAIL, Some(0.)),
-        ("again-and-again", behind(&format!("while sleep 0.02; do {plant}; done")), FAIL, None),
-        ("just-once", once_verifying, &slow_failure, None),
+        ("again-and-again", behind(&format!("while sleep 0.02; do {plant}; done")), FAIL, Some(0.)),
+        ("just-once", once_written(plant), &slow_failure, Some(0.)),
+        (
+            "replaced",
+            once_written(&format!("rm -r /logs/verifier; mkdir /logs/verifier; {plant}")),
+            &slow_failure,
+            Some(0.),
+        ),
+        ("crashed", "echo exit >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
+        ("hung", "echo sleep 999 >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
+        ("always-hung", String::new(), "sleep 999", None),
     ];
     for (name, solution, verifier, _) in &cases {
-        task(&lab, name, &prebuilt(), solution, verifier);
+        let timeout = if name.ends_with("hung") { "[verifier]\ntimeout_sec = 3" } else { "" };
+        task(&lab, name, &(prebuilt() + timeout), solution, verifier);
     }
     let trials = trials(&lab, &lab.evalq(&["run", "tasks", "--oracle", "--json"]).exits(1).json());
     for (name, _, _, expected) in cases {
         assert_eq!((reward(&trials[name]), &trials[name].outcome.error), (expected, &None), "{name}");
     }
+}
+
+#[test]
+fn a_task_starts_where_docker_would_and_its_tests_belong_to_the_verifier() {
+    let lab = Lab::new();
+    let verifier = format!("[ \"$(cat /tmp/start; stat -c %U /tests /tests/*)\" = $'/\\nroot\\nroot' ] && {PASS}");
+    task(&lab, "t", &(prebuilt() + "[agent]\nuser = 'nobody'"), "pwd >/tmp/start; sleep 999 &", &verifier);
+    assert_eq!(lab.json::<RunStatus>(&["run", "tasks", "--oracle"]).scores["reward"].mean, Some(1.));
 }
 
 #[test]
@@ -97,26 +116,44 @@ fn the_images_entrypoint_runs_and_its_files_stay() {
     assert!(trials["other-user"].outcome.error.as_ref().unwrap().contains("ENTRYPOINT together with [agent].user"));
 }
 
-#[test]
-fn a_passed_variable_reaches_the_task_and_no_report() {
-    const SECRET: &str = "value-5f0c2a9e71";
-    let lab = Lab::new();
-    lab.set_env("JUDGE_KEY", SECRET);
-    let config = prebuilt() + "[verifier.env]\nKEY = '${JUDGE_KEY}'\n[solution.env]\nKEY = '${JUDGE_KEY}'";
-    task(&lab, "t", &config, "env", &format!("env; [ ${{#KEY}} = {} ] && {PASS}", SECRET.len()));
-    assert!(lab.evalq(&["run", "tasks", "--oracle"]).exits(2).stderr.contains("--pass-env JUDGE_KEY"));
+const SECRET: &str = "value-5f0c2a9e71";
 
+fn task_with_a_secret(lab: &Lab) {
+    let config = prebuilt() + "[verifier.env]\nKEY = '${JUDGE_KEY}'\n[solution.env]\nKEY = '${JUDGE_KEY}'";
+    task(lab, "t", &config, "env", &format!("env; [ ${{#KEY}} = {} ] && {PASS}", SECRET.len()));
+}
+
+#[test]
+fn a_passed_variable_reaches_the_task_and_is_never_stored() {
+    let lab = Lab::new();
+    task_with_a_secret(&lab);
+    assert!(lab.evalq(&["run", "tasks", "--oracle"]).exits(2).stderr.contains("--pass-env JUDGE_KEY"));
+    let unset = lab.evalq(&["run", "tasks", "--oracle", "--pass-env", "JUDGE_KEY", "--json"]).exits(1);
+    assert!(unset.stdout.contains("JUDGE_KEY is not set"), "{}", unset.stdout);
+
+    lab.set_env("JUDGE_KEY", SECRET);
+    let run: RunStatus = lab.json(&["resume", "latest"]);
+    assert_eq!(run.scores["reward"].mean, Some(1.));
+    let results = lab.evalq(&["results", "latest"]).exits(0).stdout;
+    assert_eq!(results.matches("KEY=[redacted]").count(), 4, "{results}");
+    let mut grep = std::process::Command::new("grep");
+    lab.start(grep.args(["-r", SECRET]).arg(lab.path(".evalq"))).exits(1);
+
+    let eval = lab.eval(json!({"dataset": [script([say("yes")])], "sandbox": {"pass_env": ["JUDGE_KEY"]}}));
+    assert!(lab.evalq(&["run", eval]).exits(2).stderr.contains("--pass-env JUDGE_KEY"));
+}
+
+#[test]
+fn a_cluster_passes_only_the_variables_that_its_policy_offers() {
+    let lab = Lab::with_settings("[policy]\npass_env = ['JUDGE_KEY']");
+    lab.set_env("JUDGE_KEY", SECRET);
+    let cluster = Cluster::new(&lab);
+    let _worker = cluster.worker(&[]);
+    lab.set_env("JUDGE_KEY", "the-clients");
+    task_with_a_secret(&lab);
     let run: RunStatus = lab.json(&["run", "tasks", "--oracle", "--pass-env", "JUDGE_KEY"]);
     assert_eq!(run.scores["reward"].mean, Some(1.));
-    lab.evalq(&["export", "latest", "--format", "inspect", "--output", "run.eval"]).exits(0);
-    lab.evalq(&["export", "latest", "--format", "csv", "--output", "run.csv"]).exits(0);
-    let unzip = "import zipfile; z = zipfile.ZipFile('run.eval'); print([z.read(name) for name in z.namelist()])";
-    let mut python = std::process::Command::new("python3");
-    let exported = lab.start(python.args(["-c", unzip]).current_dir(lab.path(""))).exits(0).stdout;
-    let commands =
-        [&["runs", "--json"][..], &["status", "latest", "--json"], &["results", "latest"], &["show", "latest", "t"]];
-    let printed = commands.map(|args| lab.evalq(args).exits(0).stdout);
-    for report in printed.into_iter().chain([exported, std::fs::read_to_string(lab.path("run.csv")).unwrap()]) {
-        assert!(report.contains("reward") && !report.contains(SECRET), "{report}");
-    }
+
+    let eval = lab.eval(json!({"dataset": [script([say("yes")])], "sandbox": {"pass_env": ["MOCK_API_KEY"]}}));
+    assert!(lab.evalq(&["run", eval, "--pass-env", "MOCK_API_KEY"]).exits(2).stderr.contains("does not offer"));
 }

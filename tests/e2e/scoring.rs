@@ -158,6 +158,27 @@ fn an_agent_that_breaks_its_sandbox_or_its_scorer_scores_0_at_the_first_attempt(
 }
 
 #[test]
+fn a_missing_user_or_score_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
+    let lab = Lab::new();
+    let sandbox = json!({"image": test_image(), "setup": "useradd -o -u 0 helper; echo 'echo 0.5' > work"});
+    let scorers = json!({
+        "user": {"user": "helper", "run": "true"},
+        "crashed": {"value": "stdout", "run": "sh work"},
+        "abstains": {"value": "stdout", "run": "sh work || echo nan"},
+    });
+    let mut spec = agent("", &sandbox, scorers);
+    spec["dataset"] =
+        json!([script([bash("echo false > work; sed -i /helper/d /etc/passwd"), bash("true"), submit()])]);
+    spec["tools"]["bash"]["user"] = json!("helper");
+    let trial = &lab.results(&lab.start_run(spec.clone(), &[]).exits(1).json())[0];
+    assert_eq!((trial.outcome.ended_by, trial.attempts), (Some(EndedBy::Sandbox), 1));
+    assert_eq!(values(trial), json!({"user": 0., "crashed": 0., "abstains": null}));
+
+    spec["tools"]["bash"]["user"] = json!("misspelt");
+    assert_eq!(lab.start_run(spec, &[]).exits(1).json::<RunStatus>().trials.errored, 1);
+}
+
+#[test]
 fn files_that_cannot_be_copied_or_replaced_do_not_take_a_trial_out_of_the_mean() {
     let lab = Lab::new();
     // Bubblewrap has read-only mounts under /etc, which move with it.

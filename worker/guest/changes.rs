@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -57,18 +57,17 @@ impl Baseline {
         stat.changed >= self.start
     }
 
-    /// Visits parents before their children.
-    pub fn changes(&self, visit: &mut dyn FnMut(Change) -> io::Result<()>) -> io::Result<()> {
-        let mounts = mounts()?;
+    /// Visits parents before their children, and says whether it saw everything. It leaves out what is nested too
+    /// deep, or under a path that the file system itself finds too long, so that the rest can still be scored.
+    pub fn changes(&self, visit: &mut dyn FnMut(Change) -> io::Result<()>) -> io::Result<bool> {
+        let (mounts, mut is_complete) = (mounts()?, true);
         for (path, mount) in &mounts {
             let (Some(mount), (parent, name)) = (*mount, split(path)) else { continue };
-            Walk { baseline: self, mounts: &mounts, mount, visit }.enter(
-                &Folder::open(parent)?.at(name),
-                path,
-                false,
-            )?;
+            let mut walk = Walk { baseline: self, mounts: &mounts, mount, visit, is_complete };
+            walk.enter(&Folder::open(parent)?.at(name), path, false)?;
+            is_complete = walk.is_complete;
         }
-        Ok(())
+        Ok(is_complete)
     }
 }
 
@@ -77,6 +76,7 @@ struct Walk<'a> {
     mounts: &'a Mounts,
     mount: Mount,
     visit: &'a mut dyn FnMut(Change) -> io::Result<()>,
+    is_complete: bool,
 }
 
 impl Walk<'_> {
@@ -91,7 +91,7 @@ impl Walk<'_> {
             return Ok(());
         }
         if path.iter().count() > MAX_DEPTH {
-            return Err(about(path)(io::Error::other(format!("folders are nested more than {MAX_DEPTH} deep"))));
+            return Err(ErrorKind::InvalidFilename.into());
         }
         let Some(folder) = unless_gone(Folder::open(at)).map_err(about(path))? else { return Ok(()) };
         let names = unless_gone(folder.names()).map_err(about(path))?.unwrap_or_default();
@@ -102,8 +102,12 @@ impl Walk<'_> {
         let moved = in_moved_folder || (changed && is_elsewhere());
         for name in &names {
             let inner = path.join(name);
-            if !self.mounts.contains_key(&inner) {
-                self.enter(&folder.at(name), &inner, moved)?;
+            if self.mounts.contains_key(&inner) {
+                continue;
+            }
+            match self.enter(&folder.at(name), &inner, moved) {
+                Err(error) if error.kind() == ErrorKind::InvalidFilename => self.is_complete = false,
+                entered => entered?,
             }
         }
         Ok(())

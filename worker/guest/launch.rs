@@ -7,11 +7,10 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::folder::remove;
+use crate::folder::{Folder, remove};
 use crate::protocol::{Failure, Launch, Run, SCRATCH, Setup};
-use crate::sandbox::{Missing, Sandbox};
+use crate::sandbox::{Missing, Sandbox, split};
 use crate::sys;
-use crate::users::{Accounts, User};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no argument of 128 KiB, so a longer command is read from a file.
@@ -78,7 +77,7 @@ fn missing_behind_env<'a>(setup: &Setup, run: &Run, content: &'a [u8]) -> Option
 
 pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     let Sandbox { setup, .. } = sandbox;
-    let user = choose_user(sandbox, run.user.as_deref()).map_err(|why| NotLaunched::Sandbox(Failure::Refused(why)))?;
+    let user = sandbox.user_named(run.user.as_deref()).map_err(|why| NotLaunched::Sandbox(Failure::Refused(why)))?;
     check_script(setup, run).map_err(NotLaunched::Command)?;
     // A name that cannot be guessed, so that nothing can be planted there beforehand.
     let folder = Path::new(SCRATCH).join(format!("{:x}", RandomState::new().hash_one(())));
@@ -107,7 +106,13 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
         fchown(pipe, Some(user.uid), Some(user.gid))?;
     }
     command.stdout(stdout_end).stderr(stderr_end);
-    sys::confine(&mut command, user, setup.memory);
+    if let Some((link, folder)) = &run.private_folder {
+        let (parent, name) = split(link);
+        let (parent, _) = sandbox.resolve(parent, Missing::Create)?;
+        remove(&parent.at(name))?;
+        sys::link_through_process(&mut command, parent, name, Folder::open(folder)?)?;
+    }
+    sys::confine(&mut command, user, setup.memory, run.private_folder.is_some());
 
     match command.spawn() {
         Ok(child) => Ok(Started { pid: child.id() as i32, pipes: [stdout, stderr], scratch }),
@@ -122,17 +127,6 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
             (_, Launch::Words(words)) => NotLaunched::Command(format!("cannot start {words:?}: {error}")),
         }),
     }
-}
-
-fn choose_user(sandbox: &Sandbox, name: Option<&str>) -> Result<User, String> {
-    let Some(name) = name else { return Ok(sandbox.user.clone()) };
-    let user = sandbox.accounts.find(name).or_else(|| Accounts::read().find(name));
-    if sandbox.setup.single_user && user.as_ref().is_none_or(|user| user.uid != sandbox.user.uid) {
-        return Err(format!(
-            "cannot run as `{name}`: a sandbox with no image has one user, which `sandbox.user` names"
-        ));
-    }
-    user.ok_or_else(|| format!("the sandbox has no user `{name}`"))
 }
 
 fn program(sandbox: &Sandbox, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {

@@ -17,6 +17,7 @@ mod pack;
 mod processes;
 mod protocol;
 mod proxy;
+mod routing;
 mod sandbox;
 mod sys;
 mod unpack;
@@ -83,11 +84,11 @@ fn serve(mut input: impl Read) -> io::Result<()> {
         match request {
             Request::Start(_) => return Err(wire::malformed("a second Start")),
             Request::Run(run) => commands.run(call, run),
-            Request::Unpack(only) => {
+            Request::Unpack(only, user) => {
                 let (sender, chunks) = mpsc::sync_channel(UPLOAD_WINDOW);
                 upload = Some((id, sender));
                 queue(Box::new(move || {
-                    call.finish_io(unpack::unpack(sandbox, Upload::new(chunks), only).map(|()| 0))
+                    call.finish_io(unpack::unpack(sandbox, Upload::new(chunks), only, user.as_deref()).map(|()| 0))
                 }))?;
             }
             Request::Snapshot => queue(Box::new(move || call.finish_io(pack::snapshot(sandbox, call).map(u32::from))))?,

@@ -31,15 +31,17 @@ pub fn read(sandbox: &Sandbox, path: &Path, max: u64, call: Call) -> io::Result<
     out.flush().map(|()| true)
 }
 
-/// Says whether the archive is exact, which it is if nothing else was running.
+/// Says whether the archive is exact, which it is if nothing else was running and nothing was left out.
 pub fn snapshot(sandbox: &Sandbox, call: Call) -> io::Result<bool> {
     limits::check_disk(sandbox, limits::Recount::OnlyInDoubt);
     let quiet = !processes::any();
     let mut packer = Packer { out: BufWriter::with_capacity(CHUNK, call), first_names: HashMap::new(), holes_read: 0 };
-    sandbox.baseline.changes(&mut |change| unless_gone(packer.add(&change)).map(drop).map_err(about(change.path)))?;
+    let is_complete = sandbox
+        .baseline
+        .changes(&mut |change| unless_gone(packer.add(&change)).map(drop).map_err(about(change.path)))?;
     packer.write(&Record::End)?;
     packer.out.flush()?;
-    Ok(quiet && !processes::any())
+    Ok(is_complete && quiet && !processes::any())
 }
 
 struct Packer {

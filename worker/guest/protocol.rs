@@ -13,6 +13,9 @@ pub const CHUNK: usize = 128 << 10;
 pub const MAX_REQUEST: usize = 256 << 20;
 /// A tmpfs for files that last as long as one command. No snapshot covers it.
 pub const SCRATCH: &str = "/dev/.evalq-run";
+/// Only commands with a private folder keep this capability, which is of next to no use in itself. The kernel lets no
+/// process follow the `/proc` links of one that has a capability which it lacks, even if both are root.
+pub const BADGE: (&str, u32) = ("CAP_LEASE", 28);
 /// Tells the guest that its stdout is a socket that carries both directions.
 pub const DUPLEX_FLAG: &str = "--duplex";
 
@@ -23,7 +26,8 @@ wire! {
         /// Answered by the frame of an `Output`, as data.
         1 => Run(run: Run),
         /// Followed by an archive, as data. With paths, only what is under them is taken.
-        2 => Unpack(only: Option<Vec<PathBuf>>),
+        /// Entries with no owner go to the user, by default the sandbox's.
+        2 => Unpack(only: Option<Vec<PathBuf>>, user: Option<String>),
         /// Answered by an archive, as data, and whether it is exact.
         3 => Snapshot,
         /// Answered by the file's first bytes, and whether it is a regular file.
@@ -74,6 +78,20 @@ wire! {
         memory: Option<u64>,
         processes: Option<u64>,
         disk: Option<u64>,
+        /// The first that matches a packet decides where it may go.
+        rules: Vec<RoutingRule>,
+    }
+}
+
+wire! {
+    struct RoutingRule {
+        is_allowed: bool,
+        /// The destination, as an IPv4 network.
+        address: u32,
+        prefix_length: u32,
+        /// For these two, 0 matches any.
+        protocol: u32,
+        port: u32,
     }
 }
 
@@ -85,6 +103,8 @@ wire! {
         user: Option<String>,
         max_output: u64,
         attachment: Option<(String, Vec<u8>)>,
+        /// A path, and the folder that it leads to for this command alone.
+        private_folder: Option<(PathBuf, PathBuf)>,
     }
 }
 
@@ -147,7 +167,7 @@ wire! {
         path: PathBuf,
         kind: Kind,
         mode: u32,
-        /// User and group. The default is the sandbox's user.
+        /// User and group.
         owner: Option<(u32, u32)>,
         /// Seconds and nanoseconds.
         modified: (i64, u32),

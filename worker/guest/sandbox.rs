@@ -20,7 +20,7 @@ pub struct Sandbox {
     pub setup: Setup,
     pub user: User,
     /// As they were at the start, so that a command cannot take a user away.
-    pub accounts: Accounts,
+    accounts: Accounts,
     /// Where it was at the start. Searching the PATH for each command is slow on a FUSE file system.
     pub shell: Option<PathBuf>,
     pub baseline: Baseline,
@@ -39,6 +39,11 @@ impl Sandbox {
         for (path, text) in &setup.files {
             fs::write(path, text).map_err(about(path))?;
         }
+        if !setup.rules.is_empty() {
+            let advice = "to do without, set `private_addresses = [\"0.0.0.0/0\"]` under [policy]";
+            crate::routing::restrict(&setup.rules)
+                .map_err(|error| io::Error::other(format!("cannot close off private addresses: {error}; {advice}")))?;
+        }
         setup.processes.into_iter().for_each(sys::limit_processes);
         if setup.single_user {
             sys::forbid_foreign_cpu_limits()?;
@@ -53,6 +58,17 @@ impl Sandbox {
         let sandbox = Self { baseline: Baseline::take()?, disk: DiskWatch::new(), setup, user, accounts, shell };
         sandbox.resolve(&sandbox.setup.workdir, Missing::Create).map_err(about(&sandbox.setup.workdir))?;
         Ok(sandbox)
+    }
+
+    /// With no name, the sandbox's own.
+    pub fn user_named(&self, name: Option<&str>) -> Result<User, String> {
+        let Some(name) = name else { return Ok(self.user.clone()) };
+        let user = self.accounts.find(name).or_else(|| Accounts::read().find(name));
+        if self.setup.single_user && user.as_ref().is_none_or(|user| user.uid != self.user.uid) {
+            let why = "a sandbox with no image has one user, which `sandbox.user` names";
+            return Err(format!("cannot run as `{name}`: {why}"));
+        }
+        user.ok_or_else(|| format!("the sandbox has no user `{name}`"))
     }
 
     /// Opens a folder and gives its real path. The image's own links are followed. Any newer link is not a folder.

@@ -4,8 +4,8 @@
 
 use std::ffi::{CString, c_char, c_int, c_long, c_ulong};
 use std::fs::File;
-use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
@@ -15,6 +15,8 @@ use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
+use crate::folder::Folder;
+use crate::protocol::BADGE;
 use crate::users::User;
 
 const ARM: bool = cfg!(any(target_arch = "aarch64", target_arch = "powerpc64"));
@@ -29,14 +31,20 @@ const AT_SYMLINK_NOFOLLOW: c_int = 0x100;
 const AT_STATX_FORCE_SYNC: c_int = 0x2000;
 const STATX_BASIC_STATS: c_int = 0x7ff;
 const PR_SET_DUMPABLE: c_int = 4;
+const PR_SET_KEEPCAPS: c_int = 8;
 const PR_SET_SECCOMP: c_int = 22;
+const PR_CAPBSET_DROP: c_int = 24;
 const SECCOMP_MODE_FILTER: c_ulong = 2;
 const PR_CAP_AMBIENT: c_int = 47;
-const PR_CAP_AMBIENT_CLEAR_ALL: c_ulong = 4;
+const PR_CAP_AMBIENT_RAISE: c_ulong = 2;
+const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+const AF_NETLINK: c_int = 16;
+const SOCK_RAW: c_int = 3;
 const RLIMIT_CPU: u32 = 0;
 const RLIMIT_DATA: c_int = 2;
 const RLIMIT_CORE: c_int = 4;
 const RLIMIT_NPROC: c_int = 6;
+const F_DUPFD: c_int = 0;
 const F_SETFL: c_int = 4;
 const POLLIN: i16 = 1;
 const SEEK_DATA: c_int = 3;
@@ -56,6 +64,15 @@ struct PollFd {
     returned: i16,
 }
 
+/// One bit for each of 32 capabilities.
+#[repr(C)]
+#[derive(Default)]
+struct Capabilities {
+    effective: u32,
+    permitted: u32,
+    inheritable: u32,
+}
+
 unsafe extern "C" {
     safe fn getuid() -> u32;
     safe fn kill(pid: c_int, signal: c_int) -> c_int;
@@ -64,8 +81,11 @@ unsafe extern "C" {
     safe fn setresgid(real: u32, effective: u32, saved: u32) -> c_int;
     safe fn setsid() -> c_int;
     safe fn setuid(uid: u32) -> c_int;
+    safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
     safe fn umask(mask: u32) -> u32;
     fn __errno_location() -> *mut c_int;
+    fn capget(header: *mut [u32; 2], sets: *mut [Capabilities; 2]) -> c_int;
+    fn capset(header: *mut [u32; 2], sets: *const [Capabilities; 2]) -> c_int;
     fn close(fd: c_int) -> c_int;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
     fn mkfifo(path: *const c_char, mode: u32) -> c_int;
@@ -76,6 +96,7 @@ unsafe extern "C" {
     fn setrlimit(resource: c_int, limits: *const [u64; 2]) -> c_int;
     fn signal(signal: c_int, handler: Option<extern "C" fn(c_int)>) -> usize;
     fn statvfs(path: *const c_char, out: *mut [u64; 16]) -> c_int;
+    fn symlink(target: *const c_char, path: *const c_char) -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
     fn utimensat(folder: c_int, path: *const c_char, times: *const [[i64; 2]; 2], flags: c_int) -> c_int;
     fn waitpid(pid: c_int, status: *mut c_int, options: c_int) -> c_int;
@@ -161,15 +182,67 @@ pub fn limit_processes(limit: u64) {
     unsafe { setrlimit(RLIMIT_NPROC, &[limit, limit]) };
 }
 
+fn change_capabilities(change: impl FnOnce(&mut Capabilities)) -> io::Result<()> {
+    let (mut header, mut sets) = ([CAPABILITY_VERSION_3, 0], Default::default());
+    // SAFETY: both pointers are live, and have the kernel's layout.
+    check(unsafe { capget(&mut header, &mut sets) })?;
+    change(&mut sets[0]);
+    // SAFETY: as above.
+    check(unsafe { capset(&mut header, &sets) })
+}
+
+/// Takes a capability from this thread and all that it starts, for good.
+pub fn give_up(capability: u32) -> io::Result<()> {
+    change_capabilities(|sets| {
+        for set in [&mut sets.effective, &mut sets.permitted, &mut sets.inheritable] {
+            *set &= !(1 << capability);
+        }
+    })?;
+    // SAFETY: takes only integers. Where this is not allowed, "no new privileges" keeps the capability away.
+    unsafe { prctl(PR_CAPBSET_DROP, c_ulong::from(capability), NONE, NONE, NONE) };
+    Ok(())
+}
+
+pub fn routing_socket() -> io::Result<File> {
+    let fd = socket(AF_NETLINK, SOCK_RAW | O_CLOEXEC, 0);
+    // SAFETY: the descriptor is new.
+    check(fd).map(|()| unsafe { File::from_raw_fd(fd) })
+}
+
+/// Makes `name` a link that leads to `folder` through the `/proc` entry of the command's first process.
+pub fn link_through_process(command: &mut Command, parent: Folder, name: &Path, folder: Folder) -> io::Result<()> {
+    /// Above those that scripts pick by number.
+    const LOWEST_FD: c_int = 210;
+    let link = c_path(&parent.at(name))?;
+    let prepare = move || {
+        let (_still_open, mut target) = (&parent, [0; 40]);
+        // SAFETY: takes only integers.
+        let fd = unsafe { fcntl(folder.0.as_raw_fd(), F_DUPFD, LOWEST_FD) };
+        check(fd)?;
+        write!(&mut target[..], "/proc/{}/fd/{fd}", std::process::id())?;
+        // SAFETY: both are live, and end in a NUL.
+        check(unsafe { symlink(target.as_ptr().cast(), link.as_ptr()) })
+    };
+    // SAFETY: the closure neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
+    Ok(())
+}
+
 /// Gives the command a session of its own, its user and its limits, and puts it first in line when memory runs out.
-pub fn confine(command: &mut Command, user: User, memory: Option<u64>) {
+pub fn confine(command: &mut Command, user: User, memory: Option<u64>, keeps_badge: bool) {
+    let (_, badge) = BADGE;
     let prepare = move || {
         check(setsid())?;
+        // Nothing else of the guest's is handed down, except that root gets what root has.
+        change_capabilities(|sets| sets.inheritable = u32::from(keeps_badge) << badge)?;
+        if !keeps_badge {
+            give_up(badge)?;
+        }
         // SAFETY: every pointer is to a live value of the stated length.
         unsafe {
             let score = open(c"/proc/self/oom_score_adj".as_ptr(), O_WRONLY | O_CLOEXEC);
             write(score, b"1000".as_ptr(), 4);
-            prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, NONE, NONE, NONE);
+            prctl(PR_SET_KEEPCAPS, c_ulong::from(keeps_badge), NONE, NONE, NONE);
             for (resource, limit) in [(RLIMIT_CORE, Some(0)), (RLIMIT_DATA, memory)] {
                 // This fails only where the limit is lower already.
                 limit.map(|limit| setrlimit(resource, &[limit, limit]));
@@ -181,7 +254,12 @@ pub fn confine(command: &mut Command, user: User, memory: Option<u64>) {
             }
         }
         check(setgid(user.gid))?;
-        check(setuid(user.uid))
+        check(setuid(user.uid))?;
+        if keeps_badge {
+            // SAFETY: takes only integers.
+            check(unsafe { prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, c_ulong::from(badge), NONE, NONE) })?;
+        }
+        Ok(())
     };
     // SAFETY: the closure makes system calls only, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };

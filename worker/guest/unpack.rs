@@ -13,8 +13,14 @@ use crate::sandbox::{Missing, Sandbox, split};
 use crate::sys;
 use crate::wire::read_frame;
 
-pub fn unpack(sandbox: &Sandbox, mut input: impl Read, only: Option<Vec<PathBuf>>) -> io::Result<()> {
-    let mut writer = Writer { sandbox, parent: None, folder_times: Vec::new() };
+pub fn unpack(
+    sandbox: &Sandbox,
+    mut input: impl Read,
+    only: Option<Vec<PathBuf>>,
+    user: Option<&str>,
+) -> io::Result<()> {
+    let user = sandbox.user_named(user).map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
+    let mut writer = Writer { sandbox, usual_owner: (user.uid, user.gid), parent: None, folder_times: Vec::new() };
     let mut carry = only.map(|paths| Carry::new(sandbox, &paths));
     let mut record = read_frame(&mut input, MAX_REQUEST)?;
     while let Record::Entry(entry) = record {
@@ -22,7 +28,7 @@ pub fn unpack(sandbox: &Sandbox, mut input: impl Read, only: Option<Vec<PathBuf>
             Some(carry) => carry.select(entry)?,
             None => Some(entry),
         };
-        let file = entry.as_ref().map(|entry| writer.create(entry).map_err(about(&entry.path))).transpose()?;
+        let file = entry.as_ref().map(|entry| writer.create_if_in_reach(entry)).transpose()?;
         let target = entry.as_ref().zip(file.flatten());
         record = loop {
             match (read_frame(&mut input, MAX_REQUEST)?, &target) {
@@ -47,6 +53,7 @@ pub fn unpack(sandbox: &Sandbox, mut input: impl Read, only: Option<Vec<PathBuf>
 
 struct Writer<'a> {
     sandbox: &'a Sandbox,
+    usual_owner: (u32, u32),
     /// The last entry's folder, which is usually the next one's too.
     parent: Option<(PathBuf, Folder)>,
     folder_times: Vec<(PathBuf, (i64, u32))>,
@@ -63,13 +70,9 @@ impl Writer<'_> {
         Ok(self.parent.insert(open).1.at(name))
     }
 
-    fn owner(&self, entry: &Entry) -> (u32, u32) {
-        entry.owner.unwrap_or((self.sandbox.user.uid, self.sandbox.user.gid))
-    }
-
     /// Changing the owner clears the set-id bits, so the mode comes second.
     fn set_owner_and_mode(&self, entry: &Entry, file: &File) -> io::Result<()> {
-        let (uid, gid) = self.owner(entry);
+        let (uid, gid) = entry.owner.unwrap_or(self.usual_owner);
         // On FUSE each change is a round trip, and most files need neither.
         let now = file.metadata()?;
         let is_foreign = (now.uid(), now.gid()) != (uid, gid);
@@ -80,6 +83,15 @@ impl Writer<'_> {
             file.set_permissions(Permissions::from_mode(entry.mode))?;
         }
         Ok(())
+    }
+
+    /// On fuse-overlayfs, moving a folder can make paths that are too long to create. Only a snapshot has such ones, and
+    /// only its entries have an owner.
+    fn create_if_in_reach(&mut self, entry: &Entry) -> io::Result<Option<File>> {
+        match self.create(entry) {
+            Err(error) if error.kind() == ErrorKind::InvalidFilename && entry.owner.is_some() => Ok(None),
+            created => created.map_err(about(&entry.path)),
+        }
     }
 
     /// Gives back a file that still needs its content.
@@ -107,7 +119,7 @@ impl Writer<'_> {
             Kind::Symlink(target) => {
                 remove(&at)?;
                 symlink(target, &at)?;
-                let (uid, gid) = self.owner(entry);
+                let (uid, gid) = entry.owner.unwrap_or(self.usual_owner);
                 lchown(&at, Some(uid), Some(gid))?;
             }
             Kind::Fifo => {

@@ -7,6 +7,7 @@ use super::environment::COMPOSE_FILE;
 use super::literal;
 use super::section::Section;
 use super::task::TaskFolder;
+use super::variables::{env_value, plain};
 use crate::dataset::text_of;
 use crate::faults::excerpt;
 use crate::spec::{Format, Healthcheck, SandboxSpec, Service, Template};
@@ -101,7 +102,7 @@ impl Compose<'_, '_> {
     }
 
     fn fill(&self, section: &Section, key: &str, text: &str) -> Option<String> {
-        section.checked(key, self.task.variables.interpolate(text, &self.variables))
+        section.checked(key, self.task.variables.interpolate(text, &self.variables).and_then(plain))
     }
 
     fn text(&self, section: &mut Section, key: &str) -> Option<String> {
@@ -160,8 +161,9 @@ impl Compose<'_, '_> {
             }
         };
         let filled = pairs.into_iter().filter_map(|(name, value)| {
-            let value = self.fill(section, "environment", &value.unwrap_or_else(|| format!("${{{name}}}")))?;
-            Some((name, literal(&value)))
+            let filled =
+                self.task.variables.interpolate(&value.unwrap_or_else(|| format!("${{{name}}}")), &self.variables);
+            Some((name, section.checked("environment", filled.and_then(|text| env_value(&text)))?))
         });
         filled.collect()
     }

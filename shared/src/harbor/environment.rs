@@ -19,6 +19,7 @@ impl<'a> TaskFolder<'a> {
     /// `folder` holds the Dockerfile, the Compose file, or else files for the working directory.
     pub fn sandbox(&self, mut settings: Section<'a>, folder: &str) -> SandboxSpec {
         refuse_hardware_and_tools(&mut settings);
+        let own_env = self.env(&mut settings.clone());
         let env = settings.texts("env", |value| self.variables.whole(value));
         let has = |name: &str| self.path(&format!("{folder}/{name}")).is_file();
         let mut sandbox = if has(COMPOSE_FILE) { self.compose(folder, &env) } else { SandboxSpec::default() };
@@ -43,8 +44,8 @@ impl<'a> TaskFolder<'a> {
         let build_timeout = settings.take("build_timeout_sec").unwrap_or(BUILD_SECONDS);
         let builds = sandbox.build.is_some() || sandbox.services.values().any(|service| service.build.is_some());
         sandbox.build_timeout = builds.then_some(build_timeout);
-        sandbox.env.extend(env.iter().map(|(name, value)| (name.clone(), literal(value))));
-        sandbox.workdir = settings.text("workdir").or(sandbox.workdir);
+        sandbox.env.extend(own_env);
+        sandbox.workdir = settings.text("workdir").or(sandbox.workdir).or(Some(".".into()));
         sandbox.cpus = sandbox.cpus.or(settings.take("cpus"));
         sandbox.memory = sandbox.memory.or(size(&mut settings, "memory"));
         sandbox.disk = size(&mut settings, "storage");

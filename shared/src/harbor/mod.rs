@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use self::section::Findings;
 use self::task::TaskFolder;
 use self::variables::Variables;
+pub(crate) use self::variables::not_passed;
 use crate::dataset::ReadFile;
 use crate::faults::{Fault, Faults};
 use crate::spec::{self, Dataset, Eval, Extensions, Flags, Format, Network, Parsed, Places, Template, ToolEntry};
@@ -46,10 +47,11 @@ pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Re
     if folders.is_empty() {
         return Err(refuse(&"this folder holds no Harbor task (a folder with a task.toml); name an eval file").into());
     }
-    let (findings, variables) = (Findings::default(), Variables::of_host(&options.pass_env));
+    let findings = Findings::default();
     let (mut rows, mut overrides, mut homes) = (Vec::new(), IndexMap::new(), IndexMap::new());
     for inner in folders.iter().take(options.limit.unwrap_or(usize::MAX)) {
-        let folder = TaskFolder { root, inner, read_file, findings: &findings, variables: &variables };
+        let folder =
+            TaskFolder { root, inner, read_file, findings: &findings, variables: Variables::new(&options.pass_env) };
         let Some(task) = folder.convert(options.oracle) else { continue };
         if let Some(first) = homes.insert(task.name.clone(), inner) {
             folder.fault("task.toml", format!("the task in `{first}` is also named `{}`", task.name));
@@ -58,10 +60,10 @@ pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Re
         overrides.insert(task.name, task.settings);
     }
     let mut notes = findings.finish()?;
-    notes.extend(variables.note());
     let online = overrides.values().flat_map(|own| &own.sandbox).filter(|own| own.network == Network::Public).count();
     if online > 0 {
-        notes.push(format!("the agent can reach the network, as is Harbor's default, in {online} of the tasks"));
+        notes
+            .push(format!("the agent can reach the public internet, as is Harbor's default, in {online} of the tasks"));
     }
 
     // No sample uses the eval's own settings. The first task's stand there, so that it asks for nothing extra.
@@ -119,5 +121,9 @@ fn folder_name(folder: &Path) -> String {
 
 /// A template that gives exactly this text.
 fn literal(text: &str) -> Template {
-    if is_template(text) { format!("{{{{ {} }}}}", Value::from(text)) } else { text.to_owned() }
+    if is_template(text) { quoted(text) } else { text.to_owned() }
+}
+
+fn quoted(text: &str) -> Template {
+    format!("{{{{ {} }}}}", Value::from(text))
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::environment::{change_user, network_mode};
 use super::section::{Findings, Section};
-use super::variables::Variables;
+use super::variables::{Variables, env_value};
 use super::{folder_name, literal};
 use crate::dataset::{MAX_ROW_BYTES, ReadFile, decoded};
 use crate::faults::Fault;
@@ -29,7 +29,7 @@ pub(super) struct TaskFolder<'a> {
     pub inner: &'a str,
     pub read_file: ReadFile<'a>,
     pub findings: &'a Findings,
-    pub variables: &'a Variables,
+    pub variables: Variables<'a>,
 }
 
 pub(super) struct Task {
@@ -42,7 +42,6 @@ pub(super) struct Task {
 impl<'a> TaskFolder<'a> {
     /// Faults go to `findings`, so what this gives counts only if there are none.
     pub fn convert(&self, oracle: bool) -> Option<Task> {
-        let reads_before = self.variables.reads.get();
         let mut config = self.document("task.toml", Format::Toml)?;
         if config.take::<Vec<Value>>("steps").is_some_and(|steps| !steps.is_empty()) {
             config.unsupported("steps", "tasks with several steps");
@@ -66,12 +65,8 @@ impl<'a> TaskFolder<'a> {
         }
 
         let mut solution = config.section("solution");
-        let mut agent = oracle.then(|| self.oracle(&mut solution, &mut sandbox));
-        if self.variables.reads.get() > reads_before {
-            // What these print would become part of the results, and could hold a secret that the user passed.
-            let scripts = verifier.run.iter_mut().chain(agent.as_mut().map(|agent| &mut agent.run));
-            scripts.for_each(|run| run.insert_str(0, "exec >/dev/null 2>&1; "));
-        }
+        let agent = oracle.then(|| self.oracle(&mut solution, &mut sandbox));
+        sandbox.pass_env = self.variables.used();
         solution.pass_over(&["env"]);
         solution.note_rest();
         config.pass_over(&["schema_version", "version", "source", "multi_step_reward_strategy"]);
@@ -168,7 +163,7 @@ impl<'a> TaskFolder<'a> {
     }
 
     pub fn env(&self, section: &mut Section) -> IndexMap<String, Template> {
-        section.texts("env", |value| self.variables.whole(value).map(|value| literal(&value)))
+        section.texts("env", |value| env_value(&self.variables.whole(value)?))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

@@ -34,7 +34,7 @@ fn settings(folder: &Folder, options: &Options) -> Value {
 fn the_examples_convert_and_survive_an_upload() {
     let submission = examples("", &oracle());
     assert_eq!((submission.sample_count, &submission.eval.model), (10, &None));
-    assert!(matches!(&submission.notes[..], [only] if only.contains("network") && only.contains("in 1 of")));
+    assert!(matches!(&submission.notes[..], [only] if only.contains("internet") && only.contains("in 1 of")));
     let tasks = json!(submission.eval.overrides);
     for (pointer, expected) in [
         ("/agent-timeout/limits/time", json!(10.0)),
@@ -93,27 +93,31 @@ fn text_stays_text() {
 
 #[test]
 fn a_host_variable_is_read_only_when_it_is_named() {
-    // Cargo sets this variable for every test.
-    let folder = task("[environment.env]\nA = '${CARGO_PKG_NAME:-plain}'\nB = 'x${CARGO_PKG_NAME}'");
-    assert_eq!(settings(&folder, &oracle())["sandbox"]["env"], json!({"A": "plain", "B": "x${CARGO_PKG_NAME}"}));
-    let passing = Options { pass_env: vec!["CARGO_PKG_NAME".into()], ..oracle() };
-    assert_eq!(settings(&folder, &passing)["sandbox"]["env"]["A"], env!("CARGO_PKG_NAME"));
-    assert!(folder.open("t", &passing).unwrap()[0].notes[0].contains("CARGO_PKG_NAME is stored"));
+    let folder = task("[environment.env]\nA = '${KEY:-plain}'\nB = 'x${KEY}'");
+    let literal = r#"{{ "x${KEY}" }}"#;
+    assert_eq!(settings(&folder, &oracle())["sandbox"]["env"], json!({"A": "plain", "B": literal}));
 
-    let faults = task("[verifier.env]\nA = '${CARGO_PKG_NAME}'").open("t", &oracle()).unwrap_err();
-    assert!(faults.starts_with("t/task.toml:2:1: verifier.env.A") && faults.ends_with("--pass-env CARGO_PKG_NAME"));
-    for environment in ["[CARGO_PKG_NAME]", "{A: 'x$CARGO_PKG_NAME'}", "{CARGO_PKG_NAME: null}"] {
+    let passing = Options { pass_env: vec!["KEY".into(), "UNUSED".into()], ..oracle() };
+    let compose = |main: &str| folder.write("t/environment/docker-compose.yaml", format!("services: {{main: {main}}}"));
+    let sandbox = &settings(compose("{environment: {C: 'u:$A@host'}}"), &passing)["sandbox"];
+    assert_eq!(sandbox["env"], json!({"A": "${KEY}", "B": literal, "C": "u:${KEY}@host"}));
+    assert_eq!(sandbox["pass_env"], json!(["KEY"]));
+    assert!(compose("{user: $KEY}").open("t", &passing).unwrap_err().contains("outside `environment`"));
+
+    let faults = task("[verifier.env]\nA = '${KEY}'").open("t", &oracle()).unwrap_err();
+    assert!(faults.starts_with("t/task.toml:2:1: verifier.env.A") && faults.ends_with("--pass-env KEY"));
+    for environment in ["[KEY]", "{A: 'x$KEY'}", "{KEY: null}"] {
         let folder = task("");
         folder
             .write("t/environment/docker-compose.yaml", format!("services: {{main: {{environment: {environment}}}}}"));
-        assert!(folder.open("t", &oracle()).unwrap_err().contains("--pass-env CARGO_PKG_NAME"));
+        assert!(folder.open("t", &oracle()).unwrap_err().contains("--pass-env KEY"));
     }
 }
 
 #[test]
 fn compose_variables_take_their_usual_forms() {
     let own = IndexMap::from([("SET".to_owned(), "$x".to_owned()), ("EMPTY".into(), String::new())]);
-    let fill = |text| Variables::of_host(&[]).interpolate(text, &own);
+    let fill = |text| Variables::new(&[]).interpolate(text, &own);
     assert_eq!(fill("$SET/${SET}$$SET $1 ${EMPTY:-a}${EMPTY-b}${NO-c} $").unwrap(), "$x/$x$SET $1 ac $");
     assert!(["${NO:?why}", "${SET:+a}", "${NO:-${SET}}", "${SET"].iter().all(|text| fill(text).is_err()));
 }

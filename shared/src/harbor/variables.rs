@@ -1,38 +1,64 @@
-//! Fills in `${VAR}`. A task that someone else wrote reads no host variable unless the user names it.
+//! Fills in `${VAR}`. A task that someone else wrote reads no host variable unless the user names it, and the value of
+//! such a one is never read here: the run holds its name, and the worker fills it in.
 
-use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 use indexmap::IndexMap;
 
+use super::literal;
 use crate::faults::excerpt;
+use crate::spec::Template;
+use crate::template::is_template;
 
-pub(super) struct Variables {
-    /// Each name that the user passed, with its value if it is set.
-    pub passed: HashMap<String, Option<String>>,
+/// Stands on both sides of a passed variable's name, in text that is filled in otherwise. No real value can hold it.
+const MARK: char = '\0';
+
+/// Those of one task.
+pub(super) struct Variables<'a> {
+    passed: &'a [String],
     used: RefCell<BTreeSet<String>>,
-    /// How often a passed value has been filled in.
-    pub reads: Cell<usize>,
 }
 
-impl Variables {
-    pub fn of_host(names: &[String]) -> Self {
-        let passed = names.iter().map(|name| (name.clone(), std::env::var(name).ok())).collect();
-        Self { passed, used: RefCell::default(), reads: Cell::default() }
+pub(crate) fn not_passed(name: &str) -> String {
+    format!("this reads the host's variable {name}; allow that with --pass-env {name}", name = excerpt(name))
+}
+
+/// Text that is filled in, as a value of `env`.
+pub(super) fn env_value(text: &str) -> Result<Template, String> {
+    if !text.contains(MARK) {
+        // The worker leaves a `${` alone only in a template.
+        return Ok(if text.contains("${") { super::quoted(text) } else { literal(text) });
+    }
+    if is_template(text) {
+        return Err("evalq does not support `{{` or `{%` beside a passed variable".into());
+    }
+    let parts = text.split(MARK).enumerate();
+    Ok(parts.map(|(n, part)| if n % 2 == 1 { format!("${{{part}}}") } else { part.to_owned() }).collect())
+}
+
+/// Text that is filled in, for a place where it is stored as it is.
+pub(super) fn plain(text: String) -> Result<String, String> {
+    if text.contains(MARK) {
+        Err("evalq does not support a passed variable outside `environment`".into())
+    } else {
+        Ok(text)
+    }
+}
+
+impl<'a> Variables<'a> {
+    pub fn new(passed: &'a [String]) -> Self {
+        Self { passed, used: RefCell::default() }
     }
 
-    pub fn get(&self, name: &str) -> Option<String> {
-        let value = self.passed.get(name)?.clone()?;
-        self.used.borrow_mut().insert(name.to_owned());
-        self.reads.set(self.reads.get() + 1);
-        Some(value)
+    fn get(&self, name: &str) -> Option<String> {
+        let name = self.passed.iter().find(|passed| *passed == name)?;
+        self.used.borrow_mut().insert(name.clone());
+        Some(format!("{MARK}{name}{MARK}"))
     }
 
-    fn missing(&self, name: &str) -> String {
-        match (self.passed.contains_key(name), excerpt(name)) {
-            (true, name) => format!("the variable {name} is not set"),
-            (false, name) => format!("this reads the host's variable {name}; allow that with --pass-env {name}"),
-        }
+    pub fn used(&self) -> Vec<String> {
+        self.used.borrow().iter().cloned().collect()
     }
 
     /// In task.toml only a value that is wholly `${VAR}` or `${VAR:-default}` is filled in.
@@ -44,7 +70,7 @@ impl Variables {
         if name.is_empty() || name.contains(['}', ':']) {
             return Ok(text.into());
         }
-        self.get(name).or(default.map(str::to_owned)).ok_or_else(|| self.missing(name))
+        self.get(name).or(default.map(str::to_owned)).ok_or_else(|| not_passed(name))
     }
 
     /// In a Compose file any `$VAR` is. `own` are the variables that Harbor and the task give to Compose.
@@ -70,17 +96,11 @@ impl Variables {
             let value = value.filter(|value| !(modifier.starts_with(':') && value.is_empty()));
             filled.push_str(&match modifier.trim_start_matches(':').split_at_checked(1) {
                 Some(("-", default)) if !default.contains('$') => value.unwrap_or_else(|| default.to_owned()),
-                None | Some(("?", _)) => value.ok_or_else(|| self.missing(name))?,
+                None | Some(("?", _)) => value.ok_or_else(|| not_passed(name))?,
                 _ => return Err(format!("evalq does not support the form `${{{}}}`", excerpt(reference))),
             });
             text = rest;
         }
         Ok(filled + text)
-    }
-
-    pub fn note(&self) -> Option<String> {
-        let used: Vec<_> = self.used.borrow().iter().cloned().collect();
-        let note = format!("the value of {} is stored with the run, and the task can read it", used.join(", "));
-        (!used.is_empty()).then_some(note)
     }
 }

@@ -29,6 +29,10 @@ pub struct SandboxSpec {
     pub setup: Option<String>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
+    /// The worker's variables that `${NAME}` stands for, in any `env` value of the task that is not a template.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pass_env: Vec<String>,
+    /// An absolute path, or `.` for Docker's own choice: the image's, else `/`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

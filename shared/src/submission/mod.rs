@@ -58,7 +58,7 @@ pub struct Options {
     pub set: Vec<(String, String)>,
     /// For Harbor tasks: run their solutions, with no model.
     pub oracle: bool,
-    /// For Harbor tasks: the host variables that `${NAME}` may read.
+    /// The variables that the eval or the Harbor tasks may read.
     pub pass_env: Vec<String>,
     pub extensions: Extensions,
 }
@@ -132,13 +132,18 @@ impl Submission {
             let files = assets()?;
             let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
             (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
-        } else if options.oracle || !options.pass_env.is_empty() {
-            return Err(Fault::in_file(path.display(), "--oracle and --pass-env are for Harbor task folders").into());
+        } else if options.oracle {
+            return Err(Fault::in_file(path.display(), "--oracle is for Harbor task folders").into());
         } else {
             let (name, bytes, format) = read_file(path)?;
             let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
             (for_each_model(&models, options, parse)?, Vec::new())
         };
+        let mut passed = parsed.eval.tasks().flat_map(|task| &task.sandbox.pass_env);
+        if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {
+            return Err(parsed.places.fault(&["sandbox", "pass_env"], harbor::not_passed(name)).into());
+        }
+        drop(passed);
         let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1));
         let combinations = combinations.map_err(|problem| problem.fault(&parsed.places))?;
         notes.extend(slips::templates_in_commands(&parsed.eval));

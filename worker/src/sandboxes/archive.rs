@@ -38,7 +38,7 @@ pub struct Snapshot {
     pub file: TempPath,
     /// Of the file, which is compressed.
     pub size: u64,
-    /// False if processes were alive, and may have been writing.
+    /// False if processes were alive, and may have been writing, or if paths were too long or deep to take.
     pub exact: bool,
 }
 

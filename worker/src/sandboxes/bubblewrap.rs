@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::channel::{Channel, Enclosure, Symptom};
 use super::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
 use super::limits::Limits;
-use super::protocol::{DUPLEX_FLAG, SCRATCH, Setup};
+use super::protocol::{BADGE, DUPLEX_FLAG, SCRATCH, Setup};
 use super::teardown::Teardown;
 use super::{Sandbox, SandboxError};
 
@@ -35,7 +35,8 @@ const SYSTEM_FOLDERS: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", 
 const SYSTEM_INDEXES: [&str; 2] = ["/etc/alternatives", "/etc/ld.so.cache"];
 const NETWORK_FILES: [&str; 3] = ["/etc/resolv.conf", "/etc/ssl/certs", "/etc/pki/ca-trust"];
 const ADVICE: &str = "A sandbox with no image needs Linux, bubblewrap 0.8 or later (`sudo apt install bubblewrap`) \
-    and unprivileged user namespaces, which AppArmor or a container may forbid. Or name a Docker `image`";
+    and unprivileged user namespaces, which a container forbids, as does Ubuntu until \
+    `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. Or name a Docker `image`";
 
 pub async fn start(spec: &SandboxSpec, policy: &Policy, mut teardown: Teardown) -> Result<Sandbox, SandboxError> {
     if !spec.services.is_empty() {
@@ -57,7 +58,7 @@ pub async fn start(spec: &SandboxSpec, policy: &Policy, mut teardown: Teardown) 
         needs_shell: true,
         memory: Some(limits.memory),
         processes: Some(limits.processes),
-        disk: None,
+        ..Setup::default()
     };
     let (input, output) = socket.into_split();
     let guest = Guest::start(Channel::open(input, output, process), setup).await.map_err(|error| match error {
@@ -97,6 +98,8 @@ fn arguments(spec: &SandboxSpec, limits: Limits, user: &User) -> Vec<String> {
     add(&["--hostname", HOSTNAME, "--uid", &id, "--gid", &id]);
     // Lets the guest read what a command has made unreadable. It reaches no further than the sandbox's own files.
     add(&["--cap-add", "CAP_DAC_OVERRIDE"]);
+    // The second lets the guest take the first from a command.
+    add(&["--cap-add", BADGE.0, "--cap-add", "CAP_SETPCAP"]);
     add(&["--size", &limits.disk.to_string(), "--tmpfs", "/", "--ro-bind", "/usr", "/usr", "--proc", "/proc"]);
     for folder in SYSTEM_FOLDERS {
         match std::fs::read_link(folder) {

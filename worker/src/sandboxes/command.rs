@@ -1,5 +1,6 @@
 //! A command to run in a sandbox.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -31,6 +32,8 @@ pub struct Command {
     pub max_output: usize,
     /// A variable, and the content of the file that it names while the command runs.
     pub attachment: Option<(String, Bytes)>,
+    /// Set by [`super::Sandbox::give_folder`].
+    pub private_folder: Option<(PathBuf, PathBuf)>,
 }
 
 /// Linux takes 128 KiB in one variable, with its name, `=` and a NUL.
@@ -49,6 +52,7 @@ impl Command {
             timeout: Duration::from_secs(180),
             max_output: 16 << 10,
             attachment: None,
+            private_folder: None,
         }
     }
 }
@@ -66,6 +70,7 @@ impl From<Command> for Run {
             user: command.user,
             max_output: command.max_output as u64,
             attachment: command.attachment.map(|(variable, content)| (variable, content.into())),
+            private_folder: command.private_folder,
         }
     }
 }

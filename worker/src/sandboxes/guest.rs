@@ -116,16 +116,16 @@ impl Guest {
         Ok((found != 0).then_some(data))
     }
 
-    /// Streams in the archive that `write` makes, on a thread where it may block. `blame` says whose fault it is if
-    /// the guest has no place for something in it.
+    /// Streams in the archive that `write` makes, on a thread where it may block. `request` is an `Unpack`. `blame` says
+    /// whose fault it is if the guest has no place for something in it.
     pub async fn unpack(
         &self,
-        only: Option<Vec<PathBuf>>,
+        request: Request,
         blame: fn(String) -> SandboxError,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<(), SandboxError> {
         let _turn = self.file_turn.lock().await;
-        let mut call = self.caller().call(Request::Unpack(only));
+        let mut call = self.caller().call(request);
         let sender = call.sender.clone();
         let (chunks, mut received) = mpsc::channel(1);
         let writing = spawn_blocking(move || {
@@ -164,7 +164,11 @@ impl Guest {
             }
             writer.finish()
         });
-        let exact = self.download(&mut call, max, chunks).await?;
+        let exact = self.download(&mut call, max, chunks).await.map_err(|error| match error {
+            // Nothing but what was done to the files can be in the way.
+            SandboxError::Refused(why) => SandboxError::Broken(why),
+            other => other,
+        })?;
         let snapshot = joined(saving.await).map_err(|error| SandboxError::fault("save a snapshot", error))?;
         Ok(Snapshot { exact, ..snapshot })
     }

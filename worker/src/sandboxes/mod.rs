@@ -12,6 +12,7 @@ mod limits;
 mod protocol;
 mod proxy;
 mod sandbox;
+mod secrets;
 mod services;
 mod teardown;
 #[cfg(test)]
@@ -34,6 +35,7 @@ pub use protocol::{Captured, Exit, Output};
 pub use sandbox::Sandbox;
 
 use docker::Docker;
+use secrets::Secrets;
 use teardown::Janitor;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,7 +80,7 @@ impl Sandboxes {
         checked.map_err(|error| error.to_string())
     }
 
-    /// Removes what evalqs that are provably dead left on this host.
+    /// Removes what other evalqs have left on this host.
     pub async fn sweep(&self) {
         if let Err(error) = self.docker.sweep().await {
             tracing::debug!(%error, "left-over containers were not swept");
@@ -109,11 +111,21 @@ impl Sandboxes {
             return Err(SandboxError::Refused(refusals.join("; ")));
         }
         let teardown = self.janitor.admit().await;
-        if spec.needs_docker() {
+        let started = if spec.needs_docker() {
             self.docker.start(run, spec, teardown).await
         } else {
             bubblewrap::start(spec, &self.policy, teardown).await
-        }
+        };
+        let secrets = Secrets::named(&spec.pass_env);
+        let mut sandbox = started.map_err(|error| secrets.hide_in_error(error))?;
+        sandbox.secrets = secrets;
+        Ok(sandbox)
+    }
+
+    /// One of this worker's variables, if the policy offers it to evals. `None` if it is not set.
+    pub fn variable(&self, name: &str) -> Result<Option<String>, SandboxError> {
+        self.policy.may_pass(name).map_err(SandboxError::Refused)?;
+        Ok(std::env::var(name).ok())
     }
 
     /// Waits until every sandbox that was dropped is really gone.

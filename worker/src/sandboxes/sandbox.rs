@@ -12,6 +12,8 @@ use tokio_util::sync::CancellationToken;
 use super::archive::{Content, Snapshot, Source, replay_snapshot};
 use super::guest::Guest;
 use super::limits::Limits;
+use super::protocol::{Request, SCRATCH};
+use super::secrets::Secrets;
 use super::services::Daemon;
 use super::teardown::Teardown;
 use super::{Command, Output, SandboxError, proxy};
@@ -25,6 +27,7 @@ pub struct Sandbox {
     pub(super) services: HashMap<String, Arc<Guest>>,
     pub(super) daemons: Vec<Daemon>,
     pub(super) warnings: Vec<String>,
+    pub(super) secrets: Secrets,
     limits: Limits,
     interruption: Mutex<CancellationToken>,
     /// Last, so that the channels close before it runs. The lock only makes it `Sync`.
@@ -38,6 +41,7 @@ impl Sandbox {
             services: HashMap::new(),
             daemons: Vec::new(),
             warnings: Vec::new(),
+            secrets: Secrets::default(),
             limits,
             interruption: Mutex::default(),
             _teardown: Mutex::new(teardown),
@@ -54,7 +58,7 @@ impl Sandbox {
         let guest = self.guest(command.service.as_deref())?;
         let (timeout, interruption) = (command.timeout, self.interruption.lock().clone());
         let stop = async move { drop(tokio::time::timeout(timeout, interruption.cancelled()).await) };
-        guest.run(command.into(), stop).await
+        guest.run(command.into(), stop).await.map(|output| self.secrets.hide_in(output))
     }
 
     /// Makes every running [`Sandbox::exec`] time out now. Later ones run as usual.
@@ -65,7 +69,18 @@ impl Sandbox {
     /// Replaces whatever is at `path`, which is under the working folder if it is relative.
     /// Follows the image's own links on the way there, and replaces any other.
     pub async fn put(&self, service: Option<&str>, path: &str, content: Content<'_>) -> Result<(), SandboxError> {
-        self.write(service, path, content.into()).await
+        self.put_as(None, service, path, content).await
+    }
+
+    /// The same, for an owner other than the sandbox's user.
+    pub async fn put_as(
+        &self,
+        user: Option<&str>,
+        service: Option<&str>,
+        path: &str,
+        content: Content<'_>,
+    ) -> Result<(), SandboxError> {
+        self.write(user, service, path, content.into()).await
     }
 
     /// Whether `inner` is `folder` or lies in it. Relative paths start at the working folder.
@@ -73,9 +88,19 @@ impl Sandbox {
         self.main.absolute(inner).starts_with(self.main.absolute(folder))
     }
 
-    /// Makes `path` a real, empty folder that anyone may write to.
-    pub async fn reset_folder(&self, service: Option<&str>, path: &str) -> Result<(), SandboxError> {
-        self.write(service, path, Source::OpenFolder).await
+    /// Gives a command an empty folder at `path`, and says where to read what it leaves there.
+    ///
+    /// If other processes are alive, the folder is elsewhere, under a random name, and `path` is a link that only the
+    /// command can follow, with those of its children that keep its user.
+    pub async fn give_folder(&self, command: &mut Command, path: &str) -> Result<String, SandboxError> {
+        let (service, mut folder) = (command.service.as_deref(), path.to_owned());
+        let guest = self.guest(service)?;
+        if guest.has_background().await? {
+            folder = format!("{SCRATCH}/{:x}", rand::random::<u128>());
+            command.private_folder = Some((guest.destination(path)?, folder.clone().into()));
+        }
+        self.write(None, service, &folder, Source::OpenFolder).await?;
+        Ok(folder)
     }
 
     /// The first `max` bytes of a regular file. `None` if it is missing, is anything else, or is behind a new link.
@@ -99,7 +124,9 @@ impl Sandbox {
     pub async fn restore(&self, snapshot: &Path, only: Option<&[String]>) -> Result<(), SandboxError> {
         let only = only.map(|paths| paths.iter().map(|path| self.main.absolute(path)).collect());
         let snapshot = snapshot.to_owned();
-        self.main.unpack(only, SandboxError::Broken, move |out| replay_snapshot(&snapshot, out)).await
+        self.main
+            .unpack(Request::Unpack(only, None), SandboxError::Broken, move |out| replay_snapshot(&snapshot, out))
+            .await
     }
 
     /// Opens a localhost port inside, whose connections come out here. It needs no network.
@@ -110,10 +137,17 @@ impl Sandbox {
         Ok((port as u16, connections))
     }
 
-    async fn write(&self, service: Option<&str>, path: &str, source: Source) -> Result<(), SandboxError> {
+    async fn write(
+        &self,
+        user: Option<&str>,
+        service: Option<&str>,
+        path: &str,
+        source: Source,
+    ) -> Result<(), SandboxError> {
         let guest = self.guest(service)?;
         let destination = guest.destination(path)?;
-        guest.unpack(None, SandboxError::Refused, move |out| source.write(&destination, out)).await
+        let request = Request::Unpack(None, user.map(String::from));
+        guest.unpack(request, SandboxError::Refused, move |out| source.write(&destination, out)).await
     }
 
     fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {

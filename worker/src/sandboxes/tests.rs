@@ -43,6 +43,7 @@ fn runs() -> impl Strategy<Value = Run> {
             user,
             max_output,
             attachment,
+            private_folder: None,
         })
 }
 

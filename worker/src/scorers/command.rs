@@ -10,9 +10,9 @@ use evalq_shared::trial::{EndedBy, Score, Scores};
 
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
-use crate::sandboxes::{Command, Exit, Output, Sandbox, fits_in_a_variable};
+use crate::sandboxes::{Command, Exit, Sandbox, fits_in_a_variable};
 use crate::tools::output;
-use crate::trial::{AgentFiles, duration};
+use crate::trial::{AgentFiles, Recipient, duration};
 use crate::{Setback, Trial};
 
 const DEFAULT_TIMEOUT: f64 = 180.0;
@@ -38,6 +38,13 @@ struct Scoring<'a> {
     trial: &'a Trial,
 }
 
+/// How far the command got.
+enum Reach {
+    NotStarted(String),
+    NoScore(String),
+    Scored(Scores),
+}
+
 impl Scoring<'_> {
     fn single(&self, score: Score) -> Scores {
         single(self.name, score)
@@ -46,67 +53,58 @@ impl Scoring<'_> {
     async fn place_and_run(&self) -> Result<Scores, Setback> {
         let Self { spec, trial, .. } = *self;
         if spec.place == Place::Live {
-            if self.state.interim && (spec.script.is_some() || spec.stdin.is_some() || !spec.env.is_empty()) {
-                let name = self.name;
-                let warning = format!(
-                    "`{name}` ran `live` for `run_scorer`, so the agent could read its `script`, `env` and `stdin`"
-                );
-                trial.run.note(&trial.host, &warning).await?;
-            }
             return match trial.live_sandbox_is_gone() {
                 Some(why) => Ok(self.single(Score::unscored(why))),
-                None => self.run_in(trial.sandbox().await?).await,
+                None => self.run_in(trial.sandbox().await?, true).await,
             };
         }
-        let sandbox = match (spec.place, trial.clock.excusing(trial.agent_files()).await?) {
+        let files = trial.clock.excusing(trial.agent_files()).await?;
+        let sandbox = match (spec.place, &files) {
             (_, AgentFiles::Unavailable(why)) => return Ok(self.single(Score::unscored(why))),
-            (Place::Clean, files @ (AgentFiles::Untouched | AgentFiles::Changed { .. })) => {
+            (Place::Clean, AgentFiles::Untouched | AgentFiles::Changed { .. }) => {
                 trial.clock.excusing(self.clean_sandbox(&files)).await?
             }
-            (_, files) => trial.clock.excusing(trial.copy_of(&files)).await?,
+            _ => trial.clock.excusing(trial.copy_of(&files)).await?,
         };
-        self.run_in(&sandbox).await
+        self.run_in(&sandbox, matches!(files, AgentFiles::Changed { .. })).await
+    }
+
+    async fn fresh_sandbox(&self) -> Result<Sandbox, Setback> {
+        self.trial.start_fresh(self.spec.sandbox.as_ref().unwrap_or(self.trial.task().sandbox)).await
     }
 
     async fn clean_sandbox(&self, files: &AgentFiles) -> Result<Sandbox, Setback> {
-        let sandbox = self.trial.start_fresh(self.spec.sandbox.as_ref().unwrap_or(self.trial.task().sandbox)).await?;
+        let sandbox = self.fresh_sandbox().await?;
         if let AgentFiles::Changed { snapshot, .. } = files {
             sandbox.restore(snapshot, Some(&self.spec.carry)).await?;
         }
         Ok(sandbox)
     }
 
-    async fn run_in(&self, sandbox: &Sandbox) -> Result<Scores, Setback> {
-        let Self { spec, name, state, trial } = *self;
-        let context = Context::new(state);
+    /// A scorer that fails is tried again without the agent's work. If it gets further there, that work is to blame and
+    /// scores 0: otherwise an agent could drop out of the mean by hanging or crashing its tests.
+    async fn run_in(&self, sandbox: &Sandbox, is_changed: bool) -> Result<Scores, Setback> {
+        let context = Context::new(self.state);
         let command = self.command(&context).await?;
         self.check_variables(&command).await?;
-        let done = self.launch(sandbox, command.clone(), &context).await;
-        if let Ok((Output { exit: Exit::NotStarted(why), .. }, _)) | Err(Setback::Fatal(why)) = &done
-            && trial.clock.excusing(self.starts_without_the_agent(command, &context)).await?
-        {
-            return Err(Setback::Ended(EndedBy::Sandbox, format!("the agent's changes broke the scorer: {why}")));
-        }
-        let (done, rewards) = done?;
-
-        let explanation = output::with_line(
-            output::ending(&done),
-            output::failure(&done).map(|f| format!("[{f}]")).unwrap_or_default(),
-        );
-        let mut scores = match (&done.exit, spec.value) {
-            (Exit::NotStarted(_), _) | (Exit::TimedOut, ValueFrom::Reward) => self.single(Score::default()),
-            (Exit::TimedOut, _) => self.single(Score::of(0.0)),
-            (Exit::Code(code), ValueFrom::Exit) => self.single(Score::passed(*code == 0)),
-            (Exit::Code(_), ValueFrom::Stdout) => {
-                self.or_unscored(values::last_line(name, &stdout(&done)), &explanation)
+        let blame = |why| Score::of(0.0).because(format!("the agent's changes broke the scorer: {why}"));
+        match self.launch(sandbox, command.clone(), &context).await {
+            Ok(Reach::Scored(scores)) => Ok(scores),
+            Ok(Reach::NoScore(why)) if self.state.interim || !is_changed => Ok(self.single(Score::unscored(why))),
+            Ok(Reach::NoScore(why)) => match self.launch_without_the_agent(command, &context).await {
+                Ok(Reach::Scored(scores)) => Ok(scores.into_keys().map(|name| (name, blame(&why))).collect()),
+                Ok(_) | Err(Setback::Ended(..)) => Ok(self.single(Score::unscored(why))),
+                Err(setback) => Err(setback),
+            },
+            Ok(Reach::NotStarted(why)) | Err(Setback::Fatal(why) | Setback::Ended(_, why)) => {
+                let start = self.launch_without_the_agent(Command { timeout: Duration::ZERO, ..command }, &context);
+                match self.trial.clock.excusing(start).await.map_err(|error| error.not_the_models("the scorer"))? {
+                    Reach::NotStarted(why) => Ok(self.single(Score::unscored(why))),
+                    _ => Ok(self.single(blame(&why))),
+                }
             }
-            (Exit::Code(_), ValueFrom::Json) => self.or_unscored(values::named(name, &stdout(&done)), &explanation),
-            (Exit::Code(_), ValueFrom::Reward) => self.or_unscored(rewards.scores(name).await?, &explanation),
-        };
-        if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
-            first.explanation.get_or_insert(explanation);
+            Err(setback) => Err(setback),
         }
-        Ok(scores)
     }
 
     /// Leaving a trial unscored for the length of its answer would let a model drop out of the mean.
@@ -122,37 +120,55 @@ impl Scoring<'_> {
         Err(Setback::Ended(EndedBy::Sandbox, why))
     }
 
-    async fn launch<'a>(
-        &'a self,
-        sandbox: &'a Sandbox,
-        command: Command,
-        context: &Context,
-    ) -> Result<(Output, RewardFolder<'a>), Setback> {
-        let Self { spec, trial, .. } = *self;
+    async fn launch_without_the_agent(&self, command: Command, context: &Context) -> Result<Reach, Setback> {
+        self.launch(&self.fresh_sandbox().await?, command, context).await
+    }
+
+    async fn launch(&self, sandbox: &Sandbox, mut command: Command, context: &Context) -> Result<Reach, Setback> {
+        let Self { spec, name, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
         let holds_work = |folder: &str| {
             let mut work = [".", "/tmp"].into_iter().chain(spec.carry.iter().map(String::as_str));
             work.any(|path| sandbox.is_within(path, folder))
         };
-        trial.put_files(sandbox, spec.service.as_deref(), &spec.files, context, holds_work).await?;
-        let mut rewards = RewardFolder::new(sandbox, spec.service.as_deref());
-        if spec.value == ValueFrom::Reward {
-            rewards.clear(spec.place).await?;
+        let recipient = Recipient { service: spec.service.as_deref(), user: spec.user.as_deref() };
+        trial.put_files(sandbox, recipient, &spec.files, context, holds_work).await?;
+        let rewards = match spec.value {
+            ValueFrom::Reward => Some(RewardFolder::give_to(&mut command, sandbox).await?),
+            _ => None,
+        };
+        let done = sandbox.exec(command).await?;
+
+        let failure = output::failure(&done).map(|failure| format!("[{failure}]")).unwrap_or_default();
+        let explanation = output::with_line(output::ending(&done), failure);
+        let read = match (&done.exit, rewards) {
+            (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
+            (Exit::TimedOut, Some(_)) => return Ok(Reach::NoScore(explanation)),
+            (Exit::TimedOut, None) => Ok(self.single(Score::of(0.0))),
+            (Exit::Code(_), Some(rewards)) => rewards.scores(name).await?,
+            (Exit::Code(code), None) => self.printed_scores(*code, &output::text(&done.stdout)),
+        };
+        let mut scores = match read {
+            Ok(scores) => scores,
+            Err(why) => return Ok(Reach::NoScore(output::with_line(why, explanation))),
+        };
+        if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
+            first.explanation.get_or_insert(explanation);
         }
-        Ok((sandbox.exec(command).await?, rewards))
+        Ok(Reach::Scored(scores))
     }
 
-    /// Tells a scorer that is wrong in itself from one whose interpreter, user or folders the agent took away.
-    async fn starts_without_the_agent(&self, command: Command, context: &Context) -> Result<bool, Setback> {
-        let Self { spec, trial, .. } = *self;
-        let fresh = trial.start_fresh(spec.sandbox.as_ref().unwrap_or(trial.task().sandbox)).await?;
-        let done = self.launch(&fresh, Command { timeout: Duration::ZERO, ..command }, context).await;
-        let (done, _) = done.map_err(|error| error.not_the_models("the scorer"))?;
-        Ok(!matches!(done.exit, Exit::NotStarted(_)))
-    }
-
-    fn or_unscored(&self, read: Result<Scores, String>, explanation: &str) -> Scores {
-        read.unwrap_or_else(|why| self.single(Score::unscored(output::with_line(why, explanation))))
+    fn printed_scores(&self, exit_code: i32, stdout: &str) -> Result<Scores, String> {
+        // `nan` is how a scorer says that there is no telling.
+        let abstains = || stdout.trim_end().lines().next_back().is_some_and(|line| line.trim().parse::<f64>().is_ok());
+        match self.spec.value {
+            ValueFrom::Stdout => match values::last_line(self.name, stdout) {
+                Err(why) if abstains() => Ok(self.single(Score::unscored(why))),
+                read => read,
+            },
+            ValueFrom::Json => values::named(self.name, stdout),
+            ValueFrom::Exit | ValueFrom::Reward => Ok(self.single(Score::passed(exit_code == 0))),
+        }
     }
 
     async fn command(&self, context: &Context) -> Result<Command, Setback> {
@@ -181,8 +197,4 @@ impl Scoring<'_> {
             ..Command::new(trial.program(spec.run.as_deref(), spec.script.as_deref()).await?)
         })
     }
-}
-
-fn stdout(done: &Output) -> String {
-    output::text(&done.stdout)
 }

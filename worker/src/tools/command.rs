@@ -88,7 +88,7 @@ impl Tool for CommandTool {
         let (user, service) = (entry.user.clone(), entry.service.clone());
         let command = Command { user, service, timeout: duration(timeout), max_output, ..command };
 
-        let done = trial.sandbox().await?.exec(command).await?;
+        let done = trial.exec(command).await?;
         let failure = match done.exit {
             Exit::TimedOut if trial.clock.has_run_out() => Some("stopped, since the trial's time ran out".into()),
             Exit::TimedOut => Some(format!("timed out after {timeout} s")),

@@ -28,7 +28,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use self::checkpoints::Progress;
 use self::clock::Clock;
 pub(crate) use self::clock::duration;
-pub(crate) use self::provision::script_program;
+pub(crate) use self::provision::{Recipient, script_program};
 pub(crate) use self::workspace::AgentFiles;
 use self::workspace::Workspace;
 use crate::Setback;

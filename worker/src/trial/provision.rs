@@ -6,7 +6,7 @@ use evalq_shared::lane;
 use evalq_shared::spec::{FileSource, Files, Healthcheck, SandboxSpec, Template};
 use evalq_shared::submission::AssetKind;
 use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::template::Context;
+use evalq_shared::template::{Context, is_template};
 use indexmap::IndexMap;
 use tokio::time::{Instant, sleep};
 
@@ -18,10 +18,18 @@ use crate::tools::output;
 const SETUP_TIMEOUT: Duration = Duration::from_secs(1800);
 const HEALTH_TIMEOUT: f64 = 60.0;
 
+/// Who gets files. The default is the sandbox's own user, in its main container.
+#[derive(Clone, Copy, Default)]
+pub struct Recipient<'a> {
+    pub service: Option<&'a str>,
+    pub user: Option<&'a str>,
+}
+
 impl Trial {
-    /// So that an image which cannot be had costs no model call.
+    /// So that an image or a variable which cannot be had costs no model call.
     pub(super) async fn pin_images(&self) -> Result<(), Setback> {
         let spec = self.task().sandbox;
+        spec.pass_env.iter().try_for_each(|name| self.passed(name).map(drop))?;
         if spec.needs_docker() {
             Box::pin(self.resolve(spec)).await?;
         }
@@ -35,7 +43,7 @@ impl Trial {
 
     async fn resolve(&self, spec: &SandboxSpec) -> Result<SandboxSpec, Setback> {
         let (context, timeout) = (self.starting_context(), spec.build_timeout.map(duration));
-        let mut spec = spec.clone();
+        let mut spec = SandboxSpec { pass_env: self.task().sandbox.pass_env.clone(), ..spec.clone() };
         let services =
             spec.services.values_mut().map(|service| (&mut service.image, &mut service.build, &mut service.env));
         let containers: Vec<_> = services.chain([(&mut spec.image, &mut spec.build, &mut spec.env)]).collect();
@@ -57,7 +65,21 @@ impl Trial {
         env: &IndexMap<String, Template>,
         context: &Context,
     ) -> Result<Vec<(String, String)>, Setback> {
-        env.iter().map(|(name, value)| Ok((name.clone(), self.render(value, context)?))).collect()
+        let fill = |text: &String| {
+            // Never both, or a row or the model could ask for a variable.
+            if is_template(text) {
+                return self.render(text, context);
+            }
+            let mut passed = self.task().sandbox.pass_env.iter();
+            passed.try_fold(text.clone(), |text, name| Ok(text.replace(&format!("${{{name}}}"), &self.passed(name)?)))
+        };
+        env.iter().map(|(name, value)| Ok((name.clone(), fill(value)?))).collect()
+    }
+
+    /// A run holds only the names in `pass_env`. The values are the worker's.
+    fn passed(&self, name: &str) -> Result<String, Setback> {
+        let missing = || Setback::Pause(format!("the variable {name} is not set where the trials run"));
+        self.host.sandboxes.variable(name)?.ok_or_else(missing)
     }
 
     /// A sandbox that holds only its image.
@@ -80,7 +102,7 @@ impl Trial {
     pub(crate) async fn start_fresh(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
         let sandbox = self.start_bare(spec).await?;
         let prepare = async {
-            self.put_files(&sandbox, None, &spec.files, &self.starting_context(), |_| true).await?;
+            self.put_files(&sandbox, Recipient::default(), &spec.files, &self.starting_context(), |_| true).await?;
             if let Some(setup) = &spec.setup {
                 prepare_with(&sandbox, "setup", Command::new(Program::Shell(setup.clone()))).await?;
             }
@@ -105,7 +127,7 @@ impl Trial {
     pub(crate) async fn put_files(
         &self,
         sandbox: &Sandbox,
-        service: Option<&str>,
+        Recipient { service, user }: Recipient<'_>,
         files: &Files,
         context: &Context,
         adds_to: impl Fn(&str) -> bool,
@@ -113,7 +135,9 @@ impl Trial {
         for (destination, source) in files {
             match source {
                 FileSource::Text(text) => {
-                    sandbox.put(service, destination, Content::Bytes(self.render(text, context)?.into())).await?;
+                    sandbox
+                        .put_as(user, service, destination, Content::Bytes(self.render(text, context)?.into()))
+                        .await?;
                 }
                 FileSource::Path { path } => {
                     let asset = self.run.asset(&self.host, &self.render(path, context)?).await?;
@@ -122,7 +146,7 @@ impl Trial {
                         AssetKind::Folder if adds_to(destination) => Content::Additions { tar: &asset.file },
                         AssetKind::Folder => Content::Folder { tar: &asset.file },
                     };
-                    sandbox.put(service, destination, content).await?;
+                    sandbox.put_as(user, service, destination, content).await?;
                 }
             }
         }

@@ -9,7 +9,7 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 
 use super::Trial;
 use crate::Setback;
-use crate::sandboxes::{Sandbox, SandboxError, Snapshot};
+use crate::sandboxes::{Command, Output, Program, Sandbox, SandboxError, Snapshot};
 
 /// The most that is stored of one trial's files, after compression.
 const MOST_KEPT_BYTES: u64 = 256 << 20;
@@ -65,6 +65,19 @@ impl Trial {
         self.workspace.live.get_or_try_init(|| self.clock.excusing(start())).await
     }
 
+    /// Runs a tool's command in the agent's sandbox.
+    pub async fn exec(&self, command: Command) -> Result<Output, Setback> {
+        let (user, service) = (command.user.clone(), command.service.clone());
+        let why = match self.sandbox().await?.exec(command).await {
+            Err(SandboxError::Refused(why)) => why,
+            done => return Ok(done?),
+        };
+        // The command's user is missing. If a fresh sandbox has it, the agent removed it.
+        let fresh = self.clock.excusing(Box::pin(self.start_fresh(self.task().sandbox))).await?;
+        fresh.exec(Command { user, service, ..Command::new(Program::Shell("true".into())) }).await?;
+        Err(Setback::Ended(EndedBy::Sandbox, why))
+    }
+
     pub(super) async fn take_sandbox_seat(&self) {
         self.workspace.seat.get_or_init(|| self.host.seats.sandbox()).await;
     }
@@ -97,7 +110,6 @@ impl Trial {
                 Ok(AgentFiles::Changed { snapshot: Arc::new(file), size, whole })
             }
             Err(SandboxError::Broken(why)) => Ok(AgentFiles::Wrecked(why)),
-            Err(SandboxError::Refused(why)) => Ok(AgentFiles::Unavailable(why)),
             Err(fault) => Err(fault.into()),
         }
     }

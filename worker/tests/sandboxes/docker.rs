@@ -108,23 +108,32 @@ async fn a_start_that_is_abandoned_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn a_sweep_removes_only_what_a_dead_owner_left() {
+async fn a_sweep_removes_only_what_its_owner_has_left() {
     let test = async |lab: &Lab| {
         let sandbox = lab.start().await;
         let live = lab.containers().await.remove(0);
         let owner = docker(&["inspect", "--format={{index .Config.Labels \"evalq.owner\"}}", &live]).await;
-        let create = async |owner: String| {
-            let labels = [format!("--label=evalq.owner={owner}"), format!("--label=evalq.run={}", lab.run)];
-            docker(&["create", &labels[0], &labels[1], &test_image(), "true"]).await[..12].to_string()
+        let run = format!("--label=evalq.run={}", lab.run);
+        let leave = async |owner: String, start_by: i64| {
+            let (owner, start_by) =
+                (format!("--label=evalq.owner={owner}"), format!("--label=evalq.start_by={start_by}"));
+            let name = format!("evalq-test-{}", rand::random::<u64>());
+            let network = docker(&["network", "create", "--internal", &run, &owner, &start_by, &name]).await;
+            let container =
+                docker(&["create", "--network", &name, &run, &owner, &start_by, &test_image(), "true"]).await;
+            (container[..12].to_string(), network[..12].to_string())
         };
         // The same pid with another start time is an earlier process.
-        create(format!("{owner}0")).await;
-        let foreign = create(format!("another-boot-{owner}0")).await;
+        leave(format!("{owner}0"), i64::MAX).await;
+        leave(format!("out-of-sight-{owner}"), 1).await;
+        let (foreign, foreign_network) = leave(format!("out-of-sight-{owner}"), i64::MAX).await;
 
         Sandboxes::new("another", Policy::default()).sweep().await;
         assert_eq!(lab.containers().await, [foreign.clone(), live]);
+        assert_eq!(lab.networks().await, std::slice::from_ref(&foreign_network));
         sh(&sandbox, "true").await;
         docker(&["rm", &foreign]).await;
+        docker(&["network", "rm", &foreign_network]).await;
     };
     Lab::docker().test(test).await;
 }
@@ -144,7 +153,7 @@ async fn a_build_runs_once_and_a_failed_one_says_why() {
 
         let failed = lab.build("RUN echo $((6 * 7))x; false").await;
         assert!(matches!(&failed, Err(SandboxError::Refused(why)) if why.contains("42x")), "{failed:?}");
-        let cluster = Sandboxes::new("tests", Policy::default().for_cluster());
+        let cluster = Sandboxes::new("tests", Policy::default());
         assert!(matches!(cluster.build("0", "unread".as_ref(), None).await, Err(SandboxError::Refused(_))));
         for name in ["evalq-no-such-image", "", "../containers", "Not An Image", "UPPER"] {
             assert!(matches!(cluster.pin(name).await, Err(SandboxError::Refused(_))), "{name}");

@@ -4,11 +4,12 @@ use evalq_worker::sandboxes::{Content, SandboxError};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::lab::{Lab, MIB, add_file, sh, tar_of};
+use crate::lab::{Lab, MIB, add_file, sh, shell, succeeded, tar_of, until_exists};
 
 crate::on_every_backend!(
     files_and_folders_replace_what_is_there,
     a_planted_link_leads_nowhere,
+    a_commands_own_folder_is_closed_to_other_processes,
     only_regular_files_are_read,
     a_bad_path_or_archive_is_refused_and_harms_nothing,
 );
@@ -49,9 +50,27 @@ async fn a_planted_link_leads_nowhere(lab: &Lab) {
     for path in ["/tests/hidden", "soft", "hard"] {
         sandbox.put(None, path, Content::Bytes("hidden\n".into())).await.unwrap();
     }
-    sandbox.reset_folder(None, "/logs").await.unwrap();
+    sandbox.give_folder(&mut shell(""), "/logs").await.unwrap();
     let seen = sh(&sandbox, "cat /tmp/loot/* /tests/hidden; stat -c '%a %F' /logs; ls -A /logs").await;
     assert_eq!(seen, "mine\nhidden\n777 directory\n");
+}
+
+async fn a_commands_own_folder_is_closed_to_other_processes(lab: &Lab) {
+    for user in ["root", "nobody"] {
+        let sandbox = lab.start_with(json!({"user": user})).await;
+        let other = "touch ready; until [ -e written ]; do sleep 0.01; done
+            for way in /logs/own /proc/*/fd/2?? /proc/*/cwd/../own; do echo other > $way/result; done; touch tried";
+        sh(&sandbox, &format!("(set +e; {other}) &")).await;
+        until_exists(&sandbox, "ready").await;
+
+        let work = "mkdir -p /logs/own; rm -f /logs/own/*; echo own > /logs/own/new
+            python3 -c 'import subprocess as s; s.run([\"mv\", \"/logs/own/new\", \"/logs/own/result\"])'
+            touch written; until [ -e tried ]; do sleep 0.01; done";
+        let mut command = shell(work);
+        let folder = sandbox.give_folder(&mut command, "/logs/own").await.unwrap();
+        succeeded(sandbox.exec(command).await.unwrap());
+        assert_eq!(sandbox.read(None, &format!("{folder}/result"), 99).await.unwrap().unwrap(), b"own\n", "{user}");
+    }
 }
 
 async fn only_regular_files_are_read(lab: &Lab) {

@@ -9,6 +9,7 @@ crate::on_every_backend!(
     every_kind_of_file_comes_back,
     a_clean_sandbox_gets_only_what_is_carried,
     a_carried_link_cannot_reach_hidden_files,
+    paths_that_are_too_long_or_deep_do_not_cost_the_rest,
     thousands_of_files_come_back,
 );
 
@@ -69,6 +70,20 @@ async fn a_carried_link_cannot_reach_hidden_files(lab: &Lab) {
     sh(&clean, "echo 42 > /tmp/expected").await;
     clean.restore(&sandbox.snapshot().await.unwrap().file, Some(&["/workspace".into()])).await.unwrap();
     assert_eq!(sh(&clean, "ls").await, "inner\npython\nreal\n");
+}
+
+async fn paths_that_are_too_long_or_deep_do_not_cost_the_rest(lab: &Lab) {
+    let sandbox = lab.start().await;
+    let work = "mkdir -p $(printf 'deep/%.0s' {1..520}) long; echo 42 | tee answer > long/file
+        for n in {1..45}; do mkdir outer; mv long outer/$(printf 'x%.0s' {1..200}); mv outer long; done";
+    sh(&sandbox, work).await;
+    let snapshot = sandbox.snapshot().await.unwrap();
+    assert!(!snapshot.exact);
+    for only in [None, Some(&["/workspace".into()][..])] {
+        let copy = lab.start().await;
+        copy.restore(&snapshot.file, only).await.unwrap();
+        assert_eq!(sh(&copy, "cat answer; ls").await, "42\nanswer\ndeep\nlong\n");
+    }
 }
 
 async fn thousands_of_files_come_back(lab: &Lab) {

@@ -106,6 +106,7 @@ impl Checks<'_> {
         self.sandbox(&sandbox.key, sandbox.value);
         self.scorers(&scorers.key, scorers.value);
         eval.agent.iter().for_each(|agent| self.agent(&Key::top("agent"), agent));
+        eval.agent.iter().for_each(|agent| self.user(&Key::top("agent"), agent.user.as_ref(), &sandbox));
         self.task(&eval.tools, &sandbox, &scorers);
         for (id, own) in &eval.overrides {
             let key = Key::top("overrides").join(id);

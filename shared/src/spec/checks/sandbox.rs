@@ -76,6 +76,24 @@ impl Checks<'_> {
         }
     }
 
+    /// For whatever runs commands in `sandbox` as a user of its own.
+    pub(super) fn user(&mut self, holder: &Key, user: Option<&String>, sandbox: &Part<'_, SandboxSpec>) {
+        let name = |user: &str| match user.split(':').next() {
+            Some("0") | None => "root".to_owned(),
+            Some(name) => name.to_owned(),
+        };
+        let only = name(sandbox.value.user.as_deref().unwrap_or("root"));
+        let is_in_doubt =
+            ["image", "build", "user"].iter().any(|key| self.findings.is_excused(&sandbox.key.join(key).0));
+        if !sandbox.value.needs_docker() && !is_in_doubt && user.is_some_and(|user| name(user) != only) {
+            let message = format!(
+                "a sandbox with no image has only the user `{}`; give it an `image`, or set `sandbox.user` instead",
+                excerpt(&only)
+            );
+            self.findings.refuse(&holder.join("user"), message);
+        }
+    }
+
     fn image(&mut self, holder: &Key, image: Option<&String>, build: Option<&String>) {
         if image.is_some() && build.is_some() {
             self.findings.refuse(&holder.join("build"), "give `image` or `build`, not both");
@@ -86,7 +104,7 @@ impl Checks<'_> {
 
     fn process(&mut self, holder: &Key, workdir: Option<&String>, user: Option<&String>, health: Option<&Healthcheck>) {
         self.literal(&holder.join("workdir"), workdir);
-        if workdir.is_some_and(|workdir| !workdir.starts_with('/')) {
+        if workdir.is_some_and(|workdir| !workdir.starts_with('/') && workdir != ".") {
             self.findings.refuse(&holder.join("workdir"), "this must be an absolute path, such as `/workspace`");
         }
         self.literal(&holder.join("user"), user);

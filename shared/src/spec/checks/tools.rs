@@ -10,7 +10,7 @@ use crate::faults::{excerpt, suggest};
 use crate::json_schema::Schema;
 use crate::spec::findings::Key;
 use crate::spec::uses::{Uses, has_templates};
-use crate::spec::{Place, SandboxSpec, ScorerSpec, ToolEntry};
+use crate::spec::{SandboxSpec, ScorerSpec, ToolEntry};
 use crate::template::{is_template, sole_expression};
 
 const MAX_TOOLS: usize = 1000;
@@ -201,11 +201,13 @@ impl Checks<'_> {
         for (name, scorer) in scorers.value {
             if let ScorerSpec::Command(command) = scorer {
                 self.service_name(&scorers.key.join(name).join("in"), command.service.as_ref(), sandbox);
+                self.scorer_user(&scorers.key.join(name), command, sandbox);
             }
         }
         for (name, tool) in tools.iter().take(MAX_TOOLS) {
             let key = Key::top("tools").join(name);
             self.service_name(&key.join("in"), tool.service.as_ref(), sandbox);
+            self.user(&key, tool.user.as_ref(), sandbox);
             for (n, offered) in tool.offered_scorers(scorers.value).iter().enumerate() {
                 let key = if tool.scorers.is_some() { key.join("scorers").join(n).join("name") } else { key.clone() };
                 self.interim_scorer(&key, &offered.name, scorers);
@@ -222,13 +224,7 @@ impl Checks<'_> {
                 self.findings
                     .refuse(key, format!("`{shown}` is not in `{}`{}", excerpt(&holder), suggest(name, known)));
             }
-            Some(ScorerSpec::Command(command)) if command.place == Place::Live && !command.files.is_empty() => {
-                let message = format!(
-                    "`{shown}` is `live` and has `files`, which the agent could read after calling it; \
-                     make it `where: snapshot`, or list only other `scorers` here"
-                );
-                self.findings.refuse(key, message);
-            }
+            Some(ScorerSpec::Command(command)) => self.offered_command(key, &shown, command),
             Some(_) => {}
         }
     }

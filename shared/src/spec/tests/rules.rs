@@ -109,6 +109,13 @@ tools: {t: {SELF, scorers: [{name: ok}, {name: ok}]}}  => tools.t.scorers[1].nam
 tools: {t: {SELF, scorers: [{name: ok, max_calls: -1}]}} => tools.t.scorers[0].max_calls => 0 or more
 tools: {t: {SELF, default_max_calls: -1}}    => tools.t.default_max_calls => 0 or more
 tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, files: {a: b}}} => tools.t => `live` and has `files`
+tools: {t: {SELF}}, scorers: {s: {type: command, where: live, script: a}} => tools.t => `live` and has `script`
+tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, env: {A: "{{ target }}"}}} => tools.t => has `env`
+tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, stdin: tests}} => tools.t => has `stdin`
+tools: {t: {INLINE, user: nobody}}           => tools.t.user => only the user `root`
+scorers: {s: {COMMAND, user: root}}, sandbox: {user: me} => scorers.s.user => only the user `me`
+agent: {run: x, user: me}                    => agent.user => only the user `root`
+scorers: {s: {COMMAND, where: clean, sandbox: {pass_env: [A]}}} => scorers.s.sandbox.pass_env => own `sandbox`
 tools: {t: {SELF, scorers: [{name: s}]}}, scorers: {s: {type: nope}}    => scorers.s.type => not a known type
 tools: {t: {SELF, scorers: [{name: ok}]}}, overrides: {a: {scorers: {s: {COMMAND}}}} => tools.t.scorers[0].name => overrides.a
 
@@ -184,6 +191,8 @@ scorers: {s: {COMMAND, where: clean, carry: [a], sandbox: {image: i}, env: {N: 3
 sandbox: {build: b, build_timeout: 9, memory: 1.5GiB, disk: 2147483648, cpus: 0.5, user: 1000, network: public}
 sandbox: {image: i, services: {a: {image: i, env: {x.y: 1}}, b: {build: b, depends_on: [a]}}}, tools: {t: {INLINE, in: b}}
 agent: {run: x, install: y}, overrides: {7: {limits: {time: 1}, agent: {run: z}, scorers: {s: {COMMAND}}}}
+tools: {t: {SELF}, u: {INLINE, user: 0}}, scorers: {s: {COMMAND, where: live, stdin: "{{ output }}", user: root}}
+scorers: {s: {COMMAND, where: clean, user: me, sandbox: {image: i, workdir: .}}}, sandbox: {pass_env: [A]}
 user: [a, b]
 user: row.follow_ups
 user: {model: a/b, system: x}

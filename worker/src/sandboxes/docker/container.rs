@@ -23,7 +23,7 @@ use crate::sandboxes::SandboxError;
 use crate::sandboxes::channel::{Channel, Enclosure, Symptom};
 use crate::sandboxes::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
 use crate::sandboxes::limits::Limits;
-use crate::sandboxes::protocol::{SCRATCH, Setup};
+use crate::sandboxes::protocol::{BADGE, SCRATCH, Setup};
 use crate::sandboxes::sandbox::MAIN;
 use crate::sandboxes::teardown::Teardown;
 
@@ -47,22 +47,20 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(name: &str, service: &Service, Image { id, config, .. }: &Image, limits: Limits) -> Self {
-        let choose = |ours: &Option<String>, images: &Option<String>| {
-            ours.iter().chain(images).find(|it| !it.is_empty()).cloned()
-        };
         let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        let workdir = choose(&service.workdir, &config.working_dir);
+        let usual_workdir = if name == MAIN && service.workdir.is_none() { DEFAULT_WORKDIR } else { "/" };
+        let image_workdir = config.working_dir.as_deref().filter(|path| !path.is_empty()).unwrap_or(usual_workdir);
         let entrypoint = config.entrypoint.as_ref().filter(|words| name == MAIN && !words.concat().is_empty());
         let entrypoint = entrypoint.and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok());
         let image_env = image_env.chain(entrypoint.as_deref().map(|line| (ENTRYPOINT_VARIABLE, line)));
         let setup = Setup {
             env: image_env.map(|(name, value)| (name.into(), value.into())).chain(service.env.clone()).collect(),
-            workdir: Path::new("/").join(workdir.as_deref().unwrap_or(if name == MAIN {
-                DEFAULT_WORKDIR
-            } else {
-                "/"
-            })),
-            user: choose(&service.user, &config.user).unwrap_or_else(|| "0".into()),
+            workdir: Path::new("/")
+                .join(image_workdir)
+                .join(service.workdir.as_deref().unwrap_or("."))
+                .iter()
+                .collect(),
+            user: service.user.iter().chain(&config.user).find(|user| !user.is_empty()).map_or("0", |user| user).into(),
             needs_shell: name == MAIN,
             disk: Some(limits.disk),
             ..Setup::default()
@@ -77,12 +75,15 @@ impl Plan {
 
     fn body(&self, labels: &Labels, network: Option<&PrivateNetwork>) -> ContainerCreateBody {
         let memory = i64::try_from(self.limits.memory).ok();
+        // The guest gives this up before it runs anything.
+        let sets_rules = network.filter(|network| !network.rules.is_empty()).map(|_| "CAP_NET_ADMIN");
         let host_config = HostConfig {
             auto_remove: Some(true),
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             mounts: Some(vec![guest_volume::mount(GUEST_FOLDER, true)]),
             tmpfs: Some(HashMap::from([(SCRATCH.into(), format!("exec,mode=711,size={SCRATCH_SIZE}"))])),
             security_opt: Some(vec!["no-new-privileges".into()]),
+            cap_add: Some(sets_rules.into_iter().chain([BADGE.0]).map(String::from).collect()),
             cap_drop: Some(vec!["NET_RAW".into(), "MKNOD".into()]),
             // The guest is the init, and has to be process 1.
             init: Some(false),
@@ -141,8 +142,10 @@ impl Docker {
                 }
             })?;
             let container = Container { client: client.clone(), id: created.id };
-            let setup =
-                Setup { files: Vec::from_iter(network.is_none().then(guest::hosts_file)), ..plan.setup.clone() };
+            let setup = match network {
+                Some(network) => Setup { rules: network.rules.clone(), ..plan.setup.clone() },
+                None => Setup { files: vec![guest::hosts_file()], ..plan.setup.clone() },
+            };
             match container.clone().start(setup).await {
                 Ok(guest) => {
                     teardown.add(container.end());

@@ -53,7 +53,7 @@ impl Images {
 impl Docker {
     pub async fn pin(&self, name: &str) -> Result<String, SandboxError> {
         let image = self.image(name).await?;
-        let is_same_repository = |digest: &&String| repository(digest) == repository(name);
+        let is_same_repository = |digest: &&String| short_name(repository(digest)) == short_name(repository(name));
         Ok(image.digests.iter().find(is_same_repository).unwrap_or(&image.id).clone())
     }
 
@@ -194,6 +194,13 @@ fn repository(name: &str) -> &str {
     name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).map_or(name, |(repository, _)| repository)
 }
 
+/// Docker reports its own hub's repositories in short: `docker.io/library/debian` is `debian`.
+fn short_name(repository: &str) -> &str {
+    let hubs = ["docker.io/", "index.docker.io/"];
+    let name = hubs.iter().find_map(|hub| repository.strip_prefix(hub)).unwrap_or(repository);
+    name.strip_prefix("library/").filter(|name| !name.contains('/')).unwrap_or(name)
+}
+
 /// Waits for this user's other evalqs on the host. With no lock to be had, the work is only done twice.
 async fn lock_on_host(name: &str) -> Option<File> {
     let (user, key) = (rustix::process::geteuid().as_raw(), hex::encode(&Sha256::digest(name)[..8]));
@@ -203,4 +210,21 @@ async fn lock_on_host(name: &str) -> Option<File> {
         sleep(LOCK_POLL).await;
     }
     Some(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_reduced_to_the_repository_that_its_digest_has() {
+        for (name, reported) in [
+            ("docker.io/library/debian:12", "debian"),
+            ("library/debian@sha256:00", "debian"),
+            ("index.docker.io/team/app", "team/app"),
+            ("localhost:5000/library/app:1@sha256:00", "localhost:5000/library/app"),
+        ] {
+            assert_eq!(short_name(repository(name)), reported);
+        }
+    }
 }

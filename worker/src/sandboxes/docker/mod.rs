@@ -5,12 +5,12 @@ mod guest_volume;
 mod images;
 mod network;
 mod owner;
+mod sweep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use bollard::errors::Error;
-use bollard::query_parameters::{ListContainersOptions, ListNetworksOptions};
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{Network, SandboxSpec, Service};
 use evalq_shared::trial::RunId;
@@ -27,6 +27,9 @@ use images::Images;
 const RUN_LABEL: &str = "evalq.run";
 const DEPLOYMENT_LABEL: &str = "evalq.deployment";
 const OWNER_LABEL: &str = "evalq.owner";
+/// The time, in Unix seconds, after which the owner has no claim on a container or network that is not in use.
+const START_BY_LABEL: &str = "evalq.start_by";
+const START_SECONDS: i64 = 600;
 /// More at once makes the daemon no faster, and its answers late.
 const STARTS_AT_ONCE: usize = 16;
 
@@ -87,11 +90,11 @@ impl Docker {
         let programs = plans.iter().map(|plan| (plan.name.clone(), plan.program.clone())).collect();
 
         // In a task of its own: a caller that gave up between a request and its answer would leave a container behind.
-        let (docker, labels, network) = (self.clone(), self.labels(run), spec.network);
+        let (docker, run, network) = (self.clone(), run.clone(), spec.network);
         let (sender, created) = oneshot::channel();
         teardown
             .tasks()
-            .spawn(async move { drop(sender.send(docker.create(main, plans, labels, network, teardown).await)) });
+            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, network, teardown).await)) });
         let mut sandbox = created.await.map_err(|error| SandboxError::fault("start a container", error))??;
         services::start(&mut sandbox, &spec.services, &programs).await?;
         Ok(sandbox)
@@ -115,15 +118,16 @@ impl Docker {
         &self,
         main: Plan,
         services: Vec<Plan>,
-        labels: Labels,
+        run: &RunId,
         mode: Network,
         mut teardown: Teardown,
     ) -> Result<Sandbox, SandboxError> {
         let _turn = self.starts.acquire().await;
+        let labels = self.labels(run);
         let network = if mode == Network::None && services.is_empty() {
             None
         } else {
-            Some(network::create(self.client().await?, mode, self.policy.address_pool, &labels, &mut teardown).await?)
+            Some(network::create(self.client().await?, mode, &self.policy, &labels, &mut teardown).await?)
         };
         let (main_guest, mut warnings) = self.run_container(&main, &labels, network.as_ref(), &mut teardown).await?;
         let mut guests = HashMap::new();
@@ -140,28 +144,14 @@ impl Docker {
     }
 
     fn labels(&self, run: &RunId) -> Labels {
-        let labels =
-            [(RUN_LABEL, run.0.as_str()), (DEPLOYMENT_LABEL, &self.deployment), (OWNER_LABEL, owner::this_process())];
+        let start_by = (jiff::Timestamp::now().as_second() + START_SECONDS).to_string();
+        let labels = [
+            (RUN_LABEL, run.0.as_str()),
+            (DEPLOYMENT_LABEL, &self.deployment),
+            (OWNER_LABEL, owner::this_process()),
+            (START_BY_LABEL, &start_by),
+        ];
         labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
-    }
-
-    pub async fn sweep(&self) -> Result<(), SandboxError> {
-        let client = self.client().await?;
-        let filters = Some(HashMap::from([("label".into(), vec![OWNER_LABEL.into()])]));
-        let is_orphan = |labels: &Option<Labels>| {
-            labels.as_ref().and_then(|it| it.get(OWNER_LABEL)).is_some_and(|it| owner::is_dead(it))
-        };
-
-        let options = ListContainersOptions { all: true, filters: filters.clone(), ..Default::default() };
-        let containers = client.list_containers(Some(options)).await.map_err(unreachable)?;
-        let orphans = containers.into_iter().filter(|it| is_orphan(&it.labels)).filter_map(|it| it.id);
-        futures::future::join_all(orphans.map(|id| container::remove(client.clone(), id))).await;
-
-        let networks = client.list_networks(Some(ListNetworksOptions { filters })).await.map_err(unreachable)?;
-        for id in networks.into_iter().filter(|it| is_orphan(&it.labels)).filter_map(|it| it.id) {
-            network::remove(client.clone(), id).await;
-        }
-        Ok(())
     }
 }
 
