@@ -1,5 +1,4 @@
-//! What a failed request means. Status and error codes decide; prose does only for a full context, which most
-//! servers give no code, and for an empty account at Anthropic.
+//! A failed request: what to do about it, how long to wait first, and what to tell the user.
 
 use std::time::{Duration, SystemTime};
 
@@ -7,63 +6,10 @@ use reqwest::header::HeaderMap;
 use serde_json::Value;
 
 use super::ModelError;
+use super::complaint::Complaint;
 use super::scrub::Redactor;
 
 const MAX_MESSAGE_BYTES: usize = 1000;
-
-const BILLING: &[&str] = &[
-    "insufficient_quota",
-    "billing_error",
-    "billing_hard_limit_reached",
-    "billing_not_active",
-    "credit_balance_exhausted",
-    "enforced_spend_limit_reached",
-    "organization_spend_limit_exceeded",
-    "organization_usage_limit_exceeded",
-    "project_spend_limit_exceeded",
-];
-/// How Anthropic's message for an empty account starts. Its status and code are those of any bad request.
-const NO_CREDIT: &str = "Your credit balance is too low to access the Anthropic API";
-const BAD_SETUP: &[&str] = &[
-    "invalid_api_key",
-    "API_KEY_INVALID",
-    "authentication_error",
-    "model_not_found",
-    "model_decommissioned",
-    "not_found_error",
-];
-const REFUSAL: &[&str] = &[
-    "content_filter",
-    "content_policy_violation",
-    "image_content_policy_violation",
-    "invalid_prompt",
-    "bio_policy",
-    "cyber_policy",
-    "misalignment_policy_violation",
-];
-const CONTEXT: &[&str] = &["context_length_exceeded", "exceed_context_size_error"];
-const CONTEXT_PHRASES: &[&str] = &[
-    "prompt is too long",
-    "input is too long",
-    "maximum context length",
-    "maximum model length",
-    "exceed context limit",
-    "exceeds the context window",
-    "exceeds the available context size",
-    "exceeds the maximum number of tokens allowed",
-    "reduce the length of the messages",
-];
-/// The status that an error inside a 200 would have had.
-const STATUS_OF_CODE: [(&str, u16); 8] = [
-    ("rate_limit_exceeded", 429),
-    ("rate_limit_error", 429),
-    ("RESOURCE_EXHAUSTED", 429),
-    ("permission_error", 403),
-    ("request_too_large", 413),
-    ("invalid_request_error", 400),
-    ("invalid_image", 400),
-    ("INVALID_ARGUMENT", 400),
-];
 
 #[derive(Debug)]
 pub struct Failure {
@@ -119,51 +65,15 @@ impl Failure {
     }
 
     fn of_error(status: Option<u16>, body: &Value) -> Self {
-        // Gemini wraps its errors in a list, and vLLM does not wrap them at all.
-        let body = body.get(0).unwrap_or(body);
-        let error = body.get("error").unwrap_or(body);
-        let details = || error["details"].as_array().into_iter().flatten();
-        let codes: Vec<&str> = [&error["code"], &error["details"]["error_code"], &error["type"], &error["status"]]
-            .into_iter()
-            .chain(details().map(|detail| &detail["reason"]))
-            .filter_map(Value::as_str)
-            .collect();
-        let has = |known: &[&str]| codes.iter().any(|code| known.contains(code));
-
-        let text = error["message"].as_str().or(error.as_str()).map_or_else(|| error.to_string(), String::from);
-        let overflows = || {
-            let text = format!("{text} {}", error["metadata"]["raw"]).to_lowercase();
-            CONTEXT_PHRASES.iter().any(|phrase| text.contains(phrase))
-        };
-        let implied = status
-            .or_else(|| {
-                error["code"].to_string().trim_matches('"').parse().ok().filter(|code| (400..600).contains(code))
-            })
-            .or_else(|| STATUS_OF_CODE.iter().find(|(code, _)| codes.contains(code)).map(|(_, status)| *status));
-        let remedy = match implied {
-            _ if has(BILLING) => Remedy::GiveUp(ModelError::Billing),
-            Some(402) => Remedy::GiveUp(ModelError::Billing),
-            Some(400) if text.starts_with(NO_CREDIT) => Remedy::GiveUp(ModelError::Billing),
-            Some(429) => Remedy::Wait,
-            _ if has(CONTEXT) => Remedy::GiveUp(ModelError::ContextFull),
-            _ if has(REFUSAL) => Remedy::GiveUp(ModelError::Refusal),
-            _ if has(BAD_SETUP) => Remedy::GiveUp(ModelError::BadKey),
-            // OpenRouter's moderation.
-            Some(403) if error["metadata"]["reasons"].is_array() => Remedy::GiveUp(ModelError::Refusal),
-            None | Some(400 | 413 | 422) if overflows() => Remedy::GiveUp(ModelError::ContextFull),
-            Some(300..400 | 401 | 403 | 404 | 405) => Remedy::GiveUp(ModelError::BadKey),
-            None | Some(408 | 409 | 498 | 500..) => Remedy::Retry,
-            Some(_) => Remedy::GiveUp(ModelError::Rejected),
-        };
-
-        let status = status.unwrap_or(200);
-        let message = match codes.first() {
+        let complaint = Complaint::read(body);
+        let (remedy, status) = (complaint.remedy(status), status.unwrap_or(200));
+        let message = match complaint.codes.first() {
             _ if (300..400).contains(&status) => format!("HTTP {status}: redirects are not followed; fix `base_url`"),
-            Some(code) => format!("HTTP {status} {code}: {text}"),
-            None => format!("HTTP {status}: {text}"),
+            Some(code) => format!("HTTP {status} {code}: {}", complaint.text),
+            None => format!("HTTP {status}: {}", complaint.text),
         };
-        let wait = details().find_map(|detail| seconds(detail["retryDelay"].as_str()?.strip_suffix('s')?));
-        Self { remedy, message, wait, no_route: matches!(status, 404 | 405 | 501) }
+        let wait = complaint.retry_delay().and_then(seconds);
+        Self { wait, no_route: matches!(status, 404 | 405 | 501), ..Self::new(remedy, message) }
     }
 
     /// For `error.type` in metrics.
@@ -202,50 +112,6 @@ mod tests {
     fn with_header(status: u16, name: &'static str, value: &str) -> Failure {
         let headers = HeaderMap::from_iter([(name.parse().unwrap(), value.parse().unwrap())]);
         Failure::of_status(status, &headers, &Value::Null)
-    }
-
-    #[test]
-    fn codes_decide_and_prose_does_not() {
-        let spend_limit =
-            json!({"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}});
-        for (status, error, expected) in [
-            (429, json!({"code": "rate_limit_exceeded", "message": "insufficient_quota, see billing"}), "429"),
-            (429, json!({"message": "reduce the length of the messages"}), "429"),
-            (429, json!({"type": "insufficient_quota"}), "billing"),
-            (429, spend_limit, "billing"),
-            (402, json!({"message": "Insufficient Balance"}), "billing"),
-            (400, json!({"type": "invalid_request_error", "message": format!("{NO_CREDIT}. Please go")}), "billing"),
-            (400, json!({"type": "invalid_request_error", "message": format!("bad text: {NO_CREDIT}")}), "rejected"),
-            (400, json!({"message": "rate limit: invalid_api_key, content_filter, 429"}), "rejected"),
-            (400, json!({"status": "INVALID_ARGUMENT", "details": [{"reason": "API_KEY_INVALID"}]}), "bad_key"),
-            (400, json!({"message": "Prompt is too long: 9 tokens > 8"}), "context_full"),
-            (400, json!({"code": 400, "type": "exceed_context_size_error"}), "context_full"),
-            (400, json!({"code": "content_filter"}), "refusal"),
-            (403, json!({"metadata": {"reasons": ["violence"]}}), "refusal"),
-            (403, json!("forbidden"), "bad_key"),
-            (404, json!({}), "bad_key"),
-            (408, json!({}), "transient"),
-            (500, json!({"message": "maximum context length"}), "transient"),
-            (529, json!({"type": "overloaded_error"}), "transient"),
-        ] {
-            for body in [json!({"error": error}), json!([{"error": error}]), error.clone()] {
-                assert_eq!(Failure::of_status(status, &HeaderMap::new(), &body).kind(), expected, "{body}");
-            }
-        }
-    }
-
-    #[test]
-    fn an_error_inside_a_success_is_judged_alike() {
-        for (body, expected) in [
-            (json!({"error": {"code": 429}}), "429"),
-            (json!({"error": {"code": "402"}}), "billing"),
-            (json!({"type": "error", "code": "rate_limit_exceeded"}), "429"),
-            (json!({"type": "error", "error": {"type": "invalid_request_error"}}), "rejected"),
-            (json!({"error": "upstream went away"}), "transient"),
-        ] {
-            assert_eq!(Failure::within(&body).unwrap().kind(), expected, "{body}");
-        }
-        assert!(Failure::within(&json!({"error": null, "choices": []})).is_none());
     }
 
     #[test]

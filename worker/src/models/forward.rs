@@ -9,7 +9,8 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
 use super::gateway::{BYTES_PER_TOKEN, Call, Gateway, model_name};
-use super::providers::{self, Object, Provider, address, items, text};
+use super::providers::loose_json::{items, text};
+use super::providers::{self, Object, Provider, address};
 use super::{Caller, Forwarded, ModelError};
 
 /// Allowed in every API, beside each one's own.

@@ -1,5 +1,6 @@
 //! The one way to a model. Whoever calls gets retries, rate limits, accounting and telemetry, and never sees a key.
 
+mod complaint;
 mod failure;
 mod forward;
 mod gate;
@@ -140,7 +141,7 @@ impl Models {
         Self { catalogue, gateways }
     }
 
-    pub fn api(&self, model: &str) -> Option<Api> {
+    fn api(&self, model: &str) -> Option<Api> {
         match split_model(model)?.0 {
             REPLAY => Some(Api::Replay),
             provider => self.gateways.get(provider).map(|gateway| gateway.endpoint.api),

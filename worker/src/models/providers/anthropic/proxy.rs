@@ -4,9 +4,9 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Anthropic, turn};
-use crate::models::providers::{
-    Object, Proxy, arguments, content_text, items, named_events, set, text, tool_result, user_message,
-};
+use crate::models::providers::Object;
+use crate::models::providers::loose_json::{arguments, content_text, items, set, text};
+use crate::models::providers::proxy::{Proxy, named_events, tool_result, user_message};
 
 impl Proxy for Anthropic {
     fn fields(&self) -> &'static [&'static str] {

@@ -6,7 +6,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::RAW;
-use crate::models::providers::{Object, Piece, body, count, items, native_tool, object_or_empty, paragraphs, pieces};
+use crate::models::providers::Object;
+use crate::models::providers::encoding::{Piece, body, native_tool, object_or_empty, pieces};
+use crate::models::providers::loose_json::{count, items, paragraphs};
 use crate::models::{Request, ToolDefinition, ToolKind};
 
 /// The API requires a limit. A thinking budget comes on top of this one.

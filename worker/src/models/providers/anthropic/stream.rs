@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::models::providers::{Assembler, Object, append, take, text, update};
+use crate::models::providers::loose_json::{append, take, text, update};
+use crate::models::providers::{Assembler, Object};
 use crate::models::scrub::parse_json;
 
 #[derive(Default)]

@@ -8,10 +8,12 @@ use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::{
-    Assembler, Object, Provider, Proxy, arguments, content_text, count, ensure_id, has_more_than, items, items_mut,
-    object_or_empty, paragraphs, set, text,
+use super::encoding::object_or_empty;
+use super::loose_json::{
+    arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, set, text,
 };
+use super::proxy::Proxy;
+use super::{Assembler, Object, Provider};
 use crate::models::Request;
 use crate::models::failure::Failure;
 

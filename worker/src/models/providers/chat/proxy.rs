@@ -4,7 +4,9 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Chat, turn};
-use crate::models::providers::{Object, Proxy, content_text, items, items_mut, set, text, tool_result, user_message};
+use crate::models::providers::Object;
+use crate::models::providers::loose_json::{content_text, items, items_mut, set, text};
+use crate::models::providers::proxy::{Proxy, tool_result, user_message};
 
 impl Proxy for Chat {
     fn fields(&self) -> &'static [&'static str] {

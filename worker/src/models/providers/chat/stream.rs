@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::models::providers::{Assembler, Object, append, content_text, is_blank, items_mut, take, text, update};
+use crate::models::providers::loose_json::{append, content_text, is_blank, items_mut, take, text, update};
+use crate::models::providers::{Assembler, Object};
 
 #[derive(Default)]
 pub struct Chunks {

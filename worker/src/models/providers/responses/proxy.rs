@@ -4,9 +4,9 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Responses, turn};
-use crate::models::providers::{
-    Object, Proxy, content_text, items, named_events, set, text, tool_result, user_message,
-};
+use crate::models::providers::Object;
+use crate::models::providers::loose_json::{content_text, items, set, text};
+use crate::models::providers::proxy::{Proxy, named_events, tool_result, user_message};
 
 impl Proxy for Responses {
     fn fields(&self) -> &'static [&'static str] {

@@ -5,9 +5,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::RAW;
-use crate::models::providers::{
-    DataUrl, Object, Piece, body, items, native_tool, object_or_empty, pieces, rename_max_tokens,
+use crate::models::providers::Object;
+use crate::models::providers::encoding::{
+    DataUrl, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens,
 };
+use crate::models::providers::loose_json::items;
 use crate::models::{Request, ToolDefinition, ToolKind};
 
 #[derive(Serialize)]
