@@ -11,11 +11,10 @@ use evalq_shared::trial::{EndedBy, Score, Scores};
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
 use crate::sandboxes::{Command, Exit, Sandbox, fits_in_a_variable};
-use crate::tools::output;
+use crate::tools::{DEFAULT_TIMEOUT, output};
 use crate::trial::{AgentFiles, Recipient, duration};
 use crate::{Setback, Trial};
 
-const DEFAULT_TIMEOUT: f64 = 180.0;
 /// Of each stream.
 const MOST_BYTES: usize = 1 << 20;
 

@@ -15,7 +15,8 @@ use crate::models::ToolKind;
 use crate::sandboxes::{Command, Exit, Program, fits_in_a_variable};
 use crate::trial::{duration, script_program};
 
-const DEFAULT_TIMEOUT: f64 = 180.0;
+/// In seconds, for tools and for command scorers.
+pub const DEFAULT_TIMEOUT: f64 = 180.0;
 /// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
 

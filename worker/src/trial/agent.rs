@@ -4,14 +4,12 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::pin::pin;
-use std::time::Duration;
 
 use evalq_shared::providers::split_model;
 use evalq_shared::spec::Agent;
 use evalq_shared::template::Context;
 use evalq_shared::transcript::{Message, Reply, ToolResult};
 use evalq_shared::trial::EndedBy;
-use tokio::time::timeout;
 
 use super::provision::prepare_with;
 use super::proxy::{Proxy, ProxyRequest};
@@ -23,8 +21,6 @@ use crate::sandboxes::{Command, Exit, Output, Program};
 use crate::tools::output;
 
 const MAX_OUTPUT: usize = 64 * 1024;
-/// How long an agent that was stopped gets to hand over what it printed.
-const LAST_WORDS: Duration = Duration::from_secs(3);
 /// An agent may mend a request that failed, or shorten its history. One that fails this often in a row will not.
 const MOST_FAILURES: u32 = 8;
 
@@ -87,8 +83,7 @@ impl Trial {
             match served {
                 Ok(()) => {}
                 Err(Setback::Ended(ended_by, _)) => {
-                    sandbox.interrupt().await;
-                    break (ended_by, timeout(LAST_WORDS, running).await.ok().and_then(Result::ok));
+                    break (ended_by, self.interrupt(running).await.and_then(Result::ok));
                 }
                 Err(setback) => return Err(setback),
             }

@@ -1,21 +1,17 @@
 //! One tool call: the checks before it, the call itself, and its place in the transcript.
 
 use std::pin::pin;
-use std::time::Duration;
 
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::transcript::{Message, ToolCall, ToolResult};
 use evalq_shared::trial::EndedBy;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::Trial;
 use crate::Setback;
 use crate::engine::Signal;
 use crate::tools::{Call, SUBMIT, Toolbox, mistake};
-
-/// How long a command that was interrupted gets to hand over what it printed.
-const LAST_WORDS: Duration = Duration::from_secs(3);
 
 impl Trial {
     /// Answers the call at `position` in the last reply.
@@ -86,8 +82,7 @@ impl Trial {
             result = &mut call => result,
             () = self.run.signalled(&self.host, Signal::DropTurn) => Err(Setback::Halted),
             () = self.clock.run_out() => {
-                self.interrupt_commands().await;
-                timeout(LAST_WORDS, call).await.unwrap_or_else(|_| Ok(mistake("the trial's time ran out")))
+                self.interrupt(call).await.unwrap_or_else(|| Ok(mistake("the trial's time ran out")))
             }
         }
     }

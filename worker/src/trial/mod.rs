@@ -24,6 +24,7 @@ use evalq_shared::template::Context;
 use evalq_shared::transcript::{Message, Reply, Usage};
 use evalq_shared::trial::{EndedBy, Lease, Outcome};
 use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
 
 use self::checkpoints::Progress;
 use self::clock::Clock;
@@ -34,6 +35,9 @@ use self::workspace::Workspace;
 use crate::Setback;
 use crate::engine::{Host, Run, Signal};
 use crate::models::{Caller, ModelError};
+
+/// How long a command that was interrupted gets to hand over what it printed.
+const LAST_WORDS: Duration = Duration::from_secs(3);
 
 /// A trial in progress, as tools and scorers see it.
 pub struct Trial {
@@ -175,6 +179,12 @@ impl Trial {
             () = self.clock.run_out() => Err(Setback::Ended(EndedBy::Time, "the trial's time ran out".into())),
             () = self.run.signalled(&self.host, Signal::DropTurn) => Err(Setback::Halted),
         }
+    }
+
+    /// Stops the sandbox's commands, and waits briefly for `running`, which is one of them, to hand over its output.
+    async fn interrupt<T>(&self, running: impl Future<Output = T>) -> Option<T> {
+        self.interrupt_commands().await;
+        timeout(LAST_WORDS, running).await.ok()
     }
 }
 
