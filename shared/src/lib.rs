@@ -2,6 +2,7 @@
 
 pub mod counters;
 pub mod dataset;
+pub mod exact_json;
 pub mod faults;
 mod harbor;
 pub mod json_schema;

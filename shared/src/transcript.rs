@@ -93,6 +93,8 @@ pub enum Stop {
     Refusal,
     /// The provider paused its own tool loop, and expects the transcript back as it is.
     Paused,
+    /// The server could not make a turn of what the model wrote, and sent only its complaint, which is in `raw`.
+    Malformed,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

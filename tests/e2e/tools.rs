@@ -85,6 +85,37 @@ fn arguments_arrive_as_data() {
 }
 
 #[test]
+fn a_number_of_any_length_arrives_and_is_watched_as_it_was_written() {
+    let number = "123456789".repeat(40);
+    let arguments = format!(r#"{{"n":{number},"list":[18446744073709551617]}}"#);
+    let schema = json!({"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}});
+    let trial = Lab::new().trial(json!({
+        "dataset": [script([call("show", &arguments), submit()])],
+        "tools": {"show": {"schema": schema, "run": "cat; echo \" $EVALQ_ARG_n\"", "watch": ["1617$"]}},
+    }));
+    let shown = tool_results(&trial)[0];
+    assert_eq!((&shown.content, shown.flags.len()), (&format!("{arguments} {number}\n"), 1));
+}
+
+#[test]
+fn a_call_that_the_server_cannot_read_is_the_models_mistake() {
+    let lab = Lab::new();
+    let unreadable = || say("").failing(400, "tool_use_failed");
+    let rows = [script([unreadable(), submit()]), script([unreadable()])];
+    let trials = lab.results(&lab.run(json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}}), &[]));
+    assert_eq!([0, 1].map(|n| trials[n].outcome.ended_by), [Some(EndedBy::Submit), Some(EndedBy::Stalled)]);
+    assert!(trials[0].messages[2].content().contains("could not be read"));
+}
+
+#[test]
+fn a_call_that_was_cut_off_does_not_run() {
+    let steps = [bash("echo whole").and(bash("echo half")).cut_off(), submit()];
+    let trial = Lab::new().trial(json!({"dataset": [script(steps)], "tools": {"bash": {"builtin": "bash"}}}));
+    let [whole, half, _] = tool_results(&trial)[..] else { panic!("{trial:?}") };
+    assert!(whole.content == "whole\n" && half.error.is_some() && !half.content.contains("half"), "{trial:?}");
+}
+
+#[test]
 fn a_lone_surrogate_in_an_argument_is_replaced() {
     let steps = [call("bash", r#"{"cmd": "echo a\ud800b"}"#), submit()];
     let trial = Lab::new().trial(json!({"dataset": [script(steps)], "tools": {"bash": {"builtin": "bash"}}}));

@@ -82,6 +82,7 @@ fn said(reply: &Reply, speaker: &str, turn: usize) -> Markup {
         Stop::Context => "cut off by the context window",
         Stop::Refusal => "refusal",
         Stop::Paused => "paused by the provider",
+        Stop::Malformed => "unreadable to the provider",
     });
     html! {
         header {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{Files, SandboxSpec, Seconds, Template, rules};
+use crate::exact_json::ExactJson;
 use crate::sample::Target;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -68,18 +69,18 @@ pub struct JsonScorer {
 
 impl JsonScorer {
     /// The values that the output may equal. With none, any will do.
-    pub fn expected(&self, target: &Target) -> Result<Vec<Value>, &'static str> {
+    pub fn expected(&self, target: &Target) -> Result<Vec<ExactJson>, &'static str> {
         let texts = target.all().iter().map(|text| text.trim()).filter(|text| !text.is_empty() && !self.ignore_target);
         // Beside a schema, words are another scorer's target.
         let is_words = |text: &str| !text.starts_with(['{', '[']) && serde_json::from_str::<Value>(text).is_err();
         let texts = texts.filter(|text| self.schema.is_none() || !is_words(text));
-        let mut values: Vec<Value> =
-            texts.map(serde_json::from_str).collect::<Result<_, _>>().map_err(|_| "the target is not JSON")?;
+        let mut values: Vec<ExactJson> =
+            texts.map(str::parse).collect::<Result<_, _>>().map_err(|_| "the target is not JSON")?;
         if matches!(target, Target::Any(_)) && !values.is_empty() {
-            if !values.iter().all(|value| value.is_object() || value.is_array()) {
+            if !values.iter().all(|value| matches!(value, ExactJson::Map(_) | ExactJson::List(_))) {
                 return Err("the target is a list, which could be one JSON answer or several");
             }
-            values.push(values.clone().into());
+            values.push(ExactJson::List(values.clone()));
         }
         Ok(values)
     }

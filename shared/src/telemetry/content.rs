@@ -34,6 +34,7 @@ pub fn finish_reason(reply: &Reply) -> &'static str {
         Some(Stop::Length | Stop::Context) => "length",
         Some(Stop::Refusal) => "content_filter",
         Some(Stop::Paused) => "paused",
+        Some(Stop::Malformed) => "error",
         None if reply.tool_calls.is_empty() => "stop",
         None => "tool_call",
     }

@@ -154,6 +154,9 @@ fn reply(request: &Value, step: &Step, number: usize) -> Response {
         message["tool_calls"] = calls.collect();
         finish_reason = "tool_calls";
     }
+    if step.is_cut_off {
+        finish_reason = "length";
+    }
     let total = INPUT_TOKENS + OUTPUT_TOKENS;
     let usage = json!({"prompt_tokens": INPUT_TOKENS, "completion_tokens": OUTPUT_TOKENS, "total_tokens": total});
     let envelope = |object: &str, choices: Value, usage: Value| {

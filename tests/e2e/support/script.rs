@@ -23,6 +23,7 @@ pub struct Step {
     pub delay: Duration,
     pub gate: Option<String>,
     pub failure: Option<(u16, String)>,
+    pub is_cut_off: bool,
 }
 
 /// A dataset row that makes the model take these steps. Add to it with `row["target"] = json!(…)`.
@@ -54,6 +55,11 @@ impl Step {
     pub fn and(mut self, other: Self) -> Self {
         self.calls.extend(other.calls);
         self
+    }
+
+    /// Ends the reply as `max_tokens` would.
+    pub fn cut_off(self) -> Self {
+        Self { is_cut_off: true, ..self }
     }
 
     pub fn after(self, delay: Duration) -> Self {

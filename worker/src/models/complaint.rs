@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::ModelError;
 use super::failure::Remedy;
-use super::providers::loose_json::items;
+use super::providers::loose_json::{items, text};
 
 const BILLING: &[&str] = &[
     "insufficient_quota",
@@ -17,8 +17,18 @@ const BILLING: &[&str] = &[
     "organization_usage_limit_exceeded",
     "project_spend_limit_exceeded",
 ];
-/// How Anthropic's message for an empty account starts. Its status and code are those of any bad request.
-const NO_CREDIT: &str = "Your credit balance is too low to access the Anthropic API";
+/// How Anthropic's messages for an empty account and a spend limit start. Their code is that of any bad request.
+const BILLING_OPENINGS: &[&str] =
+    &["Your credit balance is too low to access the Anthropic API", "You have reached your specified "];
+/// How OpenAI's 429 starts for a request that is over the account's whole limit, which no wait can mend.
+const OVER_ANY_LIMIT: &[&str] = &["Request too large for "];
+/// Groq's codes for a turn that it cannot read, and how Ollama's and llama.cpp's messages start.
+const MALFORMED: &[&str] = &["tool_use_failed", "output_parse_failed", "json_validate_failed"];
+const MALFORMED_OPENINGS: &[&str] = &[
+    "error parsing tool call",
+    "Failed to parse tool call arguments",
+    "The model produced output that does not match",
+];
 const BAD_SETUP: &[&str] = &[
     "invalid_api_key",
     "API_KEY_INVALID",
@@ -36,10 +46,18 @@ const REFUSAL: &[&str] = &[
     "cyber_policy",
     "misalignment_policy_violation",
 ];
-const CONTEXT: &[&str] = &["context_length_exceeded", "exceed_context_size_error"];
+const REFUSAL_OPENINGS: &[&str] = &["Output blocked by content filtering policy"];
+const CONTEXT: &[&str] = &["context_length_exceeded", "exceed_context_size_error", "input_too_large"];
+/// OpenAI's codes for a limit on one field. In the history, the model can reach these before the context is full.
+const FIELD_TOO_LONG: &[&str] = &["array_above_max_length", "string_above_max_length"];
 const CONTEXT_PHRASES: &[&str] = &[
     "prompt is too long",
     "input is too long",
+    "input too large",
+    "longer than the model's context length",
+    "exceeded model token limit",
+    "`inputs` tokens + `max_new_tokens` must be",
+    "max_tokens must be at least 1, got -",
     "maximum context length",
     "maximum model length",
     "exceed context limit",
@@ -86,10 +104,13 @@ impl<'a> Complaint<'a> {
         match status.or_else(|| self.implied_status()) {
             _ if self.has(BILLING) => Remedy::GiveUp(ModelError::Billing),
             Some(402) => Remedy::GiveUp(ModelError::Billing),
-            Some(400) if self.text.starts_with(NO_CREDIT) => Remedy::GiveUp(ModelError::Billing),
+            Some(400) if self.opens_with(BILLING_OPENINGS) => Remedy::GiveUp(ModelError::Billing),
+            Some(429) if self.opens_with(OVER_ANY_LIMIT) => Remedy::GiveUp(ModelError::Rejected),
             Some(429) => Remedy::Wait,
-            _ if self.has(CONTEXT) => Remedy::GiveUp(ModelError::ContextFull),
-            _ if self.has(REFUSAL) => Remedy::GiveUp(ModelError::Refusal),
+            _ if self.has(CONTEXT) || (self.has(FIELD_TOO_LONG) && self.is_of_the_history()) => {
+                Remedy::GiveUp(ModelError::ContextFull)
+            }
+            _ if self.has(REFUSAL) || self.opens_with(REFUSAL_OPENINGS) => Remedy::GiveUp(ModelError::Refusal),
             _ if self.has(BAD_SETUP) => Remedy::GiveUp(ModelError::BadKey),
             // OpenRouter's moderation.
             Some(403) if self.error["metadata"]["reasons"].is_array() => Remedy::GiveUp(ModelError::Refusal),
@@ -98,6 +119,10 @@ impl<'a> Complaint<'a> {
             None | Some(408 | 409 | 498 | 500..) => Remedy::Retry,
             Some(_) => Remedy::GiveUp(ModelError::Rejected),
         }
+    }
+
+    pub fn is_of_the_models_turn(&self) -> bool {
+        self.has(MALFORMED) || self.opens_with(MALFORMED_OPENINGS)
     }
 
     /// The seconds that Gemini asks to be left alone.
@@ -113,6 +138,15 @@ impl<'a> Complaint<'a> {
 
     fn has(&self, known: &[&str]) -> bool {
         self.codes.iter().any(|code| known.contains(code))
+    }
+
+    /// Only the start counts, since the rest may quote the request.
+    fn opens_with(&self, openings: &[&str]) -> bool {
+        openings.iter().any(|opening| self.text.starts_with(opening))
+    }
+
+    fn is_of_the_history(&self) -> bool {
+        ["messages", "input"].iter().any(|field| text(&self.error["param"]).starts_with(field))
     }
 
     fn says_too_long(&self) -> bool {
@@ -131,6 +165,7 @@ mod tests {
 
     #[test]
     fn codes_decide_and_prose_does_not() {
+        let no_credit = BILLING_OPENINGS[0];
         let spend_limit =
             json!({"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}});
         for (status, error, expected) in [
@@ -139,12 +174,18 @@ mod tests {
             (429, json!({"type": "insufficient_quota"}), "billing"),
             (429, spend_limit, "billing"),
             (402, json!({"message": "Insufficient Balance"}), "billing"),
-            (400, json!({"type": "invalid_request_error", "message": format!("{NO_CREDIT}. Please go")}), "billing"),
-            (400, json!({"type": "invalid_request_error", "message": format!("bad text: {NO_CREDIT}")}), "rejected"),
+            (400, json!({"type": "invalid_request_error", "message": format!("{no_credit}. Please go")}), "billing"),
+            (400, json!({"type": "invalid_request_error", "message": format!("bad text: {no_credit}")}), "rejected"),
             (400, json!({"message": "rate limit: invalid_api_key, content_filter, 429"}), "rejected"),
             (400, json!({"status": "INVALID_ARGUMENT", "details": [{"reason": "API_KEY_INVALID"}]}), "bad_key"),
             (400, json!({"message": "Prompt is too long: 9 tokens > 8"}), "context_full"),
             (400, json!({"code": 400, "type": "exceed_context_size_error"}), "context_full"),
+            (400, json!({"code": "array_above_max_length", "param": "messages[3].tool_calls"}), "context_full"),
+            (400, json!({"code": "array_above_max_length", "param": "tools"}), "rejected"),
+            (400, json!({"message": "The input (9 tokens) is longer than the model's context length"}), "context_full"),
+            (400, json!({"message": "You have reached your specified API usage limits."}), "billing"),
+            (429, json!({"code": "rate_limit_exceeded", "message": "Request too large for gpt-4o"}), "rejected"),
+            (400, json!({"message": "Output blocked by content filtering policy"}), "refusal"),
             (400, json!({"code": "content_filter"}), "refusal"),
             (403, json!({"metadata": {"reasons": ["violence"]}}), "refusal"),
             (403, json!("forbidden"), "bad_key"),

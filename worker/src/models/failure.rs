@@ -19,6 +19,8 @@ pub struct Failure {
     pub wait: Option<Duration>,
     /// The status says that the server has nothing at this path.
     pub no_route: bool,
+    /// The server could not read what the model wrote. To ask again or to give up would hide the model's mistake.
+    pub is_malformed_turn: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,11 +34,15 @@ pub enum Remedy {
 
 impl Failure {
     pub fn new(remedy: Remedy, message: impl Into<String>) -> Self {
-        Self { remedy, message: message.into(), wait: None, no_route: false }
+        Self { remedy, message: message.into(), wait: None, no_route: false, is_malformed_turn: false }
     }
 
     pub fn transient(message: impl Into<String>) -> Self {
         Self::new(Remedy::Retry, message)
+    }
+
+    pub fn malformed(message: impl Into<String>) -> Self {
+        Self { is_malformed_turn: true, ..Self::transient(message) }
     }
 
     /// A response whose status is not a success.
@@ -73,7 +79,8 @@ impl Failure {
             None => format!("HTTP {status}: {}", complaint.text),
         };
         let wait = complaint.retry_delay().and_then(seconds);
-        Self { wait, no_route: matches!(status, 404 | 405 | 501), ..Self::new(remedy, message) }
+        let (no_route, is_malformed_turn) = (matches!(status, 404 | 405 | 501), complaint.is_of_the_models_turn());
+        Self { wait, no_route, is_malformed_turn, ..Self::new(remedy, message) }
     }
 
     /// For `error.type` in metrics.

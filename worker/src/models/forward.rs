@@ -104,7 +104,7 @@ impl AgentRequest {
         let (content_type, body) = if wants_stream {
             ("text/event-stream", self.provider.proxy().stream(&answer.response))
         } else {
-            ("application/json", answer.response.to_string())
+            ("application/json", self.provider.proxy().json(&answer.response))
         };
         Ok(Forwarded { reply: answer.reply, content_type: content_type.into(), body: body.into() })
     }

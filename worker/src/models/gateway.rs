@@ -7,9 +7,9 @@ use bytes::Bytes;
 use evalq_shared::counters::RateLimiter;
 use evalq_shared::providers::{Endpoint, Key, split_model};
 use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::transcript::{Message, Reply, Usage};
+use evalq_shared::transcript::{Message, Reply, Stop, Usage};
 use reqwest::header::HeaderMap;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
@@ -181,10 +181,18 @@ impl Gateway {
         let key = self.endpoint.key.as_ref().ok().and_then(Option::as_ref).map(Key::reveal);
         let redactor = Redactor::for_replies(key);
         redactor.value(&mut response);
-        let reply = failure.map_or_else(|| call.api.reply(&mut response), Err);
+        let reply = failure.map_or_else(|| call.api.reply(&mut response), Err).or_else(|failure| {
+            match failure.scrubbed(&self.name, key) {
+                Failure { is_malformed_turn: true, message, .. } => {
+                    Ok(Reply { stop: Some(Stop::Malformed), raw: Some(json!({"error": message})), ..Reply::default() })
+                }
+                failure => Err(failure),
+            }
+        });
 
         let mut usage = call.api.usage(&response["usage"]);
         let generated = match &reply {
+            Ok(Reply { stop: Some(Stop::Malformed), .. }) => Some(usage.output_tokens.max(events)),
             Ok(reply) => Some(if usage.output_tokens == 0 { estimated_tokens(reply) } else { usage.output_tokens }),
             // A stream that broke off was paid for, at about a token for each event.
             Err(failure) => (events > 0 && failure.may_be_billed()).then(|| usage.output_tokens.max(events)),
@@ -197,7 +205,7 @@ impl Gateway {
             redactor.text(&mut reply.content);
             Answer { reply, response }
         });
-        (outcome.map_err(|failure| failure.scrubbed(&self.name, key)), (usage.tokens() > 0).then_some(usage))
+        (outcome, (usage.tokens() > 0).then_some(usage))
     }
 
     async fn account(&self, call: &Call<'_>, usage: Option<Usage>, caller: &dyn Caller) {

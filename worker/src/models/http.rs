@@ -125,7 +125,9 @@ impl Reader {
             size += chunk.len();
             if size > MAX_RESPONSE_BYTES {
                 let message = format!("the reply is over {} MiB; set `max_tokens`", MAX_RESPONSE_BYTES >> 20);
-                return Err(Failure::new(Remedy::GiveUp(ModelError::Rejected), message));
+                // A stream of that length is a model that does not stop.
+                let failure = Failure::new(Remedy::GiveUp(ModelError::Rejected), message);
+                return Err(Failure { is_malformed_turn: self.events > 0, ..failure });
             }
             self.push(&chunk)?;
             if self.assembler.is_closed() {
@@ -178,7 +180,7 @@ impl Reader {
 
     fn finish(self, outcome: Result<(), Failure>) -> Exchange {
         let (response, fault) = if self.is_json == Some(true) {
-            match parse_json(&self.pending) {
+            match self.assembler.parse(&self.pending) {
                 Ok(response) => (response, None),
                 Err(error) => (Value::Null, Some(Failure::transient(format!("the reply is not JSON: {error}")))),
             }

@@ -27,7 +27,7 @@ use serde_json::{Map, Value};
 
 pub use self::forward::{AgentRequest, local_answer};
 use self::gateway::Gateway;
-pub(crate) use self::scrub::parse_json;
+pub(crate) use self::scrub::parse_arguments;
 
 /// A tool as the model is told of it.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,7 +1,9 @@
 //! Makes what a provider sent fit to keep: valid text, with no key in it.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
+use evalq_shared::exact_json::ExactJson;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
@@ -15,10 +17,16 @@ static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
 
 /// JSON in which invalid UTF-8 and lone surrogates become U+FFFD.
 pub fn parse_json(bytes: &[u8]) -> serde_json::Result<Value> {
-    serde_json::from_slice(bytes).or_else(|_| {
-        let mend = |escape: &Captures| if escape.get(1).is_some() { "\u{fffd}".into() } else { escape[0].to_owned() };
-        serde_json::from_str(&ESCAPE.replace_all(&String::from_utf8_lossy(bytes), mend))
-    })
+    serde_json::from_slice(bytes).or_else(|_| serde_json::from_str(&mend(&String::from_utf8_lossy(bytes))))
+}
+
+/// A tool call's arguments, in which lone surrogates become U+FFFD.
+pub fn parse_arguments(text: &str) -> serde_json::Result<ExactJson> {
+    text.parse().or_else(|_| mend(text).parse())
+}
+
+fn mend(json: &str) -> Cow<'_, str> {
+    ESCAPE.replace_all(json, |escape: &Captures| escape.get(1).map_or(&escape[0], |_| "\u{fffd}").to_owned())
 }
 
 /// Takes a key out of whatever echoes it.

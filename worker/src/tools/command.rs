@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use evalq_shared::exact_json::ExactJson;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{LibraryTool, ToolEntry};
 use evalq_shared::template::{Context, Templates};
 use evalq_shared::transcript::ToolResult;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Call, DeferredTool, Tool, output};
 use crate::Setback;
@@ -73,7 +74,7 @@ impl Tool for CommandTool {
         self.kind.clone()
     }
 
-    async fn call(&self, Call { arguments, trial, .. }: Call<'_>) -> Result<ToolResult, Setback> {
+    async fn call(&self, Call { arguments, exact, trial, .. }: Call<'_>) -> Result<ToolResult, Setback> {
         let Source { entry, stored_script } = self.source.as_ref();
         let is_bash = entry.builtin.is_some();
         let mut command = Command::new(match (&entry.script, stored_script) {
@@ -82,7 +83,7 @@ impl Tool for CommandTool {
             (script, _) => trial.program(entry.run.as_deref(), script.as_deref()).await?,
         });
         if !is_bash {
-            (command.stdin, command.env) = (arguments.to_string().into(), variables(arguments));
+            (command.stdin, command.env) = (exact.to_string().into(), variables(exact));
         }
         let (timeout, max_output) =
             (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(output::DEFAULT_MAX_OUTPUT));
@@ -107,13 +108,11 @@ impl Tool for CommandTool {
 }
 
 /// `EVALQ_ARG_<name>` for each top-level scalar that fits in a variable.
-fn variables(arguments: &Value) -> Vec<(String, String)> {
+fn variables(arguments: &ExactJson) -> Vec<(String, String)> {
+    let ExactJson::Map(fields) = arguments else { return Vec::new() };
     let mut room = MOST_ENVIRONMENT_BYTES;
-    let scalars = arguments.as_object().into_iter().flatten().filter_map(|(name, value)| match value {
-        Value::String(text) => Some((format!("EVALQ_ARG_{name}"), text.clone())),
-        Value::Bool(_) | Value::Number(_) => Some((format!("EVALQ_ARG_{name}"), value.to_string())),
-        Value::Null | Value::Array(_) | Value::Object(_) => None,
-    });
+    let scalars =
+        fields.iter().filter_map(|(name, value)| Some((format!("EVALQ_ARG_{name}"), value.as_scalar()?.to_owned())));
     let fitting = scalars.filter(fits_in_a_variable).filter(|(name, value)| {
         let size = name.len() + value.len();
         let fits = size <= room && !name.contains(['=', '\0']) && !value.contains('\0');

@@ -1,8 +1,8 @@
 //! `watch` and `deny`: regular expressions over a call's argument values, at any depth.
 
+use evalq_shared::exact_json::ExactJson;
 use evalq_shared::spec::ToolEntry;
 use regex::Regex;
-use serde_json::Value;
 
 #[derive(Default)]
 pub struct Guard {
@@ -21,21 +21,19 @@ impl Guard {
         Ok(Self { watch: compile(&entry.watch)?, deny: compile(&entry.deny)? })
     }
 
-    pub fn flags(&self, arguments: &Value) -> Vec<String> {
+    pub fn flags(&self, arguments: &ExactJson) -> Vec<String> {
         self.watch.iter().filter(|pattern| matches(pattern, arguments)).map(ToString::to_string).collect()
     }
 
-    pub fn denies(&self, arguments: &Value) -> bool {
+    pub fn denies(&self, arguments: &ExactJson) -> bool {
         self.deny.iter().any(|pattern| matches(pattern, arguments))
     }
 }
 
-fn matches(pattern: &Regex, value: &Value) -> bool {
+fn matches(pattern: &Regex, value: &ExactJson) -> bool {
     match value {
-        Value::Null => false,
-        Value::String(text) => pattern.is_match(text),
-        Value::Bool(_) | Value::Number(_) => pattern.is_match(&value.to_string()),
-        Value::Array(items) => items.iter().any(|item| matches(pattern, item)),
-        Value::Object(fields) => fields.values().any(|field| matches(pattern, field)),
+        ExactJson::List(items) => items.iter().any(|item| matches(pattern, item)),
+        ExactJson::Map(fields) => fields.values().any(|field| matches(pattern, field)),
+        scalar => scalar.as_scalar().is_some_and(|text| pattern.is_match(text)),
     }
 }

@@ -7,6 +7,7 @@ mod run_scorer;
 mod toolbox;
 
 use async_trait::async_trait;
+use evalq_shared::exact_json::ExactJson;
 use evalq_shared::sample::TaskState;
 use evalq_shared::transcript::ToolResult;
 use serde_json::Value;
@@ -41,6 +42,8 @@ pub trait DeferredTool: Send + Sync {
 pub struct Call<'a> {
     /// A JSON object that fits the tool's schema and has passed `deny`.
     pub arguments: &'a Value,
+    /// The same with each number as the model wrote it, where `arguments` rounds one that is beyond 64 bits.
+    pub exact: &'a ExactJson,
     /// Gives the [state](Trial::state) so far, and the agent's [sandbox](Trial::sandbox).
     pub trial: &'a Trial,
     /// The turn and the position in it. Unlike a provider's call id, this never repeats.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use evalq_shared::exact_json::ExactJson;
 use evalq_shared::json_schema::Schema;
 use evalq_shared::plan::Plan;
 use evalq_shared::sample::TaskState;
@@ -10,7 +11,7 @@ use evalq_shared::spec::ToolEntry;
 use evalq_shared::template::{Context, Templates};
 use evalq_shared::transcript::{ToolCall, ToolResult};
 use indexmap::IndexMap;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::command::CommandBlueprint;
 use super::guard::Guard;
@@ -18,7 +19,7 @@ use super::run_scorer::RunScorerBlueprint;
 use super::{Call, DeferredTool, Tool, answer, mistake};
 use crate::Setback;
 use crate::engine::Host;
-use crate::models::{ToolDefinition, ToolKind, parse_json};
+use crate::models::{ToolDefinition, ToolKind, parse_arguments};
 
 pub const SUBMIT: &str = "submit";
 
@@ -112,7 +113,7 @@ struct Built {
     guard: Arc<Guard>,
 }
 
-type Checked<'a> = Result<(&'a dyn Tool, Value), String>;
+type Checked<'a> = Result<(&'a dyn Tool, ExactJson), String>;
 
 impl Toolbox {
     pub fn definitions(&self) -> &[ToolDefinition] {
@@ -135,18 +136,19 @@ impl Toolbox {
         };
         // Some servers send no text at all for a call without arguments.
         let text = if call.arguments.trim().is_empty() { "{}" } else { &call.arguments };
-        let arguments: Value = match parse_json(text.as_bytes()) {
+        let arguments = match parse_arguments(text) {
             Ok(arguments) => arguments,
             Err(error) => {
-                return (guard.flags(&text.into()), Err(format!("the arguments are not valid JSON: {error}")));
+                let flags = guard.flags(&ExactJson::Text(text.into()));
+                return (flags, Err(format!("the arguments are not valid JSON: {error}")));
             }
         };
         let verdict = if guard.denies(&arguments) {
             Err("this call is not allowed".into())
-        } else if !arguments.is_object() {
+        } else if !matches!(arguments, ExactJson::Map(_)) {
             Err("the arguments must be a JSON object".into())
         } else {
-            let fits = schema.as_ref().map_or(Ok(()), |schema| schema.check(&arguments));
+            let fits = schema.as_ref().map_or(Ok(()), |schema| schema.check(&arguments.rounded()));
             fits.map_err(|why| format!("the arguments do not fit the tool's schema: {why}"))
         };
         (guard.flags(&arguments), verdict.map(|()| (tool.as_ref(), arguments)))

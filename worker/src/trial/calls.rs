@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::transcript::{Message, ToolCall, ToolResult};
+use evalq_shared::transcript::{Message, Stop, ToolCall, ToolResult};
 use evalq_shared::trial::EndedBy;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -53,6 +53,10 @@ impl Trial {
         }
         let (flags, checked) = toolbox.check(call);
         let (tool, arguments) = match checked {
+            // Servers close the brackets of such a call, so that it would run with half of its arguments.
+            _ if call.name != SUBMIT && self.was_cut_off_in(position) => {
+                return Ok(ToolResult { flags, ..mistake("the reply reached its length limit during this call") });
+            }
             Ok(checked) => checked,
             Err(why) => return Ok(ToolResult { flags, ..mistake(why) }),
         };
@@ -66,10 +70,16 @@ impl Trial {
 
         // If the call does not come to its end, the sandbox is ahead of the transcript.
         self.progress.mid_call = true;
-        let call = Call { arguments: &arguments, trial: self, reservation: format!("{}.{position}", self.turns) };
+        let reservation = format!("{}.{position}", self.turns);
+        let call = Call { arguments: &arguments.rounded(), exact: &arguments, trial: self, reservation };
         let result = self.run_interruptibly(tool.call(call)).await?;
         self.progress.mid_call = false;
         Ok(ToolResult { flags, monitor, ..result })
+    }
+
+    fn was_cut_off_in(&self, position: usize) -> bool {
+        let last = self.replies().next();
+        last.is_some_and(|(_, reply)| reply.stop == Some(Stop::Length) && position + 1 == reply.tool_calls.len())
     }
 
     async fn run_interruptibly(

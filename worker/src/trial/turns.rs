@@ -15,6 +15,7 @@ use crate::tools::Toolbox;
 const MOST_STALLS: usize = 3;
 const REMINDER: &str =
     "Go on with the task, using the tools. When you are done, give your final answer as text and call `submit`.";
+const MALFORMED: &str = "Error: your last reply could not be read. Check the form of any tool call, and try again.";
 
 enum Step {
     Generate,
@@ -77,6 +78,10 @@ impl Trial {
         })
     }
 
+    fn last_reply_was_malformed(&self) -> bool {
+        self.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Malformed))
+    }
+
     fn next_step(&self, toolbox: &Toolbox) -> Step {
         let eval = &self.run.plan.eval;
         let generate = || self.limit_reached().map_or(Step::Generate, Step::End);
@@ -97,7 +102,7 @@ impl Trial {
             return generate();
         }
         if eval.user.is_none() {
-            if !toolbox.offers_submit() {
+            if !toolbox.offers_submit() && !self.last_reply_was_malformed() {
                 return Step::End(EndedBy::Reply);
             }
             let idle = |(_, reply): &(usize, &Reply)| reply.tool_calls.is_empty() && reply.stop != Some(Stop::Paused);
@@ -128,6 +133,7 @@ impl Trial {
     async fn respond(&mut self) -> Result<(), Setback> {
         let text = match &self.run.plan.eval.user {
             Some(user) => self.within_time(self.clock.excusing(self.simulate(user))).await?,
+            None if self.last_reply_was_malformed() => MALFORMED.into(),
             None => REMINDER.into(),
         };
         self.append(Message::user(text));

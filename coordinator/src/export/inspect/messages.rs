@@ -95,7 +95,7 @@ pub fn model_output(model: &str, place: usize, reply: &Reply) -> Value {
         Some(Stop::Length) => "max_tokens",
         Some(Stop::Context) => "model_length",
         Some(Stop::Refusal) => "content_filter",
-        Some(Stop::Paused) => "unknown",
+        Some(Stop::Paused | Stop::Malformed) => "unknown",
         None if reply.tool_calls.is_empty() => "stop",
         None => "tool_calls",
     };

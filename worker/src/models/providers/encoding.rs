@@ -6,6 +6,10 @@ use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 use super::Object;
+use super::loose_json::{arguments, set, text};
+
+/// Stands in for a message with nothing in it, which many servers reject.
+pub const NOTHING: &str = "(no content)";
 
 /// The settings and an API's own fields as one object. A setting of `null` is left out, which removes a default.
 pub fn body(mut settings: Object, fields: impl Serialize) -> serde_json::Result<Vec<u8>> {
@@ -64,4 +68,21 @@ impl Serialize for DataUrl<'_> {
 pub fn object_or_empty(arguments: &str) -> &str {
     let is_object = arguments.trim_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(arguments).is_ok();
     if is_object { arguments } else { "{}" }
+}
+
+/// They would do the same over a made-up name such as `browser.open`.
+pub fn valid_name(name: &str) -> &str {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+    if (1..=64).contains(&name.len()) && name.bytes().all(is_allowed) { name } else { "invalid_name" }
+}
+
+/// [`valid_name`], for a call in the provider's own JSON.
+pub fn mend_name(call: &mut Value) {
+    set(call, "name", valid_name(text(&call["name"])).to_owned());
+}
+
+/// The same, and [`object_or_empty`].
+pub fn mend_call(call: &mut Value) {
+    mend_name(call);
+    set(call, "arguments", object_or_empty(&arguments(&call["arguments"])));
 }

@@ -20,6 +20,7 @@ pub use self::chat::Chat;
 use self::proxy::Proxy;
 pub use self::responses::Responses;
 use super::failure::Failure;
+use super::scrub::parse_json;
 use super::{ModelError, Request};
 
 pub type Object = Map<String, Value>;
@@ -52,6 +53,11 @@ pub trait Provider: Sync {
 /// Puts a stream's events together as the response that would have come without streaming.
 pub trait Assembler: Send {
     fn push(&mut self, event: Object);
+
+    /// Reads a response that came in one piece after all.
+    fn parse(&self, body: &[u8]) -> serde_json::Result<Value> {
+        parse_json(body)
+    }
 
     /// The stream said `[DONE]`.
     fn done(&mut self) {}

@@ -13,6 +13,10 @@ pub trait Proxy: Sync {
 
     fn transcript(&self, request: &Object) -> Vec<Message>;
 
+    fn json(&self, response: &Value) -> String {
+        response.to_string()
+    }
+
     /// A whole response as server-sent events.
     fn stream(&self, response: &Value) -> String;
 }

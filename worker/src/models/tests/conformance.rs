@@ -30,6 +30,8 @@ suite!(
     a_turn_goes_back_untouched,
     images_and_tools_are_sent,
     broken_arguments_are_kept_but_not_sent_back,
+    a_name_that_servers_refuse_is_not_sent_back,
+    a_long_number_keeps_its_digits,
     missing_ids_are_made_up,
     missing_usage_is_estimated,
     broken_text_is_mended,
@@ -207,6 +209,31 @@ async fn broken_arguments_are_kept_but_not_sent_back(server: StandIn, fixture: F
         server.queue(respond(200, fixture.whole())).generate(&after(reply), &[], json!({})).await.unwrap();
         let sent = server.last_body().to_string();
         assert!(sent.contains("bash") && sent.contains("Hello") && !sent.contains("cmd"), "{sent}");
+    }
+}
+
+async fn a_name_that_servers_refuse_is_not_sent_back(server: StandIn, fixture: Fixture) {
+    let reply = server.queue(respond(200, fixture.stream().replace("bash", "run.it"))).ask().await.unwrap();
+    assert_eq!(reply.tool_calls[0].name, "run.it");
+    for reply in [reply.clone(), Reply { raw: None, ..reply }] {
+        server.queue(respond(200, fixture.whole())).generate(&after(reply), &[], json!({})).await.unwrap();
+        let sent = server.last_body().to_string();
+        assert!(sent.contains("invalid_name") && !sent.contains("run.it"), "{sent}");
+    }
+}
+
+async fn a_long_number_keeps_its_digits(server: StandIn, fixture: Fixture) {
+    let number = "123456789012345678901234567890";
+    for (body, stream) in [(fixture.whole().to_owned(), true), (fixture.stream(), false)] {
+        server.queue(respond(200, body.replace(r#"\"ls\""#, number).replace(r#""ls""#, number)));
+        let forwarded = server.forward(fixture.path, fixture.agents_request(json!({"stream": stream}))).await.unwrap();
+        // What the agent gets holds the digits too.
+        let again = server.queue(respond(200, forwarded.body)).ask().await.unwrap();
+        for reply in [forwarded.reply, again] {
+            assert_eq!(reply.tool_calls[0].arguments.replace(' ', ""), format!(r#"{{"cmd":{number}}}"#));
+            server.queue(respond(200, fixture.whole())).generate(&after(reply), &[], json!({})).await.unwrap();
+            assert!(server.last_body().to_string().contains("cmd"));
+        }
     }
 }
 

@@ -53,7 +53,7 @@ async fn anthropic_gets_a_token_limit_a_cache_and_no_empty_message() {
     let server = StandIn::new(Api::Anthropic).await;
     let empty = || respond(200, r#"{"content": [], "stop_reason": "pause_turn"}"#);
     let reply = server.queue(empty()).ask().await.unwrap();
-    assert_eq!((reply.stop, &server.last_body()["max_tokens"]), (Some(Stop::Paused), &json!(16_384)));
+    assert_eq!((reply.stop, &server.last_body()["max_tokens"]), (Some(Stop::Paused), &json!(32_000)));
 
     let messages = [Message::user("Hi"), Message::Assistant(reply), Message::user("Go on")];
     server.queue(empty()).generate(&messages, &[], json!({"thinking": {"budget_tokens": 20_000}})).await.unwrap();
@@ -63,6 +63,60 @@ async fn anthropic_gets_a_token_limit_a_cache_and_no_empty_message() {
 
     server.queue(empty()).generate(&messages, &[], json!({"cache_control": null})).await.unwrap();
     assert_eq!(server.last_body().get("cache_control"), None);
+}
+
+#[tokio::test]
+async fn what_a_chat_server_would_reject_does_not_go_back() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    let thought = json!({"reasoning": "Hm", "channel": "analysis"});
+    for (delta, sent) in [
+        (json!({"content": "\n"}), json!({"role": "assistant", "content": "(no content)"})),
+        (thought, json!({"role": "assistant", "content": "(no content)", "reasoning": "Hm"})),
+    ] {
+        let messages = [Message::Assistant(streamed(vec![delta]).await)];
+        server.queue(says(json!({"message": {}}))).generate(&messages, &[], json!({})).await.unwrap();
+        assert_eq!(server.last_body()["messages"][0], sent);
+    }
+}
+
+fn says(choice: Value) -> Response<Body> {
+    respond(200, json!({"choices": [choice]}).to_string())
+}
+
+#[tokio::test]
+async fn thinking_in_the_text_is_not_the_answer() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    for (written, reason, said, thought) in [
+        ("<think>\nParis?\n</think>\n\nRome", "stop", "Rome", Some("Paris?")),
+        ("<think>Paris", "length", "", Some("Paris")),
+        ("Use <think>a</think>", "stop", "Use <think>a</think>", None),
+    ] {
+        let response = says(json!({"message": {"content": written}, "finish_reason": reason}));
+        let reply = server.queue(response).ask().await.unwrap();
+        assert_eq!((reply.content.as_str(), reply.reasoning.as_deref()), (said, thought));
+        assert_eq!(reply.raw.map_or(said.into(), |raw| raw["openai-chat"]["content"].clone()), written);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_that_the_server_cannot_read_is_the_models_turn() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    let begun = json!({"choices": [{"delta": {"content": "I"}}]});
+    let unparsed = json!({"error": {"code": 500, "message": "The model produced output that does not match it"}});
+    let endless = events([json!({"choices": [{"delta": {}}], "padding": "x".repeat(1 << 20)})]);
+    let endless = futures::stream::repeat_with(move || Ok::<_, std::io::Error>(endless.clone()));
+    for response in [
+        error(400, "tool_use_failed", KEY),
+        error(500, "api_error", "error parsing tool call: raw='{'"),
+        respond(200, events([begun, unparsed])),
+        says(json!({"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"})),
+        says(json!({"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"})),
+        respond(200, Body::from_stream(endless)),
+    ] {
+        let reply = server.queue(response).ask().await.unwrap();
+        assert_eq!((reply.stop, reply.content.as_str()), (Some(Stop::Malformed), ""));
+        assert!(reply.usage.is_some() && !reply.raw.unwrap().to_string().contains(KEY));
+    }
 }
 
 /// A fixture's lines, with the value at one place in each replaced by one of another shape.

@@ -117,6 +117,13 @@ fn json_is_found_checked_and_compared() {
     check(json!({"type": "json", "schema": schema}), &["Paris"], &[r#"{"a": 1}"#], &["{}", r#"{"b": {"a": 1}"#]);
     check(json!({"type": "json", "ignore_target": true}), &["42"], &["{}"], &["{"]);
     check(json!({"type": "json"}), &["[1]", "[2]"], &["[2]", "[[1], [2]]"], &["[3]"]);
+    check(
+        json!({"type": "json"}),
+        &["[18446744073709551617]"],
+        &["[18446744073709551617.0]"],
+        &["[18446744073709551618]"],
+    );
+    check(json!({"type": "json"}), &["[true]"], &["[true]"], &["[false]", "[null]", r#"["true"]"#]);
 }
 
 proptest! {

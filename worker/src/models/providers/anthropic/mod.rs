@@ -1,5 +1,6 @@
 //! Anthropic's Messages API.
 
+mod input;
 mod proxy;
 mod request;
 mod stream;
@@ -8,9 +9,8 @@ use evalq_shared::providers::{Endpoint, Key};
 use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::loose_json::{
-    arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, set, text,
-};
+use super::encoding::mend_name;
+use super::loose_json::{arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, text};
 use super::proxy::Proxy;
 use super::{Assembler, Object, Provider};
 use crate::models::Request;
@@ -52,6 +52,7 @@ impl Provider for Anthropic {
             "model_context_window_exceeded" => Some(Stop::Context),
             "refusal" => Some(Stop::Refusal),
             "pause_turn" => Some(Stop::Paused),
+            "schema_enforcement_failed" => return Err(Failure::malformed("the reply does not fit its schema")),
             _ => None,
         };
         Ok(Reply { raw: raw(&response["content"]), stop, ..turn(&response["content"]) })
@@ -95,12 +96,10 @@ fn raw(content: &Value) -> Option<Value> {
         kind => kind == "tool_use",
     };
     (!items(content).all(is_plain)).then(|| {
-        // The API writes, but does not accept, empty text and input that was cut off.
+        // The API writes, but does not accept, empty text.
         let is_empty = |block: &Value| block["type"] == "text" && text(&block["text"]).is_empty();
         let mut blocks: Vec<Value> = items(content).filter(|block| !is_empty(block)).cloned().collect();
-        for call in blocks.iter_mut().filter(|block| block.get("input").is_some_and(|input| !input.is_object())) {
-            set(call, "input", json!({}));
-        }
+        blocks.iter_mut().filter(|block| block["type"] == "tool_use").for_each(mend_name);
         json!({RAW: blocks})
     })
 }

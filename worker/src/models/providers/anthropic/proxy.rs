@@ -3,7 +3,7 @@
 use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
-use super::{Anthropic, turn};
+use super::{Anthropic, input, turn};
 use crate::models::providers::Object;
 use crate::models::providers::loose_json::{arguments, content_text, items, set, text};
 use crate::models::providers::proxy::{Proxy, named_events, tool_result, user_message};
@@ -42,6 +42,10 @@ impl Proxy for Anthropic {
             }
         }
         messages
+    }
+
+    fn json(&self, response: &Value) -> String {
+        input::write_response(response).unwrap_or_else(|| response.to_string())
     }
 
     fn stream(&self, response: &Value) -> String {

@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 
 use super::RAW;
 use crate::models::providers::Object;
-use crate::models::providers::encoding::{Piece, body, native_tool, object_or_empty, pieces};
-use crate::models::providers::loose_json::{count, items, paragraphs};
+use crate::models::providers::encoding::{NOTHING, Piece, body, native_tool, object_or_empty, pieces, valid_name};
+use crate::models::providers::loose_json::{count, items, paragraphs, text};
 use crate::models::{Request, ToolDefinition, ToolKind};
 
-/// The API requires a limit. A thinking budget comes on top of this one.
-const DEFAULT_MAX_TOKENS: u64 = 16_384;
-/// Stands in for a message with nothing in it, which the API rejects.
-const NOTHING: Block = Block::Text { text: "(no content)" };
+/// The API requires a limit, which thinking counts towards. A low one would cut off right answers.
+const DEFAULT_MAX_TOKENS: u64 = 32_000;
+/// The least that the default leaves beside a thinking budget.
+const ROOM_TO_ANSWER: u64 = 16_384;
 /// Hosted tools are asked for by version. These are the ones that every current model takes.
 const NATIVE_VERSIONS: [(&str, &str); 3] = [
     ("web_search", "web_search_20250305"),
@@ -76,7 +76,7 @@ enum Tool<'a> {
 
 pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec<u8>> {
     let thinking = settings.get("thinking").map_or(0, |thinking| count(&thinking["budget_tokens"]));
-    settings.entry("max_tokens").or_insert(DEFAULT_MAX_TOKENS.saturating_add(thinking).into());
+    settings.entry("max_tokens").or_insert(DEFAULT_MAX_TOKENS.max(thinking.saturating_add(ROOM_TO_ANSWER)).into());
     // Writing to the cache costs extra, which pays only in a conversation that goes on.
     let is_generated = |message: &Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
     if !request.tools.is_empty() || request.messages.iter().any(is_generated) {
@@ -101,7 +101,7 @@ pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec
             }
         };
         if content.is_empty() {
-            content.push(NOTHING);
+            content.push(Block::Text { text: NOTHING });
         }
         match messages.last_mut() {
             // The results of parallel calls belong in one message.
@@ -115,13 +115,21 @@ pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec
 
 fn turn(reply: &Reply) -> serde_json::Result<Vec<Block<'_>>> {
     if let Some(raw) = reply.raw.as_ref().and_then(|raw| raw.get(RAW)) {
-        return Ok(items(raw).map(Block::Raw).collect());
+        return items(raw).map(raw_block).collect();
     }
-    let calls = reply.tool_calls.iter().map(|call| {
-        let input = serde_json::from_str(object_or_empty(&call.arguments))?;
-        Ok(Block::ToolUse { id: &call.id, name: &call.name, input })
-    });
+    let calls = reply.tool_calls.iter().map(|call| tool_use(&call.id, &call.name, &call.arguments));
     pieces(&reply.content, &[]).map(block).map(Ok).chain(calls).collect()
+}
+
+fn raw_block(block: &Value) -> serde_json::Result<Block<'_>> {
+    if block["type"] == "tool_use" && !block["input"].is_object() {
+        return tool_use(text(&block["id"]), text(&block["name"]), text(&block["input"]));
+    }
+    Ok(Block::Raw(block))
+}
+
+fn tool_use<'a>(id: &'a str, name: &'a str, arguments: &'a str) -> serde_json::Result<Block<'a>> {
+    Ok(Block::ToolUse { id, name: valid_name(name), input: serde_json::from_str(object_or_empty(arguments))? })
 }
 
 fn block(piece: Piece) -> Block {

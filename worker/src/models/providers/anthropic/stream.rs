@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::input;
 use crate::models::providers::loose_json::{append, take, text, update};
 use crate::models::providers::{Assembler, Object};
 use crate::models::scrub::parse_json;
@@ -50,6 +51,10 @@ impl Assembler for Events {
         }
     }
 
+    fn parse(&self, body: &[u8]) -> serde_json::Result<Value> {
+        input::read_response(body)
+    }
+
     fn is_closed(&self) -> bool {
         self.stopped
     }
@@ -64,10 +69,12 @@ impl Assembler for Events {
     }
 }
 
-/// Input that is not JSON stays text, so that the model can be told what it wrote.
 fn with_input(mut block: Object) -> Object {
     if let Some(Value::String(written)) = block.shift_remove("partial_json").filter(|written| *written != "") {
-        block.insert("input".into(), parse_json(written.as_bytes()).unwrap_or(written.into()));
+        // A hosted tool's input only goes back to the provider, which wants an object.
+        let is_call = block.get("type").is_some_and(|kind| kind == "tool_use");
+        let input = if is_call { input::held(&written) } else { parse_json(written.as_bytes()).unwrap_or(json!({})) };
+        block.insert("input".into(), input);
     }
     block
 }

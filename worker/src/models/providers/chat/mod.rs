@@ -8,10 +8,8 @@ use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::encoding::object_or_empty;
-use super::loose_json::{
-    arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, set, text,
-};
+use super::encoding::{NOTHING, mend_call};
+use super::loose_json::{arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, text};
 use super::proxy::Proxy;
 use super::{Assembler, Object, Provider};
 use crate::models::Request;
@@ -38,6 +36,11 @@ impl Provider for Chat {
     fn reply(&self, response: &mut Value) -> Result<Reply, Failure> {
         let choice = response.get_mut("choices").and_then(|choices| choices.get_mut(0));
         let choice = choice.ok_or_else(|| Failure::transient("the reply has no choices"))?;
+        // Gemini's word for it, which OpenRouter passes on in a field of its own.
+        let reasons = [&choice["finish_reason"], &choice["native_finish_reason"]];
+        if reasons.iter().any(|reason| text(reason).ends_with("MALFORMED_FUNCTION_CALL")) {
+            return Err(Failure::malformed("the model's tool call is malformed"));
+        }
         if let Some(failure) = Failure::within(choice) {
             return Err(failure);
         }
@@ -55,8 +58,16 @@ impl Provider for Chat {
         for call in items_mut(choice.get_mut("message").and_then(|message| message.get_mut("tool_calls"))) {
             ensure_id(call, "id");
         }
-        let reply = turn(&choice["message"]);
-        Ok(Reply { raw: raw(&choice["message"]), stop: reply.stop.or(stop), ..reply })
+        let message = &choice["message"];
+        let mut reply = turn(message);
+        reply.stop = reply.stop.or(stop);
+        let thinking = split_thinking(&reply.content, reply.stop.is_some());
+        reply.raw = (thinking.is_some() || holds_more(message)).then(|| raw(message));
+        if let Some((thought, said)) = thinking {
+            reply.reasoning = paragraphs(reply.reasoning.as_deref().into_iter().chain([thought]));
+            reply.content = said.into();
+        }
+        Ok(reply)
     }
 
     fn usage(&self, usage: &Value) -> Usage {
@@ -96,23 +107,30 @@ fn turn(message: &Value) -> Reply {
     }
 }
 
-/// The message to send back, where it holds more than text and calls: reasoning, or a signature on a call.
-fn raw(message: &Value) -> Option<Value> {
-    let has_more = has_more_than(message, &["role", "content", "tool_calls", "refusal", "annotations"])
-        || items(&message["tool_calls"]).any(|call| has_more_than(call, &["index", "id", "type", "function"]));
-    has_more.then(|| {
-        let mut message = message.as_object().cloned().unwrap_or_default();
-        // Servers reject in a request the empty fields that they put in a response.
-        message.retain(|name, value| name != "annotations" && !value.is_null() && *value != json!([]));
-        message.insert("role".into(), "assistant".into());
-        if !message.contains_key("tool_calls") {
-            message.entry("content").or_insert("".into());
-        }
-        for call in items_mut(message.get_mut("tool_calls")) {
-            if let Some(function) = call.get_mut("function") {
-                set(function, "arguments", object_or_empty(&arguments(&function["arguments"])));
-            }
-        }
-        json!({RAW: message})
-    })
+/// Servers that do not set reasoning apart leave it at the start of the text, where scorers would take it for the answer.
+fn split_thinking(content: &str, was_cut_off: bool) -> Option<(&str, &str)> {
+    let rest = content.trim_start().strip_prefix("<think>")?;
+    let (thought, said) = rest.split_once("</think>").or(was_cut_off.then_some((rest, "")))?;
+    Some((thought.trim(), said.trim_start_matches(['\r', '\n'])))
+}
+
+/// Whether a message holds more than text and calls: reasoning, or a signature on a call.
+fn holds_more(message: &Value) -> bool {
+    has_more_than(message, &["role", "content", "tool_calls", "refusal", "annotations"])
+        || items(&message["tool_calls"]).any(|call| has_more_than(call, &["index", "id", "type", "function"]))
+}
+
+/// The message to send back.
+fn raw(message: &Value) -> Value {
+    let is_silent = content_text(&message["content"]).trim().is_empty();
+    let mut message = message.as_object().cloned().unwrap_or_default();
+    // Servers reject in a request the empty fields that they put in a response, and Groq its own `channel`.
+    message.retain(|name, value| !["annotations", "channel"].contains(&name.as_str()) && !value.is_null());
+    message.retain(|_, value| *value != json!([]));
+    message.insert("role".into(), "assistant".into());
+    if is_silent && !message.contains_key("tool_calls") {
+        message.insert("content".into(), NOTHING.into());
+    }
+    items_mut(message.get_mut("tool_calls")).filter_map(|call| call.get_mut("function")).for_each(mend_call);
+    json!({RAW: message})
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::RAW;
 use crate::models::providers::Object;
 use crate::models::providers::encoding::{
-    DataUrl, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens,
+    DataUrl, NOTHING, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens, valid_name,
 };
 use crate::models::{Request, ToolKind};
 
@@ -113,8 +113,11 @@ fn entry(message: &Message) -> Entry<'_> {
         }
         Message::Assistant(reply) => match reply.raw.as_ref().and_then(|raw| raw.get(RAW)) {
             Some(raw) => Entry::Raw(raw),
+            None if reply.tool_calls.is_empty() && reply.content.trim().is_empty() => {
+                Entry::Assistant { content: Some(NOTHING), tool_calls: Vec::new() }
+            }
             None => Entry::Assistant {
-                content: (!reply.content.is_empty() || reply.tool_calls.is_empty()).then_some(&reply.content),
+                content: (!reply.content.is_empty()).then_some(&reply.content),
                 tool_calls: reply.tool_calls.iter().map(call).collect(),
             },
         },
@@ -130,5 +133,8 @@ fn part(piece: Piece) -> Part {
 }
 
 fn call(call: &ToolCall) -> Call<'_> {
-    Call { id: &call.id, function: Invocation { name: &call.name, arguments: object_or_empty(&call.arguments) } }
+    Call {
+        id: &call.id,
+        function: Invocation { name: valid_name(&call.name), arguments: object_or_empty(&call.arguments) },
+    }
 }

@@ -7,7 +7,7 @@ use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::encoding::object_or_empty;
+use super::encoding::mend_call;
 use super::loose_json::{
     arguments, content_text, count, ensure_id, is_blank, items, items_mut, paragraphs, set, take, text,
 };
@@ -101,9 +101,7 @@ fn raw(output: &[Value]) -> Option<Value> {
     };
     (!output.iter().all(is_plain)).then(|| {
         let mut output = output.to_vec();
-        for call in output.iter_mut().filter(|item| item["type"] == "function_call") {
-            set(call, "arguments", object_or_empty(&arguments(&call["arguments"])));
-        }
+        output.iter_mut().filter(|item| item["type"] == "function_call").for_each(mend_call);
         json!({RAW: output})
     })
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::RAW;
 use crate::models::providers::Object;
 use crate::models::providers::encoding::{
-    DataUrl, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens,
+    DataUrl, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens, valid_name,
 };
 use crate::models::providers::loose_json::items;
 use crate::models::{Request, ToolDefinition, ToolKind};
@@ -101,7 +101,7 @@ fn push_turn<'a>(input: &mut Vec<Item<'a>>, reply: &'a Reply) {
     }
     input.extend(reply.tool_calls.iter().map(|call| Item::FunctionCall {
         call_id: &call.id,
-        name: &call.name,
+        name: valid_name(&call.name),
         arguments: object_or_empty(&call.arguments),
     }));
 }
