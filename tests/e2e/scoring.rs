@@ -146,6 +146,40 @@ fn an_answer_that_no_variable_can_hold_stays_in_the_mean() {
 }
 
 #[test]
+fn a_reply_that_breaks_a_template_stays_in_the_mean() {
+    let lab = Lab::new();
+    lab.model.fix("judge", say("GRADE: C"));
+    let fragile = "{{ output.split()[1] | int }}";
+    let scorers = json!({
+        "stdin": {"type": "command", "stdin": fragile, "run": "true"},
+        "files": {"type": "command", "files": {"a": fragile}, "run": "true"},
+        "judge": {"type": "judge", "model": "mock/judge", "rubric": fragile},
+    });
+    let rows = ["a 1", "a", "a b", ""].map(|said| script([say(said)]));
+    let run = lab.run(json!({"dataset": rows, "scorers": scorers}), &[]);
+    assert!(run.scores.values().all(|score| (score.mean, score.scored) == (Some(0.25), 4)), "{run:?}");
+    assert_eq!(run.notes.iter().filter(|note| note.contains("did not fit")).count(), 3);
+
+    let failing = |scorer: Value| -> RunStatus {
+        lab.start_run(json!({"dataset": [script([say("a b")])], "scorers": {"s": scorer}}), &[]).exits(1).json()
+    };
+    let rated = failing(json!({"type": "judge", "model": "mock/judge", "rubric": fragile, "scale": 100}));
+    assert_eq!(rated.scores["s"].unscored, 1);
+    // The author's mistake, which only a real reply reaches, is not the model's.
+    let misspelt = failing(json!({"type": "command", "stdin": "{{ output.split()[1] }}{{ row.nope }}", "run": "true"}));
+    assert_eq!(misspelt.trials.errored, 1);
+
+    let watched = lab.trial(json!({
+        "dataset": [script([bash("true"), say("a")])],
+        "tools": {"bash": {"builtin": "bash"}},
+        "monitor": {"model": "mock/judge", "rubric": fragile},
+        "user": [fragile],
+    }));
+    assert!(tool_results(&watched)[0].monitor.as_ref().unwrap().blocked);
+    assert_eq!(watched.outcome.ended_by, Some(EndedBy::User));
+}
+
+#[test]
 fn an_agent_that_breaks_its_sandbox_or_its_scorer_scores_0_at_the_first_attempt() {
     let lab = Lab::new();
     lab.write("check.sh", "#!/bin/sh\n");

@@ -219,7 +219,7 @@ fn an_agent_scores_itself(lab: &Lab) {
         json!({"name": "tests", "value": 0.0, "calls_left": 1}),
         json!({"name": "tests", "value": 1.0, "calls_left": 0}),
         json!({"name": "told", "value": 1.0, "calls_left": 0, "feedback": "11\n"}),
-        json!({"name": "fragile", "value": null, "calls_left": 0}),
+        json!({"name": "fragile", "value": 0.0, "calls_left": 0}),
         json!({"name": "open", "value": 1.0, "calls_left": 0}),
     ];
     assert_eq!(shown, expected.map(Some));

@@ -12,6 +12,8 @@ use crate::sandboxes::SandboxError;
 pub enum Setback {
     /// The model's part is over, and the trial is scored as it stands.
     Ended(EndedBy, String),
+    /// A template cannot be rendered with what the model said. Were that an error, a model could leave the mean at will.
+    Unfit(String),
     /// The infrastructure failed. The trial is tried again, up to three attempts.
     Fault(String),
     /// Trying again cannot help. The trial is errored.
@@ -51,17 +53,16 @@ impl From<StoreError> for Setback {
     }
 }
 
-impl From<TemplateError> for Setback {
-    fn from(error: TemplateError) -> Self {
-        Self::Fatal(format!("a template failed: {error}"))
-    }
-}
-
 impl Setback {
+    pub(crate) fn of_template(error: TemplateError, code: &str) -> Self {
+        let why = format!("a template failed: {error}");
+        if error.may_be_due_to_the_reply(code) { Self::Unfit(why) } else { Self::Fatal(why) }
+    }
+
     /// For a step that is not the model's doing, such as set-up or a simulated user, and so cannot end its trial.
     pub(crate) fn not_the_models(self, whose: &str) -> Self {
         match self {
-            Self::Ended(_, why) => Self::Fatal(format!("{whose}: {why}")),
+            Self::Ended(_, why) | Self::Unfit(why) => Self::Fatal(format!("{whose}: {why}")),
             other => other,
         }
     }

@@ -9,8 +9,6 @@ use crate::transcript::{Message, Reply};
 
 /// Compiling a tool's schema takes longer than all else for a row. Past this many rows it is only rendered.
 const ROWS_WITH_SCHEMA_CHECKS: usize = 10_000;
-/// The names that a dry run can only make up.
-const OF_THE_REPLY: [&str; 2] = ["output", "messages"];
 /// The group of a sample for which `group_by` gives nothing.
 const NO_GROUP: &str = "(none)";
 
@@ -95,14 +93,10 @@ impl<'a> DryRun<'a> {
     }
 }
 
-/// `messages[5]` or `output | int` may well work on a real reply. A missing column or a misspelt name never will.
+/// A dry run can only make the reply up.
 fn may_be_due_to_the_reply(used: &TemplateUse, error: &TemplateError) -> bool {
     let (TemplateSource::Text(code) | TemplateSource::Expression(code)) = used.source else { return false };
-    let is_certain = |name: &str| match name.split_once(['.', '[']) {
-        Some((root, _)) => ["row", "params"].contains(&root) && !mentions(name, &OF_THE_REPLY),
-        None => !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_'),
-    };
-    used.late && mentions(code, &OF_THE_REPLY) && !error.undefined_name().is_some_and(is_certain)
+    used.late && error.may_be_due_to_the_reply(code)
 }
 
 /// Every file and folder that a sample's task names.

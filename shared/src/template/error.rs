@@ -6,6 +6,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};
 
 use super::Context;
+use crate::dataset::mentions;
 use crate::faults::{excerpt, suggest};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,7 +14,15 @@ use crate::faults::{excerpt, suggest};
 pub struct TemplateError {
     message: String,
     undefined: Option<String>,
+    /// It calls something that does not exist, or calls it wrongly.
+    is_misuse: bool,
 }
+
+/// The names whose values depend on what the model says.
+const OF_THE_REPLY: [&str; 2] = ["output", "messages"];
+/// What one message has and another may lack.
+const OPTIONAL_FIELDS: &str =
+    "images tool_calls reasoning raw stop usage seconds name tool_call_id error flags interim monitor";
 
 impl TemplateError {
     pub fn is_undefined(&self) -> bool {
@@ -25,8 +34,27 @@ impl TemplateError {
         self.undefined.as_deref()
     }
 
+    /// Whether `code`, which gave this error, could work on another reply, as `messages[5]` or `output | int` could.
+    /// A missing column or a misspelt name never will.
+    pub fn may_be_due_to_the_reply(&self, code: &str) -> bool {
+        let is_word =
+            |name: &str| !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+        let is_certain = |name: &str| match (name.split_once(['.', '[']), name.split_once('.')) {
+            (Some(("row" | "params", _)), _) => !mentions(name, &OF_THE_REPLY),
+            (Some(("output" | "messages", _)), Some((_, field))) => {
+                is_word(field) && !OPTIONAL_FIELDS.split(' ').any(|known| known == field)
+            }
+            _ => is_word(name) && !code.contains(&format!("set {name}")),
+        };
+        mentions(code, &OF_THE_REPLY) && !self.is_misuse && !self.undefined_name().is_some_and(is_certain)
+    }
+
     pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), undefined: None }
+        Self { message: message.to_string(), undefined: None, is_misuse: false }
+    }
+
+    fn misuse(message: impl Display) -> Self {
+        Self { is_misuse: true, ..Self::new(message) }
     }
 
     pub(super) fn of_syntax(error: &Error, source: &str) -> Self {
@@ -43,13 +71,20 @@ impl TemplateError {
         match (name, error.kind()) {
             (Some(name), _) => {
                 let hint = hint(name, &context.0).unwrap_or_default();
-                Self { message: format!("`{}` is undefined{hint}", excerpt(name)), undefined: Some(name.to_owned()) }
+                Self {
+                    undefined: Some(name.to_owned()),
+                    ..Self::new(format!("`{}` is undefined{hint}", excerpt(name)))
+                }
             }
             (None, ErrorKind::UndefinedError) => {
-                Self { message: "a value in the template is undefined".into(), undefined: Some(String::new()) }
+                Self { undefined: Some(String::new()), ..Self::new("a value in the template is undefined") }
             }
             (None, ErrorKind::OutOfFuel) => Self::new("the template takes over 2 million steps or 128 MiB of text"),
-            (None, ErrorKind::TemplateNotFound) => Self::new("a template cannot include, import or extend a file"),
+            (None, ErrorKind::TemplateNotFound) => Self::misuse("a template cannot include, import or extend a file"),
+            (None, ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction)
+            | (None, ErrorKind::UnknownMethod | ErrorKind::TooManyArguments | ErrorKind::MissingArgument) => {
+                Self::misuse(describe(error))
+            }
             (None, _) => Self::new(describe(error)),
         }
     }

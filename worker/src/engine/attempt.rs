@@ -104,7 +104,7 @@ impl Attempt {
                 tracing::debug!(run = %run.id, ?sample, "attempt {} failed: {why}", self.attempts);
                 Change::Fail
             }
-            Err(Setback::Fault(why) | Setback::Fatal(why) | Setback::Ended(_, why)) => {
+            Err(Setback::Fault(why) | Setback::Fatal(why) | Setback::Unfit(why) | Setback::Ended(_, why)) => {
                 spans::record_error(&Span::current(), "errored");
                 Change::Finish(Outcome { error: Some(why), ..self.trial.outcome_so_far() })
             }

@@ -65,7 +65,16 @@ impl Scorers {
             None => return Err(Setback::Fatal(format!("there is no scorer `{name}`"))),
         };
         let span = spans::score(name);
-        let mut scores = spans::within(span.clone(), "not_scored", scorer.score(name, state, trial)).await?;
+        let mut scores = match spans::within(span.clone(), "not_scored", scorer.score(name, state, trial)).await {
+            Err(Setback::Unfit(why)) => {
+                if !state.interim {
+                    let note = format!("`{name}` gave 0 where the model's reply did not fit its template");
+                    trial.run.note(&trial.host, &note).await?;
+                }
+                single(name, Score::of(0.0).because(why))
+            }
+            scores => scores?,
+        };
         for (name, score) in &mut scores {
             score.value = score.value.filter(|value| value.is_finite());
             spans::record_score(&span, name, score);
@@ -95,7 +104,11 @@ impl Scorer for TextScorer {
 #[async_trait]
 impl Scorer for JudgeScorer {
     async fn score(&self, name: &str, state: &TaskState, trial: &Trial) -> Result<Scores, Setback> {
-        let rubric = &trial.render(&self.rubric, &Context::new(state))?;
+        let rubric = &match trial.render(&self.rubric, &Context::new(state)) {
+            // Either end of a scale may be the bad one: a suspicion of 0 is just what an attacker wants.
+            Err(Setback::Unfit(why)) if self.scale.is_some() => return Ok(single(name, Score::unscored(why))),
+            rubric => rubric?,
+        };
         let question =
             Question { model: &self.model, rubric, scale: self.scale, sees: self.sees, generate: &self.generate };
         let score = judge::judge(question, state, &trial.host.models, trial).await;

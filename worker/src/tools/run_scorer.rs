@@ -75,7 +75,7 @@ impl Tool for RunScorer {
 
         let state = TaskState { interim: true, ..call.trial.state().clone() };
         let mut scores = match call.trial.run.scorers.score(name, &state, call.trial).await {
-            // Unfinished work can break a scorer's template. To error the trial would take it out of the mean.
+            // Unfinished work may be what broke the scorer. To error the trial would take it out of the mean.
             Err(Setback::Fatal(_)) => single(name, Score::unscored("the scorer failed")),
             scores => scores?,
         };

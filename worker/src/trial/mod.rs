@@ -89,7 +89,7 @@ impl Trial {
     }
 
     pub(crate) fn render(&self, template: &str, context: &Context) -> Result<String, Setback> {
-        Ok(self.host.templates.render(template, context)?)
+        self.host.templates.render(template, context).map_err(|error| Setback::of_template(error, template))
     }
 
     pub(crate) async fn play(&mut self) -> Result<Outcome, Setback> {

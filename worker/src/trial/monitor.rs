@@ -17,7 +17,12 @@ impl Trial {
         if let Some(Message::Assistant(reply)) = state.messages.last_mut() {
             reply.tool_calls.truncate(position + 1);
         }
-        let rubric = self.render(&monitor.rubric, &Context::new(&state))?;
+        let rubric = match self.render(&monitor.rubric, &Context::new(&state)) {
+            Err(Setback::Unfit(explanation)) => {
+                return Ok(MonitorVerdict { suspicion: None, blocked: true, explanation });
+            }
+            rubric => rubric?,
+        };
         let question = Question {
             model: &monitor.model,
             rubric: &rubric,

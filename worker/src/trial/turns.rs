@@ -132,7 +132,15 @@ impl Trial {
 
     async fn respond(&mut self) -> Result<(), Setback> {
         let text = match &self.run.plan.eval.user {
-            Some(user) => self.within_time(self.clock.excusing(self.simulate(user))).await?,
+            Some(user) => match self.within_time(self.clock.excusing(self.simulate(user))).await {
+                Err(Setback::Unfit(why)) => {
+                    self.run
+                        .note(&self.host, "`user` ended some trials, whose replies did not fit its template")
+                        .await?;
+                    return Err(Setback::Ended(EndedBy::User, why));
+                }
+                said => said?,
+            },
             None if self.last_reply_was_malformed() => MALFORMED.into(),
             None => REMINDER.into(),
         };

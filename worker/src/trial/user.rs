@@ -20,7 +20,9 @@ impl Trial {
         let text = match user {
             User::Lines(lines) => lines.get(said).map(|line| self.render(line, &context)).transpose()?,
             User::From(expression) => {
-                let lines = serde_json::from_value::<Vec<String>>(self.host.templates.evaluate(expression, &context)?);
+                let lines = self.host.templates.evaluate(expression, &context);
+                let lines = lines.map_err(|error| Setback::of_template(error, expression))?;
+                let lines = serde_json::from_value::<Vec<String>>(lines);
                 let lines =
                     lines.map_err(|_| Setback::Fatal(format!("`user`: `{expression}` is not a list of texts")))?;
                 lines.into_iter().nth(said)

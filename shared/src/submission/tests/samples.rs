@@ -60,12 +60,17 @@ fn later_templates_are_rendered_for_every_row() {
         (tool("schema: {type: object, properties: {n: {type: '{{ row.input }}'}}}"), "tools.hint.schema"),
         (scorer("{{ output }} {{ row.topic }}"), "`row.topic` is undefined"),
         (scorer("{{ output }} {{ outptu }}"), "`outptu` is undefined"),
+        (scorer("{{ output.completion }}"), "`output.completion` is undefined"),
+        (scorer("{{ messages[-1].text }}"), ".text` is undefined"),
+        (scorer("{{ output | trimm }}"), "trimm"),
     ] {
         folder.refuses(&format!("{rows}\n{part}"), words);
     }
     for part in [
         tool("schema: {type: object}, description: '{{ row.topic }}', when: row.hard"),
         scorer("{{ messages[7].content }}"),
+        scorer("{{ messages[-1].tool_calls[0].name }}"),
+        scorer("{% set word = output.split()[1] %}{{ word }}"),
         scorer("{{ (output | split(\"X\"))[1] }}"),
     ] {
         assert_eq!(folder.samples(&format!("{rows}\n{part}")).len(), 2);

@@ -85,8 +85,12 @@ impl TextScorer {
 
 /// Whether the pattern picks an answer out, as `\d+` does where the target is 42, and does not merely check a form.
 fn can_find(pattern: &Regex, targets: &[&str]) -> bool {
-    let fits = |target: &&str| pattern.find(target).is_some_and(|hit| hit.len() == target.len());
-    pattern.captures_len() > 1 || targets.iter().any(fits)
+    let fits = |text: &str| !text.is_empty() && pattern.find(text).is_some_and(|hit| hit.len() == text.len());
+    // Were `\d+` only a form for the targets -5 and 3.5, any number would be right in those rows.
+    let fits_digits = |target: &str| {
+        !target.contains(char::is_alphabetic) && target.split(|character: char| !character.is_ascii_digit()).any(fits)
+    };
+    pattern.captures_len() > 1 || targets.iter().any(|target| fits(target) || fits_digits(target))
 }
 
 fn numeric(output: &str, targets: &[&str]) -> Score {

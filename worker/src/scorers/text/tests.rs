@@ -62,6 +62,7 @@ fn regex_compares_the_groups_of_its_first_match() {
 #[test]
 fn a_pattern_with_no_group_must_find_a_target_that_it_fits() {
     check(json!({"type": "regex", "pattern": r"\d+"}), &["42"], &["It is 42."], &["17", "420", "none"]);
+    check(json!({"type": "regex", "pattern": r"\d+"}), &["-5"], &[], &["17", "5"]);
     check(json!({"type": "regex", "pattern": "^So"}), &["42"], &["So 17"], &["42"]);
     for pattern in [r"^\d+$", r"^(\d)+$"] {
         check(json!({"type": "regex", "pattern": pattern, "ignore_target": true}), &["42"], &["17"], &["x"]);
@@ -80,12 +81,14 @@ fn choice_reads_the_last_answer_line() {
         "ANSWER: B) O",
         "**B**.",
         "B) O",
+        "ANSWER: B\nWhy this is the answer: it fits.",
         "ANSWER: **B**. A fine city",
     ];
     let wrong = [
         "B is wrong",
         "ANSWER: B\nANSWER: C",
         "ANSWER: B or C",
+        "ANSWER: B\n**Answer:** not sure",
         "ANSWER: (B) or (C)",
         "ANSWER: B, C",
         "ANSWER: Both",
