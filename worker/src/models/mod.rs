@@ -25,13 +25,13 @@ use evalq_shared::providers::{Api, Catalogue, Price, REPLAY, split_model};
 use evalq_shared::transcript::{Message, Reply, Usage};
 use serde_json::{Map, Value};
 
-pub use self::forward::{AgentRequest, local_answer};
+pub(crate) use self::forward::{AgentRequest, local_answer};
 use self::gateway::Gateway;
 pub(crate) use self::scrub::parse_arguments;
 
 /// A tool as the model is told of it.
 #[derive(Clone, Debug, PartialEq)]
-pub struct ToolDefinition {
+pub(crate) struct ToolDefinition {
     pub name: String,
     pub kind: ToolKind,
 }
@@ -50,7 +50,7 @@ pub enum ToolKind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Request<'a> {
+pub(crate) struct Request<'a> {
     /// `provider/model`.
     pub model: &'a str,
     pub messages: &'a [Message],
@@ -119,14 +119,14 @@ impl ModelError {
 
 /// One exchange between a command-line agent and the model.
 #[derive(Clone, Debug)]
-pub struct Forwarded {
+pub(crate) struct Forwarded {
     pub reply: Reply,
     pub content_type: String,
     /// What the agent gets: JSON, or a whole event stream if it asked for one.
     pub body: Bytes,
 }
 
-pub struct Models {
+pub(crate) struct Models {
     catalogue: Catalogue,
     gateways: HashMap<String, Gateway>,
 }

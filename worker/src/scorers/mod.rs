@@ -1,9 +1,9 @@
 //! Scorers: each turns a trial's state into one score or several.
 
 mod command;
-pub mod judge;
+pub(crate) mod judge;
 mod reward;
-pub mod text;
+mod text;
 mod values;
 
 use std::collections::HashMap;

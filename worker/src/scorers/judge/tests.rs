@@ -43,6 +43,8 @@ async fn the_judge_sees_what_sees_says_and_no_more() {
         let shown = server.last_body().to_string();
         assert_eq!(all.into_iter().filter(|word| shown.contains(word)).collect::<Vec<_>>(), expected);
     }
+    ask(server.queue(says("GRADE: I", "stop")), Sees::Output, "RUBRIC", " ").await.unwrap();
+    assert!(server.last_body().to_string().contains("the model gave no answer"));
 }
 
 #[tokio::test]
