@@ -272,3 +272,30 @@ fn an_embedded_run_keeps_its_results_until_the_disk_takes_them() {
     assert_all_right(&process.exits(0).json());
     assert_eq!(lab.model.requests(), 1);
 }
+
+/// As systemd does by default.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_scorer_that_is_stopped_together_with_its_worker_runs_again() {
+    use rustix::process::{Pid, Signal, kill_process};
+
+    fn descendants(parent: i32) -> Vec<i32> {
+        let threads = std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+        let listed: String =
+            threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("children"))).collect();
+        let children = listed.split_whitespace().map(|child| child.parse().unwrap());
+        children.flat_map(|child| [vec![child], descendants(child)].concat()).collect()
+    }
+    let is_asleep = |pid: &i32| std::fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"sleep\n");
+
+    let lab = Lab::new();
+    let scorers = json!({"ok": {"type": "command", "run": "sleep 600"}});
+    let process = lab.start_run(json!({"dataset": [{"input": "Hello"}], "scorers": scorers}), &[]);
+    let scorer = crate::support::until_some("the scorer runs", || {
+        descendants(process.child.id() as i32).into_iter().find(is_asleep)
+    });
+    process.signal(Signal::TERM);
+    kill_process(Pid::from_raw(scorer).unwrap(), Signal::TERM).unwrap();
+    let run: RunStatus = process.exits(1).json();
+    assert_eq!((run.trials.pending, run.scores["ok"].scored), (1, 0));
+}

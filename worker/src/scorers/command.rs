@@ -7,9 +7,11 @@ use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{CommandScorer, Place, ValueFrom};
 use evalq_shared::template::Context;
 use evalq_shared::trial::{EndedBy, Score, Scores};
+use tokio::time::timeout;
 
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
+use crate::engine::Signal;
 use crate::sandboxes::{Command, Exit, Sandbox, fits_in_a_variable};
 use crate::tools::{DEFAULT_TIMEOUT, output};
 use crate::trial::{AgentFiles, Recipient, duration};
@@ -29,6 +31,11 @@ impl Scorer for CommandScorer {
         }
     }
 }
+
+/// The exit code of a command that SIGTERM ended.
+const TERMINATED: i32 = 143;
+/// How much later than a command the worker may notice a signal that was sent to both.
+const SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
 struct Scoring<'a> {
     spec: &'a CommandScorer,
@@ -137,6 +144,12 @@ impl Scoring<'_> {
             _ => None,
         };
         let done = sandbox.exec(command).await?;
+        // A supervisor that stops the worker may send SIGTERM to every process under it, this command included.
+        if matches!(done.exit, Exit::Code(TERMINATED))
+            && timeout(SIGNAL_DELAY, trial.run.signalled(&trial.host, Signal::Halt)).await.is_ok()
+        {
+            return Err(Setback::Halted);
+        }
 
         let failure = output::failure(&done).map(|failure| format!("[{failure}]")).unwrap_or_default();
         let explanation = output::with_line(output::ending(&done), failure);
