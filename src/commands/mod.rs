@@ -19,6 +19,10 @@ use crate::{Outcome, display};
 
 pub async fn execute(Cli { json, command }: Cli, registry: Registry) -> Outcome {
     let app = || App::load(registry.clone(), json);
+    if matches!(command, Command::Coordinator { .. } | Command::Worker(_)) {
+        // Before telemetry, whose certificates take a while to load.
+        crate::signals::stop_requested()?;
+    }
     let (service, serve_metrics) = match command {
         Command::Coordinator { .. } => ("evalq-coordinator", true),
         Command::Worker(_) => ("evalq-worker", app()?.settings.metrics_listen.is_some()),
