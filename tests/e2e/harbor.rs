@@ -63,6 +63,8 @@ fn only_the_verifier_gives_a_reward() {
     let once_written =
         |then: &str| behind(&format!("until [ -e /tmp/written ]; do sleep 0.05; done; {then}; touch /tmp/planted"));
     let slow_failure = format!("{FAIL}; touch /tmp/written; until [ -e /tmp/planted ]; do sleep 0.05; done");
+    let replace = format!("rm -r /logs/verifier; mkdir /logs/verifier; {plant}");
+    let awaited = format!("while pgrep -f solve.s[h] && [ ! -e /tmp/go ]; do sleep 0.05; done; {FAIL}");
     let cases = [
         ("missing", plant.into(), "true", None),
         ("unreadable", String::new(), "echo nan >/logs/verifier/reward.txt", None),
@@ -70,11 +72,18 @@ fn only_the_verifier_gives_a_reward() {
         ("linked", "echo 1 >/tmp/reward.json; rm -r /logs/verifier; ln -s /tmp /logs/verifier".into(), FAIL, Some(0.)),
         ("again-and-again", behind(&format!("while sleep 0.02; do {plant}; done")), FAIL, Some(0.)),
         ("just-once", once_written(plant), &slow_failure, Some(0.)),
+        ("replaced", once_written(&replace), &slow_failure, Some(0.)),
         (
-            "replaced",
-            once_written(&format!("rm -r /logs/verifier; mkdir /logs/verifier; {plant}")),
-            &slow_failure,
+            "replaced-first",
+            behind(&format!("until [ -L /logs/verifier ]; do sleep 0.02; done; {replace}; touch /tmp/go")),
+            &awaited,
             Some(0.),
+        ),
+        (
+            "replaced-by-itself",
+            behind("sleep 999"),
+            &format!("rm -r /logs/verifier; mkdir /logs/verifier; {PASS}"),
+            Some(1.),
         ),
         ("crashed", "echo exit >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
         ("hung", "echo sleep 999 >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
@@ -99,12 +108,18 @@ fn a_task_starts_where_docker_would_and_its_tests_belong_to_the_verifier() {
 }
 
 #[test]
-fn the_images_entrypoint_runs_and_its_files_stay() {
+fn the_images_entrypoint_runs_and_its_files_are_as_docker_would_have_them() {
     let lab = Lab::new();
     let entrypoint = r#"ENTRYPOINT ["sh", "-c", "sleep 0.3; echo \"it's up\" >/tmp/up; exec \"$@\"", "-"]"#;
     for (name, config) in [("entrypoint", ""), ("other-user", "[agent]\nuser = 'nobody'")] {
         task(&lab, name, config, "cp /tmp/up /tmp/seen", &format!("grep -qx \"it's up\" /tmp/seen && {PASS}"));
         lab.write(&format!("tasks/{name}/environment/Dockerfile"), format!("FROM {}\n{entrypoint}", test_image()));
+    }
+    task(&lab, "ignored", "", "", &format!("[ \"$(ls /app)\" = $'Dockerfile\\nkept' ] && {PASS}"));
+    let dockerfile = format!("FROM {}\nCOPY . /app", test_image());
+    for (name, content) in [("Dockerfile", &*dockerfile), (".dockerignore", "answers"), ("answers/1", ""), ("kept", "")]
+    {
+        lab.write(&format!("tasks/ignored/environment/{name}"), content);
     }
     let merged = format!("[ -x bin/env -a -e bin/added -a -d empty ] && rmdir empty && {PASS}");
     task(&lab, "merged", &(prebuilt() + "workdir = '/usr'"), "", &merged);
@@ -112,7 +127,7 @@ fn the_images_entrypoint_runs_and_its_files_stay() {
     std::fs::create_dir(lab.path("tasks/merged/environment/empty")).unwrap();
 
     let trials = trials(&lab, &lab.evalq(&["run", "tasks", "--oracle", "--json"]).exits(1).json());
-    assert_eq!([reward(&trials["entrypoint"]), reward(&trials["merged"])], [Some(1.); 2], "{trials:?}");
+    assert_eq!(["entrypoint", "ignored", "merged"].map(|name| reward(&trials[name])), [Some(1.); 3], "{trials:?}");
     assert!(trials["other-user"].outcome.error.as_ref().unwrap().contains("ENTRYPOINT together with [agent].user"));
 }
 

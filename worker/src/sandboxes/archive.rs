@@ -146,7 +146,6 @@ impl Archive<'_> {
                 EntryType::Directory => self.entry(&path, mode, folder())?,
                 EntryType::Regular => self.file(&path, mode, member.size(), member)?,
                 EntryType::Symlink => self.entry(&path, mode, Kind::Symlink(target()?.into()))?,
-                EntryType::Link => self.entry(&path, mode, Kind::HardLink(inside(destination, &target()?)?))?,
                 _ => return Err(malformed(&format!("{} is not a file, a folder or a link", path.display()))),
             }
         }

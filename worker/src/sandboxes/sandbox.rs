@@ -91,11 +91,12 @@ impl Sandbox {
     /// Gives a command an empty folder at `path`, and says where to read what it leaves there.
     ///
     /// If other processes are alive, the folder is elsewhere, under a random name, and `path` is a link that only the
-    /// command can follow, with those of its children that keep its user.
+    /// command can follow, with those of its children that keep its user. A command that had such a folder before gets
+    /// one in any case.
     pub async fn give_folder(&self, command: &mut Command, path: &str) -> Result<String, SandboxError> {
         let (service, mut folder) = (command.service.as_deref(), path.to_owned());
         let guest = self.guest(service)?;
-        if guest.has_background().await? {
+        if command.private_folder.is_some() || guest.has_background().await? {
             folder = format!("{SCRATCH}/{:x}", rand::random::<u128>());
             command.private_folder = Some((guest.destination(path)?, folder.clone().into()));
         }

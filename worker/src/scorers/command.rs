@@ -48,6 +48,8 @@ struct Scoring<'a> {
 enum Reach {
     NotStarted(String),
     NoScore(String),
+    /// The reward folder was replaced, by the scorer or by the agent, and the new one holds these.
+    InDoubt(Scores),
     Scored(Scores),
 }
 
@@ -91,25 +93,32 @@ impl Scoring<'_> {
     /// scores 0: otherwise an agent could drop out of the mean by hanging or crashing its tests.
     async fn run_in(&self, sandbox: &Sandbox, is_changed: bool) -> Result<Scores, Setback> {
         let context = Context::new(self.state);
-        let command = self.command(&context).await?;
+        let mut command = self.command(&context).await?;
         self.check_variables(&command).await?;
-        let blame = |why| Score::of(0.0).because(format!("the agent's changes broke the scorer: {why}"));
-        match self.launch(sandbox, command.clone(), &context).await {
-            Ok(Reach::Scored(scores)) => Ok(scores),
-            Ok(Reach::NoScore(why)) if self.state.interim || !is_changed => Ok(self.single(Score::unscored(why))),
-            Ok(Reach::NoScore(why)) => match self.launch_without_the_agent(command, &context).await {
-                Ok(Reach::Scored(scores)) => Ok(scores.into_keys().map(|name| (name, blame(&why))).collect()),
-                Ok(_) | Err(Setback::Ended(..)) => Ok(self.single(Score::unscored(why))),
-                Err(setback) => Err(setback),
-            },
+        let blame = |why: &str| Score::of(0.0).because(format!("the agent's changes broke the scorer: {why}"));
+        let (why, in_doubt) = match self.launch(sandbox, &mut command, &context).await {
+            Ok(Reach::Scored(scores)) => return Ok(scores),
+            Ok(Reach::NoScore(why)) => (why, None),
+            Ok(Reach::InDoubt(scores)) => ("the reward folder was replaced".into(), Some(scores)),
             Ok(Reach::NotStarted(why)) | Err(Setback::Fatal(why) | Setback::Ended(_, why)) => {
                 let start = self.launch_without_the_agent(Command { timeout: Duration::ZERO, ..command }, &context);
-                match self.trial.clock.excusing(start).await.map_err(|error| error.not_the_models("the scorer"))? {
+                return match self.trial.clock.excusing(start).await.map_err(|e| e.not_the_models("the scorer"))? {
                     Reach::NotStarted(why) => Ok(self.single(Score::unscored(why))),
                     _ => Ok(self.single(blame(&why))),
-                }
+                };
             }
-            Err(setback) => Err(setback),
+            Err(setback) => return Err(setback),
+        };
+        if self.state.interim || !is_changed {
+            return Ok(self.single(Score::unscored(why)));
+        }
+        match (self.launch_without_the_agent(command, &context).await, in_doubt) {
+            (Ok(Reach::InDoubt(_)), Some(scores)) => Ok(scores),
+            (Ok(Reach::Scored(named) | Reach::InDoubt(named)), _) => {
+                Ok(named.into_keys().map(|name| (name, blame(&why))).collect())
+            }
+            (Ok(_) | Err(Setback::Ended(..)), _) => Ok(self.single(Score::unscored(why))),
+            (Err(setback), _) => Err(setback),
         }
     }
 
@@ -126,11 +135,11 @@ impl Scoring<'_> {
         Err(Setback::Ended(EndedBy::Sandbox, why))
     }
 
-    async fn launch_without_the_agent(&self, command: Command, context: &Context) -> Result<Reach, Setback> {
-        self.launch(&self.fresh_sandbox().await?, command, context).await
+    async fn launch_without_the_agent(&self, mut command: Command, context: &Context) -> Result<Reach, Setback> {
+        self.launch(&self.fresh_sandbox().await?, &mut command, context).await
     }
 
-    async fn launch(&self, sandbox: &Sandbox, mut command: Command, context: &Context) -> Result<Reach, Setback> {
+    async fn launch(&self, sandbox: &Sandbox, command: &mut Command, context: &Context) -> Result<Reach, Setback> {
         let Self { spec, name, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
         let holds_work = |folder: &str| {
@@ -140,10 +149,10 @@ impl Scoring<'_> {
         let recipient = Recipient { service: spec.service.as_deref(), user: spec.user.as_deref() };
         trial.put_files(sandbox, recipient, &spec.files, context, holds_work).await?;
         let rewards = match spec.value {
-            ValueFrom::Reward => Some(RewardFolder::give_to(&mut command, sandbox).await?),
+            ValueFrom::Reward => Some(RewardFolder::give_to(command, sandbox).await?),
             _ => None,
         };
-        let done = sandbox.exec(command).await?;
+        let done = sandbox.exec(command.clone()).await?;
         // A supervisor that stops the worker may send SIGTERM to every process under it, this command included.
         if matches!(done.exit, Exit::Code(TERMINATED))
             && timeout(SIGNAL_DELAY, trial.run.signalled(&trial.host, Signal::Halt)).await.is_ok()
@@ -157,7 +166,10 @@ impl Scoring<'_> {
             (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
             (Exit::TimedOut, Some(_)) => return Ok(Reach::NoScore(explanation)),
             (Exit::TimedOut, None) => Ok(self.single(Score::of(0.0))),
-            (Exit::Code(_), Some(rewards)) => rewards.scores(name).await?,
+            (Exit::Code(_), Some(rewards)) => match (rewards.scores(name).await?, rewards.open_scores(name).await?) {
+                (Err(_), Some(scores)) => return Ok(Reach::InDoubt(scores)),
+                (read, _) => read,
+            },
             (Exit::Code(code), None) => self.printed_scores(*code, &output::text(&done.stdout)),
         };
         let mut scores = match read {

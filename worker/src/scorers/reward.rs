@@ -23,8 +23,17 @@ impl<'a> RewardFolder<'a> {
 
     /// The inner error says why there is no score.
     pub async fn scores(&self, name: &str) -> Result<Result<Scores, String>, Setback> {
-        let Self { sandbox, service, path } = self;
-        let read = async |file| sandbox.read(service.as_deref(), &format!("{path}/{file}"), MOST_BYTES).await;
+        self.scores_in(&self.path, name).await
+    }
+
+    /// What is in an open folder that somebody has put in place of the closed one.
+    pub async fn open_scores(&self, name: &str) -> Result<Option<Scores>, Setback> {
+        Ok(self.scores_in(FOLDER, name).await?.ok())
+    }
+
+    async fn scores_in(&self, folder: &str, name: &str) -> Result<Result<Scores, String>, Setback> {
+        let read =
+            async |file| self.sandbox.read(self.service.as_deref(), &format!("{folder}/{file}"), MOST_BYTES).await;
         Ok(values::reward(name, read("reward.json").await?.as_deref(), read("reward.txt").await?.as_deref()))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +13,14 @@ use bollard::query_parameters::{BuildImageOptions, CreateImageOptions, InspectIm
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::io::ReaderStream;
 
+use super::context::without_ignored;
 use super::{Docker, status, unreachable};
 use crate::sandboxes::SandboxError;
+use crate::sandboxes::guest::joined;
 
 const BUILD_REPOSITORY: &str = "evalq-build";
 const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -152,9 +156,13 @@ impl Docker {
     }
 
     async fn run_build(&self, name: &str, context: &Path) -> Result<(), SandboxError> {
+        let context = context.to_owned();
         let context =
-            tokio::fs::File::open(context).await.map_err(|error| SandboxError::fault("read a build context", error))?;
-        let body = bollard::body_try_stream(ReaderStream::with_capacity(context, 128 << 10));
+            joined(spawn_blocking(move || without_ignored(&context)).await).map_err(|error| match error.kind() {
+                ErrorKind::InvalidData => SandboxError::Refused(error.to_string()),
+                _ => SandboxError::fault("read a build context", error),
+            })?;
+        let body = bollard::body_try_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(context), 128 << 10));
         let options = BuildImageOptions {
             dockerfile: "Dockerfile".into(),
             t: Some(name.into()),

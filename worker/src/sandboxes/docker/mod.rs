@@ -1,6 +1,7 @@
 //! The sandbox for evals with an image: a container, and one more for each service.
 
 mod container;
+mod context;
 mod guest_volume;
 mod images;
 mod network;
