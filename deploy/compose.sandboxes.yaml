@@ -4,6 +4,3 @@ services:
   worker:
     volumes: ["/var/run/docker.sock:/var/run/docker.sock"]
     group_add: ["${DOCKER_GID:?set it to the group id of /var/run/docker.sock}"]
-    # A worker that is killed may leave containers that never started. Another removes them only if it can see that
-    # their owner is dead, which takes a shared view of processes.
-    pid: host

@@ -119,8 +119,7 @@ async fn a_sweep_removes_only_what_its_owner_has_left() {
                 (format!("--label=evalq.owner={owner}"), format!("--label=evalq.start_by={start_by}"));
             let name = format!("evalq-test-{}", rand::random::<u64>());
             let network = docker(&["network", "create", "--internal", &run, &owner, &start_by, &name]).await;
-            let container =
-                docker(&["create", "--network", &name, &run, &owner, &start_by, &test_image(), "true"]).await;
+            let container = docker(&["create", &run, &owner, &start_by, &test_image(), "true"]).await;
             (container[..12].to_string(), network[..12].to_string())
         };
         // The same pid with another start time is an earlier process.
