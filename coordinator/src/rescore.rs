@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use evalq_shared::faults::excerpt;
 use evalq_shared::plan::Plan;
-use evalq_shared::sample::{Input, Sample};
+use evalq_shared::sample::Sample;
 use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
 use evalq_shared::store::{Request, RunRow};
 use evalq_shared::submission::{StoredSample, Submission};
@@ -71,7 +71,7 @@ impl Coordinator {
         let mut originals = Originals { by_id: HashMap::new(), hasher: RandomState::new() };
         for start in (0..run.trials.total as i64 / run.epochs).step_by(PAGE as usize) {
             for (n, sample) in (start..).zip(self.store.samples(&run.id, start..start + PAGE).await?) {
-                let hash = originals.hash(&sample.input);
+                let hash = originals.hash(&sample);
                 originals.by_id.insert(sample.id, (n, hash));
             }
         }
@@ -80,8 +80,8 @@ impl Coordinator {
 }
 
 impl Originals {
-    fn hash(&self, input: &Input) -> u64 {
-        self.hasher.hash_one(serde_json::to_string(input).unwrap_or_default())
+    fn hash(&self, sample: &Sample) -> u64 {
+        self.hasher.hash_one(serde_json::to_string(&(&sample.input, &sample.later_inputs)).unwrap_or_default())
     }
 
     /// The next new sample that the original run has, with its position there.
@@ -97,7 +97,7 @@ impl Originals {
             };
             let Some((n, hash)) = self.by_id.remove(&stored.id) else { continue };
             let sample: Sample = serde_json::from_str(&stored.json).map_err(std::io::Error::from)?;
-            if self.hash(&sample.input) != hash {
+            if self.hash(&sample) != hash {
                 let id = excerpt(&stored.id);
                 return Err(Error::invalid(format!(
                     "sample `{id}` has another input than in the run, so its answer is to another question"

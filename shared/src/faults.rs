@@ -15,6 +15,9 @@ pub struct Fault {
     /// Such as `tools.bash.watch[0]`.
     pub key: Option<String>,
     pub message: String,
+    /// Whether a service failed or refused, and the input itself may be fine.
+    #[serde(skip)]
+    pub of_service: bool,
 }
 
 impl Fault {

@@ -11,6 +11,9 @@ pub struct Sample {
     pub id: String,
     /// What the model is asked, with any examples and lettered choices in place.
     pub input: Input,
+    /// For the epochs from 2 on, where the eval's `input` reads `epoch`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_inputs: Vec<Input>,
     pub target: Target,
     pub row: Value,
     /// The options in the order shown. The target is then their letters.
@@ -20,6 +23,13 @@ pub struct Sample {
     pub group: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<String>,
+}
+
+impl Sample {
+    /// Epochs count from 1.
+    pub fn input_in(&self, epoch: u32) -> &Input {
+        (epoch as usize).checked_sub(2).and_then(|later| self.later_inputs.get(later)).unwrap_or(&self.input)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -55,6 +65,10 @@ impl Target {
     }
 }
 
+/// The fields of [`TaskState`].
+pub(crate) const STATE_NAMES: [&str; 10] =
+    ["row", "sample_id", "epoch", "input", "target", "choices", "params", "messages", "output", "interim"];
+
 /// What a trial knows so far. Templates, deferred tools and scorers all read this.
 #[derive(Clone, Debug, Serialize)]
 pub struct TaskState {
@@ -76,7 +90,9 @@ pub struct TaskState {
 
 impl TaskState {
     pub fn new(sample: Sample, epoch: u32, params: Map<String, Value>) -> Self {
-        let Sample { id: sample_id, input, target, row, choices, .. } = sample;
+        let Sample { id: sample_id, input, later_inputs, target, row, choices, .. } = sample;
+        let later = (epoch as usize).checked_sub(2).and_then(|later| later_inputs.into_iter().nth(later));
+        let input = later.unwrap_or(input);
         let (messages, output) = Default::default();
         Self { row, sample_id, epoch, input, target, choices, params, messages, output, interim: false }
     }

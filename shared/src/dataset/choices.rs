@@ -29,8 +29,8 @@ pub(super) struct Lettered {
     /// In the order shown.
     pub options: Vec<String>,
     pub target: Target,
-    /// Whether a target was taken for a position from 0 with no word from the eval.
-    pub assumed_index: bool,
+    /// The lowest target that was taken for a position from 0 with no word from the eval.
+    pub assumed_index: Option<usize>,
 }
 
 impl Lettering {
@@ -63,10 +63,12 @@ impl Lettering {
             count if count > LETTERS.len() => return Err(format!("the row has {count} choices, and 26 at most").into()),
             _ => {}
         }
-        let (mut right, mut assumed_index) = (Vec::new(), false);
+        let (mut right, mut assumed_index) = (Vec::new(), None);
         for named in target.all().iter().map(|named| named.trim()).filter(|named| !named.is_empty()) {
             let (form, positions) = self.resolve(named, &options)?;
-            assumed_index |= self.form.is_none() && form == TargetForm::Index;
+            if self.form.is_none() && form == TargetForm::Index {
+                assumed_index = positions.iter().copied().chain(assumed_index).min();
+            }
             right.extend(positions);
         }
         let mut shown: Vec<_> = options.into_iter().enumerate().collect();
@@ -128,6 +130,10 @@ fn options(value: Value) -> Result<Vec<String>, String> {
         Value::Null => Vec::new(),
         Value::String(text) if text.trim_start().starts_with('[') => serde_json::from_str(&text)
             .map_err(|_| format!("the choices `{}` are not a JSON list, with double quotes", excerpt(&text)))?,
+        // As in `1,000, 2,000`.
+        Value::String(text) if text.contains(", ") && text.trim_end_matches(',').replace(", ", "").contains(',') => {
+            return Err(format!("not every comma in the choices `{}` ends one; write a JSON list", excerpt(&text)));
+        }
         Value::String(text) if text.contains(',') => text.split(',').map(Value::from).collect(),
         Value::String(text) => text.split_whitespace().map(Value::from).collect(),
         Value::Object(by_letter)

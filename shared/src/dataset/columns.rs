@@ -16,11 +16,11 @@ const MAX_SPELLINGS: usize = 6;
 
 /// `row.name`, `row['name']` or `row.get('name'`. ASCII classes keep it quick to compile.
 #[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
-pub(super) static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
+static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?-u:\b)row(?:(?:\[|\.get\() *(?:'([^']+)'|"([^"]+)")|\.([A-Za-z0-9_\x{80}-\x{10FFFF}]+))"#).unwrap()
 });
 
-pub(super) fn named_by<'a>(reference: &Captures<'a>) -> Option<&'a str> {
+fn named_by<'a>(reference: &Captures<'a>) -> Option<&'a str> {
     reference.iter().skip(1).flatten().next().map(|name| name.as_str())
 }
 

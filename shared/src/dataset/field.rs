@@ -4,22 +4,17 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::columns::{self, Columns};
-use super::text_cells::TextCells;
 use super::{Problem, Row};
 use crate::faults::excerpt;
 use crate::sample::Target;
 use crate::spec::{Dataset, Eval};
 use crate::template::{Context, Templates, is_template, sole_expression};
 
-/// Of the templates in one list or map together.
-const MAX_RENDERED_BYTES: usize = 128 << 20;
-
 /// What all the rows of one eval are rendered with.
 pub(crate) struct Renderer {
     pub templates: Templates,
     pub params: Map<String, Value>,
     pub(super) columns: Columns,
-    pub(super) text_cells: TextCells,
 }
 
 impl Renderer {
@@ -29,35 +24,13 @@ impl Renderer {
             Some(Dataset::Selection(selection)) => selection.filter.as_ref(),
             _ => None,
         };
-        let code = serde_json::json!([eval, {"filter": filter}]);
-        let (columns, text_cells) = (Columns::of(&code), TextCells::of(&code));
-        Self { templates: Templates::default(), params: eval.params.clone(), columns, text_cells }
-    }
-
-    /// One template's output is bounded, but a list or map may hold any number of them. This renders them one at a
-    /// time and keeps nothing, to refuse a sum that would not fit in memory.
-    pub fn check_size(&self, templates: &Value, context: &Context) -> Result<(), String> {
-        let (mut pending, mut bytes) = (vec![templates], 0);
-        let size = |template: &Value| self.templates.render_value(template, context).map_or(0, |made| weight(&made));
-        while let Some(template) = pending.pop() {
-            match template {
-                Value::Array(items) => pending.extend(items),
-                Value::Object(entries) => {
-                    pending.extend(entries.values());
-                    let keys = entries.keys().filter(|key| is_template(key));
-                    bytes += keys.map(|key| size(&key.as_str().into())).sum::<usize>();
-                }
-                single => bytes += size(single),
-            }
-            if bytes > MAX_RENDERED_BYTES {
-                return Err(format!("this gives over {} MiB", MAX_RENDERED_BYTES >> 20));
-            }
-        }
-        Ok(())
+        let columns = Columns::of(&serde_json::json!([eval, filter]));
+        Self { templates: Templates::default(), params: eval.params.clone(), columns }
     }
 
     pub(super) fn known<'a>(&'a self, row: &'a Row) -> Known<'a> {
-        Known { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id: None, target: None }
+        let (sample_id, target, epoch) = Default::default();
+        Known { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id, target, epoch }
     }
 }
 
@@ -74,6 +47,8 @@ pub(super) struct Known<'a> {
     pub sample_id: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     target: Option<&'a Target>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u32>,
 }
 
 impl<'a> Known<'a> {
@@ -124,11 +99,7 @@ impl Field {
             let cause = format!("this is the same text for every row; to read the column, write \"{{{{ {code} }}}}\"");
             return Err(Problem::at(&[self.key], cause));
         }
-        let context = Context::new(known);
-        if !template.is_string() {
-            known.renderer.check_size(template, &context).map_err(|cause| Problem::at(&[self.key], cause))?;
-        }
-        let rendered = known.renderer.templates.render_value(template, &context);
+        let rendered = known.renderer.templates.render_value(template, &Context::new(known));
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
@@ -146,17 +117,6 @@ fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a
     let names = [text].into_iter().chain(braced).map(|name| name.trim().trim_start_matches("row."));
     // `target: A` is a letter, even beside the columns `A` to `D`.
     names.filter(|name| name.len() > 1).find_map(|name| Some(columns::find(fields, name).ok()??.0))
-}
-
-/// About how much memory a value takes.
-fn weight(value: &Value) -> usize {
-    size_of::<Value>()
-        + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(weight).sum(),
-            Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + weight(value)).sum(),
-            _ => 0,
-        }
 }
 
 /// Null is no text, and a list or map is its JSON.

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use glob::{MatchOptions, Pattern};
 use tempfile::TempPath;
 
-use super::MAX_FILES;
 use super::hub::{Hub, SCHEME};
+use super::{MAX_FILES, Problem};
 
 /// Only the CLI has one, which is why an upload cannot make a server read a file or the network.
 pub(crate) struct Finder {
@@ -23,7 +23,7 @@ impl Finder {
     }
 
     /// Each file's name for messages, and where it is.
-    pub(super) fn find(&mut self, path: &str) -> Result<Vec<(String, PathBuf)>, String> {
+    pub(super) fn find(&mut self, path: &str) -> Result<Vec<(String, PathBuf)>, Problem> {
         let files = if path.starts_with(SCHEME) {
             self.download(path)?
         } else if path.contains("://") {
@@ -32,13 +32,14 @@ impl Finder {
             self.local(path)?.into_iter().map(|file| (file.display().to_string(), file)).collect()
         };
         match files.len() {
-            0 => Err("no such file".into()),
+            0 if path.starts_with(SCHEME) || Path::new(path).is_absolute() => Err("no such file".into()),
+            0 => Err("no such file; a path starts from the eval's own folder".into()),
             1..=MAX_FILES => Ok(files),
-            _ => Err(format!("over {MAX_FILES} files match")),
+            _ => Err(format!("over {MAX_FILES} files match").into()),
         }
     }
 
-    fn download(&mut self, address: &str) -> Result<Vec<(String, PathBuf)>, String> {
+    fn download(&mut self, address: &str) -> Result<Vec<(String, PathBuf)>, Problem> {
         if !self.downloads.contains_key(address) {
             self.downloads.insert(address.to_owned(), self.hub.download(address)?);
         }

@@ -10,6 +10,7 @@ use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, m
 use crate::faults::{Faults, excerpt};
 use crate::sample::{Input, Sample, Target};
 use crate::spec::{Eval, FewshotSettings, Places};
+use crate::submission::MAX_SAMPLE_BYTES;
 
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
 const INERT_COLUMNS: [(&str, &str); 4] = [
@@ -18,22 +19,24 @@ const INERT_COLUMNS: [(&str, &str); 4] = [
     ("sandbox", "for an image for each row, make `sandbox.image` a template"),
     ("choices", "to show them as lettered options, set `choices: true`"),
 ];
-const INDEX_NOTE: &str = "targets that are numbers are read as positions among the choices, counted from 0; \
-                          if they count from 1, set `choices: {target: number}`";
 
 pub(crate) struct Maker<'a> {
     renderer: &'a Renderer,
     id: Field,
     input: Field,
+    /// The eval's `epochs` if its `input` may read `epoch`, and else 1.
+    inputs_per_sample: u32,
     target: Field,
     lettering: Option<Lettering>,
     examples: Option<Examples>,
     /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
     inert: Vec<(&'static str, &'static str)>,
+    /// Of the targets that were taken for positions from 0 with no word from the eval.
+    lowest_index: Option<usize>,
     pub notes: IndexSet<String>,
 }
 
-/// A sample before any examples are put first.
+/// A sample for one epoch, before any examples are put first.
 struct Bare {
     id: String,
     input: Input,
@@ -50,14 +53,17 @@ impl<'a> Maker<'a> {
         let settled = |name| {
             renderer.columns.includes(name) || (name == "choices" && (lettering.is_some() || eval.choices.is_some()))
         };
+        let reads_epoch = eval.input.as_ref().is_some_and(|input| input.to_string().contains("epoch"));
         Ok(Self {
             renderer,
+            inputs_per_sample: if reads_epoch { eval.epochs } else { 1 },
             id: Field::new("id", eval.id.clone().map(Value::String)),
             target: Field::new("target", eval.target.clone()),
             inert: INERT_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
             input,
             lettering,
             examples: None,
+            lowest_index: None,
             notes: IndexSet::new(),
         })
     }
@@ -85,7 +91,7 @@ impl<'a> Maker<'a> {
         let (mut examples, mut problems) = (Examples::new(count), Problems::new(places));
         for (origin, row) in rows.selected(self.renderer) {
             let added = row.and_then(|(position, row)| {
-                let bare = self.bare(position, &row, read_file, false)?;
+                let bare = self.bare(position, &row, read_file, None)?;
                 let shown = match &answer {
                     Some(answer) => {
                         let known = self.renderer.known(&row).with(&bare.id, &bare.target);
@@ -108,17 +114,46 @@ impl<'a> Maker<'a> {
 
     pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
         self.note_inert_columns(&row);
-        let Bare { id, mut input, target, choices, question } = self.bare(position, &row, read_file, true)?;
-        if let Some((examples, question)) = self.examples.as_ref().zip(question) {
-            input = examples.put_before(question, input);
+        let inputs = self.inputs_per_sample;
+        let mut in_epoch = |epoch| {
+            let mut bare = self.bare(position, &row, read_file, Some(epoch))?;
+            if let Some((examples, question)) = self.examples.as_ref().zip(bare.question) {
+                bare.input = examples.put_before(question, bare.input);
+            }
+            Ok::<_, Problem>(bare)
+        };
+        let Bare { id, input, target, choices, .. } = in_epoch(1)?;
+        let (mut later_inputs, mut bytes) = (Vec::new(), 0);
+        for epoch in 2..=inputs {
+            let later = in_epoch(epoch)?.input;
+            bytes += serde_json::to_vec(&later).map_or(0, |json| json.len());
+            if bytes > MAX_SAMPLE_BYTES {
+                let limit = MAX_SAMPLE_BYTES >> 20;
+                return Err(Problem::at(&["input"], format!("over all epochs, this is over the limit of {limit} MiB")));
+            }
+            later_inputs.push(later);
         }
-        Ok(Sample { id, input, target, row: Value::Object(row.fields), choices, group: None, cluster: None })
+        if later_inputs.iter().all(|later| *later == input) {
+            later_inputs.clear();
+        }
+        let row = Value::Object(row.fields);
+        Ok(Sample { id, input, later_inputs, target, row, choices, group: None, cluster: None })
     }
 
-    /// An example goes by its position, since its file may lack the column that ids are made of.
-    fn bare(&mut self, position: u64, row: &Row, read_file: ReadFile, named: bool) -> Result<Bare, Problem> {
+    /// What can be judged only once every row is made.
+    pub fn finish(&self) -> Result<(), Problem> {
+        if self.lowest_index.is_some_and(|lowest| lowest > 0) {
+            let message = "the targets are positions among the choices, and none is 0, so they may count from 0 or \
+                           from 1; say which with `choices: {target: index}` or `choices: {target: number}`";
+            return Err(Problem::at(&["choices"], message));
+        }
+        Ok(())
+    }
+
+    /// An example has no epoch of its own. It goes by its position, since its file may lack the column of the ids.
+    fn bare(&mut self, position: u64, row: &Row, read_file: ReadFile, epoch: Option<u32>) -> Result<Bare, Problem> {
         let mut known = self.renderer.known(row);
-        let id = match if named { self.id.value(&known)? } else { None } {
+        let id = match if epoch.is_some() { self.id.value(&known)? } else { None } {
             None | Some(Value::Null) => position.to_string(),
             Some(Value::Array(_) | Value::Object(_)) => return Err("the id must be text or a number".into()),
             Some(id) => text_of(id).trim().to_owned(),
@@ -133,10 +168,9 @@ impl<'a> Maker<'a> {
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
-            if lettered.assumed_index && !self.notes.contains(INDEX_NOTE) {
-                self.notes.insert(INDEX_NOTE.into());
-            }
+            self.lowest_index = self.lowest_index.into_iter().chain(lettered.assumed_index).min();
         }
+        known.epoch = epoch.or(Some(1));
         let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
         let mut input = messages::input(input, read_file)?;
         let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);

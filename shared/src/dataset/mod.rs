@@ -14,7 +14,6 @@ mod row;
 mod selection;
 #[cfg(test)]
 mod tests;
-mod text_cells;
 
 use sha2::{Digest, Sha256};
 

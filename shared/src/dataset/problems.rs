@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use indexmap::IndexMap;
 
-use crate::faults::{Fault, Faults};
+use crate::faults::{Fault, Faults, excerpt};
 use crate::spec::Places;
 
 const SHOWN: usize = 20;
@@ -45,21 +45,31 @@ pub(crate) struct Problem {
     /// The eval's key that failed for this row. Empty when the row itself is at fault.
     key: Vec<String>,
     message: String,
+    of_service: bool,
 }
 
 impl Problem {
     pub fn at(key: &[impl AsRef<str>], message: impl Display) -> Self {
-        Self { key: key.iter().map(|step| step.as_ref().to_owned()).collect(), message: message.to_string() }
+        Self { key: key.iter().map(|step| step.as_ref().to_owned()).collect(), ..message.to_string().into() }
+    }
+
+    pub fn of_service(message: String) -> Self {
+        Self { of_service: true, ..message.into() }
+    }
+
+    /// The same, as a problem with the file that `key` names.
+    pub fn with_file(self, key: &[&str], file: &str) -> Self {
+        Self { of_service: self.of_service, ..Self::at(key, format!("`{}`: {}", excerpt(file), self.message)) }
     }
 
     pub fn fault(&self, places: &Places) -> Fault {
-        places.fault(&self.key.iter().map(String::as_str).collect::<Vec<_>>(), &self.message)
+        Fault { of_service: self.of_service, ..places.fault(&self.key, &self.message) }
     }
 }
 
 impl From<String> for Problem {
     fn from(message: String) -> Self {
-        Self { key: Vec::new(), message }
+        Self { key: Vec::new(), message, of_service: false }
     }
 }
 

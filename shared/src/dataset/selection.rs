@@ -7,7 +7,6 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::{Finder, Origin, Problem, Renderer, Row, Source, read, stable_hash};
-use crate::faults::excerpt;
 use crate::spec::{Dataset, DatasetFormat, Selection};
 use crate::template::Context;
 
@@ -41,10 +40,11 @@ impl Rows {
         let (mut files, mut seen) = (Vec::new(), HashSet::new());
         for template in selection.path.iter().flat_map(|paths| paths.all()) {
             let path = renderer.templates.render(template, &context).map_err(|error| Problem::at(key, error))?;
-            let refuse = |cause: String| Problem::at(key, format!("`{}`: {cause}", excerpt(&path)));
+            let refuse = |problem: Problem| problem.with_file(key, &path);
             let finder = finder.as_mut().ok_or_else(|| refuse("a server reads no path; send the rows".into()))?;
             for (name, file) in finder.find(&path).map_err(refuse)? {
-                if !seen.insert(name.clone()) {
+                // Two paths may lead to one file, whose rows must still count once.
+                if !seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())) {
                     continue;
                 }
                 let format = selection.format.map_or_else(|| read::format_of(&name), Ok);
@@ -124,7 +124,6 @@ impl Renderer {
             }
         }
         self.columns.add_spellings(&mut row)?;
-        self.text_cells.check(&row)?;
         Ok(row)
     }
 }

@@ -8,13 +8,22 @@ use serde_json::{Map, Value};
 
 use super::document::{Entry, Format, Kind, Node};
 use super::findings::{Findings, GIVEN_TWICE};
-use super::scalars;
 use super::shape::{Fields, List, Shape};
 use super::source::Source;
+use super::{GENERATE_KEYS, scalars};
 use crate::faults::{excerpt, nearest, suggest};
 
-/// Often written beside `generate` instead of in it.
-const GENERATE_KEYS: [&str; 4] = ["temperature", "top_p", "max_tokens", "reasoning_effort"];
+/// What other programs call some of our keys.
+const SYNONYMS: [(&str, &str); 8] = [
+    ("prompt", "input"),
+    ("question", "input"),
+    ("answer", "target"),
+    ("expected", "target"),
+    ("metrics", "scorers"),
+    ("parameters", "schema"),
+    ("command", "run"),
+    ("cmd", "run"),
+];
 
 pub(super) struct Conformer<'a> {
     pub source: &'a Source,
@@ -125,6 +134,8 @@ impl Conformer<'_> {
 
     fn unknown(&mut self, key: &str, at: usize, fields: &Fields, shape: &Shape) {
         let names = || fields.named.keys().map(String::as_str);
+        let ours = SYNONYMS.iter().find(|(theirs, ours)| *theirs == key && fields.named.contains_key(*ours));
+        let meant = ours.map_or(key, |(_, ours)| ours);
         let owner = shape.maps.iter().find(|other| other.named.contains_key(key)).and_then(Fields::tag);
         let Self { source, findings, path, .. } = self;
         findings.add(|| {
@@ -133,12 +144,12 @@ impl Conformer<'_> {
                 _ if fields.named.contains_key("generate") && GENERATE_KEYS.contains(&key) => {
                     format!("unknown key; did you mean `generate: {{{key}: …}}`?")
                 }
-                _ => format!("unknown key{}", suggest(key, names())),
+                _ => format!("unknown key{}", suggest(meant, names())),
             };
             source.fault(at, &[path.as_slice(), &[key.to_owned()]].concat(), message)
         });
         // The key that was meant is then not reported as missing too.
-        if let Some(meant) = nearest(key, names()) {
+        if let Some(meant) = nearest(meant, names()) {
             self.findings.excuse([self.path.as_slice(), &[meant.to_owned()]].concat());
         }
     }

@@ -23,6 +23,10 @@ impl Key {
     pub fn join(&self, step: impl Display) -> Self {
         Self(self.0.iter().cloned().chain([step.to_string()]).collect())
     }
+
+    pub fn extend(&self, steps: &[&str]) -> Self {
+        steps.iter().fold(self.clone(), |key, step| key.join(step))
+    }
 }
 
 #[derive(Default)]
@@ -73,7 +77,7 @@ impl Findings {
     pub fn refuse(&mut self, key: &Key, message: impl Display) {
         if !self.is_spoiled(&key.0) {
             let places = self.places.clone();
-            self.add(|| places.fault(&key.0.iter().map(String::as_str).collect::<Vec<_>>(), message));
+            self.add(|| places.fault(&key.0, message));
         }
     }
 
@@ -88,8 +92,8 @@ impl Findings {
         self.faults.len() > MAX_FAULTS
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.faults.is_empty()
+    pub fn finish(self) -> Result<Places, Faults> {
+        if self.faults.is_empty() { Ok(self.places) } else { Err(self.into_faults()) }
     }
 
     /// In the order of the file.

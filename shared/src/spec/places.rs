@@ -21,7 +21,7 @@ impl Places {
     }
 
     /// A fault at `path`, or at its nearest ancestor that is in the file. A list's items are `"0"`, `"1"` and so on.
-    pub fn fault(&self, path: &[&str], message: impl Display) -> Fault {
+    pub fn fault(&self, path: &[impl AsRef<str>], message: impl Display) -> Fault {
         match self.0.as_deref() {
             Some((source, root)) => source.fault(root.nearest(path).at, path, message),
             None => Fault { key: key_of(path), ..Fault::new(message) },
@@ -72,11 +72,11 @@ impl Place {
         Self { at: node.at, inside: inside.map(Box::new) }
     }
 
-    fn nearest(&self, path: &[&str]) -> &Self {
+    fn nearest(&self, path: &[impl AsRef<str>]) -> &Self {
         let child = path.split_first().and_then(|(step, rest)| {
             let child = match self.inside.as_deref()? {
-                Inside::Items(items) => items.get(step.parse::<usize>().ok()?),
-                Inside::Keys(keys) => keys.get(*step),
+                Inside::Items(items) => items.get(step.as_ref().parse::<usize>().ok()?),
+                Inside::Keys(keys) => keys.get(step.as_ref()),
             };
             Some(child?.nearest(rest))
         });

@@ -3,7 +3,7 @@
 use schemars::Schema;
 
 /// About 30 years: any clock can add this much without overflowing.
-const MAX_SECONDS: u32 = 1_000_000_000;
+pub(super) const MAX_SECONDS: u32 = 1_000_000_000;
 
 /// Names a rule for text that only evalq applies.
 pub(super) const TEXT_RULE: &str = "x-text";

@@ -80,8 +80,19 @@ pub(super) fn free_number(typed: &str, format: Format, path: &[String]) -> Resul
     let number = Number::read(typed).and_then(Number::to_json);
     let digits = typed.trim_start_matches(['-', '+']);
     let is_whole = digits.bytes().all(|byte| byte.is_ascii_digit());
+    let is_param = path.first().is_some_and(|key| key == "params");
     let stays_text = match &number {
         Some(number) if !typed.contains('e') && number.to_string() == typed => false,
+        // As text it would reach `generate` and comparisons, and as a number `3.10` would name another version.
+        Some(number) if format == Format::Yaml && is_param && (typed.contains('.') || typed.contains("e-")) => {
+            if typed.ends_with('0') && !typed.contains(['e', 'E']) {
+                return Err(format!(
+                    "`{}` could be a number or text; write {number}, or put it in quotes",
+                    excerpt(typed)
+                ));
+            }
+            false
+        }
         _ if is_data(path) && format == Format::Yaml => true,
         Some(number) if is_data(path) => is_text_data(path) || (is_whole && number.is_f64()),
         _ => is_whole && digits.len() > 1 && digits.starts_with('0'),

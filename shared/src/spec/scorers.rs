@@ -1,4 +1,4 @@
-//! The eval file's `scorers`.
+//! The eval file's `scorers` and `require`.
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -176,4 +176,23 @@ pub enum ValueFrom {
     Json,
     /// Harbor's reward file in `/logs/verifier`.
     Reward,
+}
+
+/// A gate for CI: the run exits with 4 when it is missed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Require {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_errored: Option<u64>,
+    #[serde(flatten)]
+    pub scores: IndexMap<String, Requirement>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Requirement {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<f64>,
+    /// A run that this one must not be significantly worse than.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_worse_than: Option<String>,
 }

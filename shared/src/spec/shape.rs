@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde_json::Value;
 
-use super::rules::TEXT_RULE;
+use super::rules::{MAX_SECONDS, TEXT_RULE};
 
 pub(super) fn schema_of<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft2020_12().with(|settings| settings.inline_subschemas = true);
@@ -145,6 +145,7 @@ impl Range {
     fn describe(self) -> String {
         let kind = if self.whole { "a whole number" } else { "a number" };
         match (self.above, self.min) {
+            (Some(above), _) if self.max == Some(MAX_SECONDS.into()) => format!("{kind} above {above} (seconds)"),
             (Some(above), _) => format!("{kind} above {above}"),
             (_, Some(min)) => format!("{kind} of {min} or more"),
             _ => kind.to_owned(),
@@ -161,7 +162,12 @@ impl Fields {
     fn describe(&self) -> String {
         match self.required.first().or(self.named.keys().next()) {
             Some(key) => format!("a map, such as `{{{key}: …}}`"),
-            None => "a map, written `{key: value}`".to_owned(),
+            None => {
+                match self.others.as_deref().filter(|named| named.text.is_none()).and_then(|named| named.maps.first()) {
+                    Some(named) => format!("a map from names of your choice, each to {}", named.describe()),
+                    None => "a map, written `{key: value}`".to_owned(),
+                }
+            }
         }
     }
 }

@@ -1,23 +1,7 @@
 //! Other ways in which people write a key, turned into the one that the types have. Each can mean only one thing.
 
 use super::document::{Entry, Kind, Node};
-
-/// The names that an expression can start with, beside a column's.
-const NOT_COLUMNS: [&str; 13] = [
-    "row",
-    "params",
-    "sample_id",
-    "epoch",
-    "input",
-    "target",
-    "choices",
-    "messages",
-    "output",
-    "interim",
-    "true",
-    "false",
-    "none",
-];
+use crate::sample::STATE_NAMES;
 
 pub(super) fn expand(eval: &mut Node<'_>) {
     let Kind::Map(entries) = &mut eval.kind else { return };
@@ -41,6 +25,16 @@ pub(super) fn expand(eval: &mut Node<'_>) {
             ("scorers", Kind::Map(scorers)) => scorers.iter_mut().for_each(|(_, scorer)| scale(scorer)),
             _ => {}
         }
+    }
+}
+
+/// Takes the tools from under `tools:`, as an eval has them. A tool of that name would have a key that is no map.
+pub(super) fn expand_library(file: &mut Node<'_>) {
+    if let Kind::Map(entries) = &file.kind
+        && let Some([tools]) = only(entries, ["tools"])
+        && matches!(&tools.kind, Kind::Map(tools) if tools.iter().all(|(_, tool)| matches!(tool.kind, Kind::Map(_))))
+    {
+        *file = tools;
     }
 }
 
@@ -85,8 +79,8 @@ fn is_column(text: &str) -> bool {
     let first = text.split('.').next().unwrap_or(text).to_lowercase();
     text.starts_with(char::is_alphabetic)
         && text.chars().all(|letter| letter.is_alphanumeric() || matches!(letter, '_' | '.'))
-        && !NOT_COLUMNS.contains(&first.as_str())
-        && !["yes", "no", "on", "off"].contains(&first.as_str())
+        && !STATE_NAMES.contains(&first.as_str())
+        && !["true", "false", "none", "yes", "no", "on", "off"].contains(&first.as_str())
 }
 
 /// Two spellings of one key are then reported as that key given twice.

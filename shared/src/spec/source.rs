@@ -11,7 +11,7 @@ pub const MAX_FILE_BYTES: usize = 64 << 20;
 /// A place is counted from the nearest mark, since a generated file may be one line of 64 MiB.
 const BYTES_PER_MARK: usize = 4096;
 
-pub(super) struct Source {
+pub(crate) struct Source {
     file: String,
     pub text: String,
     /// The line and column at every `BYTES_PER_MARK`.

@@ -1,4 +1,4 @@
-//! The models and templates that an eval names, wherever they stand in it.
+//! The models, templates and files that an eval names, wherever they stand in it.
 
 use indexmap::{IndexMap, IndexSet};
 use serde_json::Value;
@@ -6,11 +6,11 @@ use serde_json::Value;
 use super::findings::Key;
 use super::{Agent, Eval, FileSource, Files, Override, SandboxSpec, ScorerSpec, Template, ToolEntry, User};
 use crate::json_schema::Schema;
-use crate::template::{Context, TemplateError, Templates, is_template};
+use crate::template::{Context, TemplateError, Templates, has_templates, is_template};
 
 /// Something that a trial renders.
 #[derive(Clone, Debug)]
-pub struct TemplateUse<'a> {
+pub(crate) struct TemplateUse<'a> {
     /// Its key in the file.
     pub path: Vec<String>,
     pub source: TemplateSource<'a>,
@@ -21,26 +21,48 @@ pub struct TemplateUse<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum TemplateSource<'a> {
+pub(crate) enum TemplateSource<'a> {
     Text(&'a str),
     Expression(&'a str),
+    Condition(&'a str),
     /// A tool's schema.
     Schema(&'a Value),
 }
 
+/// A file or folder beside the eval.
+#[derive(Clone, Debug)]
+pub(crate) struct FileUse<'a> {
+    /// Its key in the file.
+    pub path: Vec<String>,
+    /// A template, unless it is a script's.
+    pub name: &'a str,
+    pub wanted: Wanted,
+}
+
+/// What a file has to be where it is named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    Anything,
+    ToolScript,
+    ScorerScript,
+    BuildContext,
+}
+
 impl TemplateUse<'_> {
-    /// Renders it as a trial would, and throws the result away.
-    pub fn dry_run(&self, templates: &Templates, context: &Context) -> Result<(), TemplateError> {
+    /// Renders it as a trial would, and throws the result away. Compiling a schema takes far longer than that.
+    pub fn dry_run(&self, templates: &Templates, context: &Context, compile_schema: bool) -> Result<(), TemplateError> {
         // A `when` that fails is reported by its own use.
         if self.when.is_some_and(|when| templates.holds(when, context) != Ok(true)) {
             return Ok(());
         }
         match self.source {
             TemplateSource::Text(template) => templates.render(template, context).map(drop),
+            TemplateSource::Condition(condition) => templates.holds(condition, context).map(drop),
             TemplateSource::Expression(expression) => templates.evaluate(expression, context).map(drop),
-            TemplateSource::Schema(schema) => {
-                Schema::compile(&templates.render_value(schema, context)?).map(drop).map_err(TemplateError::new)
-            }
+            TemplateSource::Schema(schema) => match templates.render_value(schema, context)? {
+                schema if compile_schema => Schema::compile(&schema).map(drop).map_err(TemplateError::new),
+                _ => Ok(()),
+            },
         }
     }
 }
@@ -70,8 +92,8 @@ impl Eval {
         }
     }
 
-    /// What a trial of this sample renders. Plain text is left out, and so is what makes the sample itself.
-    pub fn templates(&self, sample_id: &str) -> impl Iterator<Item = TemplateUse<'_>> + use<'_> {
+    /// What a trial of this sample renders and reads. What makes the sample itself is left out.
+    pub(crate) fn uses(&self, sample_id: &str) -> Uses<'_> {
         let own = self.overrides.get(sample_id);
         let holder = |is_own: fn(&Override) -> bool| match own {
             Some(own) if is_own(own) => Key::top("overrides").join(sample_id),
@@ -82,21 +104,22 @@ impl Eval {
         uses.sandbox(&holder(|own| own.sandbox.is_some()), task.sandbox);
         task.agent.inspect(|agent| uses.agent(&holder(|own| own.agent.is_some()), agent));
         uses.scorers(&holder(|own| own.scorers.is_some()), task.scorers);
-        uses.found.into_iter()
+        uses
     }
 }
 
 /// Each method takes the key of the map that holds its part.
 #[derive(Default)]
-pub(super) struct Uses<'a> {
-    pub found: Vec<TemplateUse<'a>>,
+pub(crate) struct Uses<'a> {
+    pub templates: Vec<TemplateUse<'a>>,
+    pub files: Vec<FileUse<'a>>,
     when: Option<&'a str>,
     late: bool,
 }
 
 impl<'a> Uses<'a> {
     /// The parts that no override replaces.
-    pub fn common(&mut self, eval: &'a Eval) {
+    pub(super) fn common(&mut self, eval: &'a Eval) {
         let top = Key::default();
         self.text(&top, &["system"], eval.system.as_ref());
         self.tools(&Key::top("tools"), &eval.tools);
@@ -113,11 +136,12 @@ impl<'a> Uses<'a> {
         self.late = false;
     }
 
-    pub fn tools(&mut self, holder: &Key, tools: &'a IndexMap<String, ToolEntry>) {
+    pub(super) fn tools(&mut self, holder: &Key, tools: &'a IndexMap<String, ToolEntry>) {
         for (name, tool) in tools {
             if let Some(when) = &tool.when {
-                self.add(holder, &[name, "when"], TemplateSource::Expression(when));
+                self.add(holder, &[name, "when"], TemplateSource::Condition(when));
             }
+            self.file(holder, &[name, "script"], tool.script.as_ref(), Wanted::ToolScript);
             self.when = tool.when.as_deref();
             self.text(holder, &[name, "description"], tool.description.as_ref());
             if let Some(schema) = tool.schema.as_ref().filter(|schema| has_templates(schema)) {
@@ -130,31 +154,32 @@ impl<'a> Uses<'a> {
         }
     }
 
-    pub fn sandbox(&mut self, holder: &Key, sandbox: &'a SandboxSpec) {
+    pub(super) fn sandbox(&mut self, holder: &Key, sandbox: &'a SandboxSpec) {
         let key = holder.join("sandbox");
         self.text(&key, &["image"], sandbox.image.as_ref());
-        self.text(&key, &["build"], sandbox.build.as_ref());
+        self.file(&key, &["build"], sandbox.build.as_ref(), Wanted::BuildContext);
         self.env(&key, &sandbox.env);
         self.files(&key, &sandbox.files);
         for (name, service) in &sandbox.services {
             let key = key.join("services").join(name);
             self.text(&key, &["image"], service.image.as_ref());
-            self.text(&key, &["build"], service.build.as_ref());
+            self.file(&key, &["build"], service.build.as_ref(), Wanted::BuildContext);
             self.env(&key, &service.env);
         }
     }
 
-    pub fn agent(&mut self, holder: &Key, agent: &'a Agent) {
+    pub(super) fn agent(&mut self, holder: &Key, agent: &'a Agent) {
         self.env(&holder.join("agent"), &agent.env);
     }
 
-    pub fn scorers(&mut self, holder: &Key, scorers: &'a IndexMap<String, ScorerSpec>) {
+    pub(super) fn scorers(&mut self, holder: &Key, scorers: &'a IndexMap<String, ScorerSpec>) {
         self.late = true;
         for (name, scorer) in scorers {
             match scorer {
                 ScorerSpec::Judge(judge) => self.text(holder, &["scorers", name, "rubric"], Some(&judge.rubric)),
                 ScorerSpec::Command(command) => {
                     let key = holder.join("scorers").join(name);
+                    self.file(&key, &["script"], command.script.as_ref(), Wanted::ScorerScript);
                     self.env(&key, &command.env);
                     self.text(&key, &["stdin"], command.stdin.as_ref());
                     self.files(&key, &command.files);
@@ -174,9 +199,14 @@ impl<'a> Uses<'a> {
         for (name, file) in files {
             match file {
                 FileSource::Text(text) => self.text(holder, &["files", name], Some(text)),
-                FileSource::Path { path } => self.text(holder, &["files", name, "path"], Some(path)),
+                FileSource::Path { path } => self.file(holder, &["files", name, "path"], Some(path), Wanted::Anything),
             }
         }
+    }
+
+    fn file(&mut self, holder: &Key, steps: &[&str], name: Option<&'a String>, wanted: Wanted) {
+        self.text(holder, steps, name);
+        self.files.extend(name.map(|name| FileUse { path: holder.extend(steps).0, name, wanted }));
     }
 
     fn text(&mut self, holder: &Key, steps: &[&str], template: Option<&'a Template>) {
@@ -186,16 +216,6 @@ impl<'a> Uses<'a> {
     }
 
     fn add(&mut self, holder: &Key, steps: &[&str], source: TemplateSource<'a>) {
-        let path = holder.0.iter().map(String::as_str).chain(steps.iter().copied()).map(str::to_owned).collect();
-        self.found.push(TemplateUse { path, source, when: self.when, late: self.late });
-    }
-}
-
-pub(super) fn has_templates(value: &Value) -> bool {
-    match value {
-        Value::String(text) => is_template(text),
-        Value::Array(items) => items.iter().any(has_templates),
-        Value::Object(entries) => entries.iter().any(|(key, value)| is_template(key) || has_templates(value)),
-        _ => false,
+        self.templates.push(TemplateUse { path: holder.extend(steps).0, source, when: self.when, late: self.late });
     }
 }

@@ -54,15 +54,21 @@ pub fn parse(
     eval.model = flags.model.clone().or(eval.model);
     eval.epochs = flags.epochs.unwrap_or(eval.epochs);
     checks::eval(&eval, flags, extensions, &mut findings);
-    if findings.is_empty() { Ok(Parsed { eval, places: findings.places }) } else { Err(findings.into_faults()) }
+    Ok(Parsed { eval, places: findings.finish()? })
 }
 
 /// Reads a map of tools for the library: inline and native entries only.
 pub fn parse_library(file_name: &str, bytes: &[u8], format: Format) -> Result<IndexMap<String, ToolEntry>, Faults> {
     let shape = Shape::of(&schema_of::<IndexMap<String, ToolEntry>>());
-    let (tools, mut findings) = read(file_name, bytes, format, &shape, |_| {})?;
+    let (tools, mut findings) = read(file_name, bytes, format, &shape, shorthand::expand_library)?;
     checks::library(&tools, &mut findings);
-    if findings.is_empty() { Ok(tools) } else { Err(findings.into_faults()) }
+    findings.finish().map(|_| tools)
+}
+
+/// Reads a file of any shape, such as a Harbor task's, with the places of its keys.
+pub(crate) fn read_document(file_name: &str, bytes: &[u8], format: Format) -> Result<(Value, Places), Faults> {
+    let (value, findings) = read(file_name, bytes, format, &Shape { anything: true, ..Shape::default() }, |_| {})?;
+    Ok((value, findings.finish()?))
 }
 
 /// The eval file's JSON Schema, for editors.

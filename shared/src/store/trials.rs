@@ -97,13 +97,14 @@ impl Store {
             let trial = row.number(0)?;
             let sample = samples.get((trial / run.epochs - first_sample) as usize);
             let sample = sample.ok_or_else(|| StoreError::Failed("the run is being deleted".into()))?;
+            let epoch = (trial % run.epochs + 1) as u32;
             Ok(TrialRecord {
                 sample_id: sample.id.clone(),
-                epoch: (trial % run.epochs + 1) as u32,
+                epoch,
                 state: state_in(run, row.parsed(1)?),
                 attempts: row.number(2)? as u32,
                 outcome: row.json::<Option<Outcome>>(3)?.unwrap_or_default(),
-                input: sample.input.clone(),
+                input: sample.input_in(epoch).clone(),
                 target: sample.target.clone(),
                 group: sample.group.clone(),
                 messages: histories.remove(&trial).unwrap_or_default(),

@@ -2,24 +2,17 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::{Asset, AssetKind, MAX_ASSET_BYTES, MAX_ASSETS, MAX_TOTAL_ASSET_BYTES, archive, asset_name};
 use crate::faults::excerpt;
-
-/// What an asset has to be where it is named.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wanted {
-    Anything,
-    Script,
-    BuildContext,
-}
+use crate::spec::Wanted;
 
 struct Kept {
     asset: Asset,
@@ -36,6 +29,7 @@ pub(super) struct Assets {
     /// Remembered, so that a bad folder is not packed again for each row.
     refused: HashMap<String, String>,
     bytes: u64,
+    pub notes: IndexSet<String>,
 }
 
 impl Assets {
@@ -59,8 +53,21 @@ impl Assets {
         let kept = &mut self.kept[&name];
         kept.used = true;
         match wanted {
-            Wanted::Script if matches!(kept.asset.kind, AssetKind::Folder) => {
+            Wanted::ToolScript | Wanted::ScorerScript if kept.asset.kind == AssetKind::Folder => {
                 Err(refuse("this is a folder, not a file"))
+            }
+            Wanted::ToolScript | Wanted::ScorerScript => {
+                let mut head = Vec::new();
+                let read = File::open(&kept.asset.file).and_then(|file| file.take(256).read_to_end(&mut head));
+                read.map_err(|error| refuse(&error.to_string()))?;
+                let Err(why) = check_first_line(&head) else { return Ok(()) };
+                // A broken tool would pass for the model's failure. A broken scorer leaves its trials unscored.
+                let message = format!("`{}` will not start: {why}", excerpt(path));
+                if wanted == Wanted::ToolScript {
+                    return Err(message);
+                }
+                self.notes.insert(message);
+                Ok(())
             }
             Wanted::BuildContext if !kept.has_dockerfile => Err(refuse("this is not a folder with a Dockerfile")),
             _ => Ok(()),
@@ -167,6 +174,15 @@ impl Write for Incoming {
 
     fn flush(&mut self) -> io::Result<()> {
         self.file.flush()
+    }
+}
+
+pub(super) fn check_first_line(script: &[u8]) -> Result<(), &'static str> {
+    match script.split(|byte| *byte == b'\n').next().unwrap_or(script) {
+        [b'#', b'!', .., b'\r'] => Err("it has Windows line endings; save it with LF"),
+        [0xef, 0xbb, 0xbf, ..] => Err("it begins with a byte order mark; save it without one"),
+        [b'#', b'!', ..] | [0x7f, b'E', b'L', b'F', ..] => Ok(()),
+        _ => Err("its first line must name the interpreter, as in `#!/usr/bin/env python3`"),
     }
 }
 

@@ -44,8 +44,10 @@ impl<'a> Checks<'a> {
     pub fn check(&mut self, mut sample: Sample, origin: &Origin, assets: &mut Assets) -> Result<Sample, Problem> {
         check_name("id", &sample.id)?;
         self.ids.add(&sample.id, origin)?;
-        require_content(&sample.input)?;
-        check_images(&sample.input)?;
+        for input in [&sample.input].into_iter().chain(&sample.later_inputs) {
+            require_content(input)?;
+            check_images(input)?;
+        }
         let mut own = None;
         let task = if self.eval.overrides.contains_key(&sample.id) {
             self.overridden.insert(sample.id.clone());

@@ -27,7 +27,7 @@ use self::assets::Assets;
 use self::prepare::{Supply, prepare};
 use self::spool::Spool;
 pub use self::upload::UPLOAD_MEDIA_TYPE;
-use crate::dataset::Finder;
+use crate::dataset::{Finder, Problem};
 use crate::faults::{Fault, Faults};
 use crate::harbor;
 use crate::spec::{self, Eval, Extensions, Flags, Format, LibraryTool, Parsed, Places};
@@ -123,8 +123,7 @@ impl Submission {
         if options.limit == Some(0) {
             return Err(Faults::one("--limit must be at least 1"));
         }
-        let inside = path.join("eval.yaml");
-        let path = if inside.is_file() && !path.join("task.toml").exists() { &inside } else { path };
+        let path = &eval_in(path).unwrap_or_else(|| path.into());
         let folder = if path.is_dir() { path } else { folder_of(path) };
         let assets = || Assets::in_folder(folder).map_err(|error| Fault::in_file(path.display(), error));
         let models: IndexSet<_> = options.models.iter().collect();
@@ -144,15 +143,16 @@ impl Submission {
             return Err(parsed.places.fault(&["sandbox", "pass_env"], harbor::not_passed(name)).into());
         }
         drop(passed);
-        let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1));
-        let combinations = combinations.map_err(|problem| problem.fault(&parsed.places))?;
+        let placed = |problem: Problem| problem.fault(&parsed.places);
+        let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1)).map_err(placed)?;
         notes.extend(slips::templates_in_commands(&parsed.eval));
-        notes.extend(sweep::unread(&parsed.eval, &combinations));
+        notes.extend(slips::unsent_programs(&parsed.eval, folder).map_err(placed)?);
+        notes.extend(sweep::unread(&parsed.eval, &combinations).map_err(placed)?);
         let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
             let supply = Supply::Local { finder: &mut finder, limit: options.limit };
             let mut submission = prepare(parsed, params, assets()?, supply)?;
-            submission.notes.extend([slips::unstartable_scripts(&submission), notes.clone()].concat());
+            submission.notes.extend(slips::same_input(&submission).into_iter().chain(notes.clone()));
             // No sample depends on the model, so those runs share them.
             let others: Vec<_> = models.iter().skip(1).map(|model| submission.with_model(model)).collect();
             submissions.extend([submission].into_iter().chain(others));
@@ -170,6 +170,12 @@ impl Submission {
         other.eval.model = Some(model.to_owned());
         other
     }
+}
+
+/// A folder stands for its eval file, unless it is a Harbor task.
+fn eval_in(folder: &Path) -> Option<PathBuf> {
+    let mut files = ["eval.yaml", "eval.yml", "eval.json", "eval.toml"].into_iter().map(|name| folder.join(name));
+    files.find(|file| file.is_file()).filter(|_| !folder.join("task.toml").exists())
 }
 
 /// Validates the eval with each model, and keeps it as it is with the first.
@@ -191,7 +197,7 @@ pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, F
     let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
     let text = |script: &String| {
         let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
-        slips::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
+        assets::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
         String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
     };
     let (mut tools, mut faults) = (IndexMap::new(), Vec::new());

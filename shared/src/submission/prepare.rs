@@ -89,6 +89,9 @@ pub(super) fn prepare(
     if faults.is_empty() && kept.count == 0 {
         faults.push(places.fault(&["dataset"], no_rows(rows.as_ref())));
     }
+    if faults.is_empty() {
+        faults.extend(maker.finish().err().map(placed));
+    }
     let selection = rows.as_ref().map(Rows::selection);
     let is_whole = limit.is_none() && selection.is_none_or(|chosen| chosen.filter.is_none() && chosen.sample.is_none());
     if faults.is_empty() && is_whole {
@@ -99,7 +102,7 @@ pub(super) fn prepare(
     }
     eval.overrides.retain(|id, _| overridden.contains(id));
 
-    let mut notes: Vec<_> = maker.notes.into_iter().collect();
+    let mut notes: Vec<_> = maker.notes.into_iter().chain(assets.notes.clone()).collect();
     if selection.and_then(|chosen| chosen.sample).is_some_and(|asked| limit.is_none() && kept.count < asked as u64) {
         notes.push(format!("`sample` asks for more rows than there are, so all {} are used", kept.count));
     }

@@ -1,69 +1,96 @@
-//! Notes on what is allowed in an eval, but is more often a slip that changes its scores.
+//! What an eval may say, but is more often a slip that changes its scores. It gets a note, or a fault where it cannot
+//! have been meant.
 
-use std::fs::File;
-use std::io::Read;
+use std::path::Path;
 
-use serde_json::Value;
-
-use super::{Submission, asset_name};
-use crate::dataset::mentions;
+use super::Submission;
+use crate::dataset::{Problem, mentions};
 use crate::faults::excerpt;
-use crate::spec::{Eval, ScorerSpec};
-
-const STATE_NAMES: [&str; 7] = ["row", "params", "sample_id", "input", "target", "output", "messages"];
+use crate::sample::STATE_NAMES;
+use crate::spec::{Eval, FileSource, Files, SandboxSpec, ScorerSpec};
+use crate::template::has_templates;
 
 /// Commands that were written as if they were templates.
 pub(super) fn templates_in_commands(eval: &Eval) -> Vec<String> {
-    fn visit(path: &str, value: &Value, notes: &mut Vec<String>) {
-        for (key, value) in value.as_object().into_iter().flatten() {
-            let path = format!("{path}{key}");
-            let command = value.as_str().filter(|_| ["run", "setup", "install"].contains(&key.as_str()));
-            let mut tags = command.into_iter().flat_map(|command| command.split("{{").skip(1));
-            if let Some(tag) =
-                tags.find_map(|rest| Some(rest.split_once("}}")?.0).filter(|tag| mentions(tag, &STATE_NAMES)))
-            {
-                notes.push(format!(
-                    "`{}` is never a template, so the shell gets `{{{{{}}}}}` as it stands; pass data in `env`, \
-                     `stdin` or `files`",
-                    excerpt(&path),
-                    excerpt(tag)
-                ));
-            }
-            visit(&format!("{path}."), value, notes);
+    let is_name =
+        |tag: &str| tag.trim().split('.').all(|word| word.starts_with(char::is_alphabetic) && !word.contains(' '));
+    let note = |Command { key, text, .. }: Command| {
+        let mut tags = text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0));
+        let tag = excerpt(tags.find(|tag| mentions(tag, &STATE_NAMES) || is_name(tag))?);
+        Some(format!(
+            "`{}` is never a template, so the shell gets `{{{{{tag}}}}}` as it stands; pass data in `env`, `stdin` or \
+             `files`, and read a tool's argument from `$EVALQ_ARG_name`",
+            excerpt(&key.join("."))
+        ))
+    };
+    commands(eval).into_iter().filter_map(note).collect()
+}
+
+/// Commands that run a file beside the eval, which no sandbox sees. They would fail in every trial, and score 0.
+pub(super) fn unsent_programs(eval: &Eval, folder: &Path) -> Result<Vec<String>, Problem> {
+    let mut notes = Vec::new();
+    for Command { key, text, sandbox, files } in commands(eval) {
+        let Some(program) = program_of(text).filter(|program| folder.join(program).is_file()) else { continue };
+        let name = program.rsplit('/').next().unwrap_or(program);
+        let mut files = sandbox.files.iter().chain(files.into_iter().flatten());
+        if files.any(|(place, source)| place.ends_with(name) || matches!(source, FileSource::Path { .. })) {
+            continue;
+        }
+        let message = format!(
+            "`{}` is beside the eval, and is not sent to the sandbox; name it in `script` or `files`, or give the whole \
+             path of the sandbox's own",
+            excerpt(program)
+        );
+        let installs = sandbox.setup.is_some() || eval.agent.as_ref().is_some_and(|agent| agent.install.is_some());
+        if !sandbox.needs_docker() && !installs && eval.overrides.is_empty() {
+            return Err(Problem::at(&key, message));
+        }
+        notes.push(message);
+    }
+    Ok(notes)
+}
+
+/// The relative path in `./check.sh` or `python3 check.py`.
+fn program_of(command: &str) -> Option<&str> {
+    const INTERPRETERS: [&str; 7] = ["python", "python3", "pytest", "sh", "bash", "node", "ruby"];
+    let mut words = command.split_whitespace();
+    let first = words.next()?;
+    let program = if INTERPRETERS.contains(&first) { words.next() } else { first.strip_prefix("./") };
+    program.filter(|program| !program.starts_with('/'))
+}
+
+struct Command<'a> {
+    key: Vec<&'a str>,
+    text: &'a str,
+    sandbox: &'a SandboxSpec,
+    /// A scorer's own.
+    files: Option<&'a Files>,
+}
+
+fn commands(eval: &Eval) -> Vec<Command<'_>> {
+    let agent = eval.agent.as_ref();
+    let mut texts = vec![
+        (vec!["sandbox", "setup"], eval.sandbox.setup.as_ref(), None),
+        (vec!["agent", "install"], agent.and_then(|agent| agent.install.as_ref()), None),
+        (vec!["agent", "run"], agent.map(|agent| &agent.run), None),
+    ];
+    texts.extend(eval.tools.iter().map(|(name, tool)| (vec!["tools", name, "run"], tool.run.as_ref(), None)));
+    for (name, scorer) in &eval.scorers {
+        if let ScorerSpec::Command(scorer) = scorer {
+            texts.push((vec!["scorers", name, "run"], scorer.run.as_ref(), Some(scorer)));
         }
     }
-    let mut notes = Vec::new();
-    let parts =
-        serde_json::json!({"sandbox": eval.sandbox, "tools": eval.tools, "agent": eval.agent, "scorers": eval.scorers});
-    visit("", &parts, &mut notes);
-    notes
-}
-
-/// Scripts whose first line keeps them from starting, which would otherwise show only once the model has been paid.
-pub(super) fn unstartable_scripts(Submission { eval, assets, .. }: &Submission) -> Vec<String> {
-    let scorers = eval.tasks().flat_map(|task| task.scorers.values()).filter_map(|scorer| match scorer {
-        ScorerSpec::Command(command) => command.script.as_deref(),
-        _ => None,
+    let commands = texts.into_iter().filter_map(|(key, text, scorer)| {
+        let sandbox = scorer.and_then(|scorer| scorer.sandbox.as_ref()).unwrap_or(&eval.sandbox);
+        Some(Command { key, text: text?, sandbox, files: scorer.map(|scorer| &scorer.files) })
     });
-    let scripts: Vec<_> =
-        scorers.chain(eval.tools.values().filter_map(|tool| tool.script.as_deref())).map(asset_name).collect();
-    let note = |name: &str, file| {
-        let mut head = Vec::new();
-        File::open(file).and_then(|file| file.take(256).read_to_end(&mut head)).ok()?;
-        check_first_line(&head).err().map(|why| format!("`{}` will not start: {why}", excerpt(name)))
-    };
-    assets
-        .iter()
-        .filter(|asset| scripts.contains(&asset.name))
-        .filter_map(|asset| note(&asset.name, &asset.file))
-        .collect()
+    commands.collect()
 }
 
-pub(super) fn check_first_line(script: &[u8]) -> Result<(), &'static str> {
-    match script.split(|byte| *byte == b'\n').next().unwrap_or(script) {
-        [b'#', b'!', .., b'\r'] => Err("it has Windows line endings; save it with LF"),
-        [0xef, 0xbb, 0xbf, ..] => Err("it begins with a byte order mark; save it without one"),
-        [b'#', b'!', ..] | [0x7f, b'E', b'L', b'F', ..] => Ok(()),
-        _ => Err("its first line must name the interpreter, as in `#!/usr/bin/env python3`"),
-    }
+/// An `input` that was meant to read the row, in a syntax that is not Jinja's.
+pub(super) fn same_input(Submission { eval, sample_count, .. }: &Submission) -> Option<String> {
+    let is_fixed = eval.input.as_ref().is_some_and(|input| !has_templates(input)) && eval.overrides.is_empty();
+    let may_differ_elsewhere = || eval.choices.is_some() || eval.uses("").templates.iter().any(|used| !used.late);
+    (*sample_count > 1 && is_fixed && !may_differ_elsewhere())
+        .then(|| "`input` is the same for every sample; to read a column, write `{{ row.NAME }}`".into())
 }

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::MAX_RUNS;
 use crate::dataset::Problem;
 use crate::faults::{excerpt, suggest};
-use crate::spec::{Eval, ScorerSpec, User};
+use crate::spec::{Eval, GENERATE_KEYS, ScorerSpec, User};
 use crate::template::sole_expression;
 
 type Params = Map<String, Value>;
@@ -47,13 +47,19 @@ pub(super) fn combinations(eval: &Eval, set: &[(String, String)], models: usize)
     Ok(combinations)
 }
 
-/// A note for each swept name that changes nothing.
-pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Vec<String> {
-    let Some((first, others)) = combinations.split_first() else { return Vec::new() };
+/// A note for each swept name that no template reads. A script may, but a provider never sees it.
+pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Result<Vec<String>, Problem> {
+    let Some((first, others)) = combinations.split_first() else { return Ok(Vec::new()) };
     let swept = first.iter().filter(|(name, value)| others.iter().any(|other| other.get(*name) != Some(value)));
-    let note =
-        |name| format!("no template reads `{{{{ params.{name} }}}}`, so the model is asked the same for each value");
-    swept.filter(|(name, _)| !is_read(eval, name)).map(|(name, _)| note(excerpt(name))).collect()
+    let judge = |(name, _): (&String, _)| {
+        let template = format!("{{{{ params.{} }}}}", excerpt(name));
+        if GENERATE_KEYS.contains(&name.as_str()) {
+            let message = format!("this never reaches the model; add `generate: {{{name}: \"{template}\"}}`");
+            return Err(Problem::at(&["params", name], message));
+        }
+        Ok(format!("no template reads `{template}`, so the model is asked the same for each value"))
+    };
+    swept.filter(|(name, _)| !is_read(eval, name)).map(judge).collect()
 }
 
 fn is_read(eval: &Eval, name: &str) -> bool {

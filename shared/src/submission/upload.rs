@@ -134,6 +134,7 @@ fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submissio
     if let Some(count) = count.filter(|count| *count != submission.sample_count) {
         return Err(Fault::in_file(NAME, format!("{} of {count} samples arrived", submission.sample_count)).into());
     }
+    notes.retain(|note| !submission.notes.contains(note));
     submission.notes.append(&mut notes);
     Ok(submission)
 }

@@ -3,24 +3,34 @@
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value, filters};
+use minijinja::value::{Kwargs, Rest, ValueOrKwargs};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, UndefinedBehavior, Value, filters, functions};
 use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
-/// One unit pays for a step or for 64 bytes, so a render gives at most 128 MiB.
-const FUEL: u64 = 2 << 20;
+use super::cells;
+use super::fuel::{FUEL, MAX_INDENT, pay_for, pay_for_growth, pay_for_made};
+use crate::faults::excerpt;
+
 /// Enough for 20 loops or a few macros inside each other.
 const MAX_RECURSION: usize = 24;
-const MAX_INDENT: usize = 16;
-/// The filter that fails on a value with anything undefined in it.
+// The filters that evalq adds to a template's code.
+/// Fails on a value with anything undefined in it.
 pub(super) const DEFINED: &str = "_defined";
+pub(super) const MADE: &str = "_made";
+pub(super) const PRINTED: &str = "_printed";
+pub(super) const COMPARED: &str = "_compared";
+pub(super) const TESTED: &str = "_tested";
 
 /// The filters that, even in strict mode, accept an undefined value or refuse it without naming it.
 const LENIENT_FILTERS: [&str; 19] = [
     "abs", "chain", "dictsort", "e", "escape", "format", "groupby", "indent", "items", "join", "lines", "list", "max",
     "min", "pprint", "round", "sort", "split", "zip",
 ];
+
+pub(super) fn syntax() -> SyntaxConfig {
+    SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default()
+}
 
 /// With the engine's own filters.
 static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
@@ -31,8 +41,7 @@ static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.set_fuel(Some(FUEL));
     jinja.set_recursion_limit(MAX_RECURSION);
     jinja.set_auto_escape_callback(|_| AutoEscape::None);
-    jinja.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build().unwrap_or_default());
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    jinja.set_syntax(syntax());
     jinja.remove_global("debug");
     // With it a loop can nest a value so deep that dropping it overflows the stack.
     jinja.remove_global("namespace");
@@ -45,37 +54,75 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
         jinja.add_filter(name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
             let arguments = arguments.into_values();
             arguments.iter().try_for_each(|argument| require_defined(state, argument))?;
-            STOCK.empty_state().apply_filter(name, &arguments)
+            if let [subject, others @ ..] = &arguments[..] {
+                pay_for_growth(state, name, subject, others)?;
+            }
+            pay_for_made(state, STOCK.empty_state().apply_filter(name, &arguments)?)
         });
     }
+    jinja.add_filter("batch", paying(Value::from_function(filters::batch)));
+    jinja.add_filter("map", paying(Value::from_function(filters::map)));
+    jinja.add_filter("slice", paying(Value::from_function(filters::slice)));
+    jinja.add_function("dict", paying(Value::from_function(functions::dict)));
+    jinja.add_filter(MADE, pay_for_made);
+    jinja.add_filter(COMPARED, cells::compared);
+    jinja.add_filter(TESTED, cells::tested);
+    jinja.add_filter("int", of_number(Value::from_function(filters::int)));
+    jinja.add_filter("float", of_number(Value::from_function(filters::float)));
+    jinja.set_unknown_method_callback(|state, subject, name, arguments| {
+        pay_for_growth(state, name, subject, arguments)?;
+        minijinja_contrib::pycompat::unknown_method_callback(state, subject, name, arguments)
+    });
     // A null prints as nothing. As `None` it would pass for a target, and reach prompts.
     jinja.set_formatter(|out, state, value| {
         require_defined(state, value)?;
         if value.is_none() { Ok(()) } else { minijinja::escape_formatter(out, state, value) }
     });
+    jinja.add_filter(PRINTED, printed);
+    jinja.add_filter("capitalize", of_text(Value::from_function(filters::capitalize)));
+    jinja.add_filter("lower", of_text(Value::from_function(filters::lower)));
+    jinja.add_filter("replace", of_text(Value::from_function(filters::replace)));
+    jinja.add_filter("string", of_text(Value::from_function(filters::string)));
+    jinja.add_filter("title", of_text(Value::from_function(filters::title)));
+    jinja.add_filter("trim", of_text(Value::from_function(filters::trim)));
+    jinja.add_filter("upper", of_text(Value::from_function(filters::upper)));
     jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
     jinja.add_filter("tojson", tojson);
     jinja.add_test("none", |state: &State, value: Value| require_defined(state, &value).map(|()| value.is_none()));
     jinja
 });
 
-/// Strict mode lets an undefined value through when it is inside a list or a map. The walk also pays for each text,
-/// since a small list can hold one long text many times over, and `join` would build all of it first.
-fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
-    let mut pending = vec![value.clone()];
-    while let Some(value) = pending.pop() {
-        let known = pending.len();
-        match value.kind() {
-            // The engine's own refusal is the one that knows the name.
-            ValueKind::Undefined => drop(filters::bool(state, &value)?),
-            ValueKind::Seq | ValueKind::Iterable => pending.extend(value.try_iter()?.take(FUEL as usize + 1)),
-            ValueKind::Map => pending.extend(value.try_iter()?.filter_map(|key| value.get_item(&key).ok())),
-            ValueKind::String => state.consume_fuel(value.as_str().map_or(0, str::len) as u64 / 64)?,
-            _ => {}
-        }
-        state.consume_fuel((pending.len() - known) as u64)?;
+/// For those that can put one value in many places.
+fn paying(maker: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    move |state, arguments| {
+        let made = maker.call(state, &arguments.into_values())?;
+        pay_for_made(state, made)
     }
-    Ok(())
+}
+
+fn printed(value: Value) -> Value {
+    if value.is_none() { "".into() } else { value }
+}
+
+fn of_text(filter: Value) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    move |state, text, arguments| filter.call(state, &[vec![printed(text)], arguments.into_values()].concat())
+}
+
+/// Allows space around a number, as Jinja does, and says which text is none.
+fn of_number(filter: Value) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    move |state, value, arguments| {
+        let trimmed = value.as_str().map_or_else(|| value.clone(), |text| text.trim().into());
+        filter.call(state, &[vec![trimmed], arguments.into_values()].concat()).map_err(|error| match value.as_str() {
+            Some(text) if error.kind() == ErrorKind::InvalidOperation => {
+                Error::new(error.kind(), format!("`{}` is not a number", excerpt(text)))
+            }
+            _ => error,
+        })
+    }
+}
+
+fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
+    pay_for(state, value, true).map(drop)
 }
 
 /// Jinja's own writes `<` and `'` as `\u003c` and `\u0027`, which suits a web page and spoils a prompt.

@@ -1,20 +1,23 @@
 //! Why a template failed, in words for its author.
 
+use std::error::Error as _;
 use std::fmt::Display;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};
 
 use super::Context;
+use super::cells::Mistyped;
 use crate::dataset::mentions;
 use crate::faults::{excerpt, suggest};
+use crate::sample::STATE_NAMES;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct TemplateError {
     message: String,
     undefined: Option<String>,
-    /// It calls something that does not exist, or calls it wrongly.
+    /// It calls something that does not exist, calls it wrongly, or takes a text cell for something else.
     is_misuse: bool,
 }
 
@@ -25,10 +28,6 @@ const OPTIONAL_FIELDS: &str =
     "images tool_calls reasoning raw stop usage seconds name tool_call_id error flags interim monitor";
 
 impl TemplateError {
-    pub fn is_undefined(&self) -> bool {
-        self.undefined.is_some()
-    }
-
     /// Such as `row.questoin`. Empty where the value has no name, as with the `last` of an empty list.
     pub fn undefined_name(&self) -> Option<&str> {
         self.undefined.as_deref()
@@ -67,24 +66,24 @@ impl TemplateError {
     }
 
     pub(super) fn of_render(error: &Error, context: &Context) -> Self {
+        if let Some(mistyped) = error.source().and_then(|cause| cause.downcast_ref::<Mistyped>()) {
+            return Self::misuse(mistyped);
+        }
         let name = error.detail().and_then(|detail| detail.split_once("` is undefined")?.0.rsplit('`').next());
         match (name, error.kind()) {
             (Some(name), _) => {
-                let hint = hint(name, &context.0).unwrap_or_default();
-                Self {
-                    undefined: Some(name.to_owned()),
-                    ..Self::new(format!("`{}` is undefined{hint}", excerpt(name)))
-                }
+                let hint = hint(name, &context.names).unwrap_or_default();
+                Self { undefined: Some(name.into()), ..Self::new(format!("`{}` is undefined{hint}", excerpt(name))) }
             }
             (None, ErrorKind::UndefinedError) => {
                 Self { undefined: Some(String::new()), ..Self::new("a value in the template is undefined") }
             }
             (None, ErrorKind::OutOfFuel) => Self::new("the template takes over 2 million steps or 128 MiB of text"),
-            (None, ErrorKind::TemplateNotFound) => Self::misuse("a template cannot include, import or extend a file"),
-            (None, ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction)
-            | (None, ErrorKind::UnknownMethod | ErrorKind::TooManyArguments | ErrorKind::MissingArgument) => {
-                Self::misuse(describe(error))
+            (None, ErrorKind::UnknownFunction) => {
+                Self::misuse(format!("{}; Jinja has filters instead, as in `x | length`", describe(error)))
             }
+            (None, ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownMethod)
+            | (None, ErrorKind::TooManyArguments | ErrorKind::MissingArgument) => Self::misuse(describe(error)),
             (None, _) => Self::new(describe(error)),
         }
     }
@@ -102,12 +101,18 @@ fn hint(name: &str, names: &Value) -> Option<String> {
     for step in steps {
         parent = parent.get_attr(step).ok()?;
     }
-    let holds = |holder: &&str| {
-        parent.get_attr(holder).and_then(|names| names.get_attr(missing)).is_ok_and(|value| !value.is_undefined())
+    let within = |holder| {
+        let mut keys = parent.get_attr(holder).ok()?.try_iter().ok()?;
+        keys.any(|key| key.as_str().is_some_and(|key| key.eq_ignore_ascii_case(name))).then_some(holder)
     };
-    if let Some(holder) = ["row", "params"].into_iter().find(holds).filter(|_| missing == name) {
+    if let Some(holder) = ["row", "params"].into_iter().find_map(within).filter(|_| missing == name) {
         return Some(format!("; did you mean `{holder}.{}`?", excerpt(name)));
     }
     let keys: Vec<_> = (parent.kind() == ValueKind::Map).then(|| parent.try_iter().ok())??.collect();
-    Some(suggest(missing, keys.iter().filter_map(Value::as_str)))
+    let keys = keys.iter().filter_map(Value::as_str);
+    if STATE_NAMES.contains(&name) {
+        let known = Vec::from_iter(keys).join("`, `");
+        return Some(format!(" at this key, which is settled before any trial starts and can read only `{known}`"));
+    }
+    Some(suggest(missing, keys))
 }

@@ -26,6 +26,16 @@ fn what_jinja_users_type_works() {
         ("echo ${#list}", "echo ${#list}"),
         ("{{ row.list | join(', ') }} {{ 'a\\nb' | indent(width=1) }}", "a, b a\n b"),
         ("{{ row.data }}", "{{ 7*7 }}"),
+        ("[{{ row.null | trim }}{{ row.null | string }}{{ row.null ~ row['null'] }}]{{ ' 12 ' | int }}", "[]12"),
+        ("é{{ (['é'] * 2 + row.list)[1:] | join }}{{ -row.n * 2 + row.n }}", "ééab-3"),
+        (
+            "{% set a, b = 1, [2] * 2 %}{% set c = (a, b) %}{{ c[1] }}{{ {'a':[1]}.a }}{{ 1 is in [1] }}",
+            "[2, 2][1]True",
+        ),
+        ("{% for k, (v,) in {'k': (1,)}.items() if k in['k'] %}{{ k }}{{ v }}{% endfor %}", "k1"),
+        ("{% macro m(a=[1]) %}{{ a + caller() | list }}{% endmacro %}{% call m([2]) %}x{% endcall %}", "[2, 'x']"),
+        ("{{ [row.nope, 1] | select('defined') | list }} {{ '{:.1f}'.format(0.25 * 2) }}", "[1] 0.5"),
+        ("{{ row.list | map('upper') | batch(1) | list }} {{ dict(a=1) }}", "[['A'], ['B']] {'a': 1}"),
     ] {
         assert_eq!(render(template).as_deref(), Ok(text), "{template}");
     }
@@ -50,7 +60,7 @@ fn an_undefined_name_is_an_error_wherever_it_stands() {
         }
     }
     assert_eq!(passed, [""; 0]);
-    assert!(render("{{ row.list[row.nope] }}").unwrap_err().is_undefined());
+    assert!(render("{{ row.list[row.nope] }}").unwrap_err().undefined_name().is_some());
     for template in ["{% if row.nope %}{% endif %}", "{% for x in row.nope %}{% endfor %}", "{{ row.nope | split }}"] {
         assert_eq!(render(template).unwrap_err().undefined_name(), Some("row.nope"), "{template}");
     }
@@ -63,7 +73,7 @@ fn an_undefined_name_gets_a_suggestion() {
     assert_eq!(message("{{ question }}"), "`question` is undefined; did you mean `row.question`?");
     assert!(message("{{ row['questoin'] }}").ends_with("did you mean `question`?"));
     let error = Templates::default().holds("row.hard", &context()).unwrap_err();
-    assert!(error.is_undefined() && error.to_string().starts_with("`row.hard` is undefined; choose from `question`"));
+    assert!(error.to_string().starts_with("`row.hard` is undefined; choose from `question`"));
 }
 
 #[test]
@@ -93,16 +103,73 @@ fn no_template_reads_a_file() {
 }
 
 #[test]
-fn work_and_output_are_bounded() {
-    for template in [
-        "{% for a in range(9999) %}{{ 'x' * 99999 }}{% endfor %}",
-        "{{ (['x' * 999999] * 200) | tojson }}",
-        "{{ 'a\\nb' | indent(99999999) }}",
-        "{{ (['x' * 999999] * 200) | join }}",
-        "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
+fn text_is_never_taken_for_a_number_or_a_boolean() {
+    let row = json!({"level": "2", "Is hard": "FALSE", "meta": {"size": "N/A"}, "n": 3, "answer": "No"});
+    let context = Context::new(&json!({"row": row, "params": {"least": 3}}));
+    let render = |condition| Templates::default().render(&format!("{{% if {condition} %}}yes{{% endif %}}"), &context);
+    for (condition, advice) in [
+        ("row.level >= 3", "`row.level | float`"),
+        ("1 < row.get('level') < 9", "`row.level | float`"),
+        ("row.level not in [-1, 2]", "`row.level | float`"),
+        ("(params.least > (row.level))", "`row.level | float`"),
+        ("row.meta.size > 0.5", "`row.meta.size | float`"),
+        ("row.n and not row['Is hard']", r#"`row["Is hard"] | lower != 'false'`"#),
+        ("row['Is hard'] == false", "lower == 'false'`"),
     ] {
-        assert!(render(template).is_err(), "{template}");
+        let error = render(condition).expect_err(condition);
+        assert!(
+            !error.may_be_due_to_the_reply("output") && error.to_string().ends_with(advice),
+            "{condition}: {error}"
+        );
     }
+    for condition in
+        ["row.level | int < row.n", "row.level == '2'", "row.meta.size != 1", "row.get('a', 1) + row.n > 3"]
+    {
+        assert_eq!(render(condition).as_deref(), Ok("yes"), "{condition}");
+    }
+    let shown_if_present = Templates::default().render("{{ row.answer if row.answer else '-' }}", &context);
+    assert_eq!(shown_if_present.as_deref(), Ok("No"));
+}
+
+#[test]
+fn an_unknown_filter_test_or_function_is_named() {
+    assert_eq!(Templates::check("{{ output | trimm }}").unwrap_err().to_string(), "there is no filter `trimm`");
+    assert_eq!(Templates::check_expression("1 if a is nul").unwrap_err().to_string(), "there is no test `nul`");
+    assert_eq!(render("{{ len(output) }}").unwrap_err().to_string().split(';').next(), Some("len is unknown"));
+}
+
+/// Unchecked, most of these would take hundreds of gigabytes.
+#[test]
+fn work_and_memory_are_bounded() {
+    let many = "s, ".repeat(200);
+    let doubled =
+        |step: &str| format!("{{% set a = [s] %}}{}{{{{ a ~ '' }}}}", format!("{{% set a = {step} %}}").repeat(40));
+    let templates = [
+        "{% for a in range(9999) %}{{ s }}{% endfor %}",
+        "{{ 'a\\nb' | indent(999999999) }}",
+        "{{ ([s] * 99999) ~ '' }}",
+        "{{ (99999 * (s,)) in 'x' }}",
+        "{{ ([none] * 99999) | map('default', s, true) | string }}",
+        "{{ [1] | batch(99999, s) | upper }}",
+        "{{ [] | slice(99999, s) | upper }}",
+        "{{ ([1] * 99999) | join(s) }}",
+        "{{ ('-' * 60).join(s * 9) }}",
+        "{{ ('%(a)s' * 99999) | format({'a': s}) }}",
+        "{{ ('{0}' * 99999).format(s) }}",
+        "{{ '{:999999999999}'.format(1) }}",
+        "{{ s.split('x') | length }}",
+        "{{ [s] | map('split', 'x') | length }}",
+    ];
+    let made = [format!("{{{{ [{many}] | length }}}}"), format!("{{% set a = {many} %}}")];
+    let steps = ["[a, a]", "a, a", "{1: a, 2: a}", "a + a", "a | chain(a)", "[1] | zip([a], [a])", "dict(a=a, b=a)"];
+    for template in templates.map(String::from).into_iter().chain(made).chain(steps.map(doubled)) {
+        let error = render(&format!("{{% set s = 'x' * 4000000 %}}{template}")).map(drop).expect_err(&template);
+        assert!(error.to_string().contains("128 MiB"), "{template}: {error}");
+    }
+    // The compiler works out constant expressions, with no fuel.
+    assert!(Templates::check(&format!("{{{{ (['{}'] * 99999999) ~ '' }}}}", "x".repeat(9999))).is_ok());
+    assert!(Templates::check(&"{{ 1 }}".repeat(50_000)).unwrap_err().to_string().contains("at most"));
+    assert!(render("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}").is_err());
 }
 
 #[test]

@@ -86,7 +86,16 @@ impl Drop for Place {
 pub fn sample(n: i64) -> Sample {
     let (input, target) = (Input::Text(AWKWARD.into()), Target::One(n.to_string()));
     let (id, group) = (format!("{AWKWARD}{n}"), Some(AWKWARD.into()));
-    Sample { id, input, target, row: json!({AWKWARD: n}), choices: Vec::new(), group, cluster: None }
+    Sample {
+        id,
+        input,
+        later_inputs: Vec::new(),
+        target,
+        row: json!({AWKWARD: n}),
+        choices: Vec::new(),
+        group,
+        cluster: None,
+    }
 }
 
 pub fn scored(value: f64) -> Change {

@@ -40,6 +40,10 @@ fn value(field: Field) -> Value {
         Field::Str(text) => Value::String(text),
         // Widening the bits would turn 0.1 into 0.10000000149011612.
         Field::Float(number) => number.to_string().parse::<f64>().map_or(Value::Null, Value::from),
+        // Some writers do not mark their text as such. Other bytes, such as an image's, become base64.
+        Field::Bytes(bytes) if bytes.as_utf8().is_ok() => bytes.as_utf8().unwrap_or_default().into(),
+        // The crate would write `18.`.
+        Field::Decimal(ref decimal) if decimal.scale() == 0 => field.to_string().trim_end_matches('.').into(),
         Field::Group(record) => Value::Object(fields(record)),
         Field::ListInternal(list) => list.elements().iter().cloned().map(value).collect(),
         other => other.to_json_value(),

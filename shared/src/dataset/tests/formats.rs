@@ -2,7 +2,7 @@ use std::io::Write;
 use std::sync::Arc;
 
 use flate2::write::GzEncoder;
-use parquet::data_type::{ByteArrayType, FloatType};
+use parquet::data_type::{ByteArrayType, FloatType, Int32Type};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 use proptest::prelude::*;
@@ -85,7 +85,8 @@ fn json_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn parquet_is_read_gzipped_or_not() {
-    let schema = parse_message_type("message rows { required binary Input (UTF8); required float target; }").unwrap();
+    let columns = "required binary Input; required float target; required int32 id (DECIMAL(4,0));";
+    let schema = parse_message_type(&format!("message rows {{ {columns} }}")).unwrap();
     let mut writer = SerializedFileWriter::new(Vec::new(), Arc::new(schema), Arc::default()).unwrap();
     let mut group = writer.next_row_group().unwrap();
     let mut column = group.next_column().unwrap().unwrap();
@@ -93,6 +94,9 @@ fn parquet_is_read_gzipped_or_not() {
     column.close().unwrap();
     let mut column = group.next_column().unwrap().unwrap();
     column.typed::<FloatType>().write_batch(&[0.1, 2.5], None, None).unwrap();
+    column.close().unwrap();
+    let mut column = group.next_column().unwrap().unwrap();
+    column.typed::<Int32Type>().write_batch(&[1, 2], None, None).unwrap();
     column.close().unwrap();
     group.close().unwrap();
     let bytes = writer.into_inner().unwrap();

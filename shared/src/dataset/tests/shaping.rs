@@ -16,6 +16,7 @@ fn globs_filters_and_samples_keep_ids_and_order() {
     folder.write("data/b.jsonl", rows(51).collect::<String>()).write("data/a.jsonl", rows(1).collect::<String>());
     let with = |keys: &str| ids(&folder.samples(&format!("dataset: {{path: data/*.jsonl, {keys}}}")));
     assert_eq!(with(""), (1..=100).collect::<Vec<_>>());
+    assert_eq!(folder.samples("dataset: {path: [data/*.jsonl, data/../data/a.jsonl]}").len(), 100);
     assert_eq!(with("filter: row.n % 40 == 0"), [40, 80]);
     assert_eq!(with("filter: row.n > 98, sample: 5"), [99, 100]);
     let drawn = with("sample: 5, seed: 1");
@@ -57,7 +58,7 @@ fn a_target_names_its_option_in_any_one_way() {
     for (target, choices, keys) in [
         ("B", cities, ""),
         ("(b)", "'Rome, Paris, Oslo'", ""),
-        ("1", r#"'["Rome", "Paris", "Oslo", ""]'"#, ""),
+        ("1", r#"'["Rome", "Paris", "Oslo", ""]'"#, "choices: {target: index}"),
         ("paris", "{A: Rome, B: Paris, C: Oslo}", "choices: row.choices"),
         ("2", cities, "choices: {target: number}"),
         ("B", "Oslo", "choices: [Rome, Paris, '{{ row.choices }}']"),
@@ -69,6 +70,8 @@ fn a_target_names_its_option_in_any_one_way() {
     for (target, choices, words) in [
         ("1", "[1, 2, 3]", "one option as text and another as index"),
         ("A", "[B, A, O]", "one option as letter and another as text"),
+        ("1", cities, "they may count from 0 or from 1"),
+        ("B", "'1,000, 2,000'", "not every comma"),
         ("D", cities, "names none of the 3 choices"),
         ("3", cities, "names none of the 3 choices"),
         ("Rome", "[Rome, Rome]", "the text of 2 options"),
@@ -79,6 +82,7 @@ fn a_target_names_its_option_in_any_one_way() {
     }
     let target = |eval: String| folder.samples(&eval).remove(0).target.all().join("+");
     assert_eq!(target(eval("1", "[1, 2, 3]", "choices: {target: text}")), "A");
+    assert_eq!(target(eval("[1, 0]", cities, "")), "A+B");
     assert_eq!(target(eval("'C, A'", cities, "")), "A+C");
     assert_eq!(target(eval("BC", cities, "")), "B+C");
     let own_layout = folder.samples(&eval("B", cities, "input: '{{ row.choices | join(\"/\") }}'"));

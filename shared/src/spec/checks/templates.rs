@@ -4,8 +4,7 @@ use serde_json::Value;
 
 use super::Checks;
 use crate::spec::findings::Key;
-use crate::spec::uses::Uses;
-use crate::spec::{Eval, TemplateSource};
+use crate::spec::{Eval, TemplateSource, Uses};
 use crate::template::Templates;
 
 impl Checks<'_> {
@@ -34,13 +33,13 @@ impl Checks<'_> {
     }
 
     pub(super) fn syntax(&mut self, uses: Uses<'_>) {
-        uses.found.into_iter().for_each(|found| self.compiles(&Key(found.path), found.source));
+        uses.templates.into_iter().for_each(|found| self.compiles(&Key(found.path), found.source));
     }
 
     fn compiles(&mut self, key: &Key, source: TemplateSource<'_>) {
         let compiled = match source {
             TemplateSource::Text(template) => Templates::check(template),
-            TemplateSource::Expression(expression) => Templates::check_expression(expression),
+            TemplateSource::Expression(code) | TemplateSource::Condition(code) => Templates::check_expression(code),
             TemplateSource::Schema(schema) => return self.strings_compile(key, schema),
         };
         if let Err(error) = compiled {

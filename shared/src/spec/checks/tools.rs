@@ -9,7 +9,7 @@ use super::{Checks, Part};
 use crate::faults::{excerpt, suggest};
 use crate::json_schema::Schema;
 use crate::spec::findings::Key;
-use crate::spec::uses::{Uses, has_templates};
+use crate::spec::uses::Uses;
 use crate::spec::{SandboxSpec, ScorerSpec, ToolEntry};
 use crate::template::{is_template, sole_expression};
 
@@ -188,6 +188,9 @@ impl Checks<'_> {
             self.findings.refuse(key, message);
         } else if schema["type"].as_str().is_some_and(|kind| kind != "object" && !is_template(kind)) {
             self.findings.refuse(&key.join("type"), "a tool's arguments are a map, so this must be `object`");
+        } else if lists_arguments(schema) {
+            let message = "JSON Schema ignores these keys; write `{type: object, properties: {NAME: {type: string}}}`";
+            self.findings.refuse(key, message);
         }
     }
 
@@ -230,9 +233,18 @@ impl Checks<'_> {
     }
 }
 
+/// As in `{city: string}` or `{city: {type: string}}`, which is a valid schema that names no argument.
+fn lists_arguments(schema: &Value) -> bool {
+    const TYPES: [&str; 6] = ["string", "integer", "number", "boolean", "array", "object"];
+    let is_keyword = |key: &str| ["type", "properties", "not"].contains(&key) || key.ends_with("Properties");
+    let is_type = |value: &Value| value.get("type").unwrap_or(value).as_str().is_some_and(|name| TYPES.contains(&name));
+    let keys = schema.as_object().filter(|keys| !keys.is_empty());
+    keys.is_some_and(|keys| keys.iter().all(|(key, value)| !is_keyword(key) && is_type(value)))
+}
+
 /// The schema less every keyword whose value is, or directly holds, a template.
 fn without_templates(schema: &Value) -> Value {
-    let is_pending = |value: &Value| value.is_string() && has_templates(value);
+    let is_pending = |value: &Value| value.as_str().is_some_and(is_template);
     match schema {
         Value::Array(items) => items.iter().map(without_templates).collect(),
         Value::Object(keywords) => (keywords.iter())

@@ -29,6 +29,10 @@ impl Format {
             Some("yaml" | "yml") => Ok(Self::Yaml),
             Some("json") => Ok(Self::Json),
             Some("toml") => Ok(Self::Toml),
+            Some("csv" | "tsv" | "jsonl" | "parquet" | "gz") => {
+                let message = "this is a dataset; give an eval that names it in `dataset`, such as `evalq init` writes";
+                Err(Fault::in_file(path.display(), message).into())
+            }
             _ => Err(Fault::in_file(path.display(), "the name must end in .yaml, .yml, .json or .toml").into()),
         }
     }

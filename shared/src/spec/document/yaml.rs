@@ -162,6 +162,8 @@ fn hint(text: &str, at: usize) -> String {
     let line = text[start..].lines().next().unwrap_or_default();
     if [": {{", ": {%", "- {{", "- {%"].iter().any(|opening| line.contains(opening)) {
         format!("; {QUOTE_TEMPLATES}")
+    } else if text[..start].lines().next_back().into_iter().chain([line]).any(|line| line.contains('\u{a0}')) {
+        "; a no-break space stands here or in the line above, so type a plain one".into()
     } else if line.matches(": ").count() > 1 && !line.contains('{') {
         "; a value that holds `: ` needs quotes around it".into()
     } else {

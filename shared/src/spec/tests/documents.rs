@@ -72,10 +72,8 @@ fn a_rows_scalars_print_as_they_were_typed() {
     for typed in
         ["007", "1.10", "no", "1e3", "+1", "0x1F", "1_000", ".5", "12:30", "1e999", "NaN", "-0", "18446744073709551616"]
     {
-        let eval =
-            yaml(&format!("dataset: [{{id: {typed}, target: [{typed}], answer: {typed}}}]\nparams: {{v: {typed}}}"));
+        let eval = yaml(&format!("dataset: [{{id: {typed}, target: [{typed}], answer: {typed}}}]"));
         assert_eq!(eval["dataset"], json!([{"id": typed, "target": [typed], "answer": typed}]));
-        assert_eq!(eval["params"]["v"], typed);
     }
     let plain = yaml("dataset: [{id: 7, n: -2.5, hard: False, target: True}]");
     assert_eq!(plain["dataset"], json!([{"id": 7, "n": -2.5, "hard": false, "target": "True"}]));

@@ -1,9 +1,11 @@
 //! What holds for any input.
 
+use indexmap::IndexMap;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
+use serde_json::Map;
 
 use super::rules::{ACCEPTED, expand, lines};
 use super::*;

@@ -341,7 +341,8 @@ fn a_dry_run_renders_what_the_samples_trial_would() {
     let failures = |id, row: Value| {
         let (templates, context) =
             (crate::template::Templates::default(), crate::template::Context::new(&json!({"row": row})));
-        let failed = eval.templates(id).filter(|found| found.dry_run(&templates, &context).is_err());
+        let failed =
+            eval.uses(id).templates.into_iter().filter(|found| found.dry_run(&templates, &context, true).is_err());
         failed.map(|found| found.path.join(".")).collect::<Vec<_>>()
     };
     assert_eq!(failures("1", json!({})), ["tools.t.when", "sandbox.image", "scorers.s.stdin"]);

@@ -65,7 +65,8 @@ fn a_path_must_be_what_its_key_needs() {
         ("sandbox: {build: repo}", "not a folder with a Dockerfile"),
         ("sandbox: {files: {/a: {path: ghost}}}", "`ghost`: No such file"),
         ("sandbox: {files: {/a: {path: '{{ row.repo[:0] }}'}}}", "the path is empty"),
-        ("sandbox: {files: {/a: {path: 'run{{ epoch }}'}}}", "can depend only on the sample"),
+        ("sandbox: {files: {/a: {path: 'run{{ epoch }}'}}}", "`epoch` is undefined at this key"),
+        ("tools: {t: {schema: {type: object}, script: repo/a.txt}}", "tools.t.script: `repo/a.txt` will not start"),
         ("scorers: {ok: {type: command, script: repo}}", "a folder, not a file"),
     ] {
         folder.refuses(&format!("{ROW}\n{part}"), words);
@@ -85,6 +86,8 @@ fn a_library_tool_carries_its_script() {
     assert_eq!(faults.0[0].key.as_deref(), Some("hint.script"));
     let tools = library_from_path(&folder.write("hint.sh", "#!/bin/sh\n").path("tools.yaml")).unwrap();
     assert_eq!(tools["hint"].script.as_deref(), Some("#!/bin/sh\n"));
+    folder.write("tools.yaml", "tools: {hint: {schema: {type: object}, script: hint.sh}}");
+    assert_eq!(library_from_path(&folder.path("tools.yaml")).unwrap(), tools);
 }
 
 #[test]

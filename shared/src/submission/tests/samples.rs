@@ -59,6 +59,7 @@ fn later_templates_are_rendered_for_every_row() {
         (tool("schema: {type: object}, description: '{{ row.topic }}'"), "tools.hint.description"),
         (tool("schema: {type: object, properties: {n: {type: '{{ row.input }}'}}}"), "tools.hint.schema"),
         (scorer("{{ output }} {{ row.topic }}"), "`row.topic` is undefined"),
+        (scorer("{{ output.rsplit() }}"), "no method named rsplit"),
         (scorer("{{ output }} {{ outptu }}"), "`outptu` is undefined"),
         (scorer("{{ output.completion }}"), "`output.completion` is undefined"),
         (scorer("{{ messages[-1].text }}"), ".text` is undefined"),
@@ -147,7 +148,9 @@ fn likely_slips_get_a_note() {
     assert!(
         notes("scorers: {ok: {type: command, run: 'test {{ output }} = b'}}").contains("`scorers.ok.run` is never")
     );
-    assert!(notes("params: {temperature: [0, 1]}").contains("no template reads `{{ params.temperature }}`"));
+    assert!(notes("tools: {t: {schema: {}, run: 'echo {{ city }}'}}").contains("`$EVALQ_ARG_name`"));
+    assert!(notes("params: {tone: [calm, loud]}").contains("no template reads `{{ params.tone }}`"));
+    Folder::new().refuses("dataset: [{input: a, target: b}]\nparams: {temperature: [0, 1]}", "never reaches the model");
     assert_eq!(notes("params: {a: [0, 1], b: 1}\nsystem: '{{ params.a }}'\nsandbox: {setup: 'echo {{.Id}}'}"), "");
 }
 
@@ -158,4 +161,58 @@ fn a_target_that_the_json_scorer_cannot_use_is_refused() {
     Folder::new().refuses(&eval("Paris", ""), "the target is not JSON");
     Folder::new().refuses(&eval("[1, 2]", ""), "one JSON answer or several");
     assert_eq!(Folder::new().samples(&eval("[1, 2]", ", ignore_target: true")).len(), 1);
+}
+
+#[test]
+fn only_what_differs_between_epochs_may_read_the_epoch() {
+    let (folder, rows) = (Folder::new(), "dataset: [{input: a, target: b}]\nepochs: 3");
+    let [sample] = &folder.samples(&format!("{rows}\ninput: 'Try {{{{ epoch }}}}'"))[..] else { panic!() };
+    assert_eq!(json!([1, 2, 3].map(|epoch| sample.input_in(epoch))), json!(["Try 1", "Try 2", "Try 3"]));
+    assert_eq!(folder.samples(&format!("{rows}\ninput: 'An epoch: {{{{ row.input }}}}'"))[0].later_inputs, []);
+    for key in ["id", "target", "group_by"] {
+        folder.refuses(
+            &format!("{rows}\n{key}: '{{{{ epoch }}}}'"),
+            "`epoch` is undefined at this key, which is settled",
+        );
+    }
+}
+
+#[test]
+fn a_param_is_never_text_by_accident() {
+    let eval = |values| format!("dataset: [{{input: a, target: b}}]\nparams: {{p: {values}}}");
+    Folder::new().refuses(&eval("[3.9, 3.10]"), "params.p[1]: `3.10` could be a number or text");
+    assert_eq!(Folder::new().submit(&eval("[[1e-3, 1.0, 007]]")).eval.params["p"], json!([0.001, 1.0, "007"]));
+}
+
+#[test]
+fn a_newcomers_slips_are_named() {
+    let folder = Folder::new();
+    folder.write("rows.csv", "Question,Answer\na,b\nc,d\n");
+    assert!(folder.open("rows.csv", &Options::default()).unwrap_err().contains("this is a dataset"));
+    for (part, words) in [
+        ("prompt: Hello", "did you mean `input`?"),
+        ("target: '{{ answer }}'", "did you mean `row.answer`?"),
+        ("scorers: [exact]", "each to a map, such as `{type: …}`"),
+        ("limits: {time: 5m}", "(seconds)"),
+        ("tools: {t: {schema: {city: string}, run: 'true'}}", "JSON Schema ignores these keys"),
+        ("name:\u{a0}mine", "no-break space"),
+    ] {
+        folder.refuses(&format!("{part}\ndataset: rows.csv"), words);
+    }
+    let notes = folder.submit("dataset: rows.csv\ninput: Solve $question\ntarget: '{{ row.answer }}'").notes;
+    assert!(notes.concat().contains("the same for every sample"));
+}
+
+#[test]
+fn a_command_cannot_run_a_file_that_is_not_sent() {
+    let folder = Folder::new();
+    let eval = |sandbox| {
+        format!(
+            "dataset: [{{input: a}}]\nscorers: {{ok: {{type: command, run: python3 check.py}}}}\nsandbox: {sandbox}"
+        )
+    };
+    assert_eq!(folder.submit(&eval("{}")).notes, [""; 0], "the agent may write it");
+    folder.write("check.py", "").refuses(&eval("{}"), "scorers.ok.run: `check.py` is beside the eval");
+    assert!(folder.submit(&eval("{image: mine}")).notes.concat().contains("is not sent"));
+    assert_eq!(folder.submit(&eval("{files: {/workspace/check.py: {path: check.py}}}")).notes, [""; 0]);
 }

@@ -133,7 +133,7 @@ fn a_small_upload_cannot_grow_without_bound() {
     let many = vec!["{{ 'x' * 10000000 }}"; 1000];
     let tool = json!({"run": "true", "schema": {"type": "object", "examples": many}});
     for keys in [json!({"target": many}), json!({"tools": {"t": tool}})] {
-        assert!(upload(keys, &[row()]).unwrap_err().contains("gives over 128 MiB"));
+        assert!(upload(keys, &[row()]).unwrap_err().contains("together give over 256 MiB"));
     }
     let tiny_values = format!("dataset: [{}]", "0,".repeat(2_000_000));
     assert!(receive(tiny_values.as_bytes(), "application/yaml").unwrap_err().contains("records of their own"));

@@ -14,7 +14,16 @@ fn value(spec: &Value, output: &str, targets: &[&str]) -> Option<f64> {
     };
     let choices = ["Rome", "O", "DNA", "Both (A) and (B)"].map(String::from).into();
     let input = Input::Text(String::new());
-    let sample = Sample { id: "1".into(), input, target, row: Value::Null, choices, group: None, cluster: None };
+    let sample = Sample {
+        id: "1".into(),
+        input,
+        later_inputs: Vec::new(),
+        target,
+        row: Value::Null,
+        choices,
+        group: None,
+        cluster: None,
+    };
     let state = TaskState { output: output.into(), ..TaskState::new(sample, 1, Default::default()) };
     build(&serde_json::from_value(spec.clone()).unwrap()).unwrap().unwrap().score(&state).value
 }

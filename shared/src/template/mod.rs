@@ -1,14 +1,18 @@
 //! Jinja templates and expressions. An undefined name is an error, and what a template gives is never expanded again.
 
+mod cells;
 mod dialect;
 mod error;
+mod fuel;
 mod size;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Expression};
@@ -20,7 +24,9 @@ use self::dialect::JINJA;
 pub use self::error::TemplateError;
 
 /// A worker meets the templates of many runs, so its cache starts afresh at this size.
-const MAX_CACHED_BYTES: usize = 16 << 20;
+const MAX_CACHED_BYTES: usize = 64 << 20;
+/// One template's output is bounded by its fuel, but an input, a schema or a sandbox may have any number of them.
+const MAX_BYTES_PER_CONTEXT: usize = 256 << 20;
 /// Where a JSON Schema wants a number, so that `maximum: "{{ row.n }}"` gives one.
 const NUMBER_KEYWORDS: [&str; 9] = [
     "minimum",
@@ -34,14 +40,43 @@ const NUMBER_KEYWORDS: [&str; 9] = [
     "maxItems",
 ];
 
-/// The names that a template can read. Cheap to clone.
+/// The names that templates can read. Cheap to clone.
 #[derive(Clone, Debug)]
-pub struct Context(minijinja::Value);
+pub struct Context {
+    names: minijinja::Value,
+    /// The bytes that templates have given from it so far.
+    given: Arc<AtomicUsize>,
+}
 
 impl Context {
     pub fn new(names: &impl Serialize) -> Self {
-        Self(Serde(names).into())
+        Self { names: Serde(names).into(), given: Arc::default() }
     }
+
+    fn run(&self, expression: &Expression<'_, '_>) -> Result<minijinja::Value, TemplateError> {
+        expression.eval(self.names.clone()).map_err(|error| TemplateError::of_render(&error, self))
+    }
+
+    fn count(&self, bytes: usize) -> Result<(), TemplateError> {
+        if self.given.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_BYTES_PER_CONTEXT {
+            let most = MAX_BYTES_PER_CONTEXT >> 20;
+            return Err(TemplateError::new(format!("the templates together give over {most} MiB for one sample")));
+        }
+        Ok(())
+    }
+
+    fn to_json(&self, value: &minijinja::Value) -> Result<Value, TemplateError> {
+        let json = serde_json::to_value(value).map_err(TemplateError::new)?;
+        self.count(weight(&json)).map(|()| json)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Code {
+    Template,
+    Expression,
+    /// An expression that is only tested for truth.
+    Condition,
 }
 
 /// Renders templates, and keeps them compiled.
@@ -50,6 +85,7 @@ pub struct Templates {
     /// An environment is the only thing that can own a compiled template, so each has its own.
     templates: Cache<Environment<'static>>,
     expressions: Cache<Expression<'static, 'static>>,
+    conditions: Cache<Expression<'static, 'static>>,
 }
 
 impl Templates {
@@ -60,7 +96,7 @@ impl Templates {
 
     /// Checks the syntax alone.
     pub fn check_expression(expression: &str) -> Result<(), TemplateError> {
-        compile_expression(expression).map(drop)
+        compile_expression(expression, Code::Expression).map(drop)
     }
 
     pub fn render(&self, template: &str, context: &Context) -> Result<String, TemplateError> {
@@ -68,8 +104,9 @@ impl Templates {
             return Ok(template.to_owned());
         }
         let owner = self.templates.get(template, compile)?;
-        let rendered = owner.get_template("").and_then(|compiled| compiled.render(context.0.clone()));
-        rendered.map_err(|error| TemplateError::of_render(&error, context))
+        let rendered = owner.get_template("").and_then(|compiled| compiled.render(context.names.clone()));
+        let text = rendered.map_err(|error| TemplateError::of_render(&error, context))?;
+        context.count(text.len()).map(|()| text)
     }
 
     /// Renders every string inside, keys too. One that is a single `{{ … }}` and gives a list or map keeps that type.
@@ -83,19 +120,20 @@ impl Templates {
     }
 
     pub fn evaluate(&self, expression: &str, context: &Context) -> Result<Value, TemplateError> {
-        to_json(&self.value_of(expression, context)?)
+        context.to_json(&self.value_of(expression, context)?)
     }
 
-    pub fn holds(&self, expression: &str, context: &Context) -> Result<bool, TemplateError> {
-        Ok(self.value_of(expression, context)?.is_true())
+    pub fn holds(&self, condition: &str, context: &Context) -> Result<bool, TemplateError> {
+        let compiled = self.conditions.get(condition, |condition| compile_expression(condition, Code::Condition))?;
+        Ok(context.run(&compiled)?.is_true())
     }
 
     fn render_string(&self, template: &str, context: &Context) -> Result<Value, TemplateError> {
         if let Some(expression) = sole_expression(template) {
             let value = self.value_of(expression, context)?;
             match (value.kind(), value.as_str()) {
-                (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) => return to_json(&value),
-                (_, Some(text)) if template.trim() == template => return Ok(text.into()),
+                (ValueKind::Seq | ValueKind::Iterable | ValueKind::Map, _) => return context.to_json(&value),
+                (_, Some(_)) if template.trim() == template => return context.to_json(&value),
                 _ => {}
             }
         }
@@ -117,8 +155,7 @@ impl Templates {
     }
 
     fn value_of(&self, expression: &str, context: &Context) -> Result<minijinja::Value, TemplateError> {
-        let compiled = self.expressions.get(expression, compile_expression)?;
-        compiled.eval(context.0.clone()).map_err(|error| TemplateError::of_render(&error, context))
+        context.run(&*self.expressions.get(expression, |expression| compile_expression(expression, Code::Expression))?)
     }
 }
 
@@ -141,25 +178,43 @@ pub fn sole_expression(template: &str) -> Option<&str> {
     is_sole.then(|| inside.strip_prefix(['-', '+']).unwrap_or(inside)).map(|inside| inside.trim_end_matches(['-', '+']))
 }
 
-fn compile(template: &str) -> Result<Environment<'static>, TemplateError> {
-    size::check(template)?;
-    let mut owner = JINJA.clone();
-    owner.add_template_owned("", template.to_owned()).map_err(|error| TemplateError::of_syntax(&error, template))?;
-    Ok(owner)
+/// Whether any text or key inside is a template.
+pub fn has_templates(value: &Value) -> bool {
+    match value {
+        Value::String(text) => is_template(text),
+        Value::Array(items) => items.iter().any(has_templates),
+        Value::Object(entries) => entries.iter().any(|(key, value)| is_template(key) || has_templates(value)),
+        _ => false,
+    }
+}
+
+/// With its number of tokens.
+type Compiled<T> = Result<(T, usize), TemplateError>;
+
+fn compile(template: &str) -> Compiled<Environment<'static>> {
+    let (tokens, mut owner) = (size::check(template, Code::Template)?, JINJA.clone());
+    let added = owner.add_template_owned("", tree::guarded(template, Code::Template)?);
+    added.map(|()| (owner, tokens)).map_err(|error| TemplateError::of_syntax(&error, template))
 }
 
 /// An expression may also be written in braces, as in a template.
-fn compile_expression(expression: &str) -> Result<Expression<'static, 'static>, TemplateError> {
+fn compile_expression(expression: &str, kind: Code) -> Compiled<Expression<'static, 'static>> {
     let expression = sole_expression(expression).unwrap_or(expression);
-    size::check(&format!("{{{{ {expression} }}}}"))?;
-    let refuse = |error| TemplateError::of_syntax(&error, expression);
-    // Alone first, so that the brackets below cannot complete a broken one.
-    JINJA.compile_expression_owned(expression.to_owned()).map_err(refuse)?;
-    JINJA.compile_expression_owned(format!("({expression}) | {}", dialect::DEFINED)).map_err(refuse)
+    let tokens = size::check(expression, kind)?;
+    let code = format!("({}) | {}", tree::guarded(expression, kind)?, dialect::DEFINED);
+    let compiled = JINJA.compile_expression_owned(code);
+    compiled.map(|compiled| (compiled, tokens)).map_err(|error| TemplateError::of_syntax(&error, expression))
 }
 
-fn to_json(value: &minijinja::Value) -> Result<Value, TemplateError> {
-    serde_json::to_value(value).map_err(TemplateError::new)
+/// About how much memory a value takes.
+fn weight(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(weight).sum(),
+            Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + weight(value)).sum(),
+            _ => 0,
+        }
 }
 
 struct Cache<T>(RwLock<(HashMap<String, Arc<T>>, usize)>);
@@ -171,17 +226,18 @@ impl<T> Default for Cache<T> {
 }
 
 impl<T> Cache<T> {
-    fn get(&self, source: &str, compile: fn(&str) -> Result<T, TemplateError>) -> Result<Arc<T>, TemplateError> {
+    fn get(&self, source: &str, compile: fn(&str) -> Compiled<T>) -> Result<Arc<T>, TemplateError> {
         const OVERHEAD_BYTES: usize = 2048;
+        const BYTES_PER_TOKEN: usize = 128;
         if let Some(compiled) = self.0.read().0.get(source) {
             return Ok(Arc::clone(compiled));
         }
-        let compiled = Arc::new(compile(source)?);
+        let (compiled, tokens) = compile(source).map(|(compiled, tokens)| (Arc::new(compiled), tokens))?;
         let (entries, bytes) = &mut *self.0.write();
         if *bytes > MAX_CACHED_BYTES {
             (*entries, *bytes) = Default::default();
         }
-        *bytes += source.len() + OVERHEAD_BYTES;
+        *bytes += 2 * source.len() + tokens * BYTES_PER_TOKEN + OVERHEAD_BYTES;
         entries.insert(source.to_owned(), Arc::clone(&compiled));
         Ok(compiled)
     }
