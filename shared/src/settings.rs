@@ -1,16 +1,21 @@
 //! How one installation is set up: `evalq.toml`, then `EVALQ_*` variables. Flags come on top, in the commands.
 
+use std::io::ErrorKind;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
 use config::{Config, Environment, File, FileFormat};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
+use crate::faults::Fault;
 use crate::policy::Policy;
 use crate::providers::{Price, ProviderSettings};
+use crate::spec::Source;
+
+/// Read from the current folder, unless `EVALQ_CONFIG` names another file.
+pub const FILE_NAME: &str = "evalq.toml";
 
 /// The settings that a variable can give, as `EVALQ_` and the name in capitals.
 pub const VARIABLES: [&str; 12] = [
@@ -32,6 +37,9 @@ pub const VARIABLES: [&str; 12] = [
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
+    /// Where these were read, if there was a file.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
     /// A coordinator's URL. Without one, commands use the embedded engine.
     pub server: Option<String>,
     pub token: Option<String>,
@@ -57,6 +65,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            file: None,
             server: None,
             token: None,
             read_token: None,
@@ -77,19 +86,24 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn load() -> anyhow::Result<Self> {
+    pub fn load() -> Result<Self, Fault> {
         let named = std::env::var_os("EVALQ_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-        let path = named.clone().unwrap_or_else(|| "evalq.toml".into());
+        let path = named.clone().unwrap_or_else(|| FILE_NAME.into());
+        let text = match std::fs::read(&path) {
+            Ok(bytes) => Some(checked(&path.display().to_string(), &bytes)?),
+            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => None,
+            Err(error) => return Err(Fault::in_file(path.display(), format!("cannot read the settings: {error}"))),
+        };
         // Only the known names are read: other `EVALQ_` variables belong to sandboxes, or to Kubernetes.
         let names = VARIABLES.iter().map(|name| format!("EVALQ_{}", name.to_uppercase()));
         let variables = names.filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
         Config::builder()
-            .add_source(File::from(path.as_path()).format(FileFormat::Toml).required(named.is_some()))
+            .add_source(File::from_str(text.as_deref().unwrap_or_default(), FileFormat::Toml))
             .add_source(Environment::with_prefix("EVALQ").ignore_empty(true).source(Some(variables)))
             .build()
             .and_then(Config::try_deserialize)
-            .map_err(|error| anyhow::Error::msg(without_quoted_lines(&error.to_string())))
-            .with_context(|| format!("bad settings in {} or an EVALQ_ variable", path.display()))
+            .map(|settings| Self { file: text.map(|_| path), ..settings })
+            .map_err(|error| Fault::new(format!("an EVALQ_ variable is wrong: {error}")))
     }
 
     pub fn keep_files(&self) -> Duration {
@@ -97,8 +111,12 @@ impl Settings {
     }
 }
 
-/// A syntax error quotes its line after a `|`, and that line may hold a token or a password.
-fn without_quoted_lines(message: &str) -> String {
-    let is_quoted = |line: &&str| line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|');
-    Vec::from_iter(message.lines().filter(|line| !is_quoted(line) && !line.starts_with(" in "))).join(": ")
+/// The file's text, once it is known to be right. `config` names no line, and would take `false` or `0.4` for 0.
+fn checked(file: &str, bytes: &[u8]) -> Result<String, Fault> {
+    let source = Source::decode(file, bytes)?;
+    match toml::from_str::<Settings>(&source.text) {
+        Ok(_) => Ok(source.text),
+        // The message alone, since the line may hold a token or a password.
+        Err(error) => Err(source.fault(error.span().unwrap_or_default().start, &[""; 0], error.message())),
+    }
 }
