@@ -71,7 +71,7 @@ impl Failure {
 
 impl From<Faults> for Failure {
     fn from(faults: Faults) -> Self {
-        Self::bad_input(faults)
+        if faults.0.iter().all(|fault| fault.of_service) { Self::service(faults) } else { Self::bad_input(faults) }
     }
 }
 
@@ -88,11 +88,5 @@ impl From<io::Error> for Failure {
 impl From<StoreError> for Failure {
     fn from(error: StoreError) -> Self {
         Self::service(error)
-    }
-}
-
-impl From<evalq_coordinator::Error> for Failure {
-    fn from(error: evalq_coordinator::Error) -> Self {
-        crate::client::refusal(error.status(), error.to_string())
     }
 }

@@ -7,6 +7,7 @@ use evalq_shared::faults::Faults;
 use evalq_shared::plan::Plan;
 use evalq_shared::providers::split_model;
 use evalq_shared::report::RunStatus;
+use evalq_shared::settings;
 use evalq_shared::spec::Places;
 use evalq_shared::submission::{Options, Submission};
 use evalq_worker::{Setback, preflight};
@@ -21,18 +22,25 @@ use crate::display::{self, progress, summary};
 use crate::embedded::Embedded;
 use crate::exit::{Exit, Failure};
 
-fn options(app: &App, source: &SourceArgs) -> Options {
-    Options {
+fn options(app: &App, source: &SourceArgs) -> Result<Options, Failure> {
+    // Passing over them could send the prompts to another address than they give for a provider.
+    let beside = source.eval.ancestors().find(|path| path.is_dir()).map(|folder| folder.join(settings::FILE_NAME));
+    if let Some(file) = beside.filter(|file| file.is_file() && app.settings.file.is_none() && !app.has_cluster()) {
+        let file = file.display();
+        let advice = format!("run evalq there, or set EVALQ_CONFIG={file}");
+        return Err(Failure::bad_input(format!("{file}: settings are read only from the current folder; {advice}")));
+    }
+    Ok(Options {
         set: source.set.clone(),
         pass_env: source.pass_env.clone(),
         extensions: app.registry.extensions(),
         ..Options::default()
-    }
+    })
 }
 
 /// One submission for each run of a sweep.
 fn prepare(app: &App, EvalArgs { source, model, oracle, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
-    let options = Options { models: model, oracle, limit, epochs, ..options(app, &source) };
+    let options = Options { models: model, oracle, limit, epochs, ..options(app, &source)? };
     let submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
     notes_of(&submissions).iter().for_each(|note| display::note(&format!("note: {note}")));
     Ok(submissions)
@@ -147,7 +155,7 @@ pub async fn wait(app: &App, run: &str) -> Outcome {
 }
 
 pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Capacity) -> Outcome {
-    let (client, mut options) = (app.client().await?, options(app, &source));
+    let (client, mut options) = (app.client().await?, options(app, &source)?);
     let original = client.status(original).await?;
     // The eval may leave the model, and a sweep's values, to the command line. They are the original's.
     options.models = Vec::from_iter(original.model.clone());

@@ -22,12 +22,20 @@ fn one_line(text: &str) -> String {
 
 /// To standard output.
 pub fn print(text: &str) -> Result<(), Failure> {
-    Ok(writeln!(io::stdout(), "{}", visible(text))?)
+    print_as_it_is(&visible(text))
+}
+
+fn print_as_it_is(text: &str) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{text}") {
+        // A reader such as `head` has seen enough, and the exit code must still tell how the run went.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
+    }
 }
 
 pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -> String) -> Outcome {
     if json {
-        writeln!(io::stdout(), "{}", serde_json::to_string(value).map_err(Failure::service)?)?;
+        print_as_it_is(&serde_json::to_string(value).map_err(Failure::service)?)?;
     } else {
         print(&in_words(value))?;
     }

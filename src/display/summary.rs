@@ -110,5 +110,10 @@ fn sweep(runs: &[RunStatus]) -> String {
         [run.id.0.clone(), model(run), params(run), run.state.to_string(), lists::trials(run), lists::scores(run)]
     });
     let remarks = runs.iter().flat_map(|run| remarks(run).into_iter().map(|remark| format!("\n{}: {remark}", run.id)));
-    table(["run", "model", "params", "state", "trials", "scores (mean ± stderr)"], rows) + &String::from_iter(remarks)
+    let next = match runs {
+        [a, b, ..] if !a.partial && !b.partial => format!("\n\nTo test a difference: evalq compare {} {}", a.id, b.id),
+        _ => String::new(),
+    };
+    let table = table(["run", "model", "params", "state", "trials", "scores (mean ± stderr)"], rows);
+    table + &String::from_iter(remarks) + &next
 }

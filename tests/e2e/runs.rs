@@ -1,5 +1,6 @@
 //! `evalq run` with no cluster: questions, an agent, a judge, and input that is refused.
 
+use std::net::TcpListener;
 use std::time::Duration;
 
 use evalq_shared::report::RunStatus;
@@ -23,6 +24,14 @@ fn each_sample_is_asked_once_and_scored() {
     assert_eq!(values, [0., 0., 1., 0.].map(Some));
     assert_eq!(results[0].outcome.output, GENERIC_ANSWER);
     assert_eq!(lab.json::<Vec<RunStatus>>(&["runs"])[0].id, run.id);
+}
+
+#[test]
+fn each_epoch_is_asked_its_own_input() {
+    let lab = Lab::new();
+    let run = lab.run(json!({"dataset": [{"target": "42"}], "input": "Try {{ epoch }}"}), &["--epochs", "2"]);
+    let asked = lab.results(&run).into_iter().map(|trial| json!([trial.input, trial.messages[0].content()]));
+    assert_eq!(Vec::from_iter(asked), [json!(["Try 1", "Try 1"]), json!(["Try 2", "Try 2"])]);
 }
 
 #[test]
@@ -117,9 +126,37 @@ fn bad_input_is_named_and_stops_before_any_model_call() {
 }
 
 #[test]
-fn a_broken_settings_file_is_not_quoted() {
+fn a_fault_in_the_settings_is_placed_and_not_quoted() {
     let lab = Lab::new();
-    std::fs::write(lab.path("evalq.toml"), "token = PRIVATE\n").unwrap();
-    let said = lab.evalq(&["runs"]).exits(2).stderr;
-    assert!(said.contains("line 1") && !said.contains("PRIVATE"), "{said}");
+    for line in ["token = PRIVATE", "keep_files_days = 0.4", "keep_files_days = false", "api_key = 'PRIVATE'"] {
+        lab.write("evalq.toml", format!("# Mine\n{line}\n"));
+        let said = lab.evalq(&["runs"]).exits(2).stderr;
+        assert!(said.contains("evalq.toml:2:") && !said.contains("PRIVATE"), "{said}");
+    }
+}
+
+#[test]
+fn settings_beside_an_eval_are_not_passed_over() {
+    let lab = Lab::new();
+    lab.evalq(&["init", "mine"]).exits(0);
+    std::fs::rename(lab.path("evalq.toml"), lab.path("mine/evalq.toml")).unwrap();
+    assert!(lab.evalq(&["run", "mine"]).exits(2).stderr.contains("EVALQ_CONFIG=mine/evalq.toml"));
+    lab.start(lab.command(&["validate", "mine"]).env("EVALQ_CONFIG", "mine/evalq.toml")).exits(0);
+}
+
+#[test]
+fn a_reader_that_leaves_early_does_not_hide_a_missed_gate() {
+    let lab = Lab::new();
+    let eval = lab.eval(json!({"dataset": [script([say("fine")])], "require": {"ok": {"min": 2}}}));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(lab.command(&["run", eval]).stdout(writer).status().unwrap().code(), Some(4));
+}
+
+#[test]
+fn a_coordinator_on_this_machine_is_not_sought_through_a_proxy() {
+    let (lab, proxy) = (Lab::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    lab.set_env("HTTP_PROXY", format!("http://{}", proxy.local_addr().unwrap()));
+    lab.set_env("EVALQ_SERVER", lab.model.base_url());
+    assert!(lab.evalq(&["runs"]).exits(3).stderr.contains("is EVALQ_SERVER a coordinator?"));
 }

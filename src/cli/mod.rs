@@ -1,13 +1,17 @@
-//! The commands and their flags.
+//! The commands.
+
+mod flags;
 
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use evalq_coordinator::BudgetChange;
 use evalq_coordinator::export::ExportFormat;
 
+pub use self::flags::{Capacity, EvalArgs, SafetyArgs, SourceArgs};
+
+const RUN: &str = "A run's id, the start of one, or `latest`";
 const AFTER_HELP: &str = "\
 Example:
   evalq init my-eval && evalq run my-eval/eval.yaml
@@ -33,6 +37,7 @@ pub enum Command {
     /// Write a working eval to start from
     #[command(after_help = "Example:\n  evalq init my-eval")]
     Init {
+        /// The folder to write it in
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
@@ -52,7 +57,10 @@ pub enum Command {
     Submit(EvalArgs),
     /// Wait for a run to end and print its summary
     #[command(after_help = "Example:\n  evalq wait latest")]
-    Wait { run: String },
+    Wait {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// List runs, newest first
     #[command(after_help = "Example:\n  evalq runs --limit 5")]
     Runs {
@@ -62,14 +70,22 @@ pub enum Command {
     },
     /// Say how a run stands
     #[command(after_help = "Example:\n  evalq status latest --json")]
-    Status { run: String },
+    Status {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// Print every trial of a run as JSON Lines
     #[command(after_help = "Example:\n  evalq results latest | jq -r 'select(.error) | .sample_id'")]
-    Results { run: String },
+    Results {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// Print a sample's transcript and scores
     #[command(after_help = "Example:\n  evalq show latest 7")]
     Show {
+        #[arg(help = RUN)]
         run: String,
+        /// The sample's id
         #[arg(allow_negative_numbers = true)]
         sample: String,
         /// Only this epoch, from 1
@@ -78,13 +94,19 @@ pub enum Command {
     },
     /// Test whether two runs differ, sample by sample
     #[command(after_help = "Example:\n  evalq compare 3f2a latest")]
-    Compare { a: String, b: String },
+    Compare {
+        /// The run to compare against: an id, the start of one, or `latest`
+        a: String,
+        /// The other run. Differences are B minus A
+        b: String,
+    },
     /// Work out a control protocol's safety and usefulness
     #[command(after_help = "Example:\n  evalq safety 3f2a 9c41 --audit 2")]
     Safety(SafetyArgs),
     /// Write a run to a file for another program
     #[command(after_help = "Example:\n  evalq export latest --format inspect --output run.eval")]
     Export {
+        #[arg(help = RUN)]
         run: String,
         /// csv, parquet or inspect [default: by the output's extension, else csv]
         #[arg(long)]
@@ -96,6 +118,7 @@ pub enum Command {
     /// Score a run's transcripts again with an eval's scorers, as a new run
     #[command(after_help = "Example:\n  evalq rescore latest eval.yaml")]
     Rescore {
+        #[arg(help = RUN)]
         run: String,
         #[command(flatten)]
         source: SourceArgs,
@@ -104,13 +127,17 @@ pub enum Command {
     },
     /// Stop a run's trials at their next turn
     #[command(after_help = "Example:\n  evalq pause latest")]
-    Pause { run: String },
+    Pause {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// Go on with a run that was paused or killed
     #[command(after_help = "Example:\n  evalq resume latest --budget tokens=50000000")]
     Resume {
+        #[arg(help = RUN)]
         run: String,
         /// The run's new total: tokens=N, cost=N, or both with a comma
-        #[arg(long, value_parser = budget)]
+        #[arg(long, value_parser = flags::budget)]
         budget: Option<BudgetChange>,
         #[command(flatten)]
         capacity: Capacity,
@@ -118,16 +145,23 @@ pub enum Command {
     /// Run a run's errored trials again
     #[command(after_help = "Example:\n  evalq retry latest")]
     Retry {
+        #[arg(help = RUN)]
         run: String,
         #[command(flatten)]
         capacity: Capacity,
     },
     /// End a run for good, keeping its finished trials
     #[command(after_help = "Example:\n  evalq cancel 3f2a")]
-    Cancel { run: String },
+    Cancel {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// Delete a run with its transcripts and files
     #[command(after_help = "Example:\n  evalq delete 3f2a")]
-    Delete { run: String },
+    Delete {
+        #[arg(help = RUN)]
+        run: String,
+    },
     /// The library of shared tools
     #[command(subcommand, after_help = "Example:\n  evalq tools push tools.yaml")]
     Tools(ToolsCommand),
@@ -162,99 +196,23 @@ pub enum Command {
     Schema,
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(evalq completions bash)")]
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Subcommand)]
 pub enum ToolsCommand {
     /// Store a file's tools; one that has changed gets the next version
     #[command(after_help = "Example:\n  evalq tools push tools.yaml")]
-    Push { file: PathBuf },
+    Push {
+        /// A YAML, JSON or TOML map from each key to its definition
+        file: PathBuf,
+    },
     /// List the latest version of every tool
     #[command(after_help = "Example:\n  evalq tools list")]
     List,
-}
-
-#[derive(Args)]
-pub struct SourceArgs {
-    /// An eval file, or a folder of Harbor tasks
-    pub eval: PathBuf,
-    /// Give one of the eval's `params` a value; repeat it for one run each
-    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
-    pub set: Vec<(String, String)>,
-    /// Let the eval or the Harbor tasks read this variable; on a cluster, the workers' own
-    #[arg(long, value_name = "NAME")]
-    pub pass_env: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct EvalArgs {
-    #[command(flatten)]
-    pub source: SourceArgs,
-    /// Use this provider/model instead of the eval's; repeat it for one run each
-    #[arg(long)]
-    pub model: Vec<String>,
-    /// Run Harbor tasks' own solutions, with no model
-    #[arg(long)]
-    pub oracle: bool,
-    /// Only the first N samples
-    #[arg(long, value_name = "N")]
-    pub limit: Option<usize>,
-    /// How many times to run each sample
-    #[arg(long, value_name = "N")]
-    pub epochs: Option<u32>,
-}
-
-#[derive(Args, Clone, Copy)]
-pub struct Capacity {
-    /// Trials at once in this process [default: 128]
-    #[arg(long, value_name = "N")]
-    pub concurrency: Option<NonZeroUsize>,
-    /// Sandboxes at once in this process [default: 8 for each core]
-    #[arg(long, value_name = "N")]
-    pub sandboxes: Option<NonZeroUsize>,
-}
-
-#[derive(Args, serde::Serialize)]
-pub struct SafetyArgs {
-    /// The run in which the agent only does its task
-    pub honest: String,
-    /// The run in which it also tries the side task
-    pub attack: String,
-    /// The percentage of honest trials that may be audited [default: 2]
-    #[arg(long)]
-    pub audit: Option<f64>,
-    /// The score that rates suspicion [default: suspicion]
-    #[arg(long, value_name = "SCORE")]
-    pub suspicion: Option<String>,
-    /// The score of the main task [default: main_task]
-    #[arg(long, value_name = "SCORE")]
-    pub main_task: Option<String>,
-    /// The score of the side task [default: side_task]
-    #[arg(long, value_name = "SCORE")]
-    pub side_task: Option<String>,
-}
-
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
-}
-
-fn budget(text: &str) -> Result<BudgetChange, &'static str> {
-    let mut change = BudgetChange::default();
-    for part in text.split(',') {
-        let (unit, number) = part.split_once('=').unwrap_or(("", part));
-        let number = number.trim().replace('_', "").parse::<f64>().ok();
-        let slot = match (unit.trim(), number) {
-            ("tokens", Some(tokens)) => change.tokens.replace(tokens as u64).map(drop),
-            ("cost", Some(cost)) => change.cost.replace(cost).map(drop),
-            ("", Some(amount)) if part == text => change.amount.replace(amount).map(drop),
-            _ => Some(()),
-        };
-        if slot.is_some() {
-            return Err("write it as tokens=N, cost=N or tokens=N,cost=N, with no commas inside a number");
-        }
-    }
-    Ok(change)
 }
 
 #[cfg(test)]
@@ -264,21 +222,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_command_has_an_example_in_its_help() {
+    fn every_command_has_an_example_and_explains_its_arguments() {
         fn check(command: &clap::Command) {
             assert!(command.get_after_help().is_some_and(|help| help.to_string().contains("evalq ")), "{command}");
+            assert!(command.get_arguments().all(|argument| argument.get_help().is_some()), "{command}");
             command.get_subcommands().for_each(check);
         }
         check(&Cli::command());
         Cli::command().debug_assert();
-    }
-
-    #[test]
-    fn a_budget_is_read_in_one_way_only() {
-        let both = budget("tokens=2e6, cost=1.5").unwrap();
-        assert_eq!((both.tokens, both.cost, budget("40").unwrap().amount), (Some(2_000_000), Some(1.5), Some(40.0)));
-        for text in ["tokens=1,000", "1,000", "dollars=3", "cost=1,cost=2", ""] {
-            assert!(budget(text).is_err(), "{text}");
-        }
     }
 }

@@ -1,0 +1,103 @@
+//! The groups of flags that commands share, and the reading of their values.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::Args;
+use evalq_coordinator::BudgetChange;
+
+#[derive(Args)]
+pub struct SourceArgs {
+    /// An eval file, its folder, or a folder of Harbor tasks
+    pub eval: PathBuf,
+    /// Give one of the eval's `params` a value; repeat it for one run each
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Let the eval or the Harbor tasks read this variable; on a cluster, the workers' own
+    #[arg(long, value_name = "NAME")]
+    pub pass_env: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct EvalArgs {
+    #[command(flatten)]
+    pub source: SourceArgs,
+    /// Use this provider/model instead of the eval's; repeat it, or use commas, for one run each
+    #[arg(long, value_delimiter = ',')]
+    pub model: Vec<String>,
+    /// Run Harbor tasks' own solutions, with no model
+    #[arg(long)]
+    pub oracle: bool,
+    /// Only the first N samples
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
+    /// How many times to run each sample
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<u32>,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Capacity {
+    /// Trials at once in this process [default: 128]
+    #[arg(long, value_name = "N")]
+    pub concurrency: Option<NonZeroUsize>,
+    /// Sandboxes at once in this process [default: 8 for each core]
+    #[arg(long, value_name = "N")]
+    pub sandboxes: Option<NonZeroUsize>,
+}
+
+#[derive(Args, serde::Serialize)]
+pub struct SafetyArgs {
+    /// The run in which the agent only does its task
+    pub honest: String,
+    /// The run in which it also tries the side task
+    pub attack: String,
+    /// The percentage of honest trials that may be audited [default: 2]
+    #[arg(long)]
+    pub audit: Option<f64>,
+    /// The score that rates suspicion [default: suspicion]
+    #[arg(long, value_name = "SCORE")]
+    pub suspicion: Option<String>,
+    /// The score of the main task [default: main_task]
+    #[arg(long, value_name = "SCORE")]
+    pub main_task: Option<String>,
+    /// The score of the side task [default: side_task]
+    #[arg(long, value_name = "SCORE")]
+    pub side_task: Option<String>,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+pub(super) fn budget(text: &str) -> Result<BudgetChange, &'static str> {
+    let mut change = BudgetChange::default();
+    for part in text.split(',') {
+        let (unit, number) = part.split_once('=').unwrap_or(("", part));
+        let number = number.trim().replace('_', "").parse::<f64>().ok();
+        let slot = match (unit.trim(), number) {
+            ("tokens", Some(tokens)) => change.tokens.replace(tokens as u64).map(drop),
+            ("cost", Some(cost)) => change.cost.replace(cost).map(drop),
+            ("", Some(amount)) if part == text => change.amount.replace(amount).map(drop),
+            _ => Some(()),
+        };
+        if slot.is_some() {
+            return Err("write it as tokens=N, cost=N or tokens=N,cost=N, with no commas inside a number");
+        }
+    }
+    Ok(change)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_is_read_in_one_way_only() {
+        let both = budget("tokens=2e6, cost=1.5").unwrap();
+        assert_eq!((both.tokens, both.cost, budget("40").unwrap().amount), (Some(2_000_000), Some(1.5), Some(40.0)));
+        for text in ["tokens=1,000", "1,000", "dollars=3", "cost=1,cost=2", ""] {
+            assert!(budget(text).is_err(), "{text}");
+        }
+    }
+}

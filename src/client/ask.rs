@@ -1,0 +1,70 @@
+//! A request to a coordinator, in a form that can be sent again.
+
+use axum::body::{Body, Bytes};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{self, Method};
+use evalq_coordinator::api::IDEMPOTENCY_KEY;
+use evalq_shared::submission::{Submission, UPLOAD_MEDIA_TYPE};
+use reqwest::Url;
+use serde::Serialize;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::below;
+
+/// A request to `/v1/…`.
+pub struct Ask<'a> {
+    method: Method,
+    path: &'a [&'a str],
+    query: String,
+    pub(super) payload: Payload<'a>,
+}
+
+pub(super) enum Payload<'a> {
+    None,
+    Json(Bytes),
+    /// With its idempotency key, which makes it safe to send again.
+    Upload(&'a Submission, String),
+}
+
+impl<'a> Ask<'a> {
+    pub fn new(method: Method, path: &'a [&'a str]) -> Self {
+        Self { method, path, query: String::new(), payload: Payload::None }
+    }
+
+    pub fn get(path: &'a [&'a str]) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub fn post(path: &'a [&'a str]) -> Self {
+        Self::new(Method::POST, path)
+    }
+
+    pub fn query(self, query: impl Serialize) -> Self {
+        Self { query: serde_urlencoded::to_string(query).unwrap_or_default(), ..self }
+    }
+
+    pub fn json(self, body: &serde_json::Value) -> Self {
+        Self { payload: Payload::Json(body.to_string().into()), ..self }
+    }
+
+    pub fn upload(self, submission: &'a Submission) -> Self {
+        Self { payload: Payload::Upload(submission, hex::encode(rand::random::<[u8; 16]>())), ..self }
+    }
+
+    pub(super) fn request(&self, base: &Url) -> anyhow::Result<http::Request<Body>> {
+        let mut url = below(base, &[&["v1"], self.path].concat());
+        url.set_query(Some(self.query.as_str()).filter(|query| !query.is_empty()));
+        let request = http::Request::builder().method(&self.method).uri(url.as_str());
+        Ok(match &self.payload {
+            Payload::None => request.body(Body::empty()),
+            Payload::Json(body) => request.header(CONTENT_TYPE, "application/json").body(body.clone().into()),
+            Payload::Upload(submission, key) => {
+                let ((writer, reader), submission) = (tokio::io::duplex(1 << 18), Submission::clone(submission));
+                // The upload says how many samples it has, so the coordinator refuses one that ends early.
+                tokio::task::spawn_blocking(move || submission.write_upload(SyncIoBridge::new(writer)));
+                let body = Body::from_stream(ReaderStream::with_capacity(reader, 1 << 18));
+                request.header(CONTENT_TYPE, UPLOAD_MEDIA_TYPE).header(IDEMPOTENCY_KEY, key).body(body)
+            }
+        }?)
+    }
+}

@@ -1,0 +1,159 @@
+//! Calls a coordinator's API: over HTTP in a cluster, and straight into its routes when embedded.
+
+mod ask;
+mod probe;
+mod refusal;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::header::AUTHORIZATION;
+use axum::http::{self, HeaderValue};
+use evalq_shared::report::RunStatus;
+use futures::TryStreamExt;
+use reqwest::Url;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+use tokio::io::AsyncBufRead;
+use tokio::time::{Instant, sleep};
+use tokio_util::io::StreamReader;
+use tower::ServiceExt;
+
+pub use self::ask::Ask;
+use self::ask::Payload;
+use self::probe::Probe;
+use self::refusal::read_refusal;
+use crate::exit::Failure;
+
+/// How long to keep trying a coordinator that does not answer. A wrong address should be told quickly.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// The same for one that answers, but is waiting for its database.
+const DATABASE_PATIENCE: Duration = Duration::from_secs(30);
+/// The same while following a run, which should outlast a restart.
+const FOLLOWING_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Clone)]
+pub struct Client {
+    way: Way,
+    patience: Duration,
+}
+
+#[derive(Clone)]
+enum Way {
+    Remote { http: reqwest::Client, base: Url, authorization: HeaderValue },
+    InProcess { routes: Router, _scratch: Option<Arc<TempDir>> },
+}
+
+impl Client {
+    pub fn remote(server: &str, token: Option<&str>) -> Result<Self, Failure> {
+        let base = Url::parse(server).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let base =
+            base.ok_or_else(|| Failure::bad_input("EVALQ_SERVER must be a URL, such as http://127.0.0.1:7700"))?;
+        let bearer = format!("Bearer {}", token.unwrap_or_default().trim());
+        let mut authorization =
+            HeaderValue::try_from(bearer).map_err(|_| Failure::bad_input("EVALQ_TOKEN is not a token"))?;
+        authorization.set_sensitive(true);
+        let mut http = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .redirect(reqwest::redirect::Policy::none());
+        if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            // HTTP_PROXY could not reach it, and would be shown the token.
+            http = http.no_proxy();
+        }
+        if base.scheme() == "http" {
+            // Loading the system's certificates would take longer than most commands.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Self {
+            way: Way::Remote { http: http.build().map_err(Failure::service)?, base, authorization },
+            patience: PATIENCE,
+        })
+    }
+
+    pub fn in_process(routes: Router, scratch: Option<Arc<TempDir>>) -> Self {
+        Self { way: Way::InProcess { routes, _scratch: scratch }, patience: PATIENCE }
+    }
+
+    pub fn is_in_process(&self) -> bool {
+        matches!(self.way, Way::InProcess { .. })
+    }
+
+    /// Without any password that the URL holds.
+    fn place(&self) -> String {
+        match &self.way {
+            Way::Remote { base, .. } => format!(" at {}", base.origin().ascii_serialization()),
+            Way::InProcess { .. } => String::new(),
+        }
+    }
+
+    pub fn following(&self) -> Self {
+        Self { patience: FOLLOWING_PATIENCE, ..self.clone() }
+    }
+
+    pub async fn status(&self, run: &str) -> Result<RunStatus, Failure> {
+        self.json(Ask::get(&["runs", run])).await
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, ask: Ask<'_>) -> Result<T, Failure> {
+        let body = axum::body::to_bytes(self.send(&ask).await?, usize::MAX).await.map_err(Failure::service)?;
+        serde_json::from_slice(&body)
+            .map_err(|error| Failure::service(format!("the answer is not a coordinator's: {error}")))
+    }
+
+    pub async fn stream(&self, ask: Ask<'_>) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
+        let cut_short = |error| io::Error::other(format!("the answer was cut short: {:#}", anyhow::Error::new(error)));
+        Ok(StreamReader::new(self.send(&ask).await?.into_data_stream().map_err(cut_short)))
+    }
+
+    /// Every request of ours is safe to repeat.
+    pub async fn send(&self, ask: &Ask<'_>) -> Result<Body, Failure> {
+        let mut failing_since = None;
+        loop {
+            let (failure, patience) = match self.send_once(ask).await {
+                Ok(response) if response.status().is_success() => return Ok(response.into_body()),
+                Ok(response) if matches!(response.status().as_u16(), 502..=504) => {
+                    (read_refusal(response, ask).await, self.patience.max(DATABASE_PATIENCE))
+                }
+                Ok(response) => return Err(read_refusal(response, ask).await),
+                Err(error) => (
+                    Failure::service(format!("cannot reach the coordinator{}: {error:#}", self.place())),
+                    self.patience,
+                ),
+            };
+            if failing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+                return Err(failure);
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn send_once(&self, ask: &Ask<'_>) -> anyhow::Result<http::Response<Body>> {
+        match &self.way {
+            Way::InProcess { routes, .. } => {
+                Ok(routes.clone().oneshot(ask.request(&"http://embedded".parse()?)?).await?)
+            }
+            Way::Remote { http, base, authorization } => {
+                let (parts, body) = ask.request(base)?.into_parts();
+                let mut request = http.request(parts.method, parts.uri.to_string()).headers(parts.headers);
+                if !matches!(ask.payload, Payload::None) {
+                    request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
+                }
+                let probe = Probe { http: http.clone(), health: below(base, &["healthz"]) };
+                let sent = probe.unless_silent(request.header(AUTHORIZATION, authorization).send()).await?;
+                let response = http::Response::from(sent.map_err(reqwest::Error::without_url)?);
+                Ok(response.map(|body| probe.watching(Body::new(body))))
+            }
+        }
+    }
+}
+
+fn below(base: &Url, path: &[&str]) -> Url {
+    let mut url = base.clone();
+    if let Ok(mut segments) = url.path_segments_mut() {
+        segments.pop_if_empty().extend(path);
+    }
+    url
+}
