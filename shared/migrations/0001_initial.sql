@@ -5,10 +5,7 @@ CREATE TABLE deployment (
     id TEXT NOT NULL,
     -- The coordinator that dispatches and reaps, and until when.
     leader TEXT NOT NULL DEFAULT '',
-    leads_until BIGINT NOT NULL DEFAULT 0,
-    -- The clock that leases run on, and when the reaper last wound it.
-    lease_clock BIGINT NOT NULL DEFAULT 0,
-    wound_at BIGINT NOT NULL DEFAULT 0
+    leads_until BIGINT NOT NULL DEFAULT 0
 );
 
 CREATE TABLE runs (
@@ -21,8 +18,6 @@ CREATE TABLE runs (
     request_key TEXT UNIQUE,
     request_digest TEXT,
     created_at BIGINT NOT NULL,
-    -- When it last became 'running'.
-    ready_at BIGINT NOT NULL DEFAULT 0,
     finished_at BIGINT,
     epochs BIGINT NOT NULL,
     total BIGINT NOT NULL,
@@ -67,10 +62,7 @@ CREATE TABLE trials (
     attempts BIGINT NOT NULL DEFAULT 0,
     deaths BIGINT NOT NULL DEFAULT 0,
     alone BIGINT NOT NULL DEFAULT 0,
-    -- By the lease clock.
     lease_until BIGINT NOT NULL DEFAULT 0,
-    -- When it last went back to 'pending'.
-    ready_at BIGINT NOT NULL DEFAULT 0,
     -- [ended_by, {score: value}]
     marks TEXT,
     checkpoint TEXT,

@@ -5,7 +5,8 @@ use sqlx::{AssertSqlSafe, Executor};
 use super::sql::{Columns, answered};
 use super::{Result, Store, StoreError};
 
-const MIGRATIONS: [&str; 1] = [include_str!("../../migrations/0001_initial.sql")];
+const MIGRATIONS: [&str; 2] =
+    [include_str!("../../migrations/0001_initial.sql"), include_str!("../../migrations/0002_clocks.sql")];
 
 impl Store {
     /// Returns the deployment's id.
