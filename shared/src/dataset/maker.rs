@@ -12,6 +12,9 @@ use crate::sample::{Input, Sample, Target};
 use crate::spec::{Eval, FewshotSettings, Places};
 use crate::submission::MAX_SAMPLE_BYTES;
 
+/// Fewer indexes often lack a 0 by chance, as under a small `--limit`.
+const TELLING_INDEXES: usize = 10;
+
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
 const INERT_COLUMNS: [(&str, &str); 4] = [
     ("files", "to put a row's files in the sandbox, name them in `sandbox.files`"),
@@ -31,8 +34,8 @@ pub(crate) struct Maker<'a> {
     examples: Option<Examples>,
     /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
     inert: Vec<(&'static str, &'static str)>,
-    /// Of the targets that were taken for positions from 0 with no word from the eval.
-    lowest_index: Option<usize>,
+    /// How many targets were taken for positions from 0 with no word from the eval, and whether any of them was 0.
+    assumed_indexes: (usize, bool),
     pub notes: IndexSet<String>,
 }
 
@@ -63,7 +66,7 @@ impl<'a> Maker<'a> {
             input,
             lettering,
             examples: None,
-            lowest_index: None,
+            assumed_indexes: (0, false),
             notes: IndexSet::new(),
         })
     }
@@ -141,11 +144,14 @@ impl<'a> Maker<'a> {
     }
 
     /// What can be judged only once every row is made.
-    pub fn finish(&self) -> Result<(), Problem> {
-        if self.lowest_index.is_some_and(|lowest| lowest > 0) {
+    pub fn finish(&mut self) -> Result<(), Problem> {
+        if let (count @ 1.., false) = self.assumed_indexes {
             let message = "the targets are positions among the choices, and none is 0, so they may count from 0 or \
                            from 1; say which with `choices: {target: index}` or `choices: {target: number}`";
-            return Err(Problem::at(&["choices"], message));
+            if count >= TELLING_INDEXES {
+                return Err(Problem::at(&["choices"], message));
+            }
+            self.notes.insert(format!("{message}. They are read from 0"));
         }
         Ok(())
     }
@@ -168,7 +174,10 @@ impl<'a> Maker<'a> {
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
-            self.lowest_index = self.lowest_index.into_iter().chain(lettered.assumed_index).min();
+            if let Some(index) = lettered.assumed_index {
+                let (count, has_zero) = self.assumed_indexes;
+                self.assumed_indexes = (count + 1, has_zero || index == 0);
+            }
         }
         known.epoch = epoch.or(Some(1));
         let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;

@@ -57,6 +57,7 @@ fn a_target_names_its_option_in_any_one_way() {
     let cities = "[Rome, Paris, Oslo]";
     for (target, choices, keys) in [
         ("B", cities, ""),
+        ("1", cities, ""),
         ("(b)", "'Rome, Paris, Oslo'", ""),
         ("1", r#"'["Rome", "Paris", "Oslo", ""]'"#, "choices: {target: index}"),
         ("paris", "{A: Rome, B: Paris, C: Oslo}", "choices: row.choices"),
@@ -70,7 +71,6 @@ fn a_target_names_its_option_in_any_one_way() {
     for (target, choices, words) in [
         ("1", "[1, 2, 3]", "one option as text and another as index"),
         ("A", "[B, A, O]", "one option as letter and another as text"),
-        ("1", cities, "they may count from 0 or from 1"),
         ("B", "'1,000, 2,000'", "not every comma"),
         ("D", cities, "names none of the 3 choices"),
         ("3", cities, "names none of the 3 choices"),
@@ -87,6 +87,15 @@ fn a_target_names_its_option_in_any_one_way() {
     assert_eq!(target(eval("BC", cities, "")), "B+C");
     let own_layout = folder.samples(&eval("B", cities, "input: '{{ row.choices | join(\"/\") }}'"));
     assert_eq!(brief(&own_layout), ["1|Rome/Paris/Oslo|B"]);
+}
+
+#[test]
+fn many_indexes_without_a_zero_are_not_guessed_at() {
+    let (folder, eval) = (Folder::new(), format!("dataset: rows.csv\n{CHOICE}"));
+    let with_rows = |rows: String| folder.write("rows.csv", format!("input,target,choices\n{rows}"));
+    with_rows("q,1,x y z\n".repeat(10)).refuses(&eval, "they may count from 0 or from 1");
+    assert!(with_rows("q,1,x y z\n".repeat(9)).submit(&eval).notes[0].contains("read from 0"));
+    assert!(with_rows("q,1,x y z\nq,0,x y z\n".repeat(9)).submit(&eval).notes.is_empty());
 }
 
 #[test]
