@@ -12,6 +12,7 @@ use evalq_shared::store::{Store, patiently};
 use evalq_shared::trial::RunId;
 use evalq_worker::Worker;
 use tempfile::TempDir;
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::app::App;
@@ -92,11 +93,16 @@ impl Embedded {
         let runs: Vec<_> = owned.iter().map(|ownership| ownership.run.clone()).collect();
         let (interrupted, stop) = (signals::stop_requested()?, CancellationToken::new());
         let services = Services::embedded(store.clone(), runs.clone());
-        let upkeep = tokio::spawn(self.coordinator.clone().upkeep(services.clone(), stop.clone()));
-        let worker = Worker::new(services, app.worker_options(capacity, app.embedded_policy()));
-        let worker = tokio::spawn(worker.run(stop.clone()));
+        let mut engine = JoinSet::new();
+        engine.spawn(self.coordinator.clone().upkeep(services.clone(), stop.clone()));
+        engine.spawn(Worker::new(services, app.worker_options(capacity, app.embedded_policy())).run(stop.clone()));
 
-        let followed = interrupted.run_until_cancelled(progress::follow(&client, &runs)).await;
+        let followed = tokio::select! {
+            followed = interrupted.run_until_cancelled(progress::follow(&client, &runs)) => followed,
+            Some(Err(bug)) = engine.join_next() => {
+                return Err(Failure::service(format!("the engine stopped: {bug}. `evalq resume` goes on from here")));
+            }
+        };
         stop.cancel();
         if followed.is_none() {
             display::note("Stopping: saving the trials in hand. Press Ctrl-C again to leave at once.");
@@ -104,7 +110,7 @@ impl Embedded {
                 store.pause(run, "it was interrupted").await?;
             }
         }
-        let _ = tokio::join!(worker, upkeep);
+        engine.join_all().await;
         followed.transpose()?;
         // Read again, since the worker's last act is to record what it spent.
         drop(owned);

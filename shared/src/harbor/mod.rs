@@ -39,13 +39,13 @@ pub(crate) struct Tasks {
 /// `root` is a task folder or holds some. Every file is read through `read_file`, which keeps inside `root`.
 pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Result<Tasks, Faults> {
     let refuse = |message: &dyn std::fmt::Display| Fault::in_file(root.display(), message);
-    if options.oracle != options.models.is_empty() {
-        return Err(refuse(&"Harbor tasks need either --model, or --oracle to run their solutions").into());
-    }
     let mut folders = Vec::new();
     find_tasks(root, "", 0, &mut folders).map_err(|error| refuse(&error))?;
     if folders.is_empty() {
         return Err(refuse(&"this folder holds no Harbor task (a folder with a task.toml); name an eval file").into());
+    }
+    if options.oracle != options.models.is_empty() {
+        return Err(refuse(&"Harbor tasks need either --model, or --oracle to run their solutions").into());
     }
     let findings = Findings::default();
     let (mut rows, mut overrides, mut homes) = (Vec::new(), IndexMap::new(), IndexMap::new());
