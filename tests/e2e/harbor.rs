@@ -77,7 +77,7 @@ fn only_the_verifier_gives_a_reward() {
             "replaced-first",
             behind(&format!("until [ -L /logs/verifier ]; do sleep 0.02; done; {replace}; touch /tmp/go")),
             &awaited,
-            Some(0.),
+            None,
         ),
         (
             "replaced-by-itself",
@@ -85,12 +85,11 @@ fn only_the_verifier_gives_a_reward() {
             &format!("rm -r /logs/verifier; mkdir /logs/verifier; {PASS}"),
             Some(1.),
         ),
-        ("crashed", "echo exit >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
-        ("hung", "echo sleep 999 >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), Some(0.)),
-        ("always-hung", String::new(), "sleep 999", None),
+        ("crashed", "echo exit >/tmp/work".into(), &format!(". /tmp/work; {FAIL}"), None),
+        ("hung", String::new(), "sleep 999", None),
     ];
     for (name, solution, verifier, _) in &cases {
-        let timeout = if name.ends_with("hung") { "[verifier]\ntimeout_sec = 3" } else { "" };
+        let timeout = if *name == "hung" { "[verifier]\ntimeout_sec = 3" } else { "" };
         task(&lab, name, &(prebuilt() + timeout), solution, verifier);
     }
     let trials = trials(&lab, &lab.evalq(&["run", "tasks", "--oracle", "--json"]).exits(1).json());

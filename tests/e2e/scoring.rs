@@ -192,13 +192,12 @@ fn an_agent_that_breaks_its_sandbox_or_its_scorer_scores_0_at_the_first_attempt(
 }
 
 #[test]
-fn a_missing_user_or_score_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
+fn a_missing_user_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
     let lab = Lab::new();
     let sandbox = json!({"image": test_image(), "setup": "useradd -o -u 0 helper; echo 'echo 0.5' > work"});
     let scorers = json!({
         "user": {"user": "helper", "run": "true"},
         "crashed": {"value": "stdout", "run": "sh work"},
-        "abstains": {"value": "stdout", "run": "sh work || echo nan"},
     });
     let mut spec = agent("", &sandbox, scorers);
     spec["dataset"] =
@@ -206,7 +205,7 @@ fn a_missing_user_or_score_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it
     spec["tools"]["bash"]["user"] = json!("helper");
     let trial = &lab.results(&lab.start_run(spec.clone(), &[]).exits(1).json())[0];
     assert_eq!((trial.outcome.ended_by, trial.attempts), (Some(EndedBy::Sandbox), 1));
-    assert_eq!(values(trial), json!({"user": 0., "crashed": 0., "abstains": null}));
+    assert_eq!(values(trial), json!({"user": 0., "crashed": null}));
 
     spec["tools"]["bash"]["user"] = json!("misspelt");
     assert_eq!(lab.start_run(spec, &[]).exits(1).json::<RunStatus>().trials.errored, 1);

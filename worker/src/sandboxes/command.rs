@@ -19,6 +19,9 @@ pub enum Program {
     },
 }
 
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
+pub const DEFAULT_MAX_OUTPUT: usize = 16 << 10;
+
 #[derive(Clone, Debug)]
 pub struct Command {
     pub program: Program,
@@ -49,8 +52,8 @@ impl Command {
             stdin: Bytes::new(),
             user: None,
             service: None,
-            timeout: Duration::from_secs(180),
-            max_output: 16 << 10,
+            timeout: DEFAULT_TIMEOUT,
+            max_output: DEFAULT_MAX_OUTPUT,
             attachment: None,
             private_folder: None,
         }

@@ -30,7 +30,7 @@ use evalq_shared::trial::RunId;
 
 pub use archive::{Content, Snapshot};
 pub(crate) use command::fits_in_a_variable;
-pub use command::{Command, Program};
+pub use command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Program};
 pub use protocol::{Captured, Exit, Output};
 pub use sandbox::Sandbox;
 

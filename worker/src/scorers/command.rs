@@ -12,8 +12,8 @@ use tokio::time::timeout;
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
 use crate::engine::Signal;
-use crate::sandboxes::{Command, Exit, Sandbox, fits_in_a_variable};
-use crate::tools::{DEFAULT_TIMEOUT, output};
+use crate::sandboxes::{Command, DEFAULT_TIMEOUT, Exit, Sandbox, fits_in_a_variable};
+use crate::tools::output;
 use crate::trial::{AgentFiles, Recipient, duration};
 use crate::{Setback, Trial};
 
@@ -47,9 +47,8 @@ struct Scoring<'a> {
 /// How far the command got.
 enum Reach {
     NotStarted(String),
-    NoScore(String),
     /// The reward folder was replaced, by the scorer or by the agent, and the new one holds these.
-    InDoubt(Scores),
+    InReplacedFolder(Scores),
     Scored(Scores),
 }
 
@@ -61,9 +60,16 @@ impl Scoring<'_> {
     async fn place_and_run(&self) -> Result<Scores, Setback> {
         let Self { spec, trial, .. } = *self;
         if spec.place == Place::Live {
+            if self.state.interim && (spec.script.is_some() || spec.stdin.is_some() || !spec.env.is_empty()) {
+                let name = self.name;
+                let warning = format!(
+                    "`{name}` ran `live` for `run_scorer`, so the agent could read its `script`, `env` and `stdin`"
+                );
+                trial.run.note(&trial.host, &warning).await?;
+            }
             return match trial.live_sandbox_is_gone() {
                 Some(why) => Ok(self.single(Score::unscored(why))),
-                None => self.run_in(trial.sandbox().await?, true).await,
+                None => self.run_in(trial.sandbox().await?).await,
             };
         }
         let files = trial.clock.excusing(trial.agent_files()).await?;
@@ -74,7 +80,7 @@ impl Scoring<'_> {
             }
             _ => trial.clock.excusing(trial.copy_of(&files)).await?,
         };
-        self.run_in(&sandbox, matches!(files, AgentFiles::Changed { .. })).await
+        self.run_in(&sandbox).await
     }
 
     async fn fresh_sandbox(&self) -> Result<Sandbox, Setback> {
@@ -89,37 +95,26 @@ impl Scoring<'_> {
         Ok(sandbox)
     }
 
-    /// A scorer that fails is tried again without the agent's work. If it gets further there, that work is to blame and
-    /// scores 0: otherwise an agent could drop out of the mean by hanging or crashing its tests.
-    async fn run_in(&self, sandbox: &Sandbox, is_changed: bool) -> Result<Scores, Setback> {
+    /// Where the agent may have tampered with the scorer, a launch without its work shows whether it did.
+    async fn run_in(&self, sandbox: &Sandbox) -> Result<Scores, Setback> {
         let context = Context::new(self.state);
         let mut command = self.command(&context).await?;
         self.check_variables(&command).await?;
-        let blame = |why: &str| Score::of(0.0).because(format!("the agent's changes broke the scorer: {why}"));
-        let (why, in_doubt) = match self.launch(sandbox, &mut command, &context).await {
+        let score = match self.launch(sandbox, &mut command, &context).await {
             Ok(Reach::Scored(scores)) => return Ok(scores),
-            Ok(Reach::NoScore(why)) => (why, None),
-            Ok(Reach::InDoubt(scores)) => ("the reward folder was replaced".into(), Some(scores)),
+            Ok(Reach::InReplacedFolder(scores)) => match self.launch_without_the_agent(command, &context).await? {
+                Reach::InReplacedFolder(_) => return Ok(scores),
+                _ => Score::unscored("the agent replaced the reward folder"),
+            },
             Ok(Reach::NotStarted(why)) | Err(Setback::Fatal(why) | Setback::Ended(_, why)) => {
-                let start = self.launch_without_the_agent(Command { timeout: Duration::ZERO, ..command }, &context);
-                return match self.trial.clock.excusing(start).await.map_err(|e| e.not_the_models("the scorer"))? {
-                    Reach::NotStarted(why) => Ok(self.single(Score::unscored(why))),
-                    _ => Ok(self.single(blame(&why))),
-                };
+                match self.launch_without_the_agent(Command { timeout: Duration::ZERO, ..command }, &context).await? {
+                    Reach::NotStarted(why) => Score::unscored(why),
+                    _ => Score::of(0.0).because(format!("the agent's changes broke the scorer: {why}")),
+                }
             }
             Err(setback) => return Err(setback),
         };
-        if self.state.interim || !is_changed {
-            return Ok(self.single(Score::unscored(why)));
-        }
-        match (self.launch_without_the_agent(command, &context).await, in_doubt) {
-            (Ok(Reach::InDoubt(_)), Some(scores)) => Ok(scores),
-            (Ok(Reach::Scored(named) | Reach::InDoubt(named)), _) => {
-                Ok(named.into_keys().map(|name| (name, blame(&why))).collect())
-            }
-            (Ok(_) | Err(Setback::Ended(..)), _) => Ok(self.single(Score::unscored(why))),
-            (Err(setback), _) => Err(setback),
-        }
+        Ok(self.single(score))
     }
 
     /// Leaving a trial unscored for the length of its answer would let a model drop out of the mean.
@@ -136,9 +131,11 @@ impl Scoring<'_> {
     }
 
     async fn launch_without_the_agent(&self, mut command: Command, context: &Context) -> Result<Reach, Setback> {
-        self.launch(&self.fresh_sandbox().await?, &mut command, context).await
+        let launch = async { self.launch(&self.fresh_sandbox().await?, &mut command, context).await };
+        self.trial.clock.excusing(launch).await.map_err(|setback| setback.not_the_models("the scorer"))
     }
 
+    /// `command` keeps the kind of reward folder that it got, so that a second launch gets the same.
     async fn launch(&self, sandbox: &Sandbox, command: &mut Command, context: &Context) -> Result<Reach, Setback> {
         let Self { spec, name, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
@@ -164,17 +161,17 @@ impl Scoring<'_> {
         let explanation = output::with_line(output::ending(&done), failure);
         let read = match (&done.exit, rewards) {
             (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
-            (Exit::TimedOut, Some(_)) => return Ok(Reach::NoScore(explanation)),
+            (Exit::TimedOut, Some(_)) => Ok(self.single(Score::unscored(&explanation))),
             (Exit::TimedOut, None) => Ok(self.single(Score::of(0.0))),
             (Exit::Code(_), Some(rewards)) => match (rewards.scores(name).await?, rewards.open_scores(name).await?) {
-                (Err(_), Some(scores)) => return Ok(Reach::InDoubt(scores)),
+                (Err(_), Some(scores)) => return Ok(Reach::InReplacedFolder(scores)),
                 (read, _) => read,
             },
             (Exit::Code(code), None) => self.printed_scores(*code, &output::text(&done.stdout)),
         };
         let mut scores = match read {
             Ok(scores) => scores,
-            Err(why) => return Ok(Reach::NoScore(output::with_line(why, explanation))),
+            Err(why) => return Ok(Reach::Scored(self.single(Score::unscored(output::with_line(why, explanation))))),
         };
         if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
             first.explanation.get_or_insert(explanation);
@@ -183,13 +180,8 @@ impl Scoring<'_> {
     }
 
     fn printed_scores(&self, exit_code: i32, stdout: &str) -> Result<Scores, String> {
-        // `nan` is how a scorer says that there is no telling.
-        let abstains = || stdout.trim_end().lines().next_back().is_some_and(|line| line.trim().parse::<f64>().is_ok());
         match self.spec.value {
-            ValueFrom::Stdout => match values::last_line(self.name, stdout) {
-                Err(why) if abstains() => Ok(self.single(Score::unscored(why))),
-                read => read,
-            },
+            ValueFrom::Stdout => values::last_line(self.name, stdout),
             ValueFrom::Json => values::named(self.name, stdout),
             ValueFrom::Exit | ValueFrom::Reward => Ok(self.single(Score::passed(exit_code == 0))),
         }
@@ -215,7 +207,7 @@ impl Scoring<'_> {
                 .into(),
             user: spec.user.clone(),
             service: spec.service.clone(),
-            timeout: duration(spec.timeout.unwrap_or(DEFAULT_TIMEOUT)),
+            timeout: spec.timeout.map_or(DEFAULT_TIMEOUT, duration),
             max_output: MOST_BYTES,
             attachment: attachment.transpose().map_err(|error| Setback::Fatal(error.to_string()))?,
             ..Command::new(trial.program(spec.run.as_deref(), spec.script.as_deref()).await?)

@@ -13,11 +13,9 @@ use serde_json::json;
 use super::{Call, DeferredTool, Tool, output};
 use crate::Setback;
 use crate::models::ToolKind;
-use crate::sandboxes::{Command, Exit, Program, fits_in_a_variable};
+use crate::sandboxes::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Exit, Program, fits_in_a_variable};
 use crate::trial::{duration, script_program};
 
-/// In seconds, for tools and for command scorers.
-pub const DEFAULT_TIMEOUT: f64 = 180.0;
 /// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
 
@@ -85,15 +83,15 @@ impl Tool for CommandTool {
         if !is_bash {
             (command.stdin, command.env) = (exact.to_string().into(), variables(exact));
         }
-        let (timeout, max_output) =
-            (entry.timeout.unwrap_or(DEFAULT_TIMEOUT), entry.max_output.unwrap_or(output::DEFAULT_MAX_OUTPUT));
+        let timeout = entry.timeout.map_or(DEFAULT_TIMEOUT, duration);
+        let max_output = entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
         let (user, service) = (entry.user.clone(), entry.service.clone());
-        let command = Command { user, service, timeout: duration(timeout), max_output, ..command };
+        let command = Command { user, service, timeout, max_output, ..command };
 
         let done = trial.exec(command).await?;
         let failure = match done.exit {
             Exit::TimedOut if trial.clock.has_run_out() => Some("stopped, since the trial's time ran out".into()),
-            Exit::TimedOut => Some(format!("timed out after {timeout} s")),
+            Exit::TimedOut => Some(format!("timed out after {} s", timeout.as_secs_f64())),
             _ => output::failure(&done),
         };
         let last_line = failure.as_ref().map(|failure| format!("[{failure}]")).unwrap_or_default();

@@ -12,7 +12,6 @@ use evalq_shared::sample::TaskState;
 use evalq_shared::transcript::ToolResult;
 use serde_json::Value;
 
-pub(crate) use self::command::DEFAULT_TIMEOUT;
 pub(crate) use self::toolbox::{Blueprints, SUBMIT, Toolbox};
 use crate::models::ToolKind;
 use crate::{Setback, Trial};

@@ -2,7 +2,6 @@
 
 use crate::sandboxes::{Captured, Exit, Output};
 
-pub const DEFAULT_MAX_OUTPUT: usize = 16 * 1024;
 /// How much of a command's output explains a score or a failure.
 const ENDING_BYTES: usize = 4096;
 

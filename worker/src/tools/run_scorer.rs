@@ -15,6 +15,7 @@ use serde_json::json;
 use super::{Call, DeferredTool, Tool, answer, mistake, output};
 use crate::Setback;
 use crate::models::ToolKind;
+use crate::sandboxes::DEFAULT_MAX_OUTPUT;
 use crate::scorers::single;
 
 pub struct RunScorerBlueprint {
@@ -35,7 +36,7 @@ impl DeferredTool for RunScorerBlueprint {
             let about = about.as_deref().map(render).transpose()?.map(|about| format!(": {about}")).unwrap_or_default();
             description += &format!("\n- {name} ({limit}){about}");
         }
-        let max_output = self.entry.max_output.unwrap_or(output::DEFAULT_MAX_OUTPUT);
+        let max_output = self.entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
         Ok(Some(Box::new(RunScorer { offered, description, max_output })))
     }
 }

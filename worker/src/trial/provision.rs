@@ -89,7 +89,8 @@ impl Trial {
         let began = Instant::now();
         let start =
             async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
-        let started = spans::within(spans::sandbox_start(kind), "not_started", start).await;
+        // Boxed, since it is large, and every caller would hold copies of it on the stack.
+        let started = spans::within(spans::sandbox_start(kind), "not_started", Box::pin(start)).await;
         let sandbox = started.map_err(|error| error.not_the_models("the sandbox"))?;
         metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
         for warning in sandbox.warnings() {

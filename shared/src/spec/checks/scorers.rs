@@ -7,11 +7,8 @@ use crate::faults::{excerpt, suggest};
 use crate::json_schema::Schema;
 use crate::spec::findings::Key;
 use crate::spec::{CommandScorer, Eval, JudgeScorer, Place, SandboxSpec, Scale, ScorerSpec, ValueFrom};
-use crate::template::sole_expression;
 
 const MAX_SCORERS: usize = 1000;
-/// The names in a template that tell the agent nothing about the answer.
-const NO_SECRETS: [&str; 4] = ["output", "interim", "sample_id", "epoch"];
 
 impl Checks<'_> {
     pub(super) fn scorers(&mut self, holder: &Key, scorers: &IndexMap<String, ScorerSpec>) {
@@ -92,24 +89,6 @@ impl Checks<'_> {
     pub(super) fn scorer_user(&mut self, key: &Key, command: &CommandScorer, agents: &Part<'_, SandboxSpec>) {
         let own = command.sandbox.as_ref().map(|value| Part { key: key.join("sandbox"), value });
         self.user(key, command.user.as_ref(), own.as_ref().unwrap_or(agents));
-    }
-
-    /// For a scorer that `run_scorer` offers. Whatever a `live` one is given, the agent can read.
-    pub(super) fn offered_command(&mut self, key: &Key, name: &str, command: &CommandScorer) {
-        let may_be_secret = |text: &String| sole_expression(text).is_none_or(|name| !NO_SECRETS.contains(&name.trim()));
-        let given = [
-            ("files", !command.files.is_empty()),
-            ("script", command.script.is_some()),
-            ("env", command.env.values().any(may_be_secret)),
-            ("stdin", command.stdin.iter().any(may_be_secret)),
-        ];
-        if let Some((part, _)) = given.iter().find(|(_, is_given)| *is_given && command.place == Place::Live) {
-            let message = format!(
-                "`{name}` is `live` and has `{part}`, which the agent could read by calling it; make it \
-                 `where: snapshot`, move what is no secret to `run` or `sandbox`, or list only other `scorers` here"
-            );
-            self.findings.refuse(key, message);
-        }
     }
 
     pub(super) fn require(&mut self, eval: &Eval) {

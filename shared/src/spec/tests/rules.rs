@@ -109,9 +109,6 @@ tools: {t: {SELF, scorers: [{name: ok}, {name: ok}]}}  => tools.t.scorers[1].nam
 tools: {t: {SELF, scorers: [{name: ok, max_calls: -1}]}} => tools.t.scorers[0].max_calls => 0 or more
 tools: {t: {SELF, default_max_calls: -1}}    => tools.t.default_max_calls => 0 or more
 tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, files: {a: b}}} => tools.t => `live` and has `files`
-tools: {t: {SELF}}, scorers: {s: {type: command, where: live, script: a}} => tools.t => `live` and has `script`
-tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, env: {A: "{{ target }}"}}} => tools.t => has `env`
-tools: {t: {SELF}}, scorers: {s: {COMMAND, where: live, stdin: tests}} => tools.t => has `stdin`
 tools: {t: {INLINE, user: nobody}}           => tools.t.user => only the user `root`
 scorers: {s: {COMMAND, user: root}}, sandbox: {user: me} => scorers.s.user => only the user `me`
 agent: {run: x, user: me}                    => agent.user => only the user `root`
