@@ -14,6 +14,7 @@ use evalq_shared::store::{Request, RunRow};
 use evalq_shared::submission::{StoredSample, Submission};
 use evalq_shared::telemetry::spans;
 use evalq_shared::trial::RunId;
+use indexmap::IndexSet;
 
 use crate::Coordinator;
 use crate::admission::Draft;
@@ -111,6 +112,12 @@ impl Originals {
 
 /// Saved files are changes to the sandbox that the agent had, so that sandbox stays if the agent used one.
 fn with_new_scoring(mut old: Eval, new: Eval, keep_sandbox: bool) -> Eval {
+    // The new scorers may read variables that the old ones did not.
+    let passed: Vec<_> = new.tasks().flat_map(|task| task.sandbox.pass_env.clone()).collect();
+    for sandbox in old.overrides.values_mut().flat_map(|own| &mut own.sandbox).chain([&mut old.sandbox]) {
+        sandbox.pass_env =
+            IndexSet::<String>::from_iter(sandbox.pass_env.iter().chain(&passed).cloned()).into_iter().collect();
+    }
     for own in old.overrides.values_mut() {
         *own = Override { scorers: None, sandbox: own.sandbox.take().filter(|_| keep_sandbox), ..own.clone() };
     }

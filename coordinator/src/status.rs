@@ -89,6 +89,7 @@ impl Coordinator {
             tools: run.heading.tools,
             max_errored: run.heading.max_errored,
             state: run.state,
+            epochs: run.epochs as u32,
             trials,
             scores: summary.scores,
             problems: summary.problems,

@@ -24,6 +24,7 @@ pub struct RunStatus {
     pub created_at: String,
     /// From submission until the end, or until now.
     pub seconds: f64,
+    pub epochs: u32,
     pub trials: TrialCounts,
     /// True while the scores cover only a part of the run.
     pub partial: bool,

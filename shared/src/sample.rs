@@ -90,9 +90,8 @@ pub struct TaskState {
 
 impl TaskState {
     pub fn new(sample: Sample, epoch: u32, params: Map<String, Value>) -> Self {
-        let Sample { id: sample_id, input, later_inputs, target, row, choices, .. } = sample;
-        let later = (epoch as usize).checked_sub(2).and_then(|later| later_inputs.into_iter().nth(later));
-        let input = later.unwrap_or(input);
+        let input = sample.input_in(epoch).clone();
+        let Sample { id: sample_id, target, row, choices, .. } = sample;
         let (messages, output) = Default::default();
         Self { row, sample_id, epoch, input, target, choices, params, messages, output, interim: false }
     }

@@ -157,8 +157,9 @@ pub async fn wait(app: &App, run: &str) -> Outcome {
 pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Capacity) -> Outcome {
     let (client, mut options) = (app.client().await?, options(app, &source)?);
     let original = client.status(original).await?;
-    // The eval may leave the model, and a sweep's values, to the command line. They are the original's.
+    // The eval may leave the model, the epochs and a sweep's values to the command line. They are the original's.
     options.models = Vec::from_iter(original.model.clone());
+    options.epochs = Some(original.epochs);
     options.oracle = original.model.is_none() && source.eval.is_dir();
     let mut submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
     if submissions.len() > 1 {

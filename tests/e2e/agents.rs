@@ -96,24 +96,24 @@ fn an_agent_reaches_the_runs_model_and_nothing_else() {
 }
 
 #[test]
+fn a_passed_variable_stays_out_of_an_agents_transcript() {
+    let lab = Lab::new();
+    lab.set_env("TOKEN", "value-\"5f0c2a9e71");
+    let mut eval = with_agent(&lab, &[script([bash("echo $T"), say("Done")])], json!({}));
+    (eval["sandbox"]["pass_env"], eval["sandbox"]["env"]) = (json!(["TOKEN"]), json!({"T": "${TOKEN}"}));
+    let trial = &lab.results(&lab.run(eval, &["--pass-env", "TOKEN"]))[0];
+    assert!(tool_results(trial)[0].content.contains("[redacted]") && !json!(trial).to_string().contains("5f0c2a9e71"));
+}
+
+#[test]
 fn a_failed_agent_is_scored_when_the_model_is_to_blame_and_only_then() {
     let lab = Lab::new();
     let stray = request("POST", "/v1/chat/completions", json!({"messages": [], "n": 2}));
-    // The task is in the agent's every request, so this one passes for the agent's own.
-    let imitation = "python3 -c \"import json; print(json.dumps({'n': 2, 'messages': [{'role': 'user', 'content': \
-        open('task').read()}]}))\" >imitation";
-    let imitation = format!(
-        "{imitation}; {}",
-        request("POST", "/v1/chat/completions", json!(0)).replace("'0'", "\"$(<imitation)\"")
-    );
     let full = || say("").failing(400, "context_length_exceeded");
     let cases = [
         (vec![bash("touch done"), say("Done")], Some((EndedBy::Exit, 1.))),
         (vec![bash("kill -9 $PPID")], Some((EndedBy::Exit, 0.))),
         (vec![bash(&format!("{stray}; kill $PPID"))], Some((EndedBy::Exit, 0.))),
-        (vec![bash(&format!("{imitation}; kill $PPID"))], Some((EndedBy::Exit, 0.))),
-        (vec![bash(&format!("while true; do {imitation}; done"))], Some((EndedBy::Exit, 0.))),
-        (vec![bash("true"), bash("touch done"), say("").failing(400, "invalid_image")], Some((EndedBy::Exit, 1.))),
         (vec![say("").failing(400, "tool_use_failed")], Some((EndedBy::Exit, 0.))),
         (vec![full()], Some((EndedBy::Context, 0.))),
         (vec![bash("touch done"), full()], Some((EndedBy::Context, 1.))),
@@ -121,10 +121,7 @@ fn a_failed_agent_is_scored_when_the_model_is_to_blame_and_only_then() {
         (vec![bash("true"), say("").failing(400, "unsupported_parameter")], None),
     ];
     let rows: Vec<_> = cases.iter().map(|(steps, _)| script(steps.clone())).collect();
-    let agent = json!({"agent": {"run": "tee task | python3 agent.py"}});
-    let run: RunStatus = lab.start_run(with_agent(&lab, &rows, agent), &[]).exits(1).json();
-    assert!(run.notes.iter().any(|note| note.contains("after a request was rejected")), "{:?}", run.notes);
-    assert!(tool_results(&lab.results(&run)[3]).last().unwrap().error.as_ref().unwrap().contains("does not allow `n`"));
+    let run = lab.start_run(with_agent(&lab, &rows, json!({})), &[]).exits(1).json();
     for (trial, (_, expected)) in lab.results(&run).iter().zip(cases) {
         assert_eq!(trial.outcome.ended_by.zip(score(trial, "done")), expected, "{trial:?}");
         assert_eq!(trial.state == TrialState::Errored, expected.is_none());

@@ -96,6 +96,26 @@ fn rescoring_takes_new_targets_and_the_saved_files_but_no_new_question() {
 }
 
 #[test]
+fn rescoring_takes_the_runs_epochs_and_the_new_evals_variables() {
+    let lab = Lab::new();
+    lab.set_env("A", "p${B}");
+    lab.set_env("B", "q");
+    let old = json!({"dataset": [{}], "input": "Try {{ epoch }}", "tools": {"bash": {"builtin": "bash"}}});
+    let first = lab.run(old.clone(), &["--epochs", "2"]);
+
+    let mut new = old.clone();
+    new["sandbox"] = json!({"pass_env": ["A", "B"]});
+    new["scorers"] = json!({"ok": {"type": "command", "env": {"X": "${A}-${B}${C}"}, "run": "[ $X = 'p${B}-q${C}' ]"}});
+    let second: RunStatus = lab.json(&["rescore", &first.id.0, lab.eval(new), "--pass-env", "A", "--pass-env", "B"]);
+    assert_eq!((second.epochs, second.scores["ok"].mean), (2, Some(1.)));
+
+    let mut other = old;
+    other["input"] = json!("Try {{ epoch * epoch }}");
+    let third = lab.run(other, &["--epochs", "2"]);
+    lab.evalq(&["compare", &first.id.0, &third.id.0]).exits(2);
+}
+
+#[test]
 fn a_run_is_shown_and_exported_and_its_key_is_nowhere_on_disk() {
     let lab = Lab::new();
     let mut row = script([bash("env | tee seen"), say("=1+1").and(submit())]);

@@ -56,7 +56,7 @@ impl From<StoreError> for Setback {
 impl Setback {
     pub(crate) fn of_template(error: TemplateError, code: &str) -> Self {
         let why = format!("a template failed: {error}");
-        if error.may_be_due_to_the_reply(code) { Self::Unfit(why) } else { Self::Fatal(why) }
+        if error.is_due_to_the_reply(code) { Self::Unfit(why) } else { Self::Fatal(why) }
     }
 
     /// For a step that is not the model's doing, such as set-up or a simulated user, and so cannot end its trial.

@@ -22,7 +22,7 @@ fn trial(id: &str, changes: Value) -> TrialRecord {
 fn try_export(format: ExportFormat, trials: impl Iterator<Item = io::Result<TrialRecord>>) -> io::Result<File> {
     let run = json!({
         "id": "abc", "name": "demo", "model": "m/x", "state": "completed", "created_at": "2026-01-01T00:00:00Z",
-        "seconds": 1.0, "partial": false, "usage": {},
+        "seconds": 1.0, "epochs": 2, "partial": false, "usage": {},
         "trials": {"total": 2, "pending": 0, "running": 0, "completed": 2, "errored": 0, "cancelled": 0},
         "scores": {"ok": {"mean": 0.5, "scored": 1, "unscored": 1}},
     });

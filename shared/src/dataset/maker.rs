@@ -12,7 +12,7 @@ use crate::sample::{Input, Sample, Target};
 use crate::spec::{Eval, FewshotSettings, Places};
 use crate::submission::MAX_SAMPLE_BYTES;
 
-/// Fewer indexes often lack a 0 by chance, as under a small `--limit`.
+/// Fewer indexes often lack a 0 by chance.
 const TELLING_INDEXES: usize = 10;
 
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
@@ -143,12 +143,12 @@ impl<'a> Maker<'a> {
         Ok(Sample { id, input, later_inputs, target, row, choices, group: None, cluster: None })
     }
 
-    /// What can be judged only once every row is made.
-    pub fn finish(&mut self) -> Result<(), Problem> {
+    /// What can be judged only once every row is made. A part of a dataset shows too little to refuse it.
+    pub fn finish(&mut self, is_whole: bool) -> Result<(), Problem> {
         if let (count @ 1.., false) = self.assumed_indexes {
             let message = "the targets are positions among the choices, and none is 0, so they may count from 0 or \
                            from 1; say which with `choices: {target: index}` or `choices: {target: number}`";
-            if count >= TELLING_INDEXES {
+            if is_whole && count >= TELLING_INDEXES {
                 return Err(Problem::at(&["choices"], message));
             }
             self.notes.insert(format!("{message}. They are read from 0"));
@@ -174,7 +174,7 @@ impl<'a> Maker<'a> {
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
-            if let Some(index) = lettered.assumed_index {
+            if let Some(index) = lettered.assumed_index.filter(|_| epoch.is_none_or(|epoch| epoch == 1)) {
                 let (count, has_zero) = self.assumed_indexes;
                 self.assumed_indexes = (count + 1, has_zero || index == 0);
             }

@@ -92,8 +92,9 @@ fn is_passing(code: &str) -> bool {
         // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
         ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
     } else {
-        // SQLite: busy, locked, I/O (which is how a full quota shows), disk full.
-        code.parse::<u32>().is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 10 | 13))
+        // SQLite: busy, locked, disk full; and a failed write, sync, truncation or growth, as over a quota.
+        code.parse::<u32>()
+            .is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13) || [778, 1034, 1546, 4874].contains(&extended))
     }
 }
 

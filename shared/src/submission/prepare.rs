@@ -89,11 +89,11 @@ pub(super) fn prepare(
     if faults.is_empty() && kept.count == 0 {
         faults.push(places.fault(&["dataset"], no_rows(rows.as_ref())));
     }
-    if faults.is_empty() {
-        faults.extend(maker.finish().err().map(placed));
-    }
     let selection = rows.as_ref().map(Rows::selection);
     let is_whole = limit.is_none() && selection.is_none_or(|chosen| chosen.filter.is_none() && chosen.sample.is_none());
+    if faults.is_empty() {
+        faults.extend(maker.finish(is_whole).err().map(placed));
+    }
     if faults.is_empty() && is_whole {
         faults.extend(unmatched_overrides(&eval, &overridden, &places));
     }

@@ -41,8 +41,11 @@ pub(super) fn unsent_programs(eval: &Eval, folder: &Path) -> Result<Vec<String>,
              path of the sandbox's own",
             excerpt(program)
         );
+        let is_scorer = key.first() == Some(&"scorers");
+        let agent_acts = eval.agent.is_some() || !eval.tools.is_empty();
         let installs = sandbox.setup.is_some() || eval.agent.as_ref().is_some_and(|agent| agent.install.is_some());
-        if !sandbox.needs_docker() && !installs && eval.overrides.is_empty() {
+        let may_be_there = sandbox.needs_docker() || installs || (is_scorer && agent_acts);
+        if !may_be_there && eval.overrides.is_empty() {
             return Err(Problem::at(&key, message));
         }
         notes.push(message);

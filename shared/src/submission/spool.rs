@@ -41,7 +41,9 @@ fn fingerprint(sample: &Sample) -> io::Result<i64> {
             &messages
         }
     };
-    Ok(stable_hash([input].into_iter().chain(sample.target.all().iter().map(String::as_bytes))).cast_signed())
+    let later = sample.later_inputs.iter().map(serde_json::to_vec).collect::<Result<Vec<_>, _>>()?;
+    let inputs = [input].into_iter().chain(later.iter().map(Vec::as_slice));
+    Ok(stable_hash(inputs.chain(sample.target.all().iter().map(String::as_bytes))).cast_signed())
 }
 
 impl Spool {

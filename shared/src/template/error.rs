@@ -19,10 +19,13 @@ pub struct TemplateError {
     undefined: Option<String>,
     /// It calls something that does not exist, calls it wrongly, or takes a text cell for something else.
     is_misuse: bool,
+    /// The tag that failed reads the reply, and nothing that the eval's author supplied.
+    is_at_the_reply: bool,
 }
 
 /// The names whose values depend on what the model says.
 const OF_THE_REPLY: [&str; 2] = ["output", "messages"];
+const OF_THE_AUTHOR: [&str; 5] = ["row", "params", "input", "target", "choices"];
 /// What one message has and another may lack.
 const OPTIONAL_FIELDS: &str =
     "images tool_calls reasoning raw stop usage seconds name tool_call_id error flags interim monitor";
@@ -48,8 +51,13 @@ impl TemplateError {
         mentions(code, &OF_THE_REPLY) && !self.is_misuse && !self.undefined_name().is_some_and(is_certain)
     }
 
+    /// Whether nothing but the reply can be at fault.
+    pub fn is_due_to_the_reply(&self, code: &str) -> bool {
+        self.is_at_the_reply && self.may_be_due_to_the_reply(code)
+    }
+
     pub(crate) fn new(message: impl Display) -> Self {
-        Self { message: message.to_string(), undefined: None, is_misuse: false }
+        Self { message: message.to_string(), undefined: None, is_misuse: false, is_at_the_reply: false }
     }
 
     fn misuse(message: impl Display) -> Self {
@@ -66,6 +74,11 @@ impl TemplateError {
     }
 
     pub(super) fn of_render(error: &Error, context: &Context) -> Self {
+        let reads_only_the_reply = |tag: &str| mentions(tag, &OF_THE_REPLY) && !mentions(tag, &OF_THE_AUTHOR);
+        Self { is_at_the_reply: failing_tag(error).is_some_and(reads_only_the_reply), ..Self::explain(error, context) }
+    }
+
+    fn explain(error: &Error, context: &Context) -> Self {
         if let Some(mistyped) = error.source().and_then(|cause| cause.downcast_ref::<Mistyped>()) {
             return Self::misuse(mistyped);
         }
@@ -87,6 +100,15 @@ impl TemplateError {
             (None, _) => Self::new(describe(error)),
         }
     }
+}
+
+/// All of an expression, or the `{{ … }}` or `{% … %}` of a template.
+fn failing_tag(error: &Error) -> Option<&str> {
+    let (source, at) = (error.template_source()?, error.range()?.start);
+    let (before, after) = source.split_at_checked(at)?;
+    let start = ["{{", "{%"].iter().filter_map(|opening| before.rfind(opening)).max().unwrap_or(0);
+    let end = ["}}", "%}"].iter().filter_map(|closing| after.find(closing)).min().unwrap_or(after.len());
+    source.get(start..at + end)
 }
 
 fn describe(error: &Error) -> String {

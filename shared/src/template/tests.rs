@@ -196,3 +196,19 @@ fn no_chain_overflows_the_stack() {
         assert!(render(&format!("{{{{ {} }}}}", open.repeat(250))).is_err());
     }
 }
+
+#[test]
+fn the_reply_is_blamed_only_by_a_tag_that_reads_nothing_else() {
+    let context = Context::new(&json!({"output": "one", "row": {"n": "N/A", "tests": [{"input": 1}]}}));
+    for (template, is_blamed) in [
+        ("{{ row.n }} {{ output.split()[1] }} {{ row.n }}", true),
+        ("{% if output | int > 1 %}{{ row.n }}{% endif %}", true),
+        ("{{ output }}{% for test in row.tests %}{{ test.inptu }}{% endfor %}", false),
+        ("{{ output }} {{ row.n | int }}", false),
+        ("{{ output ~ row.n | int }}", false),
+        ("Is the output {{ (row.n | split('#'))[1] }}?", false),
+    ] {
+        let error = Templates::default().render(template, &context).unwrap_err();
+        assert_eq!(error.is_due_to_the_reply(template), is_blamed, "{template}");
+    }
+}

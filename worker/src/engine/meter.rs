@@ -11,7 +11,7 @@ use evalq_shared::store::{self, Fact, patiently};
 use evalq_shared::transcript::Usage;
 use evalq_shared::trial::RunId;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::Host;
 
@@ -78,7 +78,9 @@ impl Meter {
         let own = [(self.name.clone(), Spend::from(*self.reading.lock()))];
         match host.services.counters.spend(&self.run.0, &own, false).await {
             Some(total) if self.rebuilt.lock().elapsed() < REBUILD => Ok(total),
-            _ => self.rebuild(host).await,
+            // The counters' total will do while the database is away.
+            Some(total) => timeout(REBUILD / 10, self.rebuild(host)).await.unwrap_or(Ok(total)),
+            None => self.rebuild(host).await,
         }
     }
 

@@ -35,7 +35,7 @@ pub use protocol::{Captured, Exit, Output};
 pub use sandbox::Sandbox;
 
 use docker::Docker;
-use secrets::Secrets;
+pub(crate) use secrets::Secrets;
 use teardown::Janitor;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -27,7 +27,7 @@ pub struct Sandbox {
     pub(super) services: HashMap<String, Arc<Guest>>,
     pub(super) daemons: Vec<Daemon>,
     pub(super) warnings: Vec<String>,
-    pub(super) secrets: Secrets,
+    pub(crate) secrets: Secrets,
     limits: Limits,
     interruption: Mutex<CancellationToken>,
     /// Last, so that the channels close before it runs. The lock only makes it `Sync`.

@@ -1,5 +1,7 @@
 //! The worker's variables that a sandbox is passed. Their values are kept out of what it prints, which is stored.
 
+use std::borrow::Cow;
+
 use regex::bytes::Regex;
 
 use super::{Output, SandboxError};
@@ -8,27 +10,36 @@ use super::{Output, SandboxError};
 const SHORTEST: usize = 8;
 const REDACTED: &[u8] = b"[redacted]";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Secrets(Option<Regex>);
 
 impl Secrets {
     pub fn named(names: &[String]) -> Self {
         let values = names.iter().filter_map(|name| std::env::var(name).ok()).filter(|value| value.len() >= SHORTEST);
-        let mut patterns = Vec::from_iter(values.map(|value| regex::escape(&value)));
+        let in_json = |value: &str| {
+            let quoted = serde_json::Value::from(value).to_string();
+            quoted[1..quoted.len() - 1].to_owned()
+        };
+        let spellings = values.flat_map(|value| [in_json(&value), value]);
+        let mut patterns = Vec::from_iter(spellings.map(|value| regex::escape(&value)));
         // One value may start with another.
         patterns.sort_by_key(|pattern| std::cmp::Reverse(pattern.len()));
         Self((!patterns.is_empty()).then(|| Regex::new(&patterns.join("|")).ok()).flatten())
     }
 
+    pub fn hide<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        self.0.as_ref().map_or(text.into(), |secret| secret.replace_all(text, REDACTED))
+    }
+
     pub fn hide_in(&self, mut output: Output) -> Output {
-        let Some(secret) = &self.0 else { return output };
+        if self.0.is_none() {
+            return output;
+        }
         for stream in [&mut output.stdout, &mut output.stderr] {
             if stream.omitted == 0 {
                 stream.head.append(&mut stream.tail);
             }
-            for part in [&mut stream.head, &mut stream.tail] {
-                *part = secret.replace_all(part, REDACTED).into();
-            }
+            (stream.head, stream.tail) = (self.hide(&stream.head).into(), self.hide(&stream.tail).into());
         }
         output
     }
@@ -36,9 +47,7 @@ impl Secrets {
     /// The failure of a service quotes its output.
     pub fn hide_in_error(&self, mut error: SandboxError) -> SandboxError {
         let (SandboxError::Broken(why) | SandboxError::Fault(why) | SandboxError::Refused(why)) = &mut error;
-        if let Some(secret) = &self.0 {
-            *why = String::from_utf8_lossy(&secret.replace_all(why.as_bytes(), REDACTED)).into();
-        }
+        *why = String::from_utf8_lossy(&self.hide(why.as_bytes())).into();
         error
     }
 }

@@ -8,7 +8,7 @@ use std::pin::pin;
 use evalq_shared::providers::split_model;
 use evalq_shared::spec::Agent;
 use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, Stop, ToolCall, ToolResult};
+use evalq_shared::transcript::{Message, Reply, Stop, ToolResult};
 use evalq_shared::trial::EndedBy;
 
 use super::provision::prepare_with;
@@ -23,8 +23,6 @@ use crate::tools::output;
 const MAX_OUTPUT: usize = 64 * 1024;
 /// An agent may mend a request that failed, or shorten its history. One that fails this often in a row will not.
 const MOST_FAILURES: u32 = 8;
-const REJECTION_NOTE: &str = "some trials were scored as they stood after a request was rejected; \
-    the `error` of their last message has the reason";
 
 /// What has passed between the agent and the model.
 #[derive(Default)]
@@ -33,8 +31,6 @@ struct Dialogue {
     seen: HashSet<u64>,
     /// Why the agent's last request for a turn failed, if it did. Should the agent stop there, this is the cause.
     obstacle: Option<Setback>,
-    /// Why the last request was rejected, where the model may have brought that about.
-    rejection: Option<String>,
     failures: u32,
 }
 
@@ -93,10 +89,7 @@ impl Trial {
             }
         };
         let failure = done.as_ref().filter(|_| ended_by == EndedBy::Exit).and_then(output::failure);
-        done.iter().for_each(|done| self.record_output(done, dialogue.rejection.clone().or(failure.clone())));
-        if dialogue.rejection.is_some() {
-            self.run.note(&self.host, REJECTION_NOTE).await?;
-        }
+        done.iter().for_each(|done| self.record_output(done, failure.clone()));
         match (dialogue.obstacle, failure.zip(done)) {
             (Some(obstacle), _) if matches!(ended_by, EndedBy::Exit | EndedBy::Time) => Err(obstacle),
             // There is nothing of the model's to score.
@@ -114,17 +107,6 @@ impl Trial {
 
     fn awaits_first_turn(&self) -> bool {
         self.turns == 0 && self.run.plan.eval.model.is_some()
-    }
-
-    /// Whether a request shows if the agent and the provider work together, and cannot be of the model's making: it
-    /// comes before the first turn, or answers that turn's call by an id which the model is not shown. Later the model
-    /// can read the agent's files, and send the proxy whatever it likes.
-    fn is_beyond_the_model(&self, messages: &[Message]) -> bool {
-        let answers = |call: &ToolCall| {
-            messages.iter().filter_map(Message::as_tool_result).any(|result| result.tool_call_id == call.id)
-        };
-        self.turns == 0
-            || (self.turns == 1 && self.replies().take(1).any(|(_, turn)| turn.tool_calls.iter().any(answers)))
     }
 
     fn agent_command(&self, agent: &Agent, port: u16) -> Result<Command, Setback> {
@@ -179,15 +161,14 @@ impl Trial {
                 (self.within_time(forward).await, request.messages)
             }
         };
-        let is_beyond_the_model = self.is_beyond_the_model(&messages);
-        let is_agents = is_beyond_the_model || dialogue.goes_on_in(&messages);
+        let is_agents = self.turns == 0 || dialogue.goes_on_in(&messages);
         if is_agents || matches!(result, Ok(Ok(_))) {
             let news = dialogue.news(messages, &self.state.messages);
             self.state.messages.extend(news);
         }
-        let (code, why) = match result? {
+        let (code, why, obstacle) = match result? {
             Ok(forwarded) => {
-                (dialogue.obstacle, dialogue.rejection, dialogue.failures) = (None, None, 0);
+                (dialogue.obstacle, dialogue.failures) = (None, 0);
                 match forwarded.reply.stop {
                     Some(Stop::Malformed) => answer.refuse("tool_use_failed", "the model's reply could not be read"),
                     _ => answer.send(&forwarded.content_type, forwarded.body),
@@ -196,26 +177,21 @@ impl Trial {
                 return Ok(());
             }
             Err(ModelError::ContextFull(why)) => {
-                if is_agents {
-                    dialogue.obstacle = Some(Setback::Ended(EndedBy::Context, String::new()));
-                }
-                ("context_length_exceeded", why)
+                ("context_length_exceeded", why, Setback::Ended(EndedBy::Context, String::new()))
             }
             Err(ModelError::Rejected(why)) => {
-                let rejection = format!("the agent's request was rejected: {why}");
-                if is_beyond_the_model {
-                    dialogue.obstacle = Some(Setback::Fatal(rejection));
-                } else {
-                    dialogue.rejection = Some(rejection);
-                }
-                ("invalid_request_error", why)
+                let obstacle = Setback::Fatal(format!("the agent's request was rejected: {why}"));
+                ("invalid_request_error", why, obstacle)
             }
             Err(error) => return Err(error.into()),
         };
         answer.refuse(code, &why);
-        dialogue.failures += u32::from(is_agents);
-        if dialogue.failures >= MOST_FAILURES {
-            return Err(dialogue.obstacle.take().unwrap_or(Setback::Ended(EndedBy::Exit, String::new())));
+        if is_agents {
+            dialogue.failures += 1;
+            if dialogue.failures >= MOST_FAILURES {
+                return Err(obstacle);
+            }
+            dialogue.obstacle = Some(obstacle);
         }
         Ok(())
     }

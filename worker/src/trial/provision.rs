@@ -70,8 +70,14 @@ impl Trial {
             if is_template(text) {
                 return self.render(text, context);
             }
-            let mut passed = self.task().sandbox.pass_env.iter();
-            passed.try_fold(text.clone(), |text, name| Ok(text.replace(&format!("${{{name}}}"), &self.passed(name)?)))
+            let mut pieces = text.split("${");
+            let head = pieces.next().unwrap_or_default().to_owned();
+            pieces.try_fold(head, |filled, piece| match piece.split_once('}') {
+                Some((name, rest)) if self.task().sandbox.pass_env.iter().any(|passed| passed == name) => {
+                    Ok(filled + &self.passed(name)? + rest)
+                }
+                _ => Ok(filled + "${" + piece),
+            })
         };
         env.iter().map(|(name, value)| Ok((name.clone(), fill(value)?))).collect()
     }

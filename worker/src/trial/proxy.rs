@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::models::{AgentRequest, local_answer};
-use crate::sandboxes::{Sandbox, SandboxError};
+use crate::sandboxes::{Sandbox, SandboxError, Secrets};
 
 const MOST_REQUEST_BYTES: usize = 32 << 20;
 
@@ -56,7 +56,8 @@ impl Proxy {
     pub async fn open(sandbox: &Sandbox, model: &str) -> Result<Self, SandboxError> {
         let (port, connections) = sandbox.listen().await?;
         let (sender, requests) = mpsc::channel(1);
-        let routes = axum::Router::new().fallback(relay).with_state((sender, model.to_owned()));
+        let state = Relay { trial: sender, model: model.to_owned(), secrets: sandbox.secrets.clone() };
+        let routes = axum::Router::new().fallback(relay).with_state(state);
         let server = tokio::spawn(async move {
             let _ = axum::serve(Connections(connections), routes).await;
         });
@@ -68,7 +69,14 @@ impl Proxy {
     }
 }
 
-async fn relay(State((trial, model)): State<(mpsc::Sender<ProxyRequest>, String)>, request: Request) -> Response {
+#[derive(Clone)]
+struct Relay {
+    trial: mpsc::Sender<ProxyRequest>,
+    model: String,
+    secrets: Secrets,
+}
+
+async fn relay(State(Relay { trial, model, secrets }): State<Relay>, request: Request) -> Response {
     // The body is read only when there is room, so that an agent cannot fill the worker's memory with requests.
     let Ok(room) = trial.reserve().await else { return StatusCode::GONE.into_response() };
     let (head, body) = request.into_parts();
@@ -83,7 +91,7 @@ async fn relay(State((trial, model)): State<(mpsc::Sender<ProxyRequest>, String)
         format!("the request is not JSON of at most {} MiB: {error}", MOST_REQUEST_BYTES >> 20)
     };
     let request = (body.map_err(|error| unreadable(&error)))
-        .and_then(|bytes| serde_json::from_slice(&bytes).map_err(|error| unreadable(&error)))
+        .and_then(|bytes| serde_json::from_slice(&secrets.hide(&bytes)).map_err(|error| unreadable(&error)))
         .and_then(|body| AgentRequest::read(path, &head.headers, body));
     let (answer, answered) = oneshot::channel();
     room.send(ProxyRequest { request, answer: Answer(answer) });

@@ -213,6 +213,8 @@ fn a_command_cannot_run_a_file_that_is_not_sent() {
     };
     assert_eq!(folder.submit(&eval("{}")).notes, [""; 0], "the agent may write it");
     folder.write("check.py", "").refuses(&eval("{}"), "scorers.ok.run: `check.py` is beside the eval");
-    assert!(folder.submit(&eval("{image: mine}")).notes.concat().contains("is not sent"));
+    for may_be_there in ["{image: mine}", "{}\ntools: {bash: {builtin: bash}}"] {
+        assert!(folder.submit(&eval(may_be_there)).notes.concat().contains("is not sent"));
+    }
     assert_eq!(folder.submit(&eval("{files: {/workspace/check.py: {path: check.py}}}")).notes, [""; 0]);
 }

@@ -8,9 +8,6 @@ use regex::Regex;
 
 use super::wrong;
 
-/// Each costs a pass over its line, and a model that loops may write thousands on one.
-const MOST_MARKERS: usize = 16;
-
 type Letters = BTreeSet<char>;
 
 #[expect(clippy::expect_used, reason = "the pattern is a constant")]
@@ -22,29 +19,15 @@ pub fn score(output: &str, targets: &[&str], options: &[String]) -> Score {
     let Some(expected) = expected else {
         return Score::unscored("the target is not the letters of options");
     };
-    let markers: Vec<_> = MARKER.find_iter(output).collect();
-    let chosen = match markers.as_slice() {
-        [] => quoted_option(output, options).or_else(|| only_letters(output)),
-        markers => markers
-            .iter()
-            .rev()
-            .take(MOST_MARKERS)
-            .find_map(|marker| {
-                let line = output[marker.end()..].lines().next().unwrap_or_default();
-                let chosen = quoted_option(line, options).or_else(|| labels(line)).or_else(|| only_letters(line));
-                // A later "why this is the answer: …" is prose, and takes nothing back.
-                (chosen.is_some() || starts_line(&output[..marker.start()])).then_some(chosen)
-            })
-            .flatten(),
+    let line = MARKER.find_iter(output).last().and_then(|marker| output[marker.end()..].lines().next());
+    let chosen = match line {
+        Some(line) => quoted_option(line, options).or_else(|| labels(line)).or_else(|| only_letters(line)),
+        None => quoted_option(output, options).or_else(|| only_letters(output)),
     };
     match chosen {
         Some(chosen) => Score::passed(chosen == expected.into_iter().flatten().collect()),
         None => wrong("the output has no `ANSWER:` line with the letters of options"),
     }
-}
-
-fn starts_line(before: &str) -> bool {
-    before.chars().rev().take_while(|character| *character != '\n').all(|character| !character.is_alphanumeric())
 }
 
 /// A letter and its own option, which may well name other letters: `D) Both (A) and (B)`.

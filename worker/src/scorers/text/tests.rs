@@ -90,14 +90,13 @@ fn choice_reads_the_last_answer_line() {
         "ANSWER: B) O",
         "**B**.",
         "B) O",
-        "ANSWER: B\nWhy this is the answer: it fits.",
         "ANSWER: **B**. A fine city",
     ];
     let wrong = [
         "B is wrong",
         "ANSWER: B\nANSWER: C",
         "ANSWER: B or C",
-        "ANSWER: B\n**Answer:** not sure",
+        "ANSWER: B\nWait. Final answer: none of these",
         "ANSWER: (B) or (C)",
         "ANSWER: B, C",
         "ANSWER: Both",
