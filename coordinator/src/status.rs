@@ -92,6 +92,7 @@ impl Coordinator {
             epochs: run.epochs as u32,
             trials,
             scores: summary.scores,
+            ended_by: summary.ended_by,
             problems: summary.problems,
             missed: summary.missed,
             usage,

@@ -6,6 +6,7 @@ use evalq_shared::faults::excerpt;
 use evalq_shared::spec::Eval;
 use evalq_shared::store::{RunRow, Summary};
 use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
+use indexmap::IndexMap;
 
 use crate::Coordinator;
 use crate::error::{Error, Result};
@@ -33,17 +34,24 @@ impl Coordinator {
 
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
         let eval = self.store.plan(&run.id).await?.eval;
-        let (mut tally, mut troubled) = (Tally::new(&eval), Vec::new());
+        let (mut tally, mut troubled, mut ended_by) = (Tally::new(&eval), Vec::new(), IndexMap::new());
         self.scan(run, |row| {
             tally.add(&row);
+            if let (TrialState::Completed, Some(ending)) = (row.state, row.ended_by) {
+                *ended_by.entry(ending).or_default() += 1;
+            }
             let is_troubled = row.state == TrialState::Errored || row.values.values().any(Option::is_none);
             if is_troubled && troubled.len() < PROBLEMS_SHOWN {
                 troubled.push(row.trial);
             }
         })
         .await?;
-        let mut summary =
-            Summary { scores: tally.finish(), problems: self.problems(run, &troubled).await?, missed: Vec::new() };
+        let mut summary = Summary {
+            scores: tally.finish(),
+            ended_by,
+            problems: self.problems(run, &troubled).await?,
+            missed: Vec::new(),
+        };
         if run.trials.are_all_finished() {
             summary.missed =
                 reports::missed(&eval.require, &run.trials, &summary.scores, &self.baselines(run, &eval).await?);

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::transcript::Usage;
-use crate::trial::{RunId, RunState};
+use crate::trial::{EndedBy, RunId, RunState};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct RunStatus {
@@ -40,6 +40,10 @@ pub struct RunStatus {
     /// What a reader of the scores should know, such as a limit that a host could not enforce.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// How many completed trials ended in each way. It is as fresh as the scores.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = HashMap<String, u64>)]
+    pub ended_by: IndexMap<EndedBy, u64>,
     /// Why the first few errored or unscored trials are so.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub problems: Vec<String>,

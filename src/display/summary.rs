@@ -1,7 +1,7 @@
 //! A run's summary, and the one table of a sweep.
 
 use evalq_shared::report::{RunStatus, ScoreSummary};
-use evalq_shared::trial::RunState;
+use evalq_shared::trial::{EndedBy, RunState};
 use evalq_shared::words::{is_replay, plain};
 
 use super::{count, counted, duration, interval, lists, number, one_line, table};
@@ -48,6 +48,11 @@ fn one(run: &RunStatus) -> String {
         format!("{}: {}", counted(trials.total, "trial"), Vec::from_iter(counts).join(", ")),
         format!("Tokens: {} in, {} out{cost}", count(run.usage.input_tokens), count(run.usage.output_tokens)),
     ];
+    // A full context or a limit would otherwise pass for a wrong answer.
+    if run.ended_by.keys().any(|ending| !matches!(ending, EndedBy::Reply | EndedBy::Submit)) {
+        let endings = run.ended_by.iter().map(|(ending, amount)| format!("{ending} {}", count(*amount)));
+        lines.push(format!("Ended by: {}", Vec::from_iter(endings).join(", ")));
+    }
     if !run.scores.is_empty() {
         lines.extend([String::new(), scores(run)]);
     }

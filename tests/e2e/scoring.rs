@@ -212,6 +212,20 @@ fn a_missing_user_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
 }
 
 #[test]
+fn a_file_goes_into_a_folder_and_a_missing_program_gets_a_note() {
+    let lab = Lab::new();
+    lab.write("hidden.txt", "");
+    let finds = |folder: &str| {
+        let run = format!("test -f work -a -f {folder}/hidden.txt");
+        json!({"files": {folder: {"path": "hidden.txt"}}, "run": run})
+    };
+    let scorers = json!({"a": finds("/workspace"), "b": finds("."), "c": finds("/tests/"), "d": {"run": "pytestx"}});
+    let run = lab.run(agent("touch work", &json!({}), scorers), &[]);
+    assert_eq!(values(&lab.results(&run)[0]), json!({"a": 1., "b": 1., "c": 1., "d": 0.}));
+    assert!(run.notes.iter().any(|note| note.contains("`d` exited with 127")), "{:?}", run.notes);
+}
+
+#[test]
 fn files_that_cannot_be_copied_or_replaced_do_not_take_a_trial_out_of_the_mean() {
     let lab = Lab::new();
     // Bubblewrap has read-only mounts under /etc, which move with it.

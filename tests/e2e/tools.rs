@@ -6,7 +6,7 @@ use evalq_shared::report::RunStatus;
 use evalq_shared::trial::EndedBy;
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Lab, bash, call, say, script, submit, tool_results};
+use crate::support::{Cluster, Lab, bash, call, say, script, submit, test_image, tool_results};
 
 fn offered(lab: &Lab) -> Vec<Value> {
     lab.model.last_request()["tools"].as_array().unwrap().iter().map(|tool| tool["function"].clone()).collect()
@@ -105,6 +105,39 @@ fn a_call_that_the_server_cannot_read_is_the_models_mistake() {
     let trials = lab.results(&lab.run(json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}}), &[]));
     assert_eq!([0, 1].map(|n| trials[n].outcome.ended_by), [Some(EndedBy::Submit), Some(EndedBy::Stalled)]);
     assert!(trials[0].messages[2].content().contains("could not be read"));
+    assert!(lab.evalq(&["status", "latest"]).exits(0).stdout.contains("Ended by: submit 1, stalled 1"));
+}
+
+#[test]
+fn bash_keeps_the_sandboxs_path_behind_what_the_profile_adds() {
+    let path = "/opt/own/bin:/usr/bin:/bin";
+    let steps =
+        [bash("echo $PATH; echo 'PATH=/opt/first:$PATH' >>~/.profile"), bash("echo $PATH$EVALQ_PATH"), submit()];
+    let sandbox = json!({"image": test_image(), "env": {"PATH": path}});
+    let spec = json!({"dataset": [script(steps)], "sandbox": sandbox, "tools": {"bash": {"builtin": "bash"}}});
+    let trial = Lab::new().trial(spec);
+    let [plain, with_profile] = [0, 1].map(|n| &tool_results(&trial)[n].content);
+    assert!(plain.starts_with(&format!("{path}:/usr/local/sbin:")), "{plain}");
+    assert!(with_profile.starts_with(&format!("/opt/first:{path}:")), "{with_profile}");
+}
+
+#[test]
+fn an_answer_in_the_arguments_of_submit_is_asked_for_once_more() {
+    let (lab, misplaced) = (Lab::new(), || call("submit", r#"{"answer": "4"}"#));
+    let rows = [script([misplaced(), say("4").and(submit())]), script([misplaced()])];
+    let trials = lab.results(&lab.run(json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}}), &[]));
+    let endings = [0, 1].map(|n| (trials[n].outcome.output.as_str(), trials[n].outcome.ended_by));
+    assert_eq!(endings, ["4", ""].map(|output| (output, Some(EndedBy::Submit))));
+}
+
+#[test]
+fn an_agent_is_shown_all_named_values_of_a_scorer_without_one_of_its_own() {
+    let trial = Lab::new().trial(json!({
+        "dataset": [script([call("check", r#"{"name": "j"}"#), submit()])],
+        "tools": {"check": {"builtin": "run_scorer"}},
+        "scorers": {"j": {"type": "command", "value": "json", "run": r#"echo '{"builds": 1, "passes": 0}'"#}},
+    }));
+    assert!(tool_results(&trial)[0].content.contains(r#""value":{"j.builds":1.0,"j.passes":0.0}"#), "{trial:?}");
 }
 
 #[test]

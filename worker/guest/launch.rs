@@ -15,6 +15,11 @@ use crate::sys;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no argument of 128 KiB, so a longer command is read from a file.
 const MAX_INLINE_COMMAND: usize = 120 << 10;
+/// Debian's /etc/profile resets PATH, and so hides an image's virtual environment or toolchain from a login shell. This
+/// puts them back before the system's folders, and after what the profile has put first.
+const RESTORE_PATH: &str = "case $PATH in *\"$EVALQ_PATH\"*) ;; *) \
+    evalq_first=${PATH%%/usr/local/sbin:*}; evalq_first=${evalq_first%%/usr/local/bin:*}; \
+    PATH=${evalq_first:+${evalq_first%:}:}$EVALQ_PATH:$PATH ;; esac; unset evalq_first EVALQ_PATH; ";
 
 pub struct Started {
     pub pid: i32,
@@ -82,9 +87,9 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     // A name that cannot be guessed, so that nothing can be planted there beforehand.
     let folder = Path::new(SCRATCH).join(format!("{:x}", RandomState::new().hash_one(())));
     let scratch = Scratch { folder, owner: (user.uid, user.gid) };
-    let mut command = program(sandbox, &run.launch, &scratch)?;
+    let mut command = program(sandbox, run, &scratch)?;
 
-    command.env_clear().envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name)]);
+    command.envs([("PATH", DEFAULT_PATH), ("HOME", &user.home), ("USER", &user.name)]);
     command.envs(setup.env.iter().chain(&run.env).map(|(name, value)| (name, value)));
     if let Some((variable, content)) = &run.attachment {
         command.env(variable, scratch.add(".attachment.json", content)?);
@@ -129,26 +134,32 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     }
 }
 
-fn program(sandbox: &Sandbox, launch: &Launch, scratch: &Scratch) -> Result<Command, NotLaunched> {
+/// With none of this program's own variables.
+fn program(sandbox: &Sandbox, run: &Run, scratch: &Scratch) -> Result<Command, NotLaunched> {
     let mut command;
-    match launch {
+    match &run.launch {
         Launch::Shell(text, login) => {
             let shell = sandbox.shell.clone().filter(|shell| shell.is_file()).or_else(|| find_shell(&sandbox.setup));
             command = Command::new(shell.ok_or_else(|| broken("the sandbox has no shell left".into()))?);
-            command.args(login.then_some("-l")).args(["-c", "--"]);
+            command.env_clear().args(login.then_some("-l")).args(["-c", "--"]);
+            let is_unusual = |path: &&str| path.split(':').any(|own| DEFAULT_PATH.split(':').all(|usual| own != usual));
+            let path = path_in(&run.env).or(path_in(&sandbox.setup.env)).filter(|_| *login).filter(is_unusual);
+            command.envs(path.map(|path| ("EVALQ_PATH", path)));
+            let prelude = path.map_or("", |_| RESTORE_PATH);
             if text.len() > MAX_INLINE_COMMAND && !text.contains('\0') {
-                command.arg(format!(". {}", scratch.add(".command", text.as_bytes())?.display()));
+                command.arg(format!("{prelude}. {}", scratch.add(".command", text.as_bytes())?.display()));
             } else {
-                command.arg(text);
+                command.arg(format!("{prelude}{text}"));
             }
         }
         Launch::Script(name, content) => {
             let name = Path::new(name).file_name().unwrap_or("script".as_ref());
             command = Command::new(scratch.add(name, content)?);
+            command.env_clear();
         }
         Launch::Words(words) => {
             command = Command::new(words.first().map_or("", String::as_str));
-            command.args(words.iter().skip(1));
+            command.env_clear().args(words.iter().skip(1));
         }
     }
     Ok(command)

@@ -59,6 +59,12 @@ impl Lettering {
         let options = options(self.options.value(known)?.unwrap_or_default())?;
         match options.len() {
             0 if !self.required => return Ok(None),
+            0 if self.seed.is_some() => {
+                return Err(
+                    "the row has no `choices` for `shuffle` to mix; to pick rows by chance, use `dataset.sample`"
+                        .into(),
+                );
+            }
             0 | 1 => return Err("the row needs at least two `choices`".into()),
             count if count > LETTERS.len() => return Err(format!("the row has {count} choices, and 26 at most").into()),
             _ => {}

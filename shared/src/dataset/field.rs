@@ -114,9 +114,15 @@ fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a
         return None;
     }
     let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-    let names = [text].into_iter().chain(braced).map(|name| name.trim().trim_start_matches("row."));
-    // `target: A` is a letter, even beside the columns `A` to `D`.
-    names.filter(|name| name.len() > 1).find_map(|name| Some(columns::find(fields, name).ok()??.0))
+    let column_in = |name: &str| {
+        let name = match name.trim().strip_prefix("row.") {
+            Some(path) => path.split(['.', '[', '|', ' ']).next()?,
+            // `target: A` is a letter, even beside the columns `A` to `D`.
+            None => Some(name.trim()).filter(|name| name.len() > 1)?,
+        };
+        Some(columns::find(fields, name).ok()??.0)
+    };
+    [text].into_iter().chain(braced).find_map(column_in)
 }
 
 /// Null is no text, and a list or map is its JSON.

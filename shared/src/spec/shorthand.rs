@@ -22,7 +22,9 @@ pub(super) fn expand(eval: &mut Node<'_>) {
             ("group_by" | "cluster_by" | "choices", Kind::Text(text)) if is_column(text) => {
                 *text = format!("row.{text}").into();
             }
-            ("scorers", Kind::Map(scorers)) => scorers.iter_mut().for_each(|(_, scorer)| scale(scorer)),
+            ("scorers", Kind::Map(scorers)) => scorers.iter_mut().for_each(|(_, node)| scorer(node)),
+            ("tools", Kind::Map(tools)) => tools.iter_mut().for_each(|(_, node)| tool(node)),
+            ("sandbox", _) => container(node),
             _ => {}
         }
     }
@@ -59,14 +61,60 @@ fn dataset(node: &mut Node<'_>) {
     }
 }
 
-fn scale(scorer: &mut Node<'_>) {
-    let Kind::Map(entries) = &mut scorer.kind else { return };
-    for (_, scale) in entries.iter_mut().filter(|(key, _)| key == "scale") {
-        if let Kind::Map(ends) = &scale.kind
-            && let Some(ends) = only(ends, ["min", "max"])
-        {
-            scale.kind = Kind::List(ends.into());
+fn scorer(node: &mut Node<'_>) {
+    let Kind::Map(entries) = &mut node.kind else { return };
+    for (key, node) in entries.iter_mut() {
+        match (key.as_ref(), &node.kind) {
+            ("scale", Kind::Map(ends)) => {
+                if let Some(ends) = only(ends, ["min", "max"]) {
+                    node.kind = Kind::List(ends.into());
+                }
+            }
+            ("carry", _) => text_to_list(node),
+            _ => {}
         }
+    }
+    // A service runs only beside the live sandbox.
+    if let Some((_, service)) = entries.iter().find(|(key, _)| key == "in")
+        && entries.iter().all(|(key, _)| key != "where")
+    {
+        entries.push(("where".into(), Node { kind: Kind::Text("live".into()), ..service.clone() }));
+    }
+}
+
+fn tool(node: &mut Node<'_>) {
+    let Kind::Map(entries) = &mut node.kind else { return };
+    for (key, node) in entries {
+        match (key.as_ref(), &mut node.kind) {
+            ("watch" | "deny", _) => text_to_list(node),
+            ("scorers", Kind::List(offered)) => offered.iter_mut().for_each(|node| text_to_map(node, "name")),
+            _ => {}
+        }
+    }
+}
+
+/// The sandbox, or one of its services.
+fn container(node: &mut Node<'_>) {
+    let Kind::Map(entries) = &mut node.kind else { return };
+    for (key, node) in entries {
+        match (key.as_ref(), &mut node.kind) {
+            ("healthcheck", _) => text_to_map(node, "run"),
+            ("services", Kind::Map(services)) => services.iter_mut().for_each(|(_, node)| container(node)),
+            _ => {}
+        }
+    }
+}
+
+/// Text with a comma may have been meant as several items.
+fn text_to_list(node: &mut Node<'_>) {
+    if matches!(&node.kind, Kind::Text(text) if !text.contains(',')) {
+        node.kind = Kind::List(vec![node.clone()]);
+    }
+}
+
+fn text_to_map(node: &mut Node<'_>, key: &'static str) {
+    if matches!(node.kind, Kind::Text(_)) {
+        node.kind = Kind::Map(vec![(key.into(), node.clone())]);
     }
 }
 

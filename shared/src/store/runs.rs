@@ -14,7 +14,7 @@ use crate::lane::Lane;
 use crate::plan::Plan;
 use crate::report::{ScoreSummary, ToolRecord, TrialCounts};
 use crate::spec::Budget;
-use crate::trial::{RunId, RunState};
+use crate::trial::{EndedBy, RunId, RunState};
 
 /// What a list of runs shows of an eval, so that it need not read the plans.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +29,8 @@ pub struct Heading {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub scores: IndexMap<String, ScoreSummary>,
+    #[serde(default)]
+    pub ended_by: IndexMap<EndedBy, u64>,
     pub problems: Vec<String>,
     pub missed: Vec<String>,
 }

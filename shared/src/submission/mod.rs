@@ -132,7 +132,11 @@ impl Submission {
             let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
             (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
         } else if options.oracle {
-            return Err(Fault::in_file(path.display(), "--oracle is for Harbor task folders").into());
+            return Err(Fault::in_file(
+                path.display(),
+                "--oracle is for Harbor tasks; name a task's folder, not a file",
+            )
+            .into());
         } else {
             let (name, bytes, format) = read_file(path)?;
             let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);

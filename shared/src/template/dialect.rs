@@ -88,6 +88,7 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.add_filter("upper", of_text(Value::from_function(filters::upper)));
     jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
     jinja.add_filter("tojson", tojson);
+    jinja.add_filter("fromjson", paying(Value::from_function(fromjson)));
     jinja.add_test("none", |state: &State, value: Value| require_defined(state, &value).map(|()| value.is_none()));
     jinja
 });
@@ -98,6 +99,10 @@ fn paying(maker: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Va
         let made = maker.call(state, &arguments.into_values())?;
         pay_for_made(state, made)
     }
+}
+
+fn fromjson(text: &str) -> Result<Value, Error> {
+    serde_json::from_str(text).map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("not JSON: {error}")))
 }
 
 fn printed(value: Value) -> Value {

@@ -32,6 +32,8 @@ impl Scorer for CommandScorer {
     }
 }
 
+/// The exit code of a shell that cannot find a program.
+const NOT_FOUND: i32 = 127;
 /// The exit code of a command that SIGTERM ended.
 const TERMINATED: i32 = 143;
 /// How much later than a command the worker may notice a signal that was sent to both.
@@ -155,6 +157,11 @@ impl Scoring<'_> {
             && timeout(SIGNAL_DELAY, trial.run.signalled(&trial.host, Signal::Halt)).await.is_ok()
         {
             return Err(Setback::Halted);
+        }
+
+        if matches!(done.exit, Exit::Code(NOT_FOUND)) && !self.state.interim {
+            let note = format!("`{name}` exited with {NOT_FOUND} in some trials: a program that it runs is missing");
+            trial.run.note(&trial.host, &note).await?;
         }
 
         let failure = output::failure(&done).map(|failure| format!("[{failure}]")).unwrap_or_default();

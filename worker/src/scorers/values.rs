@@ -34,6 +34,13 @@ pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
         fields.extend(values);
     }
     let own = ["value", "score"].into_iter().find(|key| fields.contains_key(*key));
+    // Words and lists are remarks. A number in quotes was meant as a score.
+    fields.retain(|key, value| match value {
+        _ if Some(key.as_str()) == own => true,
+        Value::String(text) => text.trim().parse::<f64>().is_ok(),
+        Value::Array(_) | Value::Object(_) => false,
+        _ => true,
+    });
     let mut scores = scores_of(fields, |key| if Some(key) == own { name.into() } else { format!("{name}.{key}") })?;
     if let Some(own) = scores.get_index_of(name) {
         scores.move_index(own, 0);
@@ -90,8 +97,10 @@ mod tests {
 
     #[test]
     fn named_values_keep_the_scorers_own_first() {
-        let scores =
-            named("s", "log\n{\"speed\": 2, \"ok\": true, \"odd\": \"x\", \"value\": 0.5, \"explanation\": \"why\"}\n");
+        let scores = named(
+            "s",
+            "log\n{\"speed\": 2, \"ok\": true, \"odd\": \"1\", \"why\": \"x\", \"failed\": [], \"value\": 0.5, \"explanation\": \"why\"}\n",
+        );
         assert_eq!(scores.as_ref().unwrap()[0].explanation.as_deref(), Some("why"));
         let expected = [("s", Some(0.5)), ("s.speed", Some(2.0)), ("s.ok", Some(1.0)), ("s.odd", None)];
         assert_eq!(values(scores), expected.map(|(name, value)| (name.into(), value)));

@@ -75,7 +75,7 @@ impl Tool for RunScorer {
         };
 
         let state = TaskState { interim: true, ..call.trial.state().clone() };
-        let mut scores = match call.trial.run.scorers.score(name, &state, call.trial).await {
+        let scores = match call.trial.run.scorers.score(name, &state, call.trial).await {
             // Unfinished work may be what broke the scorer. To error the trial would take it out of the mean.
             Err(Setback::Fatal(_)) => single(name, Score::unscored("the scorer failed")),
             scores => scores?,
@@ -84,13 +84,18 @@ impl Tool for RunScorer {
             // A scorer that was interrupted has given no verdict.
             return Ok(mistake("the trial's time ran out"));
         }
-        // Of several named values, the scorer's own stands for all, or else the first.
-        let score = scores.swap_remove(name).or_else(|| scores.into_values().next()).unwrap_or_default();
-        let mut shown = json!({"name": name, "value": score.value, "calls_left": calls_left});
+        // The scorer's own score stands for all its named values. One of those could pass for the whole verdict.
+        let score = scores.get(name).or(scores.values().next()).cloned().unwrap_or_default();
+        let value = if scores.len() > 1 && !scores.contains_key(name) {
+            scores.iter().map(|(name, score)| (name.clone(), score.value)).collect()
+        } else {
+            json!(score.value)
+        };
+        let mut shown = json!({"name": name, "value": value, "calls_left": calls_left});
         if scorer.feedback == Some(true) {
             shown["feedback"] = score.explanation.map(|text| output::shortened_text(text, self.max_output, 0)).into();
         }
-        let interim = InterimScore { scorer: name.clone(), value: score.value, reservation: call.reservation };
+        let interim = InterimScore { scorer: name.clone(), value: value.as_f64(), reservation: call.reservation };
         Ok(ToolResult { interim: Some(interim), ..answer(shown.to_string()) })
     }
 }

@@ -5,6 +5,7 @@ use std::pin::pin;
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::transcript::{Message, Stop, ToolCall, ToolResult};
 use evalq_shared::trial::EndedBy;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -42,6 +43,12 @@ impl Trial {
         }
     }
 
+    /// Whether the model has put its only answer in the arguments of `submit`, where no scorer looks. It is told once.
+    fn would_lose_its_answer(&self, arguments: &Value) -> bool {
+        let mut results = self.state.messages.iter().filter_map(|message| message.as_tool_result());
+        self.state.output.is_empty() && *arguments != json!({}) && results.all(|result| result.name != SUBMIT)
+    }
+
     async fn check_and_run(
         &mut self,
         toolbox: &Toolbox,
@@ -56,6 +63,10 @@ impl Trial {
             // Servers close the brackets of such a call, so that it would run with half of its arguments.
             _ if call.name != SUBMIT && self.was_cut_off_in(position) => {
                 return Ok(ToolResult { flags, ..mistake("the reply reached its length limit during this call") });
+            }
+            Ok((_, arguments)) if call.name == SUBMIT && self.would_lose_its_answer(&arguments.rounded()) => {
+                let advice = "`submit` takes no arguments: give your answer as text, and then call it with none";
+                return Ok(ToolResult { flags, ..mistake(advice) });
             }
             Ok(checked) => checked,
             Err(why) => return Ok(ToolResult { flags, ..mistake(why) }),

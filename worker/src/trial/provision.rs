@@ -130,7 +130,8 @@ impl Trial {
         Ok(script_program(path, content))
     }
 
-    /// A folder replaces the one at its destination, with all that it holds, unless `adds_to` says otherwise.
+    /// A folder replaces the one at its destination, with all that it holds, unless `adds_to` says otherwise. A file
+    /// goes into a destination that can only be meant as a folder.
     pub(crate) async fn put_files(
         &self,
         sandbox: &Sandbox,
@@ -140,29 +141,43 @@ impl Trial {
         adds_to: impl Fn(&str) -> bool,
     ) -> Result<(), Setback> {
         for (destination, source) in files {
-            match source {
+            let is_folder =
+                destination.ends_with('/') || [".", "/tmp"].iter().any(|work| sandbox.is_within(work, destination));
+            let path = match source {
+                FileSource::Path { path } => self.render(path, context)?,
+                FileSource::Text(_) if is_folder => {
+                    return Err(Setback::Fatal(format!("`{destination}` in `files` is a folder; add the file's name")));
+                }
                 FileSource::Text(text) => {
-                    sandbox
-                        .put_as(user, service, destination, Content::Bytes(self.render(text, context)?.into()))
-                        .await?;
-                }
-                FileSource::Path { path } => {
-                    let asset = self.run.asset(&self.host, &self.render(path, context)?).await?;
-                    let content = match asset.kind {
-                        AssetKind::File { executable } => Content::File { path: &asset.file, executable },
-                        AssetKind::Folder if adds_to(destination) => Content::Additions { tar: &asset.file },
-                        AssetKind::Folder => Content::Folder { tar: &asset.file },
-                    };
+                    let content = Content::Bytes(self.render(text, context)?.into());
                     sandbox.put_as(user, service, destination, content).await?;
+                    continue;
                 }
-            }
+            };
+            let asset = self.run.asset(&self.host, &path).await?;
+            let mut destination = destination.clone();
+            let content = match asset.kind {
+                AssetKind::File { executable } => {
+                    if is_folder {
+                        destination = format!("{}/{}", destination.trim_end_matches('/'), file_name(&path));
+                    }
+                    Content::File { path: &asset.file, executable }
+                }
+                AssetKind::Folder if adds_to(&destination) => Content::Additions { tar: &asset.file },
+                AssetKind::Folder => Content::Folder { tar: &asset.file },
+            };
+            sandbox.put_as(user, service, &destination, content).await?;
         }
         Ok(())
     }
 }
 
 pub fn script_program(path: &str, content: Vec<u8>) -> Program {
-    Program::Script { name: path.rsplit('/').next().unwrap_or(path).into(), content: content.into() }
+    Program::Script { name: file_name(path).into(), content: content.into() }
+}
+
+fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
 }
 
 /// Runs a command that the trial cannot do without. Its failure is no fault of the model's.

@@ -90,6 +90,16 @@ fn a_target_names_its_option_in_any_one_way() {
 }
 
 #[test]
+fn a_target_is_read_from_the_row_only_in_braces() {
+    let folder = Folder::new();
+    folder.write("rows.csv", "input,a\nq,\"[\"\"x\"\", \"\"y\"\"]\"\n");
+    for bare in ["row.a", "row.a | trim", "row.a.b"] {
+        folder.refuses(&format!("dataset: rows.csv\ntarget: {bare}"), "the same text for every row");
+    }
+    assert_eq!(brief(&folder.samples("dataset: rows.csv\ntarget: '{{ row.a | fromjson }}'")), ["1|q|x+y"]);
+}
+
+#[test]
 fn many_indexes_without_a_zero_are_not_guessed_at() {
     let (folder, eval) = (Folder::new(), format!("dataset: rows.csv\n{CHOICE}"));
     let with_rows = |rows: String| folder.write("rows.csv", format!("input,target,choices\n{rows}"));

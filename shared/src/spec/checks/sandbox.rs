@@ -121,8 +121,13 @@ impl Checks<'_> {
         for (name, file) in files {
             let key = holder.join("files").join(name);
             self.sandbox_path(&key, name);
-            if let FileSource::Path { path } = file {
-                self.command(&key.join("path"), Some(path));
+            match file {
+                FileSource::Path { path } => self.command(&key.join("path"), Some(path)),
+                FileSource::Text(_) if name.ends_with('/') => self.findings.refuse(
+                    &key,
+                    "text needs the name of a file; to copy a file or folder from beside the eval, write `{path: NAME}`",
+                ),
+                FileSource::Text(_) => {}
             }
         }
     }
@@ -131,6 +136,8 @@ impl Checks<'_> {
         self.literal(key, Some(path));
         if path.split('/').any(|step| step == "..") {
             self.findings.refuse(key, "write this path without `..`");
+        } else if path.split('/').next() == Some("~") {
+            self.findings.refuse(key, "`~` is not expanded here; write the whole path, such as `/root/.bashrc`");
         }
     }
 }

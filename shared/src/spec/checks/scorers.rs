@@ -70,7 +70,13 @@ impl Checks<'_> {
         self.env(key, &command.env);
         self.files(key, &command.files);
         self.literal(&key.join("user"), command.user.as_ref());
-        command.carry.iter().enumerate().for_each(|(n, path)| self.sandbox_path(&key.join("carry").join(n), path));
+        for (n, path) in command.carry.iter().enumerate() {
+            self.sandbox_path(&key.join("carry").join(n), path);
+            if path.contains('*') {
+                self.findings
+                    .refuse(&key.join("carry").join(n), "patterns are not expanded here; name a file or a folder");
+            }
+        }
         command.sandbox.iter().for_each(|sandbox| self.sandbox(&key.join("sandbox"), sandbox));
         let passes_env = command.sandbox.as_ref().is_some_and(|sandbox| !sandbox.pass_env.is_empty());
         self.misplaced(&key.join("sandbox"), &[("pass_env", passes_env)], "list these in the eval's own `sandbox`");

@@ -93,7 +93,7 @@ tools: {t: {INLINE, when: a ==}}             => tools.t.when => not valid Jinja
 tools: {t: {INLINE, watch: [a, "("]}}        => tools.t.watch[1] => unclosed group
 tools: {t: {INLINE, deny: [""]}}             => tools.t.deny[0] => match everything
 tools: {t: {INLINE, deny: [[a]]}}            => tools.t.deny[0] => expected text
-tools: {t: {INLINE, deny: rm}}               => tools.t.deny => expected a list
+tools: {t: {INLINE, deny: "rm, dd"}}         => tools.t.deny => expected a list
 tools: {t: {INLINE, timeout: -1}}            => tools.t.timeout => above 0
 tools: {t: {INLINE, max_output: 0}}          => tools.t.max_output => 1 or more
 tools: {t: {INLINE, feedback: true}}         => tools.t.feedback => only with `builtin: run_scorer`
@@ -103,7 +103,7 @@ tools: {t: {native: x, timeout: 1}}          => tools.t.timeout => provider runs
 tools: {t: {native: x, deny: [a]}}           => tools.t.deny => provider runs
 tools: {t: {SELF, timeout: 1}}               => tools.t.timeout => belongs on the scorer
 tools: {t: {SELF, scorers: []}}              => tools.t.scorers => at least one
-tools: {t: {SELF, scorers: [ok]}}            => tools.t.scorers[0] => `{name: …}`
+tools: {t: {SELF, scorers: [nope]}}          => tools.t.scorers[0].name => is not in
 tools: {t: {SELF, scorers: [{name: ghost}]}} => tools.t.scorers[0].name => `ghost` is not in `scorers`
 tools: {t: {SELF, scorers: [{name: ok}, {name: ok}]}}  => tools.t.scorers[1].name => listed twice
 tools: {t: {SELF, scorers: [{name: ok, max_calls: -1}]}} => tools.t.scorers[0].max_calls => 0 or more
@@ -142,7 +142,10 @@ scorers: {s: {COMMAND, where: claen, carry: [a]}}   => scorers.s.where => did yo
 scorers: {s: {COMMAND, where: clean, carry: [../a]}} => scorers.s.carry[0] => without `..`
 scorers: {s: {COMMAND, where: clean, sandbox: {cpus: 0}}} => scorers.s.sandbox.cpus => above 0
 scorers: {s: {COMMAND, where: live, in: db}} => scorers.s.in => not in `sandbox.services`
-scorers: {s: {COMMAND, in: db}}, sandbox: {image: i, services: {db: {image: i}}} => scorers.s.in => `where: live`
+scorers: {s: {COMMAND, in: db, where: clean}}, sandbox: {image: i, services: {db: {image: i}}} => scorers.s.in => `where: live`
+scorers: {s: {COMMAND, where: clean, carry: ["*.py"]}} => scorers.s.carry[0] => not expanded
+sandbox: {files: {~/a: b}}                   => sandbox.files."~/a" => not expanded
+sandbox: {files: {tests/: tests}}            => sandbox.files."tests/" => `{path: NAME}`
 scorers: {s: {COMMAND, stdin: "{{"}}         => scorers.s.stdin => not valid Jinja
 scorers: {s: {COMMAND, env: {EVALQ_INTERIM: 1}}} => scorers.s.env.EVALQ_INTERIM => sets this variable
 
@@ -190,6 +193,8 @@ sandbox: {image: i, services: {a: {image: i, env: {x.y: 1}}, b: {build: b, depen
 agent: {run: x, install: y}, overrides: {7: {limits: {time: 1}, agent: {run: z}, scorers: {s: {COMMAND}}}}
 tools: {t: {SELF}, u: {INLINE, user: 0}}, scorers: {s: {COMMAND, where: live, stdin: "{{ output }}", user: root}}
 scorers: {s: {COMMAND, where: clean, user: me, sandbox: {image: i, workdir: .}}}, sandbox: {pass_env: [A]}
+scorers: {s: {COMMAND, in: db}}, sandbox: {image: i, services: {db: {image: i, healthcheck: "true"}}}
+tools: {t: {INLINE, watch: curl}, u: {SELF, scorers: [s]}}, scorers: {s: {COMMAND, where: clean, carry: src}}
 user: [a, b]
 user: row.follow_ups
 user: {model: a/b, system: x}

@@ -9,7 +9,7 @@ use super::wrong;
 
 pub fn score(output: &str, expected: &[ExactJson], schema: Option<&Schema>) -> Score {
     let Some(found) = find(output) else {
-        return wrong("the output holds no JSON");
+        return wrong("the output is not JSON, nor is its last code block, nor all between its outer brackets");
     };
     match schema.map(|schema| schema.check(&found.rounded())) {
         Some(Err(fault)) => wrong(fault),

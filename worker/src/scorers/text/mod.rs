@@ -64,6 +64,10 @@ impl TextScorer {
                 Err(why) => Score::unscored(why),
             },
             _ if targets.is_empty() => Score::unscored("the sample has no target"),
+            // The target is then a letter, which `ANSWER: B` is not, and which almost any reply includes.
+            Rule::Exact | Rule::Includes if !state.choices.is_empty() => {
+                choice::score(output, &targets, &state.choices)
+            }
             Rule::Exact => Score::passed(is_one_of(output, &targets)),
             Rule::Includes => {
                 let output = fold_case(output);

@@ -12,7 +12,9 @@ fn value(spec: &Value, output: &str, targets: &[&str]) -> Option<f64> {
         [one] => Target::One(one.to_string()),
         _ => Target::Any(targets.iter().map(ToString::to_string).collect()),
     };
-    let choices = ["Rome", "O", "DNA", "Both (A) and (B)"].map(String::from).into();
+    let is_lettered = targets.iter().all(|target| target.starts_with(['A', 'B', 'C', 'D']) && target.len() == 1);
+    let options = ["Rome", "O", "DNA", "Both (A) and (B)"].map(String::from);
+    let choices = if is_lettered || spec["type"] == "choice" { options.into() } else { Vec::new() };
     let input = Input::Text(String::new());
     let sample = Sample {
         id: "1".into(),
@@ -75,6 +77,13 @@ fn a_pattern_with_no_group_must_find_a_target_that_it_fits() {
     check(json!({"type": "regex", "pattern": "^So"}), &["42"], &["So 17"], &["42"]);
     for pattern in [r"^\d+$", r"^(\d)+$"] {
         check(json!({"type": "regex", "pattern": pattern, "ignore_target": true}), &["42"], &["17"], &["x"]);
+    }
+}
+
+#[test]
+fn lettered_options_are_read_as_a_choice_by_exact_and_includes() {
+    for kind in ["exact", "includes"] {
+        check(json!({"type": kind}), &["A"], &["A", "ANSWER: A"], &["ANSWER: B"]);
     }
 }
 
