@@ -17,6 +17,8 @@ use super::scrub::parse_json;
 /// As sent. A stream spends some 300 bytes on each token.
 pub const MAX_RESPONSE_BYTES: usize = 64 << 20;
 const MAX_ERROR_BYTES: usize = 64 << 10;
+/// Each holds some 30 KB, which thousands of calls that end together need for their results.
+const MOST_IDLE_CONNECTIONS: usize = 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reading on to the end of a finished stream keeps the connection usable, but is not worth a longer wait.
 const LINGER: Duration = Duration::from_millis(250);
@@ -54,6 +56,7 @@ impl Http {
             .redirect(reqwest::redirect::Policy::none())
             // HTTP/2 would put every call on one connection, where servers allow about a hundred at once.
             .http1_only()
+            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(endpoint.read_timeout);
         if url.scheme() == "http" {
@@ -73,15 +76,22 @@ impl Http {
         let sent = self.client.post(url).headers(headers.clone()).body(body).send();
         let mut response = match sent.await {
             Ok(response) => response,
-            Err(error) => return failed(unreachable_because(error)),
+            Err(error) => return failed(self.with_address(unreachable_because(error))),
         };
         if !response.status().is_success() {
-            return failed(read_error(&mut response).await);
+            let failure = read_error(&mut response).await;
+            return failed(if failure.no_route { self.with_address(failure) } else { failure });
         }
         let mut reader = Reader::new(provider.assembler());
         // Boxed, so that a call which still waits for its first byte stays small.
         let outcome = Box::pin(reader.read(&mut response)).await;
         reader.finish(outcome)
+    }
+
+    /// Without the URL's password and query, which may be secrets.
+    fn with_address(&self, failure: Failure) -> Failure {
+        let (origin, path) = (self.base_url.origin().ascii_serialization(), self.base_url.path());
+        Failure { message: format!("{} (its `base_url` is {origin}{path})", failure.message), ..failure }
     }
 }
 
