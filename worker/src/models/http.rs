@@ -17,8 +17,6 @@ use super::scrub::parse_json;
 /// As sent. A stream spends some 300 bytes on each token.
 pub const MAX_RESPONSE_BYTES: usize = 64 << 20;
 const MAX_ERROR_BYTES: usize = 64 << 10;
-/// Each holds some 30 KB, which thousands of calls that end together need for their results.
-const MOST_IDLE_CONNECTIONS: usize = 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Reading on to the end of a finished stream keeps the connection usable, but is not worth a longer wait.
 const LINGER: Duration = Duration::from_millis(250);
@@ -56,7 +54,6 @@ impl Http {
             .redirect(reqwest::redirect::Policy::none())
             // HTTP/2 would put every call on one connection, where servers allow about a hundred at once.
             .http1_only()
-            .pool_max_idle_per_host(MOST_IDLE_CONNECTIONS)
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(endpoint.read_timeout);
         if url.scheme() == "http" {
