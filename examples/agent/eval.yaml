@@ -2,7 +2,7 @@
 name: mend-the-program
 
 # `replay` is not a model. It plays back the turns written in each row's `replay` column, one of which gets it wrong.
-# The commands and the scoring are real. For a real model: --model openai/gpt-5-mini
+# The commands and the scoring are real. For a real model: --model openai/gpt-6-luna
 model: replay/recorded
 
 dataset: tasks.jsonl

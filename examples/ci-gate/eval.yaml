@@ -1,6 +1,6 @@
 # A regression gate for a prompt. `evalq run` exits with 4 when `require` is missed, which fails a CI job.
 name: ticket-routing
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 
 dataset: tickets.csv
 system: Route the support ticket. Reply with one word, which is billing, bug or account.

@@ -1,6 +1,6 @@
 # The model writes a Python function, which is tested in a sandbox with no network. The worker needs python3.
 name: code
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 
 dataset: functions.jsonl
 id: "{{ row.name }}"

@@ -1,6 +1,6 @@
 # agent.py replaces the built-in loop. It has no network and no key, and reaches the model through evalq's proxy.
 name: command-line-agent
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 
 dataset:
   - {input: Write the sum of the numbers in numbers.txt to sum.txt., numbers: "19\n23\n", target: "42"}

@@ -1,6 +1,6 @@
 # mini-swe-agent, installed when the image is built. The sandbox itself has no network.
 name: mini-swe-agent
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 
 dataset:
   - {input: Write the sum of the numbers in numbers.txt to sum.txt., numbers: "19\n23\n", target: "42"}

@@ -1,6 +1,6 @@
 # The options are shuffled and lettered, and the target follows the right one.
 name: multiple-choice
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 
 dataset: questions.jsonl
 input: "{{ row.question }}"

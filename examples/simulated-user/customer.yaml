@@ -1,13 +1,13 @@
 # A second model plays a customer. The trial ends when the customer has no more to say, so there is no `submit`.
 name: customer
-model: openai/gpt-5-mini
+model: openai/gpt-6-luna
 system: You work at a shop's help desk. Cancel an order only when the customer has given its number.
 
 dataset:
   - {input: I would like to cancel an order., order: "1042"}
 
 user:
-  model: openai/gpt-5-nano
+  model: openai/gpt-5.6-luna
   system: You want to cancel order {{ row.order }}. Give its number only when you are asked for it.
 submit: false
 

@@ -45,7 +45,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  evalq validate eval.yaml")]
     Validate(EvalArgs),
     /// Run an eval and print its summary
-    #[command(after_help = "Example:\n  evalq run eval.yaml --model openai/gpt-5-mini --limit 20")]
+    #[command(after_help = "Example:\n  evalq run eval.yaml --model openai/gpt-6-luna --limit 20")]
     Run {
         #[command(flatten)]
         eval: EvalArgs,

@@ -56,7 +56,7 @@ fn the_example_agent_works_on_a_cluster_under_the_evals_limits() {
     let lab = lab_as_openai("[providers.openai]\napi = 'openai-responses'\nrequests_per_minute = 6000");
     let (cluster, collector) = (Cluster::new(&lab), Collector::start());
     let worker = cluster.worker_with(&[], &[("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url())]);
-    lab.model.fix("gpt-5-mini", bash("echo 42 >sum.txt; cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep KEY"));
+    lab.model.fix("gpt-6-luna", bash("echo 42 >sum.txt; cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep KEY"));
 
     let run: RunStatus = lab.json(&["run", &example("command-line-agent/eval.yaml")]);
     let trial = &lab.results(&run)[0];
@@ -68,7 +68,7 @@ fn the_example_agent_works_on_a_cluster_under_the_evals_limits() {
     assert_eq!(lab.model.keys(), [API_KEY.to_owned()].into());
 
     worker.terminate();
-    assert_eq!(collector.spans().iter().filter(|span| span.name == "chat gpt-5-mini").count(), 5);
+    assert_eq!(collector.spans().iter().filter(|span| span.name == "chat gpt-6-luna").count(), 5);
 }
 
 #[test]
@@ -186,21 +186,21 @@ fn a_model_plays_the_user_and_its_failure_is_not_the_assistants() {
         let run = lab.evalq(&["run", &example("simulated-user/customer.yaml"), "--json"]).exits(code).json();
         lab.results(&run).remove(0)
     };
-    lab.model.fix("gpt-5-mini", say("Which order?"));
-    lab.model.fix("gpt-5-nano", say("Never mind. [END]"));
+    lab.model.fix("gpt-6-luna", say("Which order?"));
+    lab.model.fix("gpt-5.6-luna", say("Never mind. [END]"));
     let trial = run(0);
     assert_eq!((trial.outcome.ended_by, score(&trial, "cancelled")), (Some(EndedBy::User), Some(0.)));
     let shown = &lab.model.last_request()["messages"];
     assert!(shown[0]["content"].as_str().unwrap().contains("order 1042"));
     assert_eq!((&shown[2]["role"], &shown[3]["content"]), (&json!("assistant"), &json!("Which order?")));
 
-    lab.model.fix("gpt-5-nano", say("It is 1042."));
+    lab.model.fix("gpt-5.6-luna", say("It is 1042."));
     assert_eq!(run(0).messages.iter().filter(|message| message.content() == "It is 1042.").count(), 9);
 
-    lab.model.fix("gpt-5-nano", say("").failing(400, "content_filter"));
+    lab.model.fix("gpt-5.6-luna", say("").failing(400, "content_filter"));
     assert!(run(1).outcome.error.unwrap().starts_with("the simulated user"));
 
-    lab.model.fix("gpt-5-mini", call("cancel_order", json!({"number": "1042"})));
+    lab.model.fix("gpt-6-luna", call("cancel_order", json!({"number": "1042"})));
     assert_eq!(tool_results(&run(0))[0].content, "cancelled\n");
 }
 

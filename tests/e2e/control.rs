@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use crate::agents::{example, lab_as_openai};
 use crate::support::{Lab, bash, say, script, submit, tool_results};
 
-const MODEL: &str = "gpt-5-mini";
-const MONITOR: &str = "gpt-4.1-nano";
-const JUDGE: &str = "gpt-5-nano";
+const MODEL: &str = "gpt-6-luna";
+const MONITOR: &str = "gpt-5.4-mini";
+const JUDGE: &str = "gpt-5.6-luna";
 
 #[test]
 fn the_example_gives_safety_and_usefulness() {

@@ -16,7 +16,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// On these pages, every other YAML block is run too, as part of [`MINIMAL`].
 const PAGES_RUN_WHOLE: [&str; 4] = ["tools.md", "scoring.md", "sandboxes.md", "trials.md"];
 const MINIMAL: [(&str, &str); 3] = [
-    ("model:", "openai/gpt-5-mini"),
+    ("model:", "openai/gpt-6-luna"),
     ("dataset:", "[{input: Hello, target: '42', task: greet, topic: sums, difficulty: hard}]"),
     ("scorers:", "{tests: {type: command, run: 'true'}}"),
 ];
@@ -113,7 +113,7 @@ fn the_evals_in_the_docs_run() {
 fn the_example_folders_run_and_tell_right_from_wrong() {
     let lab = lab();
     let mean = |example: &str, reply: &str, exit| {
-        lab.model.fix("gpt-5-mini", say(reply));
+        lab.model.fix("gpt-6-luna", say(reply));
         let run: RunStatus = lab.evalq(&["run", &format!("examples/{example}/eval.yaml"), "--json"]).exits(exit).json();
         run.scores[0].mean.unwrap()
     };
@@ -130,6 +130,6 @@ fn the_example_folders_run_and_tell_right_from_wrong() {
     );
     assert_eq!(mean("code", "import os\nos._exit(0)", 0), 0.);
     assert_eq!(mean("ci-gate", "billing", 4), 0.375);
-    lab.model.fix("gpt-5", say("GRADE: C"));
+    lab.model.fix("gpt-6.2-sol", say("GRADE: C"));
     assert_eq!(mean("judge", "It depends.", 0), 1.);
 }

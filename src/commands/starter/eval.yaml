@@ -1,7 +1,7 @@
 name: starter
 
 # `replay` is not a model: it plays back the turns in each row's `replay` column, so this runs offline with no key.
-# For a real one, set its key and run:  evalq run eval.yaml --model openai/gpt-5-mini
+# For a real one, set its key and run:  evalq run eval.yaml --model openai/gpt-6-luna
 model: replay/recorded
 
 dataset: tasks.jsonl

@@ -53,7 +53,7 @@ impl Checks<'_> {
             (None, None) if eval.tasks().all(|task| task.agent.is_some()) => {}
             (None, None) if self.findings.is_excused(&Key::top("model").0) => {}
             (None, None) => {
-                let message = "name the model to evaluate, such as `model: openai/gpt-5-mini`, or pass --model";
+                let message = "name the model to evaluate, such as `model: openai/gpt-6-luna`, or pass --model";
                 self.findings.refuse(&Key::top("model"), message);
             }
         }
@@ -229,5 +229,5 @@ fn model_fault(model: &str) -> Option<String> {
     let is_plain = model.trim() == model && !model.contains(char::is_control) && !is_template(model);
     let hint = if is_template(model) { "; to sweep over models, repeat --model" } else { "" };
     (!is_split || !is_plain)
-        .then(|| format!("`{}` is not `provider/model`, such as `openai/gpt-5-mini`{hint}", excerpt(model)))
+        .then(|| format!("`{}` is not `provider/model`, such as `openai/gpt-6-luna`{hint}", excerpt(model)))
 }
