@@ -1,5 +1,6 @@
 //! What evalq's coordinator and worker have in common. They meet only through this crate.
 
+pub mod awake;
 pub mod counters;
 pub mod dataset;
 pub mod exact_json;

@@ -156,6 +156,9 @@ pub struct Usage {
     /// In the currency of the prices in the settings. Absent when the model has no price.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<f64>,
+    /// Some of the tokens were estimated, because the server did not report them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimated: bool,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -176,5 +179,6 @@ impl AddAssign for Usage {
         self.cache_write_tokens = self.cache_write_tokens.saturating_add(other.cache_write_tokens);
         self.reasoning_tokens = self.reasoning_tokens.saturating_add(other.reasoning_tokens);
         self.cost = [self.cost, other.cost].into_iter().flatten().reduce(|sum, cost| sum + cost);
+        self.estimated |= other.estimated;
     }
 }

@@ -90,6 +90,8 @@ named!(
         Time = "time",
         Tokens = "tokens",
         Cost = "cost",
+        /// The model's last reply was cut off by `max_tokens`.
+        Length = "length",
         Context = "context",
         Refusal = "refusal",
         Sandbox = "sandbox",
@@ -102,10 +104,25 @@ named!(
     }
 );
 
+named!(
+    /// Why a score is 0 though no answer was judged.
+    Cause {
+        /// The output holds no answer that the scorer can read.
+        Unread = "unread",
+        /// The scorer's command ran past its timeout on the model's work.
+        TimedOut = "timed_out",
+    }
+);
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Score {
     /// Finite, or `None` for unscored.
     pub value: Option<f64>,
+    /// What the scorer read as the model's answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub answer: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub explanation: Option<String>,
 }
@@ -113,7 +130,7 @@ pub struct Score {
 impl Score {
     /// NaN and the infinities are unscored.
     pub fn of(value: f64) -> Self {
-        Self { value: value.is_finite().then_some(value), explanation: None }
+        Self { value: value.is_finite().then_some(value), ..Self::default() }
     }
 
     pub fn passed(passed: bool) -> Self {
@@ -122,6 +139,16 @@ impl Score {
 
     pub fn unscored(why: impl Into<String>) -> Self {
         Self::default().because(why)
+    }
+
+    /// The model gave no answer that the scorer can read, which scores 0.
+    pub fn unread(why: impl Into<String>) -> Self {
+        Self { cause: Some(Cause::Unread), ..Self::of(0.0) }.because(why)
+    }
+
+    #[must_use]
+    pub fn with_answer(self, answer: impl Into<String>) -> Self {
+        Self { answer: Some(answer.into()), ..self }
     }
 
     #[must_use]

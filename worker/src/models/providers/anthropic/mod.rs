@@ -66,7 +66,7 @@ impl Provider for Anthropic {
             cache_read_tokens: read,
             cache_write_tokens: written,
             reasoning_tokens: count(&usage["output_tokens_details"]["thinking_tokens"]),
-            cost: None,
+            ..Usage::default()
         }
     }
 

@@ -81,7 +81,7 @@ impl Provider for Chat {
             cache_read_tokens: count(&cache["cached_tokens"]).max(count(&usage["prompt_cache_hit_tokens"])),
             cache_write_tokens: count(&cache["cache_write_tokens"]),
             reasoning_tokens: count(&usage["completion_tokens_details"]["reasoning_tokens"]),
-            cost: None,
+            ..Usage::default()
         }
     }
 
