@@ -17,6 +17,7 @@ mod harbor;
 mod limits;
 mod manual;
 mod recovery;
+mod released;
 mod reports;
 mod runs;
 mod scoring;

@@ -34,7 +34,6 @@ suite!(
         the_first_value_of_a_fact_stands,
         a_tool_gets_a_version_for_each_change,
         silent_workers_and_leaders_are_replaced,
-        a_database_of_the_first_schema_opens_whole,
         a_database_newer_than_the_binary_is_refused,
     ]
 );
@@ -351,28 +350,6 @@ async fn silent_workers_and_leaders_are_replaced(db: Database) {
     for (coordinator, term, leads) in turns {
         assert_eq!(db.store.lead(coordinator, term).await.unwrap(), leads);
     }
-}
-
-async fn a_database_of_the_first_schema_opens_whole(db: Database) {
-    let run = db.run(2).await;
-    assert!(db.changes(&run, db.claim(&run, 0).await.lease, scored(1.)).await);
-    db.claim(&run, 1).await;
-    for statement in [
-        "ALTER TABLE deployment DROP COLUMN lease_clock",
-        "ALTER TABLE deployment DROP COLUMN wound_at",
-        "ALTER TABLE runs DROP COLUMN ready_at",
-        "ALTER TABLE trials DROP COLUMN ready_at",
-        "UPDATE trials SET lease_until = 1800000000000",
-        "DELETE FROM migrations WHERE version > 1",
-    ] {
-        db.sql(statement).await;
-    }
-
-    let store = db.open_again().await.unwrap();
-    let row = store.run(&run).await.unwrap().unwrap();
-    assert_eq!(store.records(&row, 0..1).await.unwrap()[0].outcome.scores["right"].value, Some(1.));
-    let lease_left = "SELECT lease_until - lease_clock FROM trials, deployment WHERE state = 'running'";
-    assert_eq!((store.deployment(), db.sql(lease_left).await), (db.store.deployment(), Some(20_000)));
 }
 
 async fn a_database_newer_than_the_binary_is_refused(db: Database) {

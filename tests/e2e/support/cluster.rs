@@ -2,6 +2,7 @@
 //! address and token, and no service's.
 
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 
 use reqwest::Url;
@@ -32,9 +33,21 @@ struct Servers<'a> {
 impl<'a> Cluster<'a> {
     /// One coordinator and no worker yet, on the services that all tests share, with a database of its own.
     pub fn new(lab: &'a Lab) -> Self {
+        Self::with_database(lab, Database::create())
+    }
+
+    /// The same, on a database that is loaded from a file of SQL.
+    pub fn from_dump(lab: &'a Lab, dump: &Path) -> Self {
         let database = Database::create();
+        psql(&database.url(), &format!("\\include '{}'", dump.display())).unwrap();
+        // Other tests load the same dump, and must not share this one's queues.
+        psql(&database.url(), &format!("UPDATE deployment SET id = '{}'", database.name)).unwrap();
+        Self::with_database(lab, database)
+    }
+
+    fn with_database(lab: &'a Lab, database: Database) -> Self {
         let mut urls = Service::ALL.map(|service| (service, service.shared_url()));
-        urls[0].1.set_path(&database.name);
+        urls[0].1 = database.url();
         Self::start(Servers { lab, urls }, Some(database))
     }
 
@@ -111,6 +124,12 @@ impl Database {
         psql(&Service::Postgres.shared_url(), &format!("CREATE DATABASE {name}")).unwrap();
         Self { name }
     }
+
+    fn url(&self) -> Url {
+        let mut url = Service::Postgres.shared_url();
+        url.set_path(&self.name);
+        url
+    }
 }
 
 impl Drop for Database {
@@ -121,7 +140,8 @@ impl Drop for Database {
 
 fn psql(url: &Url, statement: &str) -> Result<String, String> {
     let flags = ["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--command", statement, url.as_str()];
-    let output = Command::new("psql").args(flags).output().map_err(|error| error.to_string())?;
+    let output =
+        Command::new("psql").arg("--set=ON_ERROR_STOP=1").args(flags).output().map_err(|error| error.to_string())?;
     let text = |bytes| String::from_utf8_lossy(bytes).trim().to_string();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }

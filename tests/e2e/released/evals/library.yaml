@@ -1,0 +1,4 @@
+order:
+  description: Gives the state of an order.
+  schema: {type: object, properties: {id: {type: integer}}, required: [id]}
+  script: order.sh

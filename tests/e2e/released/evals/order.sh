@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "Order ${EVALQ_ARG_id:?} has shipped."
