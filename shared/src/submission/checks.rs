@@ -12,7 +12,7 @@ use super::assets::Assets;
 use super::dry_run::DryRun;
 use crate::dataset::{Origin, Problem, Renderer, Source, positions_of_letters, require_content};
 use crate::faults::{Fault, excerpt};
-use crate::number::last_number;
+use crate::reading::number::last_number;
 use crate::sample::{Input, Sample};
 use crate::spec::{Eval, Places, ScorerSpec};
 use crate::transcript::Message;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::number::{Number, last_number};
+use evalq_shared::reading::number::{Number, last_number};
 
 use super::fold_case;
 

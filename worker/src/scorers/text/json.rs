@@ -2,7 +2,7 @@
 
 use evalq_shared::exact_json::ExactJson;
 use evalq_shared::json_schema::Schema;
-use evalq_shared::number::last_number;
+use evalq_shared::reading::number::last_number;
 use evalq_shared::trial::Score;
 
 use super::wrong;

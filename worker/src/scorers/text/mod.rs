@@ -7,7 +7,7 @@ mod json;
 mod tests;
 
 use evalq_shared::json_schema::Schema;
-use evalq_shared::number::last_number;
+use evalq_shared::reading::number::last_number;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{JsonScorer, ScorerSpec};
 use evalq_shared::trial::Score;
