@@ -1,5 +1,7 @@
 //! Opening each kind of database.
 
+mod tls;
+
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -30,16 +32,14 @@ impl Store {
     /// Connects and migrates.
     pub async fn postgres(url: &str, connections: u32) -> Result<Self> {
         Self::ping(url).await?;
-        let pool = pool(url, connections, POSTGRES_SESSION)?;
+        let pool = pool(&postgres_url(url)?, connections, POSTGRES_SESSION)?;
         Self::open(pool.clone(), pool, &POSTGRES).await
     }
 
     /// Reaches Postgres and changes nothing. Unlike a pool, this says why a connection failed.
     pub async fn ping(url: &str) -> Result<()> {
-        if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
-            return Err(StoreError::Failed("the database URL must start with postgres://".into()));
-        }
-        answered(async { PgConnection::connect(url).await?.close().await }).await
+        let url = postgres_url(url)?;
+        answered(async { PgConnection::connect(&url).await?.close().await }).await
     }
 
     /// Opens or makes the file, and migrates.
@@ -65,6 +65,13 @@ impl Store {
         store.deployment = store.migrate().await?.into();
         Ok(store)
     }
+}
+
+fn postgres_url(url: &str) -> Result<String> {
+    if !["postgres://", "postgresql://"].iter().any(|scheme| url.starts_with(scheme)) {
+        return Err(StoreError::Failed("the database URL must start with postgres://".into()));
+    }
+    tls::as_libpq_reads(url, |name| std::env::var(name).ok())
 }
 
 fn pool(url: &str, connections: u32, session: &'static str) -> Result<AnyPool> {
