@@ -122,6 +122,23 @@ fn an_inspect_log_holds_finished_trials_and_no_null_score() {
 }
 
 #[test]
+fn an_inspect_log_lists_its_samples_and_keeps_answers_and_cut_replies() {
+    let reply = json!({"role": "assistant", "content": "So", "usage": {"input_tokens": 3, "output_tokens": 16}});
+    let scores = json!({"ok": {"value": 0.0, "cause": "unread"}});
+    let mut log = inspect([
+        trial("a", json!({"scores": {"ok": {"value": 1.0, "answer": "B"}}})),
+        trial("a", json!({"epoch": 2, "ended_by": "length", "messages": [reply], "scores": scores})),
+        trial("b", json!({})),
+    ]);
+    assert_eq!(member(&mut log, "header.json")["eval"]["dataset"]["sample_ids"], json!(["a", "b"]));
+    assert_eq!(member(&mut log, "samples/a_epoch_1.json")["scores"]["ok"]["answer"], "B");
+    assert_eq!(member(&mut log, "summaries.json")[0]["scores"]["ok"]["answer"], "B");
+    let cut = member(&mut log, "samples/a_epoch_2.json");
+    assert_eq!(cut["limit"], json!({"type": "token", "limit": 16.0}));
+    assert_eq!(cut["scores"]["ok"]["metadata"]["cause"], "unread");
+}
+
+#[test]
 fn every_inspect_sample_is_found_by_the_id_in_its_summary() {
     let long = "é".repeat(40_000);
     let ids = ["org/name", "a_epoch_1", "a-epoch_1", "a_epoch", "../up", "n\0l", "n\0k", "", &long];

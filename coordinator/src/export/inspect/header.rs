@@ -2,12 +2,14 @@
 
 use evalq_shared::report::ScoreSummary;
 use evalq_shared::trial::RunState;
+use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 
 use super::messages::usage;
 use super::{Log, without_nulls};
 
-pub fn header(log: &Log) -> Value {
+/// `ids` are those of the samples in the log, by which `read_eval_log_samples` goes through it.
+pub fn header(log: &Log, ids: &IndexSet<String>) -> Value {
     let Log { run, eval, model, .. } = *log;
     let status = match run.state {
         RunState::Completed => "success",
@@ -28,7 +30,11 @@ pub fn header(log: &Log) -> Value {
             "task_attribs": {},
             "task_args": run.params,
             "task_args_passed": run.params,
-            "dataset": {"name": run.name, "samples": run.trials.total / u64::from(eval.epochs.max(1))},
+            "dataset": {
+                "name": run.name,
+                "samples": run.trials.total / u64::from(eval.epochs.max(1)),
+                "sample_ids": ids,
+            },
             "model": model,
             "model_args": {},
             "model_generate_config": {},

@@ -127,7 +127,12 @@ pub fn usage(usage: &Usage) -> Value {
 
 /// `None` when it is unscored.
 pub fn score(score: &Score) -> Option<Value> {
-    Some(without_nulls(json!({"value": score.value?, "explanation": score.explanation})))
+    Some(without_nulls(json!({
+        "value": score.value?,
+        "answer": score.answer,
+        "explanation": score.explanation,
+        "metadata": score.cause.map(|cause| json!({"cause": cause})),
+    })))
 }
 
 pub fn error(message: &str) -> Value {

@@ -13,6 +13,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use evalq_shared::report::RunStatus;
 use evalq_shared::spec::Eval;
 use evalq_shared::trial::{ScoreRow, TrialRecord, TrialState};
+use indexmap::IndexSet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use zip::write::SimpleFileOptions;
@@ -44,6 +45,7 @@ pub fn write(
     // A zip is written one member at a time, so the summaries wait in a file.
     let mut summaries = BufWriter::new(tempfile::tempfile()?);
     let mut separator = "";
+    let mut ids = IndexSet::new();
     let mut scores = SampleScores::collector(eval);
     for trial in trials {
         let trial = trial?;
@@ -56,6 +58,7 @@ pub fn write(
         summaries.write_all(separator.as_bytes())?;
         serde_json::to_writer(&mut summaries, &sample.summary())?;
         separator = ",";
+        ids.insert(safe_id(&trial.sample_id).into_owned());
         scores.add(&score_row(trial));
     }
 
@@ -71,7 +74,7 @@ pub fn write(
     write_reductions(&log, &scores.finish(), BufWriter::new(&mut zip))?;
 
     zip.start_file("header.json", member)?;
-    zip.write_all(&serde_json::to_vec(&header::header(&log))?)?;
+    zip.write_all(&serde_json::to_vec(&header::header(&log, &ids))?)?;
     zip.finish()?.flush()
 }
 

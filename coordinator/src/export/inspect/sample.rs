@@ -77,10 +77,11 @@ impl<'a> Sample<'a> {
 
     pub fn summary(&self) -> Value {
         let trial = self.trial;
-        let answer = cut(&trial.outcome.output, MAX_SUMMARY_TEXT);
+        let answer =
+            |score: &Score| cut(score.answer.as_ref().unwrap_or(&trial.outcome.output), MAX_SUMMARY_TEXT).to_owned();
         let mut summary = self.common();
         summary["input"] = cut(&input_text(&trial.input), MAX_SUMMARY_TEXT).into();
-        summary["scores"] = self.scores(|score| Some(json!({"value": score.value?, "answer": answer})));
+        summary["scores"] = self.scores(|score| Some(json!({"value": score.value?, "answer": answer(score)})));
         summary["error"] = trial.outcome.error.as_deref().map(|error| cut(error, MAX_SUMMARY_TEXT)).into();
         summary["limit"] = self.limit().map(|(kind, _)| kind).into();
         summary["retries"] = trial.attempts.saturating_sub(1).into();
@@ -125,6 +126,13 @@ impl<'a> Sample<'a> {
         output
     }
 
+    fn last_reply_tokens(&self) -> Option<u64> {
+        self.trial.messages.iter().rev().find_map(|entry| match entry {
+            Message::Assistant(reply) => Some(reply.usage.as_ref().map(|usage| usage.output_tokens)),
+            _ => None,
+        })?
+    }
+
     /// Inspect's name for the limit that ended the trial, and its size.
     fn limit(&self) -> Option<(&'static str, f64)> {
         let limits = self.log.eval.task(&self.trial.sample_id).limits;
@@ -133,6 +141,8 @@ impl<'a> Sample<'a> {
             EndedBy::Time => ("time", limits.time),
             EndedBy::Tokens => ("token", limits.tokens? as f64),
             EndedBy::Cost => ("cost", limits.cost?),
+            // Inspect has no limit for one reply. The reply's own length is the cap that it met.
+            EndedBy::Length => ("token", self.last_reply_tokens().map_or(-1.0, |tokens| tokens as f64)),
             // The window's size is not known, and Inspect wants a number.
             EndedBy::Context => ("context", -1.0),
             _ => return None,
