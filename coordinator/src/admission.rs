@@ -66,7 +66,7 @@ impl Coordinator {
     }
 
     async fn admit_new(&self, id: RunId, submission: Submission, request: Option<Request>) -> Result<RunId> {
-        let mut plan = Plan { eval: submission.eval.clone(), ..Plan::default() };
+        let mut plan = submission.draft_plan();
         let tools = self.pin_tools(&mut plan, &submission.places).await?;
         let draft = Draft { plan, tools, samples: submission.sample_count };
         let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));

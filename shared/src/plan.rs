@@ -19,6 +19,9 @@ pub struct Plan {
     pub prices: IndexMap<String, Price>,
     /// The run whose generations this one scores, making none of its own.
     pub rescores: Option<RunId>,
+    /// Whether each sample has an override, as Harbor tasks do, so that none has the eval's own task.
+    #[serde(default)]
+    pub all_overridden: bool,
 }
 
 impl Plan {
@@ -37,7 +40,7 @@ impl Plan {
     /// Every sandbox that a trial may start.
     pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
         let mut sandboxes = Vec::new();
-        for task in self.eval.tasks().skip(self.has_only_overrides().into()) {
+        for task in self.eval.tasks().skip(self.all_overridden.into()) {
             if self.rescores.is_none() && (task.agent.is_some() || self.tools_need_sandbox()) {
                 sandboxes.push(task.sandbox);
             }
@@ -93,13 +96,5 @@ impl Plan {
             let entry = self.tool(key, entry);
             entry.schema.is_some() || entry.builtin.as_deref() == Some("bash")
         })
-    }
-
-    /// An eval that gives its sandboxes only through overrides, as Harbor tasks do, never starts the default one.
-    fn has_only_overrides(&self) -> bool {
-        let overrides = &self.eval.overrides;
-        !self.eval.sandbox.needs_docker()
-            && !overrides.is_empty()
-            && overrides.values().all(|own| own.sandbox.is_some())
     }
 }

@@ -50,10 +50,6 @@ fn notes_of(submissions: &[Submission]) -> BTreeSet<String> {
     submissions.iter().flat_map(|submission| submission.notes.clone()).collect()
 }
 
-fn draft_plan(submission: &Submission) -> Plan {
-    Plan { eval: submission.eval.clone(), ..Plan::default() }
-}
-
 fn missing_keys(app: &App, plan: &Plan, places: &Places) -> Faults {
     let missing = plan.models().into_iter().filter_map(|model| {
         let why = app.catalogue.has_key(split_model(model)?.0).err()?;
@@ -83,7 +79,7 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
     for submission in &submissions {
         // A cluster's providers and policy are its own, and its keys are on its workers.
         if !app.has_cluster() {
-            let plan = draft_plan(submission);
+            let plan = submission.draft_plan();
             check_locally(&plan, &submission.places, &app.rules(app.embedded_policy()), &[])?;
             notes.extend(
                 missing_keys(app, &plan, &submission.places)
@@ -137,7 +133,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
     }
 
     for submission in &submissions {
-        check_this_machine(app, &draft_plan(submission), &submission.places).await?;
+        check_this_machine(app, &submission.draft_plan(), &submission.places).await?;
     }
     let (engine, mut owned) = (Embedded::open(app).await?, Vec::new());
     for submission in submissions {
@@ -172,7 +168,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
         let run: RunStatus = client.json(Ask::post(&["runs", &original.id.0, "rescore"]).upload(&submission)).await?;
         return conclude(app, &progress::follow(&client, &[run.id]).await?);
     }
-    let plan = Plan { rescores: Some(original.id.clone()), ..draft_plan(&submission) };
+    let plan = Plan { rescores: Some(original.id.clone()), ..submission.draft_plan() };
     check_this_machine(app, &plan, &submission.places).await?;
     let engine = Embedded::open(app).await?;
     let (ownership, original) = (engine.own_new_run()?, engine.coordinator.find(&original.id.0).await?);

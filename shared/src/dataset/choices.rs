@@ -3,7 +3,8 @@
 use serde_json::Value;
 
 use super::field::{Field, Known};
-use super::{Problem, stable_hash, text_of};
+use super::options::{self, Options, without_marks};
+use super::{Problem, literal, stable_hash, text_of};
 use crate::faults::excerpt;
 use crate::sample::{Input, Target};
 use crate::spec::{ChoiceSettings, Choices, Eval, ScorerSpec, TargetForm};
@@ -15,6 +16,8 @@ const ASK_FOR_SEVERAL: &str =
     "End your reply with a line `ANSWER: X`, where X is the letters of all the correct options, separated by commas.";
 const FORMS: [(TargetForm, &str); 3] =
     [(TargetForm::Letter, "letter"), (TargetForm::Text, "text"), (TargetForm::Index, "index")];
+/// Where the row numbers its options itself, a number is one of those.
+const FORMS_WITH_NUMBERS: [(TargetForm, &str); 2] = [(TargetForm::Label, "label"), (TargetForm::Text, "text")];
 
 pub(super) struct Lettering {
     options: Field,
@@ -29,8 +32,41 @@ pub(super) struct Lettered {
     /// In the order shown.
     pub options: Vec<String>,
     pub target: Target,
-    /// The lowest target that was taken for a position from 0 with no word from the eval.
-    pub assumed_index: Option<usize>,
+    pub keys: Keys,
+    /// Whether `shuffle` left the options as they were, since one refers to others by position.
+    pub kept_order: bool,
+}
+
+/// How targets named their options, where neither the eval nor the rows' labels say. One row cannot show whether
+/// numbers count from 0, so this is gathered over all of them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Keys {
+    letters: bool,
+    numbers: bool,
+    zero: bool,
+}
+
+impl Keys {
+    pub fn add(&mut self, other: Self) {
+        self.letters |= other.letters;
+        self.numbers |= other.numbers;
+        self.zero |= other.zero;
+    }
+
+    /// Why the numbers cannot be taken to count from 0.
+    pub fn doubt(self) -> Option<&'static str> {
+        match self {
+            Self { numbers: false, .. } | Self { zero: true, letters: false, .. } => None,
+            Self { letters: true, .. } => Some(
+                "some targets are letters and some are numbers; if 1 means A, set `choices: {target: label}`, and else \
+                 make them all of one kind",
+            ),
+            _ => Some(
+                "the targets are positions among the choices, and none is 0, so they may count from 0 or from 1; say \
+                 which with `choices: {target: index}` or `choices: {target: number}`",
+            ),
+        }
+    }
 }
 
 impl Lettering {
@@ -56,8 +92,8 @@ impl Lettering {
     }
 
     pub fn letter(&self, known: &Known, id: &str, target: &Target) -> Result<Option<Lettered>, Problem> {
-        let options = options(self.options.value(known)?.unwrap_or_default())?;
-        match options.len() {
+        let options = Options::read(self.options.value(known)?.unwrap_or_default())?;
+        match options.texts.len() {
             0 if !self.required => return Ok(None),
             0 if self.seed.is_some() => {
                 return Err(
@@ -69,36 +105,63 @@ impl Lettering {
             count if count > LETTERS.len() => return Err(format!("the row has {count} choices, and 26 at most").into()),
             _ => {}
         }
-        let (mut right, mut assumed_index) = (Vec::new(), None);
-        for named in target.all().iter().map(|named| named.trim()).filter(|named| !named.is_empty()) {
-            let (form, positions) = self.resolve(named, &options)?;
-            if self.form.is_none() && form == TargetForm::Index {
-                assumed_index = positions.iter().copied().chain(assumed_index).min();
+        let (mut right, mut keys) = (Vec::new(), Keys::default());
+        for named in self.named_by(target, &options)? {
+            let (form, positions) = self.resolve(&named, &options)?;
+            if self.form.is_none() {
+                let numbers = form == TargetForm::Index;
+                keys.add(Keys { letters: form == TargetForm::Letter, numbers, zero: numbers && positions == [0] });
             }
             right.extend(positions);
         }
-        let mut shown: Vec<_> = options.into_iter().enumerate().collect();
-        if let Some(seed) = self.seed {
+        let kept_order = self.seed.is_some() && options.refer_to_positions();
+        let mut shown: Vec<_> = options.texts.into_iter().enumerate().collect();
+        if let Some(seed) = self.seed.filter(|_| !kept_order) {
             shown.sort_by_cached_key(|(was, _)| stable_hash([&seed.to_le_bytes()[..], id.as_bytes(), &[*was as u8]]));
         }
         let letters = LETTERS.chars().zip(&shown).filter(|(_, (was, _))| right.contains(was));
         let letters: Vec<_> = letters.map(|(letter, _)| letter.to_string()).collect();
         let target = if letters.len() > 1 { Target::Any(letters) } else { Target::One(letters.concat()) };
-        Ok(Some(Lettered { options: shown.into_iter().map(|(_, option)| option).collect(), target, assumed_index }))
+        Ok(Some(Lettered { options: shown.into_iter().map(|(_, option)| option).collect(), target, keys, kept_order }))
+    }
+
+    /// Each right option as the target names it. A text may hold a list of them.
+    fn named_by(&self, target: &Target, options: &Options) -> Result<Vec<String>, String> {
+        let named = match target {
+            Target::One(text) if read(TargetForm::Text, text.trim(), options).is_none() => {
+                match literal::list_in(text) {
+                    Ok(Value::Array(items)) => items.into_iter().map(text_of).collect(),
+                    _ => vec![text.clone()],
+                }
+            }
+            _ => target.all().to_vec(),
+        };
+        let is_mark = |name: &String| matches!(name.trim().trim_end_matches(".0"), "0" | "1");
+        if self.form.is_none() && named.len() == options.texts.len() && named.iter().all(is_mark) {
+            return Err("the target has a 0 or 1 for each option; give the positions of the right ones instead".into());
+        }
+        Ok(named.iter().map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()).collect())
     }
 
     /// The positions that a target names. Every way of reading it must give the same ones.
-    fn resolve(&self, target: &str, options: &[String]) -> Result<(TargetForm, Vec<usize>), String> {
+    fn resolve(&self, target: &str, options: &Options) -> Result<(TargetForm, Vec<usize>), String> {
         let stated = self.form.map(|form| (form, ""));
-        let forms = if stated.is_some() { stated.as_slice() } else { &FORMS };
+        let forms = match stated {
+            Some(_) => stated.as_slice(),
+            None if options.labels.iter().any(|label| label.contains(char::is_numeric)) => &FORMS_WITH_NUMBERS,
+            None => &FORMS,
+        };
         let mut readings = forms.iter().filter_map(|&(form, name)| Some((form, name, read(form, target, options)?)));
         let target = excerpt(target);
         let Some((form, name, positions)) = readings.next() else {
             let hint = match self.form {
-                None => "; give a letter, an index from 0 or an option's text, or set `choices: {target: number}`",
+                None => {
+                    "; give a letter, an index from 0 or an option's text, or set `choices: {target: number}` for \
+                     positions from 1, or `label` for those mixed with letters"
+                }
                 Some(_) => " in the way that `choices.target` says",
             };
-            return Err(format!("the target `{target}` names none of the {} choices{hint}", options.len()));
+            return Err(format!("the target `{target}` names none of the {} choices{hint}", options.texts.len()));
         };
         if let Some((_, other, _)) = readings.find(|(.., others)| *others != positions) {
             return Err(format!(
@@ -130,50 +193,30 @@ impl Lettering {
     }
 }
 
-fn options(value: Value) -> Result<Vec<String>, String> {
-    let items = match value {
-        Value::Array(items) => items,
-        Value::Null => Vec::new(),
-        Value::String(text) if text.trim_start().starts_with('[') => serde_json::from_str(&text)
-            .map_err(|_| format!("the choices `{}` are not a JSON list, with double quotes", excerpt(&text)))?,
-        // As in `1,000, 2,000`.
-        Value::String(text) if text.contains(", ") && text.trim_end_matches(',').replace(", ", "").contains(',') => {
-            return Err(format!("not every comma in the choices `{}` ends one; write a JSON list", excerpt(&text)));
-        }
-        Value::String(text) if text.contains(',') => text.split(',').map(Value::from).collect(),
-        Value::String(text) => text.split_whitespace().map(Value::from).collect(),
-        Value::Object(by_letter)
-            if by_letter.keys().map(|key| position_of_letter(key)).eq((0..by_letter.len()).map(Some)) =>
-        {
-            by_letter.into_values().collect()
-        }
-        other => return Err(format!("the choices must be a list, not `{}`", excerpt(&other.to_string()))),
-    };
-    if items.iter().any(|item| item.is_array() || item.is_object()) {
-        return Err("each of the choices must be text".into());
-    }
-    let mut options: Vec<_> = items.into_iter().map(|item| text_of(item).trim().to_owned()).collect();
-    options.truncate(options.iter().rposition(|option| !option.is_empty()).map_or(0, |last| last + 1));
-    match options.iter().position(String::is_empty) {
-        Some(blank) => Err(format!("choice {} is empty, and a later one is not", blank + 1)),
-        None => Ok(options),
-    }
-}
-
-fn read(form: TargetForm, target: &str, options: &[String]) -> Option<Vec<usize>> {
-    let matching = |fits: &dyn Fn(&String) -> bool| {
-        Some((0..options.len()).filter(|at| fits(&options[*at])).collect::<Vec<_>>()).filter(|found| !found.is_empty())
+fn read(form: TargetForm, target: &str, Options { texts, labels }: &Options) -> Option<Vec<usize>> {
+    let matching = |among: &[String], fits: &dyn Fn(&String) -> bool| {
+        Some((0..among.len()).filter(|at| fits(&among[*at])).collect::<Vec<_>>()).filter(|found| !found.is_empty())
     };
     // A column of whole numbers with a gap in it is saved as floats.
-    let whole = || target.strip_suffix(".0").unwrap_or(target).parse::<usize>().ok();
+    let whole = target.strip_suffix(".0").unwrap_or(target);
+    let number = || whole.parse::<usize>().ok();
     let positions = match form {
         TargetForm::Letter => positions_of_letters(target)?,
-        TargetForm::Index => vec![whole()?],
-        TargetForm::Number => vec![whole()?.checked_sub(1)?],
-        TargetForm::Text => matching(&|option| option == target)
-            .or_else(|| matching(&|option| option.to_lowercase() == target.to_lowercase()))?,
+        TargetForm::Index => vec![number()?],
+        TargetForm::Number => vec![number()?.checked_sub(1)?],
+        TargetForm::Label => matching(labels, &|label| without_marks(label) == without_marks(whole))
+            .or_else(|| positions_of_letters(target))
+            .or_else(|| Some(vec![number()?.checked_sub(1)?]).filter(|_| labels.first().is_none_or(|l| l != "0")))?,
+        TargetForm::Text => matching(texts, &|text| text == target)
+            .or_else(|| matching(texts, &|text| text.to_lowercase() == target.to_lowercase()))
+            .or_else(|| {
+                // As in `B) green`, where both parts must mean one option.
+                let (label, text) = options::labelled(target)?;
+                let at = labels.iter().position(|own| own == label).or_else(|| position_of_letter(label))?;
+                (texts.get(at)? == text).then(|| vec![at])
+            })?,
     };
-    positions.iter().all(|position| *position < options.len()).then_some(positions)
+    positions.iter().all(|position| *position < texts.len()).then_some(positions)
 }
 
 /// Of one letter, `A, C` or `AC`. Letters that run together must be in order, so that few words pass for them.
@@ -187,7 +230,7 @@ pub(crate) fn positions_of_letters(text: &str) -> Option<Vec<usize>> {
 
 /// Of `B`, `b`, `(B)` or `B.`.
 fn position_of_letter(text: &str) -> Option<usize> {
-    match text.trim().trim_start_matches('(').trim_end_matches([')', '.']).as_bytes() {
+    match without_marks(text).as_bytes() {
         [letter] => LETTERS.bytes().position(|known| known.eq_ignore_ascii_case(letter)),
         _ => None,
     }

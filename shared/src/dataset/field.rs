@@ -84,7 +84,7 @@ impl Field {
 
     /// `None` when there is no template and the row has no such column.
     pub fn value(&self, known: &Known) -> Result<Option<Value>, Problem> {
-        let Row { fields, as_written } = known.source;
+        let Row { fields, as_written, .. } = known.source;
         let read = |column: &String| as_written.get(column).or_else(|| fields.get(column)).cloned();
         let Some(template) = &self.template else {
             return Ok(columns::find(fields, self.key)?.and_then(|(column, _)| read(column)));
@@ -103,17 +103,26 @@ impl Field {
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
+    /// Whether the value is the row's own, with no word from the eval that it is text.
+    pub fn is_as_found(&self) -> bool {
+        let is_found = |code: &str| !mentions(code, &["string", "tojson"]);
+        self.template.as_ref().is_none_or(|template| template.as_str().and_then(sole_expression).is_some_and(is_found))
+    }
+
     pub fn reads(&self, column: &str) -> bool {
         self.template.as_ref().is_some_and(|template| Columns::of(template).includes(column))
     }
 }
 
-/// The column that plain text such as `answer`, `row.answer` or `Solve {question}` was meant to read.
+/// The column that plain text such as `answer`, `row.answer`, `Solve {question}` or `Solve $question` was meant to read.
 fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a String> {
     if is_template(text) {
         return None;
     }
     let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let marked = ["$", "%("].into_iter().flat_map(|mark| text.split(mark).skip(1));
+    let marked = marked.filter_map(|rest| rest.split(|letter| !is_word(letter)).next());
     let column_in = |name: &str| {
         let name = match name.trim().strip_prefix("row.") {
             Some(path) => path.split(['.', '[', '|', ' ']).next()?,
@@ -122,7 +131,7 @@ fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a
         };
         Some(columns::find(fields, name).ok()??.0)
     };
-    [text].into_iter().chain(braced).find_map(column_in)
+    [text].into_iter().chain(braced).chain(marked).find_map(column_in)
 }
 
 /// Null is no text, and a list or map is its JSON.
@@ -134,7 +143,7 @@ pub(crate) fn text_of(value: Value) -> String {
     }
 }
 
-/// Whether Jinja code may read one of these names of the TaskState. It errs towards yes.
+/// Whether Jinja code may use one of these names. It errs towards yes.
 pub(crate) fn mentions(code: &str, names: &[&str]) -> bool {
     let mut paths = code.split(|letter: char| !letter.is_alphanumeric() && !matches!(letter, '_' | '.'));
     paths.any(|path| path.split('.').next().is_some_and(|name| names.contains(&name)))

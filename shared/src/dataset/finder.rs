@@ -24,7 +24,9 @@ impl Finder {
 
     /// Each file's name for messages, and where it is.
     pub(super) fn find(&mut self, path: &str) -> Result<Vec<(String, PathBuf)>, Problem> {
-        let files = if path.starts_with(SCHEME) {
+        let files = if path.trim().is_empty() {
+            return Err("the path is empty".into());
+        } else if path.starts_with(SCHEME) {
             self.download(path)?
         } else if path.contains("://") {
             return Err("of URLs, only hf://datasets/… can be read; download the file first".into());

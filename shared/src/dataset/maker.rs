@@ -3,17 +3,14 @@
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::choices::Lettering;
+use super::choices::{Keys, Lettering};
 use super::fewshot::{Examples, Question};
-use super::field::Field;
-use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, messages, text_of};
+use super::field::{Field, Known};
+use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, literal, messages, text_of};
 use crate::faults::{Faults, excerpt};
 use crate::sample::{Input, Sample, Target};
-use crate::spec::{Eval, FewshotSettings, Places};
+use crate::spec::{Eval, FewshotSettings, Places, ScorerSpec};
 use crate::submission::MAX_SAMPLE_BYTES;
-
-/// Fewer indexes often lack a 0 by chance.
-const TELLING_INDEXES: usize = 10;
 
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
 const INERT_COLUMNS: [(&str, &str); 4] = [
@@ -34,8 +31,11 @@ pub(crate) struct Maker<'a> {
     examples: Option<Examples>,
     /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
     inert: Vec<(&'static str, &'static str)>,
-    /// How many targets were taken for positions from 0 with no word from the eval, and whether any of them was 0.
-    assumed_indexes: (usize, bool),
+    /// Whether the model works in a sandbox to which the eval adds nothing.
+    has_bare_sandbox: bool,
+    /// Whether a scorer compares the output with the target as text.
+    compares_text: bool,
+    keys: Keys,
     pub notes: IndexSet<String>,
 }
 
@@ -66,7 +66,9 @@ impl<'a> Maker<'a> {
             input,
             lettering,
             examples: None,
-            assumed_indexes: (0, false),
+            has_bare_sandbox: has_bare_sandbox(eval),
+            compares_text: eval.tasks().flat_map(|task| task.scorers.values()).any(ScorerSpec::needs_target),
+            keys: Keys::default(),
             notes: IndexSet::new(),
         })
     }
@@ -116,7 +118,7 @@ impl<'a> Maker<'a> {
     }
 
     pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
-        self.note_inert_columns(&row);
+        self.note_inert_columns(&row)?;
         let inputs = self.inputs_per_sample;
         let mut in_epoch = |epoch| {
             let mut bare = self.bare(position, &row, read_file, Some(epoch))?;
@@ -143,17 +145,44 @@ impl<'a> Maker<'a> {
         Ok(Sample { id, input, later_inputs, target, row, choices, group: None, cluster: None })
     }
 
-    /// What can be judged only once every row is made. A part of a dataset shows too little to refuse it.
-    pub fn finish(&mut self, is_whole: bool) -> Result<(), Problem> {
-        if let (count @ 1.., false) = self.assumed_indexes {
-            let message = "the targets are positions among the choices, and none is 0, so they may count from 0 or \
-                           from 1; say which with `choices: {target: index}` or `choices: {target: number}`";
-            if is_whole && count >= TELLING_INDEXES {
-                return Err(Problem::at(&["choices"], message));
-            }
-            self.notes.insert(format!("{message}. They are read from 0"));
+    /// What can be judged only once every row is made. Rows that were left out may show how the targets count.
+    pub fn finish(&mut self, rows: Option<&Rows>) -> Result<(), Problem> {
+        let mut others = rows.into_iter().flat_map(|rows| rows.readable(self.renderer));
+        while let Some(doubt) = self.keys.doubt() {
+            let row = others.next().ok_or_else(|| Problem::at(&["choices"], doubt))?;
+            let known = self.renderer.known(&row);
+            let letter = |lettering: &Lettering| lettering.letter(&known, "", &self.target(&known).ok()?).ok()?;
+            let keys = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.keys);
+            self.keys.add(keys.unwrap_or_default());
         }
         Ok(())
+    }
+
+    fn target(&self, known: &Known) -> Result<Target, Problem> {
+        Ok(target_of(self.target.value(known)?.unwrap_or_default()))
+    }
+
+    /// `['a', 'b']` may be two right answers, or the one text that the model is to write.
+    fn check_target(&self, target: &Value, row: &Row) -> Result<(), Problem> {
+        let is_nested = |value: &Value| value.is_array() || value.is_object();
+        let is_list = |text: &str| {
+            // Where a file can hold a list, the text `[0, 1]` is an interval.
+            (literal::opens_with_text(text) && !text.starts_with("{\"") && text.trim_end().ends_with([']', ')', '}']))
+                || (row.is_from_table && text.trim_start().starts_with('[') && literal::parse(text).is_ok())
+        };
+        let message = match target {
+            _ if !self.compares_text || !self.target.is_as_found() => return Ok(()),
+            Value::String(text) if is_list(text) => {
+                "the target is a list written as text; for several right answers, write \"{{ row.NAME | fromlist }}\", \
+                 and for this very text, \"{{ row.NAME | string }}\""
+            }
+            _ if target.is_object() || target.as_array().is_some_and(|items| items.iter().any(is_nested)) => {
+                "the target holds a map or an inner list; name the part with the answers, as in \
+                 \"{{ row.answers.text }}\", or pass it through `| tojson`"
+            }
+            _ => return Ok(()),
+        };
+        Err(Problem::at(&["target"], message))
     }
 
     /// An example has no epoch of its own. It goes by its position, since its file may lack the column of the ids.
@@ -165,22 +194,27 @@ impl<'a> Maker<'a> {
             Some(id) => text_of(id).trim().to_owned(),
         };
         known.sample_id = Some(&id);
-        let mut target = match self.target.value(&known)?.unwrap_or_default() {
-            Value::Array(targets) if targets.is_empty() => Target::One(String::new()),
-            Value::Array(targets) => Target::Any(targets.into_iter().map(text_of).collect()),
-            target => Target::One(text_of(target)),
-        };
+        let given = self.target.value(&known)?.unwrap_or_default();
+        let checked = self.check_target(&given, row);
+        let mut target = target_of(given);
         let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&known, &id, &target));
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
-            if let Some(index) = lettered.assumed_index.filter(|_| epoch.is_none_or(|epoch| epoch == 1)) {
-                let (count, has_zero) = self.assumed_indexes;
-                self.assumed_indexes = (count + 1, has_zero || index == 0);
+            self.keys.add(lettered.keys);
+            if lettered.kept_order {
+                self.notes.insert("rows with an option that refers to others by position are not shuffled".into());
             }
+        } else {
+            checked?;
         }
         known.epoch = epoch.or(Some(1));
         let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
+        if self.input.is_as_found() && input.as_str().is_some_and(holds_messages) {
+            let message = "the input is a list of messages written as text; write \"{{ row.NAME | fromlist }}\", or \
+                           \"{{ row.NAME | string }}\" to send this very text";
+            return Err(Problem::at(&["input"], message));
+        }
         let mut input = messages::input(input, read_file)?;
         let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);
         let question = self.examples.is_some().then(|| Question::of(&input, options));
@@ -190,16 +224,40 @@ impl<'a> Maker<'a> {
         Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
     }
 
-    fn note_inert_columns(&mut self, row: &Row) {
-        self.inert.retain(|(name, advice)| {
+    fn note_inert_columns(&mut self, row: &Row) -> Result<(), Problem> {
+        let is_filled = |name| {
             let found = columns::find(&row.fields, name).ok().flatten();
-            let filled = found.is_some_and(|(_, value)| !value.is_null() && value != "");
-            if filled {
-                self.notes.insert(format!("rows have `{name}`, which this eval does not use; {advice}"));
+            found.is_some_and(|(_, value)| !value.is_null() && value != "" && *value != serde_json::json!({}))
+        };
+        while let Some(at) = self.inert.iter().position(|(name, _)| is_filled(name)) {
+            let (name, advice) = self.inert[at];
+            let message = format!("rows have `{name}`, which this eval does not use; {advice}");
+            if self.has_bare_sandbox && matches!(name, "files" | "setup") {
+                return Err(Problem::at(&["sandbox"], format!("{message}, or remove the column")));
             }
-            !filled
-        });
+            self.notes.insert(message);
+            self.inert.remove(at);
+        }
+        Ok(())
     }
+}
+
+fn has_bare_sandbox(eval: &Eval) -> bool {
+    let has_shell = eval.agent.is_some() || eval.tools.values().any(|tool| tool.builtin.as_deref() == Some("bash"));
+    let mut sandboxes = eval.tasks().map(|task| task.sandbox);
+    has_shell && sandboxes.all(|sandbox| sandbox.files.is_empty() && sandbox.setup.is_none() && !sandbox.needs_docker())
+}
+
+fn target_of(value: Value) -> Target {
+    match value {
+        Value::Array(targets) if targets.is_empty() => Target::One(String::new()),
+        Value::Array(targets) => Target::Any(targets.into_iter().map(text_of).collect()),
+        target => Target::One(text_of(target)),
+    }
+}
+
+fn holds_messages(text: &str) -> bool {
+    text.starts_with('[') && literal::parse(text).is_ok_and(|list| list[0].get("role").is_some())
 }
 
 impl Bare {
@@ -216,5 +274,6 @@ impl Bare {
 fn no_input(row: &Row) -> Problem {
     let columns: Vec<_> = row.fields.keys().take(20).map(|name| format!("`{}`", excerpt(name))).collect();
     let advice = "rename a column, or say which to use, as in `input: \"{{ row.question }}\"`";
-    Problem::at(&["input"], format!("there is no column `input` among [{}]; {advice}", columns.join(", ")))
+    let header = if row.is_from_table { ". If the table has no header, set `dataset.columns`" } else { "" };
+    Problem::at(&["input"], format!("there is no column `input` among [{}]; {advice}{header}", columns.join(", ")))
 }

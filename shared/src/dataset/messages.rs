@@ -88,16 +88,25 @@ impl Reader<'_> {
         for part in parts {
             let words = match part {
                 Value::Object(mut fields) => {
-                    let image = [take(&mut fields, "image"), take(&mut fields, "image_url")];
-                    match (take(&mut fields, "text"), image.into_iter().find(|image| !image.is_null())) {
-                        (Value::Null, Some(image)) => {
-                            images.push(self.image(&image, text.len())?);
+                    let given = [fields.remove("image"), fields.remove("image_url")];
+                    let is_image = given.iter().any(Option::is_some);
+                    let listed = given.into_iter().flatten().flat_map(|image| match image {
+                        Value::Array(several) => several,
+                        one => vec![one],
+                    });
+                    let found: Vec<_> = listed.filter(|image| !is_no_image(image)).collect();
+                    match take(&mut fields, "text") {
+                        Value::Null if is_image => {
+                            for image in found {
+                                images.push(self.image(&image, text.len())?);
+                            }
                             continue;
                         }
-                        (words, None) if !words.is_null() => words,
+                        words if found.is_empty() && !words.is_null() => words,
                         _ => return Err("each part of a message must be either {text: …} or {image: …}".into()),
                     }
                 }
+                Value::Null => continue,
                 words => words,
             };
             if !text.is_empty() {
@@ -111,8 +120,8 @@ impl Reader<'_> {
     /// A path, a `data:` URL, OpenAI's `{url}`, or the `{bytes}` of an image column in Parquet.
     fn image(&mut self, image: &Value, at: usize) -> Result<Image, String> {
         let decode = |data: &str| BASE64_STANDARD.decode(data).map_err(|_| "an image's data is not base64".to_owned());
-        let place = [image, &image["url"], &image["path"]].into_iter().find_map(Value::as_str).unwrap_or_default();
-        let bytes = match (image["bytes"].as_str(), place.strip_prefix("data:")) {
+        let place = place_of(image);
+        let bytes = match (data_of(image), place.strip_prefix("data:")) {
             (Some(data), _) => decode(data)?,
             (None, Some(url)) => decode(url.split_once(";base64,").map_or(url, |(_, data)| data))?,
             _ if place.contains("://") => return Err("an image is not fetched by URL; save it beside the eval".into()),
@@ -131,6 +140,27 @@ impl Reader<'_> {
         };
         Ok(Image { media_type: format!("image/{format}"), data: BASE64_STANDARD.encode(bytes), at })
     }
+}
+
+fn place_of(image: &Value) -> &str {
+    [image, &image["url"], &image["path"]].into_iter().find_map(Value::as_str).unwrap_or_default()
+}
+
+fn data_of(image: &Value) -> Option<&str> {
+    image["bytes"].as_str().filter(|data| !data.is_empty())
+}
+
+/// Null, or a path in which an empty cell left no file's name, as in `charts/` and `charts/.png`.
+fn is_no_image(image: &Value) -> bool {
+    let is_nameless = |place: &str| {
+        let name = place.rsplit('/').next().unwrap_or(place).trim().to_lowercase();
+        !place.contains(':') && ["", ".", ".png", ".jpg", ".jpeg", ".gif", ".webp"].contains(&name.as_str())
+    };
+    let is_known = match image {
+        Value::Object(fields) => ["bytes", "path", "url"].iter().any(|key| fields.contains_key(*key)),
+        other => other.is_null() || other.is_string(),
+    };
+    is_known && data_of(image).is_none() && is_nameless(place_of(image))
 }
 
 /// Inspect has the name in `function`. OpenAI has a map there, with the name and the arguments.

@@ -13,6 +13,8 @@ pub(crate) struct Row {
     pub fields: Map<String, Value>,
     /// The fields that hold a number which would print in another way (`1.50`), with such numbers as text.
     pub as_written: Map<String, Value>,
+    /// Whether its file can hold nothing but text.
+    pub is_from_table: bool,
 }
 
 pub(crate) struct JsonError {
@@ -23,7 +25,7 @@ pub(crate) struct JsonError {
 
 impl From<Map<String, Value>> for Row {
     fn from(fields: Map<String, Value>) -> Self {
-        Self { fields, as_written: Map::new() }
+        Self { fields, ..Self::default() }
     }
 }
 
@@ -50,6 +52,11 @@ impl Row {
         }
         Ok(row)
     }
+}
+
+/// Any JSON value, by the same rules as a row.
+pub(super) fn parse_value(text: &str) -> Result<Value, String> {
+    serde_json::from_str(text).and_then(|raw| Reading::default().value(raw)).map_err(|error| without_place(&error))
 }
 
 fn describe(text: &str, error: &serde_json::Error) -> JsonError {

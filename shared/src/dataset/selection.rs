@@ -53,6 +53,12 @@ impl Rows {
                 files.push((Rc::new(source), file, format));
             }
         }
+        let has_table = files.iter().any(|(.., format)| matches!(format, DatasetFormat::Csv | DatasetFormat::Tsv));
+        if !has_table && (selection.columns.is_some() || selection.quotes.is_some()) {
+            return Err(Problem::at(key, "`columns` and `quotes` are only for CSV and TSV files"));
+        } else if selection.columns.as_ref().is_some_and(|names| names.iter().all(String::is_empty)) {
+            return Err(Problem::at(key, "`columns` needs at least one name"));
+        }
         Ok(Self { key: key.to_vec(), files, inline: Rc::new(Source::Inline(rows_key)), selection })
     }
 
@@ -88,6 +94,11 @@ impl Rows {
         })
     }
 
+    /// Whether chosen or not.
+    pub fn readable<'a>(&'a self, renderer: &'a Renderer) -> impl Iterator<Item = Row> + 'a {
+        self.all(renderer).filter_map(|(_, row)| renderer.normalise(row.ok()?).ok())
+    }
+
     fn filtered<'a>(&'a self, renderer: &'a Renderer) -> impl Iterator<Item = Placed> + 'a {
         (1..).zip(self.all(renderer)).filter_map(|(position, (origin, row))| {
             let kept = row.and_then(|row| renderer.normalise(row)).map_err(Problem::from).and_then(|row| {
@@ -104,7 +115,7 @@ impl Rows {
     fn all<'a>(&'a self, renderer: &'a Renderer) -> impl Iterator<Item = (Origin, Result<Row, String>)> + 'a {
         let from = |source: &'a Rc<Source>| move |(number, row)| (Origin { source: Rc::clone(source), number }, row);
         let of_files = self.files.iter().flat_map(move |(source, path, format)| {
-            let rows = read::open(path, *format, &renderer.columns);
+            let rows = read::open(path, *format, &renderer.columns, &self.selection);
             rows.unwrap_or_else(|error| read::only(0, error.to_string())).map(from(source))
         });
         let inline = self.selection.rows.iter().flatten().cloned().map(Row::try_from);

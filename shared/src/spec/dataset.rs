@@ -27,6 +27,12 @@ pub struct Selection {
     /// The default goes by each file's extension.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub format: Option<DatasetFormat>,
+    /// Names the columns of a table that has no header. An empty name skips its column.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Vec<String>>,
+    /// Whether a table puts quotes around cells. With `false`, a quote is text like any other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quotes: Option<bool>,
     /// Keeps the rows for which this is true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub filter: Option<Expression>,
@@ -109,6 +115,8 @@ pub enum TargetForm {
     Index,
     /// The option's position, from 1.
     Number,
+    /// What the row calls the option. If it has no labels, a letter or a position from 1, as in ARC.
+    Label,
     /// The option itself.
     Text,
 }

@@ -133,7 +133,34 @@ pub struct Task<'a> {
     pub scorers: &'a IndexMap<String, ScorerSpec>,
 }
 
+/// The same parts as they are written, at the top of the eval or in one override.
+pub(crate) struct Parts<'a> {
+    /// Of the map that holds them.
+    pub key: Vec<&'a str>,
+    pub sandbox: Option<&'a SandboxSpec>,
+    pub agent: Option<&'a Agent>,
+    pub scorers: Option<&'a IndexMap<String, ScorerSpec>>,
+}
+
+impl<'a> Parts<'a> {
+    pub fn key_of(&self, steps: &[&'a str]) -> Vec<&'a str> {
+        [&self.key, steps].concat()
+    }
+}
+
 impl Eval {
+    /// The eval's own, then those of each override.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = Parts<'_>> {
+        let Self { sandbox, agent, scorers, .. } = self;
+        let top = Parts { key: Vec::new(), sandbox: Some(sandbox), agent: agent.as_ref(), scorers: Some(scorers) };
+        [top].into_iter().chain(self.overrides.iter().map(|(id, Override { sandbox, agent, scorers, .. })| Parts {
+            key: vec!["overrides", id],
+            sandbox: sandbox.as_ref(),
+            agent: agent.as_ref(),
+            scorers: scorers.as_ref(),
+        }))
+    }
+
     pub fn task(&self, sample_id: &str) -> Task<'_> {
         self.task_with(self.overrides.get(sample_id))
     }

@@ -25,6 +25,7 @@ pub(super) fn expand(eval: &mut Node<'_>) {
             ("scorers", Kind::Map(scorers)) => scorers.iter_mut().for_each(|(_, node)| scorer(node)),
             ("tools", Kind::Map(tools)) => tools.iter_mut().for_each(|(_, node)| tool(node)),
             ("sandbox", _) => container(node),
+            ("overrides", Kind::Map(overrides)) => overrides.iter_mut().for_each(|(_, node)| expand(node)),
             _ => {}
         }
     }
@@ -71,6 +72,7 @@ fn scorer(node: &mut Node<'_>) {
                 }
             }
             ("carry", _) => text_to_list(node),
+            ("sandbox", _) => container(node),
             _ => {}
         }
     }

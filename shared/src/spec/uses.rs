@@ -84,9 +84,13 @@ impl Eval {
     /// The key at which a fault with one of those models belongs.
     pub fn place_of_model(&self, model: &str) -> Vec<&str> {
         let judges = |spec: &ScorerSpec| matches!(spec, ScorerSpec::Judge(judge) if judge.model == model);
-        match self.scorers.iter().find(|(_, spec)| judges(spec)) {
+        let judge = self.parts().find_map(|parts| {
+            let (name, _) = parts.scorers?.iter().find(|(_, spec)| judges(spec))?;
+            Some(parts.key_of(&["scorers", name, "model"]))
+        });
+        match judge {
             _ if self.model.as_deref() == Some(model) => vec!["model"],
-            Some((name, _)) => vec!["scorers", name, "model"],
+            Some(key) => key,
             None if self.monitor.as_ref().is_some_and(|monitor| monitor.model == model) => vec!["monitor", "model"],
             None => vec!["user", "model"],
         }

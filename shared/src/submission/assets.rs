@@ -74,6 +74,12 @@ impl Assets {
         }
     }
 
+    /// `None` if there is no such file or folder.
+    pub fn is_folder(&self, path: &str) -> Option<bool> {
+        let kept = self.kept.get(&asset_name(path)).map(|kept| kept.asset.kind == AssetKind::Folder);
+        kept.or_else(|| Some(self.locate(path).ok()?.is_dir()))
+    }
+
     /// The content of a file that is not itself sent along.
     pub fn read(&self, path: &str, limit: u64) -> Result<Vec<u8>, String> {
         let uploaded = self.kept.get(&asset_name(path)).filter(|_| self.folder.is_none());

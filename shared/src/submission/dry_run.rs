@@ -3,9 +3,11 @@
 use serde_json::json;
 
 use super::assets::Assets;
+use super::{Gap, gap_in};
 use crate::dataset::{Problem, Renderer, text_of};
+use crate::faults::excerpt;
 use crate::sample::{Sample, TaskState};
-use crate::spec::{Eval, FileUse, TemplateSource, TemplateUse, Uses};
+use crate::spec::{Eval, FileUse, TemplateSource, TemplateUse, Uses, Wanted};
 use crate::template::{Context, TemplateError, is_template};
 use crate::transcript::{Message, Reply};
 
@@ -44,13 +46,25 @@ impl<'a> DryRun<'a> {
         }
         // These hold for all of a sample's trials, so they can read nothing that only a trial knows.
         let Sample { id, row, input, target, choices, .. } = &*sample;
-        let context = Context::new(
-            &json!({"row": row, "params": params, "sample_id": id, "input": input, "target": target, "choices": choices}),
-        );
+        let names = json!({"row": row, "params": params, "sample_id": id, "input": input, "target": target, "choices": choices});
+        let context = Context::new(&names);
         let templates = &self.renderer.templates;
         for file in &self.files {
             let name = templates.render(file.name, &context).map_err(|error| Problem::at(&file.path, error))?;
-            require(file, &name, assets)?;
+            let refuse = |advice| {
+                let cause = format!("an empty cell makes this path `{}`; {advice}", excerpt(&name));
+                Err(Problem::at(&file.path, cause))
+            };
+            match gap_in(&name, file.name, templates, &names).map(|gap| (gap, assets.is_folder(&name))) {
+                Some(_) if file.wanted != Wanted::Anything => {
+                    return refuse("fill the cell, since this needs a folder");
+                }
+                Some((Gap::Part, Some(true))) => {
+                    return refuse("that is a folder, so say with `{% if %}` whether such a row gets it or nothing");
+                }
+                None | Some((_, Some(false))) => require(file, &name, assets)?,
+                Some(_) => {}
+            }
         }
         let label = |key, expression: &Option<String>| {
             let value = expression.as_ref().map(|expression| templates.evaluate(expression, &context)).transpose();

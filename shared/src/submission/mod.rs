@@ -7,6 +7,7 @@ mod assets;
 mod checks;
 mod dry_run;
 mod prepare;
+mod row_path;
 mod slips;
 mod spool;
 mod sweep;
@@ -25,11 +26,13 @@ use tempfile::TempDir;
 
 use self::assets::Assets;
 use self::prepare::{Supply, prepare};
+pub use self::row_path::{Gap, gap_in};
 use self::spool::Spool;
 pub use self::upload::UPLOAD_MEDIA_TYPE;
 use crate::dataset::{Finder, Problem};
 use crate::faults::{Fault, Faults};
 use crate::harbor;
+use crate::plan::Plan;
 use crate::spec::{self, Eval, Extensions, Flags, Format, LibraryTool, Parsed, Places};
 
 pub const MAX_SAMPLES: u64 = 10_000_000;
@@ -142,15 +145,19 @@ impl Submission {
             let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
             (for_each_model(&models, options, parse)?, Vec::new())
         };
-        let mut passed = parsed.eval.tasks().flat_map(|task| &task.sandbox.pass_env);
-        if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {
-            return Err(parsed.places.fault(&["sandbox", "pass_env"], harbor::not_passed(name)).into());
+        for parts in parsed.eval.parts() {
+            let mut passed = parts.sandbox.into_iter().flat_map(|sandbox| &sandbox.pass_env);
+            if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {
+                return Err(parsed
+                    .places
+                    .fault(&parts.key_of(&["sandbox", "pass_env"]), harbor::not_passed(name))
+                    .into());
+            }
         }
-        drop(passed);
         let placed = |problem: Problem| problem.fault(&parsed.places);
         let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1)).map_err(placed)?;
-        notes.extend(slips::templates_in_commands(&parsed.eval));
-        notes.extend(slips::unsent_programs(&parsed.eval, folder).map_err(placed)?);
+        notes.extend(slips::templates_in_commands(&parsed.eval).map_err(placed)?);
+        slips::unsent_programs(&parsed.eval, folder).map_err(placed)?;
         notes.extend(sweep::unread(&parsed.eval, &combinations).map_err(placed)?);
         let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
@@ -167,6 +174,12 @@ impl Submission {
     /// In the dataset's order, read from disk as they are asked for.
     pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
         Ok(self.spool.samples())
+    }
+
+    /// The plan before any tool or price is pinned.
+    pub fn draft_plan(&self) -> Plan {
+        let all_overridden = self.eval.overrides.len() as u64 == self.sample_count;
+        Plan { eval: self.eval.clone(), all_overridden, ..Plan::default() }
     }
 
     fn with_model(&self, model: &str) -> Self {

@@ -92,7 +92,7 @@ pub(super) fn prepare(
     let selection = rows.as_ref().map(Rows::selection);
     let is_whole = limit.is_none() && selection.is_none_or(|chosen| chosen.filter.is_none() && chosen.sample.is_none());
     if faults.is_empty() {
-        faults.extend(maker.finish(is_whole).err().map(placed));
+        faults.extend(maker.finish(rows.as_ref()).err().map(placed));
     }
     if faults.is_empty() && is_whole {
         faults.extend(unmatched_overrides(&eval, &overridden, &places));

@@ -1,56 +1,66 @@
-//! What an eval may say, but is more often a slip that changes its scores. It gets a note, or a fault where it cannot
-//! have been meant.
+//! What an eval may say, but is more often a slip. It is a fault where it would change scores, and else gets a note.
 
 use std::path::Path;
+use std::rc::Rc;
 
 use super::Submission;
-use crate::dataset::{Problem, mentions};
+use crate::dataset::Problem;
 use crate::faults::excerpt;
 use crate::sample::STATE_NAMES;
 use crate::spec::{Eval, FileSource, Files, SandboxSpec, ScorerSpec};
 use crate::template::has_templates;
 
-/// Commands that were written as if they were templates.
-pub(super) fn templates_in_commands(eval: &Eval) -> Vec<String> {
-    let is_name =
-        |tag: &str| tag.trim().split('.').all(|word| word.starts_with(char::is_alphabetic) && !word.contains(' '));
-    let note = |Command { key, text, .. }: Command| {
-        let mut tags = text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0));
-        let tag = excerpt(tags.find(|tag| mentions(tag, &STATE_NAMES) || is_name(tag))?);
-        Some(format!(
-            "`{}` is never a template, so the shell gets `{{{{{tag}}}}}` as it stands; pass data in `env`, `stdin` or \
-             `files`, and read a tool's argument from `$EVALQ_ARG_name`",
-            excerpt(&key.join("."))
-        ))
-    };
-    commands(eval).into_iter().filter_map(note).collect()
+/// Commands that were written as if they were templates. Braces around a name that evalq does not have get a note,
+/// since other programs have templates too.
+pub(super) fn templates_in_commands(eval: &Eval) -> Result<Vec<String>, Problem> {
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let mut notes = Vec::new();
+    for Command { key, text, .. } in commands(eval) {
+        let tool = eval.tools.get(key[1]).filter(|_| key[0] == "tools");
+        let arguments = tool.and_then(|tool| tool.schema.as_ref()?.get("properties"));
+        for tag in text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
+            let name = tag.trim().split(|letter| !is_word(letter)).next().unwrap_or_default();
+            let message = format!(
+                "is never a template, so the shell gets `{{{{{}}}}}` as it stands; pass data in `env`, `stdin` or \
+                 `files`, and read a tool's argument from `$EVALQ_ARG_name`",
+                excerpt(tag)
+            );
+            if STATE_NAMES.contains(&name) || arguments.is_some_and(|arguments| arguments.get(name).is_some()) {
+                return Err(Problem::at(
+                    &key,
+                    format!("a command {message}. If the braces are meant, move it to a file"),
+                ));
+            } else if name.starts_with(char::is_alphabetic) && !tag.trim().contains(' ') {
+                notes.push(format!("`{}` {message}", excerpt(&key.join("."))));
+            }
+        }
+    }
+    notes.dedup();
+    Ok(notes)
 }
 
-/// Commands that run a file beside the eval, which no sandbox sees. They would fail in every trial, and score 0.
-pub(super) fn unsent_programs(eval: &Eval, folder: &Path) -> Result<Vec<String>, Problem> {
-    let mut notes = Vec::new();
-    for Command { key, text, sandbox, files } in commands(eval) {
+/// Commands that run a file beside the eval, which no sandbox sees. They would fail in every trial, or run a file of
+/// that name that the model wrote.
+pub(super) fn unsent_programs(eval: &Eval, folder: &Path) -> Result<(), Problem> {
+    for Command { key, text, sandboxes, files } in commands(eval) {
         let Some(program) = program_of(text).filter(|program| folder.join(program).is_file()) else { continue };
         let name = program.rsplit('/').next().unwrap_or(program);
-        let mut files = sandbox.files.iter().chain(files.into_iter().flatten());
-        if files.any(|(place, source)| place.ends_with(name) || matches!(source, FileSource::Path { .. })) {
-            continue;
-        }
-        let message = format!(
-            "`{}` is beside the eval, and is not sent to the sandbox; name it in `script` or `files`, or give the whole \
-             path of the sandbox's own",
-            excerpt(program)
-        );
-        let is_scorer = key.first() == Some(&"scorers");
-        let agent_acts = eval.agent.is_some() || !eval.tools.is_empty();
-        let installs = sandbox.setup.is_some() || eval.agent.as_ref().is_some_and(|agent| agent.install.is_some());
-        let may_be_there = sandbox.needs_docker() || installs || (is_scorer && agent_acts);
-        if !may_be_there && eval.overrides.is_empty() {
+        let brings_it = |sandbox: &&SandboxSpec| {
+            let mut files = sandbox.files.iter().chain(files.into_iter().flatten());
+            files.any(|(place, source)| place.ends_with(name) || matches!(source, FileSource::Path { .. }))
+                || sandbox.build.is_some()
+                || sandbox.setup.as_ref().is_some_and(|setup| setup != text && setup.contains(name))
+        };
+        if !sandboxes.iter().any(brings_it) {
+            let message = format!(
+                "`{}` is beside the eval, and is not sent to the sandbox; name it in `script` or `files`, or give the \
+                 whole path of the sandbox's own",
+                excerpt(program)
+            );
             return Err(Problem::at(&key, message));
         }
-        notes.push(message);
     }
-    Ok(notes)
+    Ok(())
 }
 
 /// The relative path in `./check.sh` or `python3 check.py`.
@@ -65,29 +75,39 @@ fn program_of(command: &str) -> Option<&str> {
 struct Command<'a> {
     key: Vec<&'a str>,
     text: &'a str,
-    sandbox: &'a SandboxSpec,
+    /// Those in which it may run.
+    sandboxes: Rc<[&'a SandboxSpec]>,
     /// A scorer's own.
     files: Option<&'a Files>,
 }
 
 fn commands(eval: &Eval) -> Vec<Command<'_>> {
-    let agent = eval.agent.as_ref();
-    let mut texts = vec![
-        (vec!["sandbox", "setup"], eval.sandbox.setup.as_ref(), None),
-        (vec!["agent", "install"], agent.and_then(|agent| agent.install.as_ref()), None),
-        (vec!["agent", "run"], agent.map(|agent| &agent.run), None),
-    ];
-    texts.extend(eval.tools.iter().map(|(name, tool)| (vec!["tools", name, "run"], tool.run.as_ref(), None)));
-    for (name, scorer) in &eval.scorers {
-        if let ScorerSpec::Command(scorer) = scorer {
-            texts.push((vec!["scorers", name, "run"], scorer.run.as_ref(), Some(scorer)));
+    let all: Rc<[_]> = eval.parts().filter_map(|parts| parts.sandbox).collect();
+    let mut commands = Vec::new();
+    for parts in eval.parts() {
+        let is_top = parts.key.is_empty();
+        let usual = if is_top { Rc::clone(&all) } else { Rc::from([parts.sandbox.unwrap_or(&eval.sandbox)]) };
+        let mut texts = vec![
+            (vec!["sandbox", "setup"], parts.sandbox.and_then(|sandbox| sandbox.setup.as_ref()), None),
+            (vec!["agent", "install"], parts.agent.and_then(|agent| agent.install.as_ref()), None),
+            (vec!["agent", "run"], parts.agent.map(|agent| &agent.run), None),
+        ];
+        let tools = eval.tools.iter().filter(|_| is_top);
+        texts.extend(tools.map(|(name, tool)| (vec!["tools", name, "run"], tool.run.as_ref(), None)));
+        for (name, scorer) in parts.scorers.into_iter().flatten() {
+            if let ScorerSpec::Command(scorer) = scorer {
+                let setup = scorer.sandbox.as_ref().and_then(|sandbox| sandbox.setup.as_ref());
+                texts.push((vec!["scorers", name, "sandbox", "setup"], setup, Some(scorer)));
+                texts.push((vec!["scorers", name, "run"], scorer.run.as_ref(), Some(scorer)));
+            }
         }
+        commands.extend(texts.into_iter().filter_map(|(key, text, scorer)| {
+            let own = scorer.and_then(|scorer| scorer.sandbox.as_ref());
+            let sandboxes = own.map_or_else(|| Rc::clone(&usual), |own| Rc::from([own]));
+            Some(Command { key: parts.key_of(&key), text: text?, sandboxes, files: scorer.map(|scorer| &scorer.files) })
+        }));
     }
-    let commands = texts.into_iter().filter_map(|(key, text, scorer)| {
-        let sandbox = scorer.and_then(|scorer| scorer.sandbox.as_ref()).unwrap_or(&eval.sandbox);
-        Some(Command { key, text: text?, sandbox, files: scorer.map(|scorer| &scorer.files) })
-    });
-    commands.collect()
+    commands
 }
 
 /// An `input` that was meant to read the row, in a syntax that is not Jinja's.

@@ -91,9 +91,15 @@ fn typed(text: &str, declared: &[Value]) -> Result<Value, String> {
 
 /// Gives the eval one combination. A value in a `generate` that is just `{{ params.NAME }}` is filled in too.
 pub(super) fn apply(eval: &mut Eval, params: Params) -> Result<(), Problem> {
-    let judges = eval.scorers.iter_mut().filter_map(|(name, scorer)| match scorer {
-        ScorerSpec::Judge(judge) => Some((vec!["scorers", name.as_str()], &mut judge.generate)),
-        _ => None,
+    let own =
+        eval.overrides.iter_mut().filter_map(|(id, own)| Some((vec!["overrides", id.as_str()], own.scorers.as_mut()?)));
+    let judges = [(vec![], &mut eval.scorers)].into_iter().chain(own).flat_map(|(holder, scorers)| {
+        scorers.iter_mut().filter_map(move |(name, scorer)| match scorer {
+            ScorerSpec::Judge(judge) => {
+                Some(([&holder[..], &["scorers", name.as_str()]].concat(), &mut judge.generate))
+            }
+            _ => None,
+        })
     });
     let monitor = eval.monitor.iter_mut().map(|monitor| (vec!["monitor"], &mut monitor.generate));
     let user = eval.user.iter_mut().filter_map(|user| match user {

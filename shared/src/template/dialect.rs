@@ -89,6 +89,7 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
     jinja.add_filter("tojson", tojson);
     jinja.add_filter("fromjson", paying(Value::from_function(fromjson)));
+    jinja.add_filter("fromlist", paying(Value::from_function(fromlist)));
     jinja.add_test("none", |state: &State, value: Value| require_defined(state, &value).map(|()| value.is_none()));
     jinja
 });
@@ -103,6 +104,12 @@ fn paying(maker: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Va
 
 fn fromjson(text: &str) -> Result<Value, Error> {
     serde_json::from_str(text).map_err(|error| Error::new(ErrorKind::InvalidOperation, format!("not JSON: {error}")))
+}
+
+fn fromlist(value: Value) -> Result<Value, Error> {
+    let Some(text) = value.as_str() else { return Ok(value) };
+    let list = crate::dataset::list_in(text).map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause))?;
+    Ok(minijinja::value::Serde(list).into())
 }
 
 fn printed(value: Value) -> Value {

@@ -16,7 +16,7 @@ use flate2::bufread::MultiGzDecoder;
 pub(crate) use self::lines::Lines;
 use super::columns::Columns;
 use super::row::Row;
-use crate::spec::DatasetFormat;
+use crate::spec::{DatasetFormat, Selection};
 
 /// Something read, or why it could not be, with the line on which it starts. Parquet counts rows instead.
 pub(crate) type Numbered<T> = (usize, Result<T, String>);
@@ -41,7 +41,7 @@ pub(super) fn format_of(name: &str) -> Result<DatasetFormat, String> {
 }
 
 /// `columns` are those that the eval reads, by which a header is told from a title above it.
-pub(super) fn open(path: &Path, format: DatasetFormat, columns: &Columns) -> io::Result<Rows> {
+pub(super) fn open(path: &Path, format: DatasetFormat, columns: &Columns, chosen: &Selection) -> io::Result<Rows> {
     let mut file = BufReader::with_capacity(BUFFER_BYTES, File::open(path)?);
     let gzipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
     let text = |file| {
@@ -51,8 +51,8 @@ pub(super) fn open(path: &Path, format: DatasetFormat, columns: &Columns) -> io:
     match format {
         DatasetFormat::Jsonl => json::lines(text(file), columns),
         DatasetFormat::Json => Ok(json::values(text(file), columns)),
-        DatasetFormat::Csv => Ok(table::rows(text(file), ',', columns)),
-        DatasetFormat::Tsv => Ok(table::rows(text(file), '\t', columns)),
+        DatasetFormat::Csv => Ok(table::rows(text(file), ',', columns, chosen)),
+        DatasetFormat::Tsv => Ok(table::rows(text(file), '\t', columns, chosen)),
         DatasetFormat::Parquet if gzipped => {
             // Parquet is read from its end, which a stream cannot do.
             let mut plain = tempfile::tempfile()?;

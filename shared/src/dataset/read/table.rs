@@ -4,19 +4,21 @@ use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::io::BufRead;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::cells::Records;
 use super::{Lines, Numbered, Rows, only};
 use crate::dataset::MAX_ROW_BYTES;
 use crate::dataset::columns::Columns;
 use crate::dataset::row::Row;
+use crate::spec::Selection;
 
 /// The header must be within these.
 const HEAD_LINES: usize = 100;
 const HEAD_BYTES: usize = 1 << 20;
 
 struct Header {
+    /// 0 where the eval names the columns.
     line: usize,
     separator: char,
     spaced: bool,
@@ -24,7 +26,8 @@ struct Header {
     names: Vec<String>,
 }
 
-pub(super) fn rows(text: impl BufRead + 'static, usual_separator: char, columns: &Columns) -> Rows {
+pub(super) fn rows(text: impl BufRead + 'static, usual_separator: char, columns: &Columns, chosen: &Selection) -> Rows {
+    let quotes = chosen.quotes;
     let mut lines = Lines::new(text, MAX_ROW_BYTES);
     let (mut head, mut bytes) = (Vec::new(), 0);
     while head.len() < HEAD_LINES
@@ -41,7 +44,10 @@ pub(super) fn rows(text: impl BufRead + 'static, usual_separator: char, columns:
         }
         None => vec![usual_separator, ',', ';', '\t', '|'],
     };
-    let header = find_header(&head, &separators, columns);
+    let header = match &chosen.columns {
+        Some(names) => Some(given_header(&head, &separators, names, quotes)),
+        None => find_header(&head, &separators, columns, quotes),
+    };
     // A line that is not text may be the real header, so nothing below it can be trusted to be.
     let above = head.iter().take_while(|(line, _)| header.as_ref().is_none_or(|header| *line < header.line));
     if let Some((line, Err(problem))) = above.clone().find(|(_, text)| text.is_err()) {
@@ -49,15 +55,18 @@ pub(super) fn rows(text: impl BufRead + 'static, usual_separator: char, columns:
     }
     let skipped = above.count();
     let Some(header) = header else {
-        let broken = Records { lines: head.into_iter(), separator: separators[0], spaced: false };
+        let broken = Records::new(head.into_iter(), separators[0], quotes);
         return Box::new(broken.filter_map(|(line, cells)| Some((line, Err(cells.err()?)))));
     };
     if let Err(problem) = header.check() {
         return only(header.line, problem);
     }
     let lines = head.into_iter().skip(skipped).chain(lines);
-    let records = Records { lines, separator: header.separator, spaced: header.spaced };
-    let filled = records.skip(1).filter(|(_, cells)| !cells.as_ref().is_ok_and(|cells| cells.iter().all(is_blank)));
+    let records =
+        Records { lines, separator: header.separator, spaced: header.spaced, quotes, width: Some(header.names.len()) };
+    let filled = records
+        .skip(usize::from(header.line > 0))
+        .filter(|(_, cells)| !cells.as_ref().is_ok_and(|cells| cells.iter().all(is_blank)));
     Box::new(filled.map(move |(line, cells)| (line, cells.and_then(|cells| header.row(cells)))))
 }
 
@@ -68,11 +77,28 @@ fn stated_separator(line: &str) -> Option<char> {
     stated.next().filter(|separator| stated.all(|padding| padding == *separator))
 }
 
+/// The separator is the one that gives most of the first records a cell for each name.
+fn given_header(head: &[Numbered<String>], separators: &[char], names: &[String], quotes: Option<bool>) -> Header {
+    let fitting = |separator| {
+        let records = Records::new(head.iter().cloned(), separator, quotes).filter_map(|(_, cells)| cells.ok());
+        records.filter(|cells| cells.len() == names.len())
+    };
+    let best = separators.iter().copied().min_by_key(|separator| Reverse(fitting(*separator).count()));
+    let separator = best.unwrap_or(',');
+    let spaced = fitting(separator).all(|cells| cells.iter().skip(1).all(|cell| cell.starts_with(' ')));
+    Header { line: 0, separator, spaced, names: names.to_vec() }
+}
+
 /// The header is the record that names most of the columns that the eval reads. Failing that, it is the first with
 /// several cells.
-fn find_header(head: &[Numbered<String>], separators: &[char], columns: &Columns) -> Option<Header> {
+fn find_header(
+    head: &[Numbered<String>],
+    separators: &[char],
+    columns: &Columns,
+    quotes: Option<bool>,
+) -> Option<Header> {
     let candidates = separators.iter().flat_map(|&separator| {
-        Records { lines: head.iter().cloned(), separator, spaced: false }.filter_map(move |(line, cells)| {
+        Records::new(head.iter().cloned(), separator, quotes).filter_map(move |(line, cells)| {
             let cells = cells.ok()?;
             let spaced = cells.iter().skip(1).all(|cell| cell.starts_with(' '));
             let mut names: Vec<String> = cells.iter().map(|name| name.trim().to_owned()).collect();
@@ -92,13 +118,20 @@ fn is_blank(cell: impl AsRef<str>) -> bool {
 }
 
 impl Header {
+    fn title(&self) -> String {
+        if self.line == 0 { "`columns`".into() } else { format!("the header on line {}", self.line) }
+    }
+
     fn check(&self) -> Result<(), String> {
         if self.names.iter().any(|name| name.contains('\0')) {
             return Err("this is not UTF-8 text; save the file as UTF-8".into());
         }
         let mut seen = HashSet::new();
         match self.names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
-            Some(name) => Err(format!("the header has the column `{name}` twice")),
+            Some(name) => {
+                let holder = if self.line == 0 { "`columns`" } else { "the header" };
+                Err(format!("{holder} has the column `{name}` twice"))
+            }
             None => Ok(()),
         }
     }
@@ -108,17 +141,20 @@ impl Header {
         if cells.len() < width || !cells[width..].iter().all(is_blank) {
             let hint = if cells.len() < width { "" } else { "; put quotes around a cell that holds the separator" };
             return Err(format!(
-                "the row has {} cell{} and the header on line {} has {width}, separated by {:?}{hint}",
+                "the row has {} cell{} and {} has {width}, separated by {:?}{hint}",
                 cells.len(),
                 if cells.len() == 1 { "" } else { "s" },
-                self.line,
+                self.title(),
                 self.separator,
             ));
         }
-        if width > 1 && self.names.iter().zip(&cells).all(|(name, cell)| name == cell.trim()) {
-            return Err(format!("the row repeats the header on line {}", self.line));
+        let repeats = || self.names.iter().zip(&cells).all(|(name, cell)| name.eq_ignore_ascii_case(cell.trim()));
+        if (width > 1 || self.line == 0) && repeats() {
+            let hint = if self.line == 0 { ", which is only for a table with no header" } else { "" };
+            return Err(format!("the row repeats {}{hint}", self.title()));
         }
         let named = self.names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
-        Ok(Row::from(named.map(|(name, cell)| (name.clone(), Value::String(cell))).collect::<Map<_, _>>()))
+        let fields = named.map(|(name, cell)| (name.clone(), Value::String(cell))).collect();
+        Ok(Row { fields, is_from_table: true, ..Row::default() })
     }
 }

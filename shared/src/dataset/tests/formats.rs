@@ -169,7 +169,9 @@ proptest! {
         writer.write_record(["input", "target"]).unwrap();
         rows.iter().for_each(|(input, target)| writer.write_record([input, target]).unwrap());
         let expected: Vec<_> = (1..).zip(&rows).map(|(n, (input, target))| format!("{n}|{input}|{target}")).collect();
-        prop_assert_eq!(read("rows.csv", writer.into_inner().unwrap()), expected);
+        let folder = Folder::new();
+        folder.write("rows.csv", writer.into_inner().unwrap());
+        prop_assert_eq!(brief(&folder.samples("dataset: {path: rows.csv, quotes: true}")), expected);
     }
 
     #[test]

@@ -1,3 +1,4 @@
+mod cells;
 mod formats;
 mod hub;
 mod shaping;

@@ -1,6 +1,7 @@
 use serde_json::json;
 
 use crate::sample::Sample;
+use crate::submission::Options;
 use crate::submission::tests::{Folder, PNG, brief, samples_of};
 
 const CHOICE: &str = "scorers: {ok: {type: choice}}";
@@ -45,6 +46,7 @@ fn inspects_rows_work_as_they_are() {
     assert_eq!(input[1]["tool_calls"], json!([{"id": "c", "name": "f", "arguments": r#"{"a":1}"#}]));
     assert_eq!(input[3]["images"], json!([{"media_type": "image/png", "data": "iVBORw0KGgo=", "at": 2}]));
     assert!(matches!(&submission.notes[..], [files, setup] if files.contains("`files`") && setup.contains("`setup`")));
+    folder.refuses("dataset: rows.jsonl\ntools: {bash: {builtin: bash}}", "sandbox: rows have `files`");
     folder.write("dot.png", "text").refuses("dataset: rows.jsonl", "rows.jsonl:1: the image `dot.png` is not PNG");
 }
 
@@ -57,7 +59,7 @@ fn a_target_names_its_option_in_any_one_way() {
     let cities = "[Rome, Paris, Oslo]";
     for (target, choices, keys) in [
         ("B", cities, ""),
-        ("1", cities, ""),
+        ("1", cities, "choices: {target: index}"),
         ("(b)", "'Rome, Paris, Oslo'", ""),
         ("1", r#"'["Rome", "Paris", "Oslo", ""]'"#, "choices: {target: index}"),
         ("paris", "{A: Rome, B: Paris, C: Oslo}", "choices: row.choices"),
@@ -71,12 +73,12 @@ fn a_target_names_its_option_in_any_one_way() {
     for (target, choices, words) in [
         ("1", "[1, 2, 3]", "one option as text and another as index"),
         ("A", "[B, A, O]", "one option as letter and another as text"),
-        ("B", "'1,000, 2,000'", "not every comma"),
+        ("B", "'1,000, 2,000'", "not every separator"),
         ("D", cities, "names none of the 3 choices"),
         ("3", cities, "names none of the 3 choices"),
         ("Rome", "[Rome, Rome]", "the text of 2 options"),
         ("A", "[Rome, '', Oslo]", "choice 2 is empty"),
-        ("A", "\"['Rome', 'Oslo']\"", "not a JSON list"),
+        ("A", "'[Rome, Oslo]'", "needs quotes"),
     ] {
         folder.refuses(&eval(target, choices, ""), words);
     }
@@ -100,18 +102,20 @@ fn a_target_is_read_from_the_row_only_in_braces() {
 }
 
 #[test]
-fn many_indexes_without_a_zero_are_not_guessed_at() {
+fn indexes_without_a_zero_are_not_guessed_at() {
     let (folder, eval) = (Folder::new(), format!("dataset: rows.csv\n{CHOICE}"));
     let with_rows = |rows: String| folder.write("rows.csv", format!("input,target,choices\n{rows}"));
-    with_rows("q,1,x y z\n".repeat(10)).refuses(&eval, "they may count from 0 or from 1");
-    assert!(with_rows("q,1,x y z\n".repeat(9)).submit(&eval).notes[0].contains("read from 0"));
+    with_rows("q,1,x y z\n".into()).refuses(&eval, "they may count from 0 or from 1");
+    let first = Options { limit: Some(1), ..Options::default() };
+    assert!(folder.sweep(&eval, &first).is_err());
+    assert!(with_rows("q,1,x y z\nbroken\nq,0,x y z\n".into()).sweep(&eval, &first).is_ok(), "a later row shows it");
     assert!(with_rows("q,1,x y z\nq,0,x y z\n".repeat(9)).submit(&eval).notes.is_empty());
 }
 
 #[test]
 fn shuffling_moves_the_target_with_its_option() {
     let folder = Folder::new();
-    folder.write("rows.csv", format!("input,target,choices\n{}", "q,A,right w x y\n".repeat(40)));
+    folder.write("rows.csv", format!("input,target,choices\n{}", "q,A,right;w;x;y\n".repeat(40)));
     let letters = |shuffle: &str| {
         let letter = |sample: &Sample| {
             let letter = sample.target.all()[0].clone();

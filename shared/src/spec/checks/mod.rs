@@ -5,6 +5,7 @@ mod sandbox;
 mod scorers;
 mod templates;
 mod tools;
+mod variables;
 
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
@@ -22,6 +23,7 @@ pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, findings
     checks.conversation(eval);
     checks.tools(&Key::top("tools"), &eval.tools);
     checks.tasks(eval);
+    checks.variables(eval);
     checks.require(eval);
     checks.templates(eval);
 }
@@ -115,6 +117,14 @@ impl Checks<'_> {
             own_sandbox.iter().for_each(|own| self.sandbox(&own.key, own.value));
             own_scorers.iter().for_each(|own| self.scorers(&own.key, own.value));
             own.agent.iter().for_each(|agent| self.agent(&key.join("agent"), agent));
+            if let Some(agent) = eval.task(id).agent.filter(|_| own.agent.is_some() || own.sandbox.is_some()) {
+                let holder = if own.agent.is_some() { key.join("agent") } else { Key::top("agent") };
+                self.user(&holder, agent.user.as_ref(), own_sandbox.as_ref().unwrap_or(&sandbox));
+            }
+            if own.agent.is_some() && eval.agent.is_none() && (eval.user.is_some() || eval.monitor.is_some()) {
+                let message = "`agent` replaces the loop that `user` and `monitor` belong to; remove it, or them";
+                self.findings.refuse(&key.join("agent"), message);
+            }
             if own_sandbox.is_some() || own_scorers.is_some() {
                 self.task(
                     &eval.tools,

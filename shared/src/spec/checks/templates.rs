@@ -18,16 +18,13 @@ impl Checks<'_> {
                 .iter()
                 .for_each(|expression| self.compiles(&Key::top(key), TemplateSource::Expression(expression)));
         }
-        let (top, mut uses) = (Key::default(), Uses::default());
+        let mut uses = Uses::default();
         uses.common(eval);
-        uses.sandbox(&top, &eval.sandbox);
-        uses.scorers(&top, &eval.scorers);
-        eval.agent.iter().for_each(|agent| uses.agent(&top, agent));
-        for (id, own) in &eval.overrides {
-            let key = Key::top("overrides").join(id);
-            own.sandbox.iter().for_each(|sandbox| uses.sandbox(&key, sandbox));
-            own.scorers.iter().for_each(|scorers| uses.scorers(&key, scorers));
-            own.agent.iter().for_each(|agent| uses.agent(&key, agent));
+        for parts in eval.parts() {
+            let key = Key::default().extend(&parts.key);
+            parts.sandbox.inspect(|sandbox| uses.sandbox(&key, sandbox));
+            parts.scorers.inspect(|scorers| uses.scorers(&key, scorers));
+            parts.agent.inspect(|agent| uses.agent(&key, agent));
         }
         self.syntax(uses);
     }

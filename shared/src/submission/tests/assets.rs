@@ -64,13 +64,42 @@ fn a_path_must_be_what_its_key_needs() {
     for (part, words) in [
         ("sandbox: {build: repo}", "not a folder with a Dockerfile"),
         ("sandbox: {files: {/a: {path: ghost}}}", "`ghost`: No such file"),
-        ("sandbox: {files: {/a: {path: '{{ row.repo[:0] }}'}}}", "the path is empty"),
+        ("sandbox: {build: '{{ row.repo[:0] }}'}", "this needs a folder"),
         ("sandbox: {files: {/a: {path: 'run{{ epoch }}'}}}", "`epoch` is undefined at this key"),
         ("tools: {t: {schema: {type: object}, script: repo/a.txt}}", "tools.t.script: `repo/a.txt` will not start"),
         ("scorers: {ok: {type: command, script: repo}}", "a folder, not a file"),
     ] {
         folder.refuses(&format!("{ROW}\n{part}"), words);
     }
+}
+
+#[test]
+fn an_empty_cell_never_makes_a_path_name_a_folder() {
+    let folder = Folder::new();
+    folder.write("data/key.txt", "a").write("data/inner/key.txt", "a");
+    let eval = |cell: &str, path: &str| {
+        let rows = format!("dataset: [{{input: a, target: b, home: data/, file: {cell}}}]");
+        format!("{rows}\nsandbox: {{files: {{/a: {{path: \"{path}\"}}}}}}")
+    };
+    let sent = |cell, path| Vec::from_iter(folder.submit(&eval(cell, path)).assets.into_iter().map(|asset| asset.name));
+    for cell in ["''", "' '", "'.'", "'./'", "null"] {
+        for path in [
+            "{{ row.file }}",
+            "data/{{ row.file }}",
+            "{{ row.home }}{{ row.file }}",
+            "{{ 'data/' ~ row.file | trim }}",
+            "data/{{ row.file }}/inner",
+            "data/{{ row.get('other', '') }}",
+            "data/{{ row.file }}.txt",
+        ] {
+            assert_eq!(sent(cell, path), [""; 0], "{cell} in {path}");
+        }
+    }
+    assert_eq!(sent("''", "data/{{ row.file }}/key.txt"), ["data/key.txt"]);
+    assert_eq!(sent("''", "{{ row.file or 'data' }}"), ["data"]);
+    assert_eq!(sent("''", "{{ row.home }}"), ["data"]);
+    folder.refuses(&eval("''", "data{{ row.file }}"), "an empty cell makes this path `data`");
+    folder.refuses(&eval("lost", "data/{{ row.file }}"), "No such file");
 }
 
 #[test]

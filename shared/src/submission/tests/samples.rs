@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Folder, brief, samples_of};
+use super::{EXACT, Folder, brief, samples_of};
 use crate::submission::{Options, Submission};
 
 #[test]
@@ -145,9 +145,14 @@ fn params_reach_every_depth_of_generate_and_need_no_default() {
 fn likely_slips_get_a_note() {
     let notes =
         |part: &str| Folder::new().submit(&format!("dataset: [{{input: a, target: b}}]\n{part}")).notes.concat();
-    assert!(
-        notes("scorers: {ok: {type: command, run: 'test {{ output }} = b'}}").contains("`scorers.ok.run` is never")
-    );
+    for (part, key) in [
+        ("scorers: {ok: {type: command, run: 'test {{ output }} = b'}}", "scorers.ok.run"),
+        ("tools: {t: {schema: {type: object, properties: {city: {}}}, run: 'echo {{ city }}'}}", "tools.t.run"),
+        ("overrides: {'1': {sandbox: {setup: 'git checkout {{ row.commit }}'}}}", "overrides.1.sandbox.setup"),
+    ] {
+        let faults = Folder::new().refuses(&format!("dataset: [{{input: a, target: b}}]\n{part}"), "never a template");
+        assert!(faults.replace("[1]", ".1").contains(key), "{faults}");
+    }
     assert!(notes("tools: {t: {schema: {}, run: 'echo {{ city }}'}}").contains("`$EVALQ_ARG_name`"));
     assert!(notes("params: {tone: [calm, loud]}").contains("no template reads `{{ params.tone }}`"));
     Folder::new().refuses("dataset: [{input: a, target: b}]\nparams: {temperature: [0, 1]}", "never reaches the model");
@@ -199,7 +204,8 @@ fn a_newcomers_slips_are_named() {
     ] {
         folder.refuses(&format!("{part}\ndataset: rows.csv"), words);
     }
-    let notes = folder.submit("dataset: rows.csv\ninput: Solve $question\ntarget: '{{ row.answer }}'").notes;
+    folder.refuses("dataset: rows.csv\ninput: Solve $question\ntarget: '{{ row.answer }}'", "{{ row.Question }}");
+    let notes = folder.submit("dataset: rows.csv\ninput: Solve it\ntarget: '{{ row.answer }}'").notes;
     assert!(notes.concat().contains("the same for every sample"));
 }
 
@@ -214,7 +220,49 @@ fn a_command_cannot_run_a_file_that_is_not_sent() {
     assert_eq!(folder.submit(&eval("{}")).notes, [""; 0], "the agent may write it");
     folder.write("check.py", "").refuses(&eval("{}"), "scorers.ok.run: `check.py` is beside the eval");
     for may_be_there in ["{image: mine}", "{}\ntools: {bash: {builtin: bash}}"] {
-        assert!(folder.submit(&eval(may_be_there)).notes.concat().contains("is not sent"));
+        folder.refuses(&eval(may_be_there), "is not sent");
     }
+    assert_eq!(folder.submit(&eval("{setup: cp /opt/check.py .}")).notes, [""; 0]);
     assert_eq!(folder.submit(&eval("{files: {/workspace/check.py: {path: check.py}}}")).notes, [""; 0]);
+}
+
+#[test]
+fn an_override_is_treated_as_the_eval_is() {
+    let (folder, rows) = (Folder::new(), "dataset: [{id: a, input: q, target: b}, {id: b, input: q, target: b}]");
+    let judge = "{type: judge, model: other/judge, rubric: Right?, generate: {seed: '{{ params.seed }}'}}";
+    let own = format!("{{scorers: {{ok: {judge}}}, sandbox: {{healthcheck: 'true'}}}}");
+    let eval = folder.submit(&format!("{rows}\n{EXACT}\nparams: {{seed: 7}}\noverrides: {{a: {own}}}")).eval;
+    assert_eq!(json!(eval.overrides["a"])["scorers"]["ok"]["generate"], json!({"seed": 7}));
+    assert_eq!(eval.place_of_model("other/judge"), ["overrides", "a", "scorers", "ok", "model"]);
+    folder.refuses(&format!("{rows}\noverrides: {{a: {{agent: {{run: x, user: bob}}}}}}"), "overrides.a.agent.user");
+    folder.refuses(&format!("{rows}\nuser: [Hi]\noverrides: {{a: {{agent: {{run: x}}}}}}"), "replaces the loop");
+}
+
+#[test]
+fn the_default_sandbox_is_needed_unless_every_sample_has_its_own() {
+    let plan = |overrides: &str| {
+        let rows = "dataset: [{id: a, input: q, target: b}, {id: b, input: q, target: b}]";
+        let eval = format!("{rows}\ntools: {{bash: {{builtin: bash}}}}\noverrides: {{{overrides}}}");
+        Folder::new().submit(&eval.replace("OWN", "{sandbox: {image: x}}")).draft_plan()
+    };
+    assert_eq!(plan("a: OWN").lane().as_str(), "agent+bubblewrap+docker+provider:mock");
+    assert_eq!(plan("a: OWN, b: {limits: {turns: 1}}").lane().as_str(), "agent+bubblewrap+docker+provider:mock");
+    assert_eq!(plan("a: OWN, b: OWN").lane().as_str(), "agent+docker+provider:mock");
+}
+
+#[test]
+fn a_variable_that_only_a_shell_would_expand_is_refused() {
+    let (folder, rows) = (Folder::new(), "dataset: [{input: a, target: b}]");
+    for env in ["PATH: '/opt/bin:$PATH'", "PYTHONPATH: 'lib:${PYTHONPATH:-}'", "CACHE: $HOME/cache", "KEY: ~/key"] {
+        for part in [
+            "sandbox: {env: ENV}",
+            "sandbox: {image: x, services: {db: {image: y, env: ENV}}}",
+            "scorers: {ok: {type: command, run: x, env: ENV}}",
+            "overrides: {'1': {agent: {run: x, env: ENV}}}",
+        ] {
+            folder.refuses(&format!("{rows}\n{}", part.replace("ENV", &format!("{{{env}}}"))), "is not expanded here");
+        }
+    }
+    let kept = "sandbox: {env: {PASSWORD: pa$Sword, CODE: 'ls $HOME/a', TEXT: \"{{ '$TEXT' }}\"}}";
+    assert_eq!(folder.submit(&format!("{rows}\n{kept}")).eval.sandbox.env.len(), 3);
 }
