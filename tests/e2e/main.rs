@@ -10,6 +10,7 @@ mod agents;
 mod api;
 mod chaos;
 mod cluster;
+mod contention;
 mod control;
 mod deploy;
 mod docs;

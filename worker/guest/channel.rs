@@ -4,7 +4,8 @@ use std::io::{self, Cursor, ErrorKind, Read, Write};
 use std::sync::mpsc::Receiver;
 
 use crate::protocol::{CHUNK, Failure, Reply};
-use crate::wire::frame;
+use crate::sys;
+use crate::wire::{Wire, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Call(pub u64);
@@ -26,14 +27,31 @@ impl Call {
         self.reply(result.map_or_else(Reply::Failed, Reply::Done));
     }
 
-    /// A request that no sandbox could meet is refused. Any other failure comes from what was done to this one.
+    pub fn answer(self, value: &impl Wire) {
+        self.send(&frame(value));
+        self.finish(Ok(0));
+    }
+
+    /// A request that no sandbox could meet is refused.
     pub fn finish_io(self, result: io::Result<u32>) {
         use ErrorKind::{InvalidData, InvalidFilename, InvalidInput, ReadOnlyFilesystem};
         self.finish(result.map_err(|error| match error.kind() {
             InvalidData | InvalidFilename | InvalidInput | ReadOnlyFilesystem => Failure::Refused(error.to_string()),
-            _ => Failure::Broken(error.to_string()),
+            _ => failure(&error, error.to_string()),
         }));
     }
+}
+
+/// `Broken` only for an error that the state of the sandbox's own files explains.
+pub fn failure(error: &io::Error, why: String) -> Failure {
+    use ErrorKind::*;
+    let is_own = match error.kind() {
+        NotFound | AlreadyExists | NotADirectory | IsADirectory | DirectoryNotEmpty | PermissionDenied => true,
+        ResourceBusy | ExecutableFileBusy | CrossesDevices | TooManyLinks | FileTooLarge => true,
+        StorageFull => !sys::host_disk_is_full(),
+        _ => sys::is_bad_program_or_link(error),
+    };
+    if is_own { Failure::Broken(why) } else { Failure::Fault(why) }
 }
 
 impl Write for Call {

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use crate::channel::Call;
 use crate::launch::{NotLaunched, Scratch, Started, launch};
-use crate::protocol::{CHUNK, Captured, Exit, Failure, Output, Run};
+use crate::protocol::{CHUNK, Captured, Exit, Failure, HOST_OUT_OF_MEMORY, Output, Run};
 use crate::sandbox::Sandbox;
-use crate::wire::frame;
+use crate::usage::OomCounters;
 use crate::{limits, processes, sys};
 
 /// How long output may trail its command, as that of `> >(tee log)` does.
@@ -40,7 +40,7 @@ impl Commands {
         bell.set_nonblocking(true)?;
         rung.set_nonblocking(true)?;
         sys::ring_on_child_exit(bell.try_clone()?);
-        let runner = Runner { sandbox, running: Vec::new(), ignored: Vec::new() };
+        let runner = Runner { sandbox, running: Vec::new(), ignored: Vec::new(), oom: OomCounters::default() };
         std::thread::Builder::new().spawn(move || runner.serve(&received, rung))?;
         Ok(Self { orders, bell })
     }
@@ -65,6 +65,7 @@ struct Runner {
     running: Vec<Running>,
     /// Pipes that background processes still hold. Reading on spares those a full pipe and SIGPIPE.
     ignored: Vec<Stream>,
+    oom: OomCounters,
 }
 
 struct Running {
@@ -124,7 +125,7 @@ impl Runner {
                     streams[1].keep(if attempt > 0 { ROOM_NOTE } else { &[] });
                     return self.running.push(Running { call, pid, streams, scratch, ending: None });
                 }
-                Err(NotLaunched::Command(why)) => return send(call, &Output::silent(Exit::NotStarted(why))),
+                Err(NotLaunched::Command(why)) => return call.answer(&Output::silent(Exit::NotStarted(why))),
                 Err(NotLaunched::Sandbox(failure)) => return call.finish(Err(failure)),
                 // With no room for a shell, the agent could not clear up by itself.
                 Err(NotLaunched::ProcessLimit) => {
@@ -134,7 +135,10 @@ impl Runner {
                 }
             }
         }
-        call.finish(Err(Failure::Broken("the sandbox stays at its limit of processes".into())));
+        call.finish(Err(match processes::any() {
+            true => Failure::Broken("the sandbox stays at its limit of processes".into()),
+            false => Failure::Fault("the host cannot start more processes".into()),
+        }));
     }
 
     fn kill(&mut self, call: Call) {
@@ -155,21 +159,24 @@ impl Runner {
             stream.captured()
         });
         limits::check_disk(self.sandbox, limits::Recount::OnlyInDoubt);
-        match self.overrun() {
+        match self.overrun().or_else(|| self.host_failure()) {
             Some(overrun) => call.finish(Err(overrun)),
-            None => send(call, &Output { stdout, stderr, exit: ending.map_or(Exit::TimedOut, |(exit, _)| exit) }),
+            None => call.answer(&Output { stdout, stderr, exit: ending.map_or(Exit::TimedOut, |(exit, _)| exit) }),
         }
+    }
+
+    /// What the host may have done to a command's result.
+    fn host_failure(&mut self) -> Option<Failure> {
+        if self.oom.host_has_killed() {
+            return Some(Failure::Fault(HOST_OUT_OF_MEMORY.into()));
+        }
+        sys::host_disk_is_full().then(|| Failure::Fault("the host's disk is full".into()))
     }
 
     fn overrun(&self) -> Option<Failure> {
         let limit = self.sandbox.setup.disk.filter(|_| self.sandbox.disk.take_overrun())?;
         Some(Failure::Broken(format!("the sandbox wrote more than its disk limit of {} MiB", limit >> 20)))
     }
-}
-
-fn send(call: Call, output: &Output) {
-    call.send(&frame(output));
-    call.finish(Ok(0));
 }
 
 impl Running {

@@ -7,6 +7,7 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use crate::channel::failure;
 use crate::folder::{Folder, remove};
 use crate::protocol::{Failure, Launch, Run, SCRATCH, Setup};
 use crate::sandbox::{Missing, Sandbox, split};
@@ -36,12 +37,8 @@ pub enum NotLaunched {
 
 impl From<io::Error> for NotLaunched {
     fn from(error: io::Error) -> Self {
-        broken(format!("cannot start a command: {error}"))
+        Self::Sandbox(failure(&error, format!("cannot start a command: {error}")))
     }
-}
-
-fn broken(why: String) -> NotLaunched {
-    NotLaunched::Sandbox(Failure::Broken(why))
 }
 
 fn path_in(env: &[(String, String)]) -> Option<&str> {
@@ -125,7 +122,10 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
             (ErrorKind::WouldBlock, _) => NotLaunched::ProcessLimit,
             (ErrorKind::InvalidInput, _) => NotLaunched::Command("the command or its environment holds a NUL".into()),
             (ErrorKind::ArgumentListTooLong, _) => NotLaunched::Command("the environment is too large".into()),
-            (_, Launch::Shell(..)) => broken(format!("the shell no longer starts: {error}")),
+            (ErrorKind::OutOfMemory, _) => error.into(),
+            (_, Launch::Shell(..)) => {
+                NotLaunched::Sandbox(failure(&error, format!("the shell no longer starts: {error}")))
+            }
             (_, Launch::Script(name, _)) => {
                 NotLaunched::Command(format!("cannot start {name} by its #! line: {error}"))
             }
@@ -140,7 +140,8 @@ fn program(sandbox: &Sandbox, run: &Run, scratch: &Scratch) -> Result<Command, N
     match &run.launch {
         Launch::Shell(text, login) => {
             let shell = sandbox.shell.clone().filter(|shell| shell.is_file()).or_else(|| find_shell(&sandbox.setup));
-            command = Command::new(shell.ok_or_else(|| broken("the sandbox has no shell left".into()))?);
+            let gone = || NotLaunched::Sandbox(Failure::Broken("the sandbox has no shell left".into()));
+            command = Command::new(shell.ok_or_else(gone)?);
             command.env_clear().args(login.then_some("-l")).args(["-c", "--"]);
             let is_unusual = |path: &&str| path.split(':').any(|own| DEFAULT_PATH.split(':').all(|usual| own != usual));
             let path = path_in(&run.env).or(path_in(&sandbox.setup.env)).filter(|_| *login).filter(is_unusual);

@@ -21,6 +21,7 @@ mod routing;
 mod sandbox;
 mod sys;
 mod unpack;
+mod usage;
 mod users;
 mod wire;
 
@@ -95,6 +96,7 @@ fn serve(mut input: impl Read) -> io::Result<()> {
             Request::Read(path, max) => {
                 queue(Box::new(move || call.finish_io(pack::read(sandbox, &path, max, call).map(u32::from))))?;
             }
+            Request::CpuSample => call.answer(&usage::cpu_sample()),
             Request::Background => call.finish(Ok(processes::any().into())),
             Request::Listen => call.finish_io(proxy::listen().map(|(port, listener)| {
                 listeners.insert(port, listener);

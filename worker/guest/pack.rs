@@ -100,7 +100,8 @@ impl Packer {
                 self.holes_read += length as u64;
             }
             if self.holes_read > MAX_HOLES_READ {
-                return Err(io::Error::other(format!("sparse files have over {} GiB of holes", MAX_HOLES_READ >> 30)));
+                let why = format!("sparse files have over {} GiB of holes", MAX_HOLES_READ >> 30);
+                return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
             }
             offset = start + length as u64;
         }

@@ -10,25 +10,41 @@ pub struct Process {
     group: i32,
     session: i32,
     threads: u64,
+    state: char,
+    /// With that of the children that it has waited for.
+    pub cpu_ticks: u64,
 }
 
 /// Every live process but the guest.
 pub fn all() -> impl Iterator<Item = Process> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|&pid| pid != 1).filter_map(inspect)
+    let is_alive = |process: &Process| !matches!(process.state, 'Z' | 'X') || process.threads > 1;
+    listed("/proc").filter(|&pid| pid != 1).filter_map(|pid| inspect("/proc", pid)).filter(is_alive)
+}
+
+pub fn with_guest_and_zombies() -> impl Iterator<Item = Process> {
+    listed("/proc").filter_map(|pid| inspect("/proc", pid))
+}
+
+fn listed(folder: &str) -> impl Iterator<Item = i32> {
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 pub fn any() -> bool {
     all().next().is_some()
 }
 
-fn inspect(pid: i32) -> Option<Process> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+fn inspect(folder: &str, pid: i32) -> Option<Process> {
+    let stat = fs::read(format!("{folder}/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
-    let threads = fields.get(17)?.parse().ok()?;
-    let is_dead = matches!(fields[0], "Z" | "X") && threads <= 1;
-    (!is_dead).then_some(Process { pid, group: fields[2].parse().ok()?, session: fields[3].parse().ok()?, threads })
+    Some(Process {
+        pid,
+        threads: fields.get(17)?.parse().ok()?,
+        state: fields[0].parse().ok()?,
+        group: fields[2].parse().ok()?,
+        session: fields[3].parse().ok()?,
+        cpu_ticks: fields[11..15].iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
+    })
 }
 
 /// Kills a command's process group, and the groups that `timeout` or job control made beside it.
@@ -45,6 +61,14 @@ pub fn largest_session() -> Option<i32> {
 }
 
 impl Process {
+    pub fn runnable_threads(&self) -> u32 {
+        if self.threads <= 1 {
+            return u32::from(self.state == 'R');
+        }
+        let folder = format!("/proc/{}/task", self.pid);
+        listed(&folder).filter_map(|id| inspect(&folder, id)).filter(|thread| thread.state == 'R').count() as u32
+    }
+
     /// Quick, but counts memory that is shared with other processes in full.
     pub fn resident_bytes(&self) -> u64 {
         self.sum("status", &["RssAnon:", "RssShmem:"]).unwrap_or(0)

@@ -16,6 +16,7 @@ pub const SCRATCH: &str = "/dev/.evalq-run";
 /// Only commands with a private folder keep this capability, which is of next to no use in itself. The kernel lets no
 /// process follow the `/proc` links of one that has a capability which it lacks, even if both are root.
 pub const BADGE: (&str, u32) = ("CAP_LEASE", 28);
+pub const HOST_OUT_OF_MEMORY: &str = "the host ran out of memory and killed a process";
 /// Tells the guest that its stdout is a socket that carries both directions.
 pub const DUPLEX_FLAG: &str = "--duplex";
 
@@ -44,6 +45,8 @@ wire! {
         9 => Ack,
         /// Kills the call's command, or abandons its upload or connection.
         10 => Cancel,
+        /// Answered by the frame of a `CpuSample`, as data.
+        11 => CpuSample,
     }
 }
 
@@ -60,6 +63,18 @@ wire! {
     enum Failure {
         0 => Broken(why: String),
         1 => Refused(why: String),
+        2 => Fault(why: String),
+    }
+}
+
+wire! {
+    /// Times are totals in microseconds, from any starting point.
+    struct CpuSample {
+        at: u64,
+        /// Threads that are running or waiting to, without the guest's.
+        runnable: u32,
+        used: u64,
+        used_on_host: u64,
     }
 }
 

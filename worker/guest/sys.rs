@@ -50,6 +50,9 @@ const POLLIN: i16 = 1;
 const SEEK_DATA: c_int = 3;
 const SEEK_HOLE: c_int = 4;
 const ENXIO: c_int = 6;
+const ENOEXEC: c_int = 8;
+const ELOOP: c_int = 40;
+const ELIBBAD: c_int = 80;
 const SIGBUS: c_int = 7;
 const SIGKILL: c_int = 9;
 const SIGSEGV: c_int = 11;
@@ -396,6 +399,18 @@ pub fn free_space() -> u64 {
     unsafe { statvfs(c"/".as_ptr(), &mut fields) };
     let [_, fragment_size, _, free_fragments, ..] = fields;
     fragment_size.saturating_mul(free_fragments)
+}
+
+/// Under bubblewrap, `/` is the sandbox's own tmpfs, and so never the host's disk.
+pub fn host_disk_is_full() -> bool {
+    let is_tmpfs = |line: &str| line.starts_with("tmpfs / ");
+    free_space() < 1 << 20 && !std::fs::read_to_string("/proc/mounts").is_ok_and(|mounts| mounts.lines().any(is_tmpfs))
+}
+
+/// The errors about a file's content that have no `ErrorKind` of their own.
+pub fn is_bad_program_or_link(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(ENOEXEC | ELIBBAD))
+        || error.kind() == io::Error::from_raw_os_error(ELOOP).kind()
 }
 
 /// The next stretch of a sparse file that is not a hole.

@@ -3,7 +3,6 @@
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -18,11 +17,12 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::channel::{Channel, Enclosure, Symptom};
+use super::cpu::CpuMonitor;
 use super::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
 use super::limits::Limits;
 use super::protocol::{BADGE, DUPLEX_FLAG, SCRATCH, Setup};
 use super::teardown::Teardown;
-use super::{Sandbox, SandboxError};
+use super::{Sandbox, SandboxError, host};
 
 /// Who runs the sandbox when the worker is root, so that root inside is nobody outside.
 const NOBODY: u32 = 65534;
@@ -38,7 +38,12 @@ const ADVICE: &str = "A sandbox with no image needs Linux, bubblewrap 0.8 or lat
     and unprivileged user namespaces, which a container forbids, as does Ubuntu until \
     `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. Or name a Docker `image`";
 
-pub async fn start(spec: &SandboxSpec, policy: &Policy, mut teardown: Teardown) -> Result<Sandbox, SandboxError> {
+pub async fn start(
+    spec: &SandboxSpec,
+    policy: &Policy,
+    cpu: CpuMonitor,
+    mut teardown: Teardown,
+) -> Result<Sandbox, SandboxError> {
     if !spec.services.is_empty() {
         return Err(SandboxError::Refused("a sandbox with `services` needs an `image` or a `build`".into()));
     }
@@ -61,11 +66,15 @@ pub async fn start(spec: &SandboxSpec, policy: &Policy, mut teardown: Teardown) 
         ..Setup::default()
     };
     let (input, output) = socket.into_split();
-    let guest = Guest::start(Channel::open(input, output, process), setup).await.map_err(|error| match error {
-        SandboxError::Fault(why) => SandboxError::Fault(format!("{why}. {ADVICE}")),
-        other => other,
-    })?;
-    let mut sandbox = Sandbox::new(guest, limits, teardown);
+    let guest =
+        Guest::start(Channel::open(input, output, process), setup, host::resources().cores).await.map_err(|error| {
+            match error {
+                SandboxError::Fault(why) => SandboxError::Fault(format!("{why}. {ADVICE}")),
+                other => other,
+            }
+        })?;
+    let mut sandbox = Sandbox::new(guest, limits, cpu, teardown);
+    sandbox.worker_oom_kills = Some(host::oom_kills());
     sandbox.warnings.extend(limits.cpus.map(|_| "`cpus` is not enforced in a sandbox with no image".into()));
     Ok(sandbox)
 }
@@ -166,15 +175,14 @@ impl Enclosure for Process {
     async fn explain(&self, symptom: Symptom) -> SandboxError {
         let mut child = self.0.lock().await;
         let (Symptom::Closed, Ok(Ok(status))) = (symptom, timeout(EXIT_PATIENCE, child.wait()).await) else {
-            return SandboxError::Broken("the sandbox stopped answering".into());
+            return SandboxError::Fault("the sandbox stopped answering".into());
         };
         let mut said = Vec::new();
         if let Some(stderr) = child.stderr.take() {
             let _ = timeout(EXIT_PATIENCE, stderr.take(2000).read_to_end(&mut said)).await;
         }
-        let why = format!("the sandbox ended ({status}) {}", String::from_utf8_lossy(&said)).trim_end().to_string();
-        // Nothing inside can signal process 1, so a kill came from outside.
-        let was_killed = status.signal().is_some() || status.code() == Some(guest::KILLED);
-        if was_killed { SandboxError::Fault(why) } else { SandboxError::Broken(why) }
+        SandboxError::Fault(
+            format!("the sandbox ended ({status}) {}", String::from_utf8_lossy(&said)).trim_end().into(),
+        )
     }
 }

@@ -79,7 +79,7 @@ impl Channel {
             };
             let verdict = tokio::select! {
                 error = state.deliver(input) => match error.kind() {
-                    io::ErrorKind::InvalidData => SandboxError::Broken(format!("the sandbox's channel is garbled: {error}")),
+                    io::ErrorKind::InvalidData => SandboxError::Fault(format!("the sandbox's channel is garbled: {error}")),
                     _ => enclosure.explain(Symptom::Closed).await,
                 },
                 _ = write => enclosure.explain(Symptom::Closed).await,
@@ -185,6 +185,7 @@ impl Call {
             Reply::Ack => Ok(Answer::Ack),
             Reply::Done(value) => Ok(Answer::Done(value)),
             Reply::Failed(Failure::Broken(why)) => Err(SandboxError::Broken(why)),
+            Reply::Failed(Failure::Fault(why)) => Err(SandboxError::Fault(why)),
             Reply::Failed(Failure::Refused(why)) => Err(SandboxError::Refused(why)),
         }
     }
@@ -196,7 +197,7 @@ impl Call {
             match self.next().await? {
                 Answer::Data(bytes) if (data.len() + bytes.len()) as u64 <= max => data.extend(bytes),
                 Answer::Done(value) => return Ok((data, value)),
-                _ => return Err(SandboxError::Broken("the sandbox sent more than it was asked for".into())),
+                _ => return Err(SandboxError::Fault("the sandbox sent more than it was asked for".into())),
             }
         }
     }

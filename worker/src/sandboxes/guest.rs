@@ -4,14 +4,15 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
+use evalq_shared::awake;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::spawn_blocking;
 
 use super::SandboxError;
 use super::archive::{Snapshot, SnapshotWriter};
 use super::channel::{Answer, Call, Caller, Channel};
-use super::protocol::{CHUNK, Exit, MAX_REQUEST, Output, Request, Run, Setup};
-use super::wire::{frame, read_frame};
+use super::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
+use super::wire::{Wire, frame, read_frame};
 
 pub const DEFAULT_WORKDIR: &str = "/workspace";
 pub const HOSTNAME: &str = "sandbox";
@@ -45,13 +46,15 @@ pub fn hosts_file() -> (PathBuf, String) {
 pub struct Guest {
     channel: Channel,
     workdir: PathBuf,
+    /// The most CPU that its processes can use together.
+    pub cores: f64,
     /// The guest works on files one call at a time, so a second upload would block the first.
     file_turn: Mutex<()>,
 }
 
 impl Guest {
-    pub async fn start(channel: Channel, setup: Setup) -> Result<Self, SandboxError> {
-        let guest = Self { channel, workdir: setup.workdir.clone(), file_turn: Mutex::default() };
+    pub async fn start(channel: Channel, setup: Setup, cores: f64) -> Result<Self, SandboxError> {
+        let guest = Self { channel, cores, workdir: setup.workdir.clone(), file_turn: Mutex::default() };
         match guest.ask(Request::Start(setup), FILE_PATIENCE).await {
             Ok(_) => Ok(guest),
             // No agent has run yet.
@@ -89,7 +92,7 @@ impl Guest {
         let overdue = async {
             stop.await;
             sender.send(Request::Cancel);
-            tokio::time::sleep(PATIENCE).await;
+            awake::sleep(PATIENCE).await;
             self.caller().give_up().await
         };
         let (data, _) = tokio::select! {
@@ -97,8 +100,11 @@ impl Guest {
             collected = call.collect(max) => collected?,
             error = overdue => return Err(error),
         };
-        read_frame(&mut data.as_slice(), data.len())
-            .map_err(|error| SandboxError::Broken(format!("a command's result is garbled: {error}")))
+        decoded(&data)
+    }
+
+    pub async fn cpu_sample(&self) -> Result<CpuSample, SandboxError> {
+        decoded(&self.caller().call(Request::CpuSample).collect(OVERHEAD as u64).await?.0)
     }
 
     pub async fn has_background(&self) -> Result<bool, SandboxError> {
@@ -197,11 +203,16 @@ impl Guest {
     }
 
     async fn within<T>(&self, patience: Duration, work: impl Future<Output = T>) -> Result<T, SandboxError> {
-        match tokio::time::timeout(patience, work).await {
-            Ok(value) => Ok(value),
-            Err(_) => Err(self.caller().give_up().await),
+        match awake::timeout(patience, work).await {
+            Some(value) => Ok(value),
+            None => Err(self.caller().give_up().await),
         }
     }
+}
+
+fn decoded<T: Wire>(mut data: &[u8]) -> Result<T, SandboxError> {
+    let length = data.len();
+    read_frame(&mut data, length).map_err(|error| SandboxError::fault("read the sandbox's answer", error))
 }
 
 pub fn joined<T>(result: Result<io::Result<T>, tokio::task::JoinError>) -> io::Result<T> {

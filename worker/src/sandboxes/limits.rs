@@ -37,6 +37,12 @@ impl Limits {
     }
 }
 
+/// What the spec itself asks for. The default is a limit, and reserves nothing.
+pub fn requested_memory(spec: &SandboxSpec) -> u64 {
+    let sizes = spec.services.values().map(|service| service.memory).chain([spec.memory]);
+    sizes.flatten().fold(0, |sum, size| sum.saturating_add(size.0))
+}
+
 fn capped<T: Ord + Copy>(value: T, ceiling: Option<T>) -> T {
     ceiling.map_or(value, |ceiling| value.min(ceiling))
 }

@@ -5,9 +5,12 @@ mod archive;
 mod bubblewrap;
 mod channel;
 mod command;
+mod cpu;
 mod docker;
 mod guest;
+mod host;
 mod limits;
+mod memory;
 #[path = "../../guest/protocol.rs"]
 mod protocol;
 mod proxy;
@@ -31,10 +34,15 @@ use evalq_shared::trial::RunId;
 pub use archive::{Content, Snapshot};
 pub(crate) use command::fits_in_a_variable;
 pub use command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Program};
+pub use cpu::CpuWait;
+pub use memory::MemoryAccount;
 pub use protocol::{Captured, Exit, Output};
 pub use sandbox::Sandbox;
 
+use cpu::{CpuLoad, CpuMonitor};
 use docker::Docker;
+use host::Resources;
+use memory::MemoryPool;
 pub(crate) use secrets::Secrets;
 use teardown::Janitor;
 
@@ -62,12 +70,20 @@ pub struct Sandboxes {
     policy: Policy,
     docker: Arc<Docker>,
     janitor: Janitor,
+    cpu: Arc<CpuLoad>,
+    memory: MemoryPool,
 }
 
 impl Sandboxes {
     /// Touches nothing until it is used.
     pub fn new(deployment: &str, policy: Policy) -> Self {
-        Self { docker: Arc::new(Docker::new(deployment, policy.clone())), policy, janitor: Janitor::new() }
+        Self {
+            docker: Arc::new(Docker::new(deployment, policy.clone())),
+            policy,
+            janitor: Janitor::new(),
+            cpu: Arc::default(),
+            memory: MemoryPool::default(),
+        }
     }
 
     /// Whether this host can start that kind of sandbox. The error says what is missing, and how to get it.
@@ -106,20 +122,57 @@ impl Sandboxes {
     /// Starts a rendered spec in which every `build` has become an `image`, and waits until its services are
     /// healthy. `files`, `setup` and the main `healthcheck` are left to the caller.
     pub async fn start(&self, run: &RunId, spec: &SandboxSpec) -> Result<Sandbox, SandboxError> {
+        self.start_for(&MemoryAccount::default(), run, spec).await
+    }
+
+    /// The same, for a trial that may hold other sandboxes. Waits until the host has the memory that `spec` asks for.
+    pub async fn start_for(
+        &self,
+        account: &MemoryAccount,
+        run: &RunId,
+        spec: &SandboxSpec,
+    ) -> Result<Sandbox, SandboxError> {
         let refusals = self.policy.refusals(spec);
         if !refusals.is_empty() {
             return Err(SandboxError::Refused(refusals.join("; ")));
         }
-        let teardown = self.janitor.admit().await;
+        let host = self.host_for(spec).await?;
+        let free = || host.is_local.then(host::available_memory).flatten();
+        let memory = match limits::requested_memory(spec) {
+            0 => None,
+            bytes => Some(self.memory.reserve(account, bytes, host.memory, free).await),
+        };
+        let (cpu, teardown) = (CpuMonitor::new(self.cpu.clone(), host.cores), self.janitor.admit(memory).await);
         let started = if spec.needs_docker() {
-            self.docker.start(run, spec, teardown).await
+            self.docker.start(run, spec, cpu, teardown).await
         } else {
-            bubblewrap::start(spec, &self.policy, teardown).await
+            bubblewrap::start(spec, &self.policy, cpu, teardown).await
         };
         let secrets = Secrets::named(&spec.pass_env);
         let mut sandbox = started.map_err(|error| secrets.hide_in_error(error))?;
         sandbox.secrets = secrets;
         Ok(sandbox)
+    }
+
+    /// Refuses a spec that asks for more memory than there is.
+    pub async fn check_memory(&self, spec: &SandboxSpec) -> Result<(), SandboxError> {
+        if limits::requested_memory(spec) > 0 {
+            self.host_for(spec).await?;
+        }
+        Ok(())
+    }
+
+    async fn host_for(&self, spec: &SandboxSpec) -> Result<Resources, SandboxError> {
+        let host = if spec.needs_docker() { self.docker.resources().await? } else { host::resources() };
+        let (asked, total) = (limits::requested_memory(spec), host.memory);
+        if asked > total {
+            let who = if spec.services.is_empty() { "the sandbox asks" } else { "the sandbox and its services ask" };
+            let (asked, total) = (asked.div_ceil(1 << 20), total >> 20);
+            return Err(SandboxError::Refused(format!(
+                "{who} for {asked} MiB of `memory`, and the host has {total} MiB"
+            )));
+        }
+        Ok(host)
     }
 
     /// One of this worker's variables, if the policy offers it to evals. `None` if it is not set.

@@ -10,13 +10,14 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::archive::{Content, Snapshot, Source, replay_snapshot};
+use super::cpu::{CpuMonitor, CpuWait, Expiry, MAX_SLOWDOWN};
 use super::guest::Guest;
 use super::limits::Limits;
-use super::protocol::{Request, SCRATCH};
+use super::protocol::{Exit, HOST_OUT_OF_MEMORY, Request, SCRATCH};
 use super::secrets::Secrets;
 use super::services::Daemon;
 use super::teardown::Teardown;
-use super::{Command, Output, SandboxError, proxy};
+use super::{Command, Output, SandboxError, host, proxy};
 
 /// The main container's name among its services.
 pub const MAIN: &str = "main";
@@ -28,6 +29,9 @@ pub struct Sandbox {
     pub(super) daemons: Vec<Daemon>,
     pub(super) warnings: Vec<String>,
     pub(crate) secrets: Secrets,
+    /// The count at the start, if the sandbox is in the worker's own cgroup.
+    pub(super) worker_oom_kills: Option<u64>,
+    pub(super) cpu: CpuMonitor,
     limits: Limits,
     interruption: Mutex<CancellationToken>,
     /// Last, so that the channels close before it runs. The lock only makes it `Sync`.
@@ -35,13 +39,15 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(main: Guest, limits: Limits, teardown: Teardown) -> Self {
+    pub(super) fn new(main: Guest, limits: Limits, cpu: CpuMonitor, teardown: Teardown) -> Self {
         Self {
             main,
             services: HashMap::new(),
             daemons: Vec::new(),
             warnings: Vec::new(),
             secrets: Secrets::default(),
+            worker_oom_kills: None,
+            cpu,
             limits,
             interruption: Mutex::default(),
             _teardown: Mutex::new(teardown),
@@ -53,12 +59,29 @@ impl Sandbox {
         &self.warnings
     }
 
-    /// Dropping the future kills the command's process group.
+    pub fn cpu_wait(&self) -> CpuWait {
+        self.cpu.wait.clone()
+    }
+
+    /// Dropping the future kills the command's process group. The timeout leaves out [`Sandbox::cpu_wait`], and time in
+    /// which evalq was stopped.
     pub async fn exec(&self, command: Command) -> Result<Output, SandboxError> {
         let guest = self.guest(command.service.as_deref())?;
         let (timeout, interruption) = (command.timeout, self.interruption.lock().clone());
-        let stop = async move { drop(tokio::time::timeout(timeout, interruption.cancelled()).await) };
-        guest.run(command.into(), stop).await.map(|output| self.secrets.hide_in(output))
+        let Some(timer) = interruption.run_until_cancelled(self.cpu.timer(timeout)).await else {
+            return Ok(Output::silent(Exit::TimedOut));
+        };
+        let mut expiry = None;
+        let stop = async { expiry = interruption.run_until_cancelled(timer.expired(&self.guests())).await };
+        let output = guest.run(command.into(), stop).await?;
+        if self.worker_oom_kills.is_some_and(|at_start| host::oom_kills() > at_start) {
+            return Err(SandboxError::Fault(HOST_OUT_OF_MEMORY.into()));
+        }
+        if expiry == Some(Expiry::Starved) && output.exit == Exit::TimedOut {
+            let why = format!("a command was waiting for CPU after {MAX_SLOWDOWN} times its timeout of {timeout:?}");
+            return Err(SandboxError::Fault(format!("the host is overloaded: {why}")));
+        }
+        Ok(self.secrets.hide_in(output))
     }
 
     /// Makes every running [`Sandbox::exec`] time out now. Later ones run as usual.
@@ -151,7 +174,11 @@ impl Sandbox {
         guest.unpack(request, SandboxError::Refused, move |out| source.write(&destination, out)).await
     }
 
-    fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {
+    pub(super) fn guests(&self) -> Vec<&Guest> {
+        self.services.values().map(Arc::as_ref).chain([&self.main]).collect()
+    }
+
+    pub(super) fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {
         let name = service.unwrap_or(MAIN);
         match self.services.get(name) {
             Some(guest) => Ok(guest),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use evalq_shared::spec::{Healthcheck, Service};
 use futures::future::try_join_all;
 use indexmap::IndexMap;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::guest::Guest;
@@ -15,9 +15,9 @@ use super::protocol::{Launch, Run};
 use super::{Command, Exit, Output, Program, Sandbox, SandboxError};
 
 const DEFAULT_HEALTH_TIMEOUT: Duration = Duration::from_secs(60);
-const LONGEST_HEALTH_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const SHORTEST_HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const KEPT_OUTPUT: u64 = 2000;
 
 /// A service's program, which runs for as long as this is held.
@@ -40,16 +40,18 @@ pub async fn start(
         let starts: Vec<_> = next
             .iter()
             .filter_map(|&(name, service)| {
-                Some(start_one(name, service, sandbox.services.get(name)?.clone(), programs.get(name)?))
+                Some(start_one(sandbox, name, service, sandbox.services.get(name)?.clone(), programs.get(name)?))
             })
             .collect();
-        sandbox.daemons.extend(try_join_all(starts).await?.into_iter().flatten());
+        let daemons = try_join_all(starts).await?;
+        sandbox.daemons.extend(daemons.into_iter().flatten());
         healthy.extend(next.into_iter().map(|(name, _)| name));
     }
     Ok(())
 }
 
 async fn start_one(
+    sandbox: &Sandbox,
     name: &str,
     service: &Service,
     guest: Arc<Guest>,
@@ -58,11 +60,11 @@ async fn start_one(
     if words.is_empty() {
         return Err(SandboxError::Refused(format!("service `{name}` needs a `command`, since its image has none")));
     }
-    let (run, host) = (request(Launch::Words(words.to_vec())), guest.clone());
-    let mut daemon = AbortOnDropHandle::new(tokio::spawn(async move { host.run(run, std::future::pending()).await }));
+    let run = request(Launch::Words(words.to_vec()));
+    let mut daemon = AbortOnDropHandle::new(tokio::spawn(async move { guest.run(run, std::future::pending()).await }));
     let Some(healthcheck) = &service.healthcheck else { return Ok(Some(daemon)) };
 
-    let mut health = std::pin::pin!(wait_for_health(name, &guest, healthcheck));
+    let mut health = std::pin::pin!(sandbox.wait_until_healthy(Some(name), healthcheck));
     let ended = tokio::select! {
         healthy = &mut health => return healthy.map(|()| Some(daemon)),
         ended = &mut daemon => ended.map_err(|error| SandboxError::fault("run a service", error))??,
@@ -76,25 +78,34 @@ async fn start_one(
     }
 }
 
-async fn wait_for_health(name: &str, guest: &Guest, healthcheck: &Healthcheck) -> Result<(), SandboxError> {
-    let timeout = healthcheck.timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    let deadline = Instant::now() + timeout.unwrap_or(DEFAULT_HEALTH_TIMEOUT).min(LONGEST_HEALTH_TIMEOUT);
-    let mut pause = FIRST_PAUSE;
-    loop {
-        let check = request(Launch::Shell(healthcheck.run.clone(), false));
-        let output = guest.run(check, sleep_until(deadline)).await.map_err(|error| match error {
-            SandboxError::Broken(why) => SandboxError::Refused(format!("cannot check service `{name}`: {why}")),
-            other => other,
-        })?;
-        if output.exit == Exit::Code(0) {
-            return Ok(());
+impl Sandbox {
+    /// Tries the check until it passes. Its timeout is counted as a command's is.
+    pub async fn wait_until_healthy(&self, service: Option<&str>, check: &Healthcheck) -> Result<(), SandboxError> {
+        let (guest, guests) = (self.guest(service)?, self.guests());
+        let name = service.map_or("the sandbox".into(), |name| format!("service `{name}`"));
+        let timeout = check.timeout.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        let timer = self.cpu.timer(timeout.unwrap_or(DEFAULT_HEALTH_TIMEOUT).max(SHORTEST_HEALTH_TIMEOUT)).await;
+        let mut last = Output::silent(Exit::TimedOut);
+        let tries = async {
+            let mut pause = FIRST_PAUSE;
+            loop {
+                last = guest.run(request(Launch::Shell(check.run.clone(), false)), std::future::pending()).await?;
+                if last.exit == Exit::Code(0) {
+                    return Ok(());
+                }
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+        };
+        tokio::select! {
+            passed = tries => return passed.map_err(|error| match error {
+                SandboxError::Broken(why) => SandboxError::Refused(format!("cannot check {name}: {why}")),
+                other => other,
+            }),
+            _ = timer.expired(&guests) => {}
         }
-        if Instant::now() + pause >= deadline {
-            // A busy host can cause this, so it is worth another attempt.
-            return Err(SandboxError::Fault(format!("service `{name}` did not become healthy: {}", describe(&output))));
-        }
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
+        let said = describe(&self.secrets.hide_in(last));
+        Err(SandboxError::Fault(format!("{name} did not become healthy; its healthcheck never passed: {said}")))
     }
 }
 

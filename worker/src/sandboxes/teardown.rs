@@ -7,6 +7,8 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
+use super::memory::Reservation;
+
 const REMOVALS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
@@ -24,9 +26,9 @@ impl Janitor {
     }
 
     /// Queues behind the removals that are waiting, so that sandboxes never start faster than they end.
-    pub async fn admit(&self) -> Teardown {
+    pub async fn admit(&self, memory: Option<Reservation>) -> Teardown {
         drop(self.turns.acquire().await);
-        Teardown { janitor: self.clone(), runtime: Handle::current(), first: Vec::new(), last: None }
+        Teardown { janitor: self.clone(), runtime: Handle::current(), first: Vec::new(), last: None, memory }
     }
 
     pub async fn drain(&self) {
@@ -40,6 +42,7 @@ pub struct Teardown {
     runtime: Handle,
     first: Vec<BoxFuture<'static, ()>>,
     last: Option<BoxFuture<'static, ()>>,
+    memory: Option<Reservation>,
 }
 
 impl Teardown {
@@ -60,10 +63,12 @@ impl Teardown {
 impl Drop for Teardown {
     fn drop(&mut self) {
         let (first, last, turns) = (std::mem::take(&mut self.first), self.last.take(), self.janitor.turns.clone());
+        let memory = self.memory.take().inspect(Reservation::end);
         let steps = async move {
             let _turn = turns.acquire().await;
             join_all(first).await;
             join_all(last).await;
+            drop(memory);
         };
         self.janitor.tasks.spawn_on(steps, &self.runtime);
     }

@@ -108,7 +108,7 @@ async fn run_against(misbehave: impl AsyncFnOnce(&mut DuplexStream)) -> SandboxE
     let (ours, mut theirs) = tokio::io::duplex(4 * CHUNK);
     let (input, output) = tokio::io::split(ours);
     theirs.write_all(&frame(&(0u64, Reply::Done(0)))).await.unwrap();
-    let guest = Guest::start(Channel::open(input, output, NamesTheSymptom), Setup::default()).await.unwrap();
+    let guest = Guest::start(Channel::open(input, output, NamesTheSymptom), Setup::default(), 1.0).await.unwrap();
     let run = guest.run(Command::new(Program::Shell("true".into())).into(), tokio::time::sleep(Duration::from_secs(1)));
     tokio::join!(run, misbehave(&mut theirs)).0.unwrap_err()
 }
@@ -125,9 +125,9 @@ async fn a_closed_channel_is_explained_by_the_backend() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn garbage_and_floods_break_the_sandbox() {
+async fn garbage_and_floods_are_not_the_agents_doing() {
     for sent in [vec![0xff; 16], frame(&(1u64, Reply::Data(vec![0; CHUNK]))), frame(&(1u64, Reply::Done(0)))] {
         let error = run_against(async |stream| stream.write_all(&sent).await.unwrap()).await;
-        assert!(matches!(error, SandboxError::Broken(_)), "{error:?}");
+        assert!(matches!(&error, SandboxError::Fault(why) if why != "Silent"), "{error:?}");
     }
 }

@@ -3,20 +3,19 @@
 use std::time::Duration;
 
 use evalq_shared::lane;
-use evalq_shared::spec::{FileSource, Files, Healthcheck, SandboxSpec, Template};
+use evalq_shared::spec::{FileSource, Files, SandboxSpec, Template};
 use evalq_shared::submission::AssetKind;
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::template::{Context, is_template};
 use indexmap::IndexMap;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{Trial, duration};
 use crate::Setback;
-use crate::sandboxes::{Command, Content, Exit, Program, Sandbox};
+use crate::sandboxes::{Command, Content, Program, Sandbox};
 use crate::tools::output;
 
 const SETUP_TIMEOUT: Duration = Duration::from_secs(1800);
-const HEALTH_TIMEOUT: f64 = 60.0;
 
 /// Who gets files. The default is the sandbox's own user, in its main container.
 #[derive(Clone, Copy, Default)]
@@ -26,10 +25,13 @@ pub struct Recipient<'a> {
 }
 
 impl Trial {
-    /// So that an image or a variable which cannot be had costs no model call.
+    /// So that an image, a variable or memory which cannot be had costs no model call.
     pub(super) async fn pin_images(&self) -> Result<(), Setback> {
         let spec = self.task().sandbox;
         spec.pass_env.iter().try_for_each(|name| self.passed(name).map(drop))?;
+        if spec.memory.is_some() || spec.needs_docker() {
+            Box::pin(self.host.sandboxes.check_memory(spec)).await?;
+        }
         if spec.needs_docker() {
             Box::pin(self.resolve(spec)).await?;
         }
@@ -93,8 +95,11 @@ impl Trial {
         let kind = if spec.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
         self.take_sandbox_seat().await;
         let began = Instant::now();
-        let start =
-            async { Ok::<_, Setback>(self.host.sandboxes.start(&self.run.id, &self.resolve(spec).await?).await?) };
+        let start = async {
+            Ok::<_, Setback>(
+                self.host.sandboxes.start_for(&self.workspace.memory, &self.run.id, &self.resolve(spec).await?).await?,
+            )
+        };
         // Boxed, since it is large, and every caller would hold copies of it on the stack.
         let started = spans::within(spans::sandbox_start(kind), "not_started", Box::pin(start)).await;
         let sandbox = started.map_err(|error| error.not_the_models("the sandbox"))?;
@@ -113,10 +118,10 @@ impl Trial {
             if let Some(setup) = &spec.setup {
                 prepare_with(&sandbox, "setup", Command::new(Program::Shell(setup.clone()))).await?;
             }
-            match &spec.healthcheck {
-                Some(check) => until_healthy(&sandbox, check).await,
-                None => Ok(()),
+            if let Some(check) = &spec.healthcheck {
+                sandbox.wait_until_healthy(None, check).await?;
             }
+            Ok::<_, Setback>(())
         };
         prepare.await.map_err(|error| error.not_the_models("setting up the sandbox"))?;
         Ok(sandbox)
@@ -186,20 +191,5 @@ pub(super) async fn prepare_with(sandbox: &Sandbox, name: &str, command: Command
     match output::failure(&done) {
         Some(failure) => Err(Setback::Fault(format!("`{name}` failed ({failure}): {}", output::ending(&done)))),
         None => Ok(()),
-    }
-}
-
-async fn until_healthy(sandbox: &Sandbox, check: &Healthcheck) -> Result<(), Setback> {
-    let deadline = Instant::now() + duration(check.timeout.unwrap_or(HEALTH_TIMEOUT));
-    loop {
-        let timeout = (deadline - Instant::now()).max(Duration::from_secs(1));
-        let done = sandbox.exec(Command { timeout, ..Command::new(Program::Shell(check.run.clone())) }).await?;
-        if matches!(done.exit, Exit::Code(0)) {
-            return Ok(());
-        }
-        if Instant::now() >= deadline {
-            return Err(Setback::Fault(format!("the sandbox's healthcheck never passed: {}", output::ending(&done))));
-        }
-        sleep(Duration::from_millis(200)).await;
     }
 }

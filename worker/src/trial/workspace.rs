@@ -9,7 +9,7 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit};
 
 use super::Trial;
 use crate::Setback;
-use crate::sandboxes::{Command, Output, Program, Sandbox, SandboxError, Snapshot};
+use crate::sandboxes::{Command, MemoryAccount, Output, Program, Sandbox, SandboxError, Snapshot};
 
 /// The most that is stored of one trial's files, after compression.
 const MOST_KEPT_BYTES: u64 = 256 << 20;
@@ -24,6 +24,7 @@ pub struct Workspace {
     /// The agent has finished without starting a sandbox, so one that is started now is a scorer's.
     left_at_origin: bool,
     seat: OnceCell<OwnedSemaphorePermit>,
+    pub(super) memory: MemoryAccount,
 }
 
 /// The agent's files at one moment.
@@ -50,6 +51,7 @@ impl Workspace {
             frozen: None,
             left_at_origin: false,
             seat: OnceCell::new_with(seat),
+            memory: MemoryAccount::default(),
         }
     }
 

@@ -33,6 +33,8 @@ const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
 const START_ATTEMPTS: usize = 3;
 /// How long a container gets to go by itself once its channel has closed.
 const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+/// An earlier shortage of memory does not explain a container's death.
+const OOM_SECONDS: i64 = 10;
 const DAEMON_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What an eval asks of one container, with the gaps filled from its image.
@@ -41,12 +43,13 @@ pub struct Plan {
     /// What a service runs.
     pub program: Vec<String>,
     pub limits: Limits,
+    cores: f64,
     image: String,
     setup: Setup,
 }
 
 impl Plan {
-    pub fn new(name: &str, service: &Service, Image { id, config, .. }: &Image, limits: Limits) -> Self {
+    pub fn new(name: &str, service: &Service, Image { id, config, .. }: &Image, limits: Limits, cores: f64) -> Self {
         let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let usual_workdir = if name == MAIN && service.workdir.is_none() { DEFAULT_WORKDIR } else { "/" };
         let image_workdir = config.working_dir.as_deref().filter(|path| !path.is_empty()).unwrap_or(usual_workdir);
@@ -70,7 +73,7 @@ impl Plan {
         let words =
             [service.entrypoint.as_ref().or(config.entrypoint.as_ref()), service.command.as_ref().or(image_command)];
         let program = words.into_iter().flatten().flatten().cloned().collect();
-        Self { name: name.into(), program, limits, image: id.clone(), setup }
+        Self { name: name.into(), program, limits, cores, image: id.clone(), setup }
     }
 
     fn body(&self, labels: &Labels, network: Option<&PrivateNetwork>) -> ContainerCreateBody {
@@ -89,7 +92,7 @@ impl Plan {
             init: Some(false),
             memory,
             memory_swap: memory,
-            nano_cpus: self.limits.cpus.map(|cpus| (cpus * 1e9) as i64),
+            nano_cpus: self.limits.cpus.map(|_| (self.cores * 1e9) as i64),
             pids_limit: i64::try_from(self.limits.processes).ok(),
             network_mode: Some(network.map_or("none", |network| &network.name).into()),
             // Older daemons look up outside names even for a closed network, which is a way out for data.
@@ -146,7 +149,7 @@ impl Docker {
                 Some(network) => Setup { rules: network.rules.clone(), ..plan.setup.clone() },
                 None => Setup { files: vec![guest::hosts_file()], ..plan.setup.clone() },
             };
-            match container.clone().start(setup).await {
+            match container.clone().start(setup, plan.cores).await {
                 Ok(guest) => {
                     teardown.add(container.end());
                     let warnings = created.warnings.into_iter().filter(|warning| !warning.contains("DNS"));
@@ -171,13 +174,13 @@ struct Container {
 }
 
 impl Container {
-    async fn start(self, setup: Setup) -> Result<Guest, SandboxError> {
+    async fn start(self, setup: Setup, cores: f64) -> Result<Guest, SandboxError> {
         let failed = |error| SandboxError::fault("start a container", error);
         let options = AttachContainerOptions { stream: true, stdin: true, stdout: true, ..Default::default() };
         let attached = self.client.attach_container(&self.id, Some(options)).await.map_err(failed)?;
         self.client.start_container(&self.id, None).await.map_err(failed)?;
         let output = attached.output.map(|chunk| chunk.map(LogOutput::into_bytes).map_err(io::Error::other));
-        Guest::start(Channel::open(StreamReader::new(output), attached.input, self), setup).await
+        Guest::start(Channel::open(StreamReader::new(output), attached.input, self), setup, cores).await
     }
 
     async fn end(self) {
@@ -190,21 +193,25 @@ impl Container {
     async fn cause_of_death(&self) -> SandboxError {
         let filters = Some(HashMap::from([("container".into(), vec![self.id.clone()])]));
         let mut events = self.client.events(Some(EventsOptions { since: Some("1".into()), until: None, filters }));
-        let (mut out_of_memory, mut code) = (false, None);
+        let (mut last_oom, mut death, mut code) = (None, None, None);
         while let Ok(Some(Ok(event))) = timeout(DAEMON_PATIENCE / 3, events.next()).await {
             match event.action.as_deref() {
                 Some("kill") => return SandboxError::Fault("the sandbox's container was stopped from outside".into()),
-                Some("oom") => out_of_memory = true,
-                Some("die") => code = event.actor.and_then(|actor| actor.attributes?.get("exitCode")?.parse().ok()),
+                Some("oom") => last_oom = event.time,
+                Some("die") => {
+                    death = event.time;
+                    code = event.actor.and_then(|actor| actor.attributes?.get("exitCode")?.parse().ok());
+                }
                 Some("destroy") => break,
                 _ => {}
             }
         }
+        let out_of_memory = last_oom.zip(death).is_some_and(|(oom, death)| death - oom <= OOM_SECONDS);
         match code {
             Some(guest::KILLED) if out_of_memory => SandboxError::Broken("the sandbox ran out of memory".into()),
             // The daemon records 255 for a container that it has lost track of.
             None | Some(0 | 255 | guest::KILLED) => SandboxError::Fault("the sandbox's container was lost".into()),
-            Some(code) => SandboxError::Broken(format!("the sandbox crashed with exit code {code}")),
+            Some(code) => SandboxError::Fault(format!("the sandbox crashed with exit code {code}")),
         }
     }
 }
@@ -218,7 +225,7 @@ impl Enclosure for Container {
         let inspected = timeout(DAEMON_PATIENCE, self.client.inspect_container(&self.id, None)).await;
         match inspected.ok().and_then(|inspected| inspected.ok()?.state) {
             Some(state) if state.running == Some(true) && state.paused != Some(true) => {
-                SandboxError::Broken("the sandbox stopped answering".into())
+                SandboxError::Fault("the sandbox stopped answering".into())
             }
             _ => SandboxError::Fault("the sandbox's container is paused or gone, or Docker is not answering".into()),
         }

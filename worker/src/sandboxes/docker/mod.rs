@@ -17,6 +17,8 @@ use evalq_shared::spec::{Network, SandboxSpec, Service};
 use evalq_shared::trial::RunId;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
+use super::cpu::CpuMonitor;
+use super::host::{self, Resources};
 use super::limits::Limits;
 use super::sandbox::MAIN;
 use super::teardown::Teardown;
@@ -40,7 +42,7 @@ pub struct Docker {
     deployment: String,
     policy: Policy,
     client: OnceCell<bollard::Docker>,
-    host_cpus: OnceCell<Option<i64>>,
+    resources: OnceCell<Resources>,
     images: Images,
     guest_volume: GuestVolume,
     starts: Semaphore,
@@ -52,7 +54,7 @@ impl Docker {
             deployment: deployment.into(),
             policy,
             client: OnceCell::new(),
-            host_cpus: OnceCell::new(),
+            resources: OnceCell::new(),
             images: Images::default(),
             guest_volume: GuestVolume::default(),
             starts: Semaphore::new(STARTS_AT_ONCE),
@@ -68,10 +70,21 @@ impl Docker {
         self.client().await?.ping().await.map(drop).map_err(unreachable)
     }
 
+    pub async fn resources(&self) -> Result<Resources, SandboxError> {
+        let ask = async || {
+            let info = self.client().await?.info().await.map_err(unreachable)?;
+            let memory = info.mem_total.filter(|&bytes| bytes > 0).map_or(u64::MAX, |bytes| bytes as u64);
+            let cores = info.ncpu.map_or(host::resources().cores, |cores| cores as f64);
+            Ok(Resources { cores, memory, is_local: host::total_memory() == Some(memory) })
+        };
+        self.resources.get_or_try_init(ask).await.copied()
+    }
+
     pub async fn start(
         self: &Arc<Self>,
         run: &RunId,
         spec: &SandboxSpec,
+        cpu: CpuMonitor,
         teardown: Teardown,
     ) -> Result<Sandbox, SandboxError> {
         let main = Service {
@@ -95,7 +108,7 @@ impl Docker {
         let (sender, created) = oneshot::channel();
         teardown
             .tasks()
-            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, network, teardown).await)) });
+            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, network, cpu, teardown).await)) });
         let mut sandbox = created.await.map_err(|error| SandboxError::fault("start a container", error))??;
         services::start(&mut sandbox, &spec.services, &programs).await?;
         Ok(sandbox)
@@ -104,15 +117,11 @@ impl Docker {
     async fn plan(&self, name: &str, service: &Service, spec: &SandboxSpec) -> Result<Plan, SandboxError> {
         let no_image = || SandboxError::Refused(format!("`{name}` has no image"));
         let image = self.image(service.image.as_deref().ok_or_else(no_image)?).await?;
-        let mut limits =
+        let limits =
             Limits::new(&SandboxSpec { cpus: service.cpus, memory: service.memory, ..spec.clone() }, &self.policy);
-        if let Some(cpus) = &mut limits.cpus {
-            // Docker refuses more than the host has.
-            let client = self.client().await?;
-            let host = self.host_cpus.get_or_try_init(|| async { client.info().await.map(|info| info.ncpu) });
-            *cpus = host.await.map_err(unreachable)?.map_or(*cpus, |host| cpus.min(host as f64));
-        }
-        Ok(Plan::new(name, service, &image, limits))
+        // Docker refuses more than the host has.
+        let cores = self.resources().await?.cores.min(limits.cpus.unwrap_or(f64::INFINITY));
+        Ok(Plan::new(name, service, &image, limits, cores))
     }
 
     async fn create(
@@ -121,6 +130,7 @@ impl Docker {
         services: Vec<Plan>,
         run: &RunId,
         mode: Network,
+        cpu: CpuMonitor,
         mut teardown: Teardown,
     ) -> Result<Sandbox, SandboxError> {
         let _turn = self.starts.acquire().await;
@@ -139,7 +149,7 @@ impl Docker {
         }
         warnings.sort();
         warnings.dedup();
-        let mut sandbox = Sandbox::new(main_guest, main.limits, teardown);
+        let mut sandbox = Sandbox::new(main_guest, main.limits, cpu, teardown);
         (sandbox.services, sandbox.warnings) = (guests, warnings);
         Ok(sandbox)
     }
