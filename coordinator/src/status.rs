@@ -75,8 +75,10 @@ impl Coordinator {
         }
         let mut usage = Usage::default();
         self.store.facts::<Usage>(&run.id, Fact::Spend).await?.into_iter().for_each(|(_, spent)| usage += spent);
+        let (reason, waiting) = self.hold_ups(&run, abandoned).await?;
         Ok(RunStatus {
-            reason: self.reason(&run, abandoned).await?,
+            reason,
+            waiting,
             images: self.store.facts(&run.id, Fact::Image).await?.into_iter().collect(),
             notes: self.store.facts::<()>(&run.id, Fact::Note).await?.into_iter().map(|(note, ())| note).collect(),
             created_at: jiff::Timestamp::from_millisecond(run.created_at).unwrap_or_default().to_string(),
@@ -116,22 +118,27 @@ impl Coordinator {
         Ok(summary)
     }
 
-    async fn reason(&self, run: &RunRow, abandoned: bool) -> Result<Option<String>> {
+    /// The run's `reason` and `waiting`.
+    async fn hold_ups(&self, run: &RunRow, abandoned: bool) -> Result<(Option<String>, Option<String>)> {
         if run.state != RunState::Running {
-            return Ok(run.reason.clone());
+            return Ok((run.reason.clone(), None));
         }
-        if self.owners.is_some() {
-            return Ok(
-                abandoned.then(|| format!("no process is working on it; finish it with `evalq resume {}`", run.id))
-            );
+        if abandoned {
+            return Ok((Some(format!("no process is working on it; finish it with `evalq resume {}`", run.id)), None));
         }
-        if run.trials.pending == 0 || self.store.workers().await?.iter().any(|worker| run.lane.suits(&worker.means)) {
-            return Ok(None);
+        let workers = self.store.workers().await?;
+        if self.owners.is_some()
+            || run.trials.pending == 0
+            || workers.iter().any(|worker| run.lane.suits(&worker.means))
+        {
+            return Ok((None, workers.into_iter().find_map(|mut worker| worker.waiting.swap_remove(&run.id))));
         }
         let needs = Vec::from_iter(run.lane.needs()).join(" and ");
-        Ok(Some(format!(
-            "no live worker can take this run{}{needs}",
-            if needs.is_empty() { "" } else { ", which needs " }
-        )))
+        let needs = if needs.is_empty() { needs } else { format!(", which needs {needs}") };
+        let model = run.heading.model.as_ref().map(|model| format!(" of {model}")).unwrap_or_default();
+        Ok((
+            Some(format!("no live worker can take this run{needs}")),
+            Some(format!("no live worker can take this run{model}{needs}")),
+        ))
     }
 }

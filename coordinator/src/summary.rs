@@ -6,6 +6,7 @@ use evalq_shared::faults::excerpt;
 use evalq_shared::spec::Eval;
 use evalq_shared::store::{RunRow, Summary};
 use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
+use evalq_shared::words::shortened;
 use indexmap::IndexMap;
 
 use crate::Coordinator;
@@ -34,6 +35,7 @@ impl Coordinator {
 
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
         let eval = self.store.plan(&run.id).await?.eval;
+        self.store.settle_scores(&run.id).await?;
         let (mut tally, mut troubled, mut ended_by) = (Tally::new(&eval), Vec::new(), IndexMap::new());
         self.scan(run, |row| {
             tally.add(&row);
@@ -71,11 +73,7 @@ impl Coordinator {
                     }
                     (None, None) => continue,
                 };
-                problems.push(format!(
-                    "sample {} {}",
-                    excerpt(&record.sample_id),
-                    &why[..why.floor_char_boundary(LONGEST_PROBLEM)]
-                ));
+                problems.push(format!("sample {} {}", excerpt(&record.sample_id), shortened(why, LONGEST_PROBLEM, 0)));
             }
         }
         Ok(problems)

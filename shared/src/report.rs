@@ -20,6 +20,9 @@ pub struct RunStatus {
     /// Why the run is paused, or why nothing is working on it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What holds up a run that is running, such as a model's rate limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waiting: Option<String>,
     /// RFC 3339.
     pub created_at: String,
     /// From submission until the end, or until now.
@@ -59,6 +62,29 @@ impl RunStatus {
     pub fn is_at_rest(&self) -> bool {
         self.trials.are_at_rest(self.state)
     }
+
+    /// What lowered the scores other than wrong answers, and what to change.
+    pub fn advice(&self) -> Vec<String> {
+        let endings = self.ended_by.iter().filter_map(|(ended_by, count)| {
+            let (what, key) = match ended_by {
+                EndedBy::Length => ("ended in a reply that was cut off", "generate.max_tokens".into()),
+                EndedBy::Turns | EndedBy::Time | EndedBy::Tokens | EndedBy::Cost => {
+                    ("reached a limit", format!("limits.{ended_by}"))
+                }
+                _ => return None,
+            };
+            Some(format!("{count} of the trials {what}. To allow more, raise `{key}`."))
+        });
+        let scores = self.scores.iter().flat_map(|(name, score)| {
+            let causes = [
+                (score.unread, "as it could read no answer. Check that the prompt asks for the form that it reads."),
+                (score.timed_out, "as it timed out on their work. To allow more, raise its `timeout`."),
+            ];
+            let causes = causes.into_iter().filter(|(count, _)| *count > 0);
+            causes.map(move |(count, why)| format!("`{name}` gave 0 to {count} of the trials, {why}"))
+        });
+        endings.chain(scores).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -95,6 +121,12 @@ pub struct ScoreSummary {
     pub ci95: Option<[f64; 2]>,
     pub scored: u64,
     pub unscored: u64,
+    /// Scored trials that got 0 because no answer could be read in the output.
+    #[serde(default)]
+    pub unread: u64,
+    /// Scored trials that got 0 because the scorer ran past its timeout on their work.
+    #[serde(default)]
+    pub timed_out: u64,
     /// The mean with errored and unscored trials as 0. Present only when there are some.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub worst_case: Option<f64>,
@@ -136,4 +168,12 @@ pub struct WorkerStatus {
     /// How many trials of each run it holds.
     #[schema(value_type = Object)]
     pub holding: IndexMap<RunId, usize>,
+    /// What its trials of a run are waiting for.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub waiting: IndexMap<RunId, String>,
+    /// The runs whose latest samples here have all errored for one cause, with that cause.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub failing: IndexMap<RunId, String>,
 }

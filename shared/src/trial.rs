@@ -125,6 +125,18 @@ pub struct Score {
     pub cause: Option<Cause>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub explanation: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending: Option<Box<Pending>>,
+}
+
+/// On an unscored trial whose scorer lacked a program or module. If another trial shows that the model could have
+/// supplied it, this trial gets `value`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Pending {
+    /// Names the evidence that it takes.
+    pub key: String,
+    pub value: Option<f64>,
+    pub explanation: Option<String>,
 }
 
 impl Score {
@@ -144,6 +156,13 @@ impl Score {
     /// The model gave no answer that the scorer can read, which scores 0.
     pub fn unread(why: impl Into<String>) -> Self {
         Self { cause: Some(Cause::Unread), ..Self::of(0.0) }.because(why)
+    }
+
+    /// Takes the pending value, if it waits for `key`.
+    pub fn settle(&mut self, key: &str) {
+        if let Some(pending) = self.pending.take_if(|pending| pending.key == key) {
+            (self.value, self.explanation) = (pending.value, pending.explanation);
+        }
     }
 
     #[must_use]
@@ -173,6 +192,15 @@ pub struct Outcome {
     pub usage: Usage,
     /// The time charged to `limits.time`.
     pub seconds: f64,
+    /// The seconds of the model's part that were not charged, such as those in a server's queue.
+    pub waited: f64,
+}
+
+/// Equal for errors that differ only in their numbers and ids, or after their first sentences.
+pub fn error_key(error: &str) -> String {
+    let words = error.split(|character: char| !character.is_alphanumeric());
+    let words = words.filter(|word| !word.is_empty() && !word.contains(char::is_numeric));
+    Vec::from_iter(words.take(16)).join(" ")
 }
 
 /// One line of `evalq results`.
@@ -182,6 +210,9 @@ pub struct TrialRecord {
     pub epoch: u32,
     pub state: TrialState,
     pub attempts: u32,
+    /// Why each attempt failed that did, oldest first.
+    #[serde(default)]
+    pub failed_attempts: Vec<String>,
     #[serde(flatten)]
     pub outcome: Outcome,
     pub input: Input,
@@ -189,6 +220,13 @@ pub struct TrialRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
     pub messages: Vec<Message>,
+}
+
+impl TrialRecord {
+    /// The failed attempts but for the one that gave `error`.
+    pub fn earlier_failures(&self) -> &[String] {
+        &self.failed_attempts[..self.failed_attempts.len().saturating_sub(self.outcome.error.iter().len())]
+    }
 }
 
 /// The little that statistics need of a trial.
@@ -203,4 +241,13 @@ pub struct ScoreRow {
     /// A hash of the sample's input and target, to tell whether two runs asked the same thing.
     pub fingerprint: i64,
     pub values: IndexMap<String, Option<f64>>,
+    /// By name, for the scores that have one.
+    pub causes: Vec<(String, Cause)>,
+}
+
+impl ScoreRow {
+    pub fn add_score(&mut self, name: String, value: Option<f64>, cause: Option<Cause>) {
+        self.causes.extend(cause.map(|cause| (name.clone(), cause)));
+        self.values.insert(name, value);
+    }
 }

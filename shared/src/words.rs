@@ -59,3 +59,13 @@ pub fn visible(text: &str) -> String {
     }
     shown + &text[copied..]
 }
+
+/// The head and tail of a text, within `most` bytes. `dropped` is how many bytes its middle lacks already.
+pub fn shortened(whole: String, most: usize, dropped: u64) -> String {
+    if whole.len() <= most && dropped == 0 {
+        return whole;
+    }
+    let half = most.min(whole.len()) / 2;
+    let (head, tail) = (whole.floor_char_boundary(half), whole.ceil_char_boundary(whole.len() - half));
+    format!("{}\n[… {} bytes left out …]\n{}", &whole[..head], dropped + (tail - head) as u64, &whole[tail..])
+}

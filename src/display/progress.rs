@@ -58,7 +58,7 @@ async fn follow_one(client: &Client, id: &RunId, bar: Option<ProgressBar>) -> Re
 fn describe(run: &RunStatus, seconds_left: Option<f64>) -> String {
     let trials = run.trials;
     let mut parts = vec![format!("{}/{} done", count(trials.completed + trials.errored), count(trials.total))];
-    if let Some(reason) = &run.reason {
+    if let Some(reason) = run.waiting.as_ref().or(run.reason.as_ref()) {
         parts.push(reason.clone());
     }
     parts.push(format!("{} running", trials.running));

@@ -42,11 +42,16 @@ fn one(run: &RunStatus) -> String {
     let counts =
         counts.iter().filter(|(count, _)| *count > 0).map(|(amount, state)| format!("{} {state}", count(*amount)));
     let cost = run.usage.cost.map(|cost| format!(", cost {cost:.4}")).unwrap_or_default();
+    let estimated = if run.usage.estimated { " (estimated)" } else { "" };
     let mut lines = vec![
         one_line(&format!("{} on {} {}", run.name, model(run), params(run))),
         format!("Run {} is {}, after {}.", run.id, run.state, duration(run.seconds)),
         format!("{}: {}", counted(trials.total, "trial"), Vec::from_iter(counts).join(", ")),
-        format!("Tokens: {} in, {} out{cost}", count(run.usage.input_tokens), count(run.usage.output_tokens)),
+        format!(
+            "Tokens: {} in, {} out{cost}{estimated}",
+            count(run.usage.input_tokens),
+            count(run.usage.output_tokens)
+        ),
     ];
     // A full context or a limit would otherwise pass for a wrong answer.
     if run.ended_by.keys().any(|ending| !matches!(ending, EndedBy::Reply | EndedBy::Submit)) {
@@ -90,11 +95,12 @@ fn scores(run: &RunStatus) -> String {
 
 /// What went wrong, and what to do next.
 fn remarks(run: &RunStatus) -> Vec<String> {
-    let mut remarks = Vec::from_iter(run.reason.iter().map(|reason| match run.state {
+    let mut remarks = Vec::from_iter(run.waiting.as_ref().or(run.reason.as_ref()).map(|reason| match run.state {
         RunState::Paused => format!("Paused: {reason}"),
         _ => format!("Waiting: {reason}"),
     }));
     remarks.extend(run.problems.iter().cloned());
+    remarks.extend(run.advice());
     remarks.extend(run.notes.iter().map(|note| format!("Note: {note}")));
     remarks.extend(run.missed.iter().map(|missed| format!("Requirement missed: {missed}")));
     if run.scores.values().any(|score| score.groups.len() > GROUPS_SHOWN) {

@@ -21,10 +21,13 @@ pub fn trial(trial: &TrialRecord) -> String {
     let unstarted = if trial.messages.is_empty() { trial.input.messages() } else { Vec::new() };
     blocks.extend(trial.messages.iter().chain(&unstarted).flat_map(message));
     blocks.extend(trial.target.all().iter().filter(|target| !target.is_empty()).map(|target| block("target", target)));
+    blocks.extend(trial.earlier_failures().iter().map(|why| block("failed attempt", why)));
     blocks.extend(outcome.error.iter().map(|error| block("error", error)));
     blocks.extend(outcome.scores.iter().map(|(name, score)| {
         let value = score.value.map_or("unscored".into(), |value| value.to_string());
-        block(&format!("score {name}: {value}"), score.explanation.as_deref().unwrap_or_default())
+        let cause = score.cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
+        let answer = score.answer.as_ref().map(|answer| format!(", for the answer {answer}")).unwrap_or_default();
+        block(&format!("score {name}: {value}{cause}{answer}"), score.explanation.as_deref().unwrap_or_default())
     }));
     blocks.join("\n\n")
 }

@@ -17,6 +17,7 @@ mod docs;
 mod harbor;
 mod limits;
 mod manual;
+mod outcomes;
 mod recovery;
 mod released;
 mod reports;

@@ -128,7 +128,7 @@ fn a_script_that_its_first_line_cannot_start_is_unscored() {
 }
 
 #[test]
-fn an_answer_that_no_variable_can_hold_stays_in_the_mean() {
+fn an_answer_that_no_variable_can_hold_is_unscored() {
     let lab = Lab::new();
     let long = "x".repeat(200_000);
     lab.model.fix("long", say(&long));
@@ -137,9 +137,9 @@ fn an_answer_that_no_variable_can_hold_stays_in_the_mean() {
     let spec = json!({"dataset": rows, "scorers": scorers("{{ output }}")});
     assert_eq!(lab.run(spec.clone(), &[]).scores["yes"].mean, Some(0.5));
 
-    let run = lab.run(spec, &["--model", "mock/long"]);
-    assert_eq!((run.scores["yes"].mean, run.scores["yes"].scored), (Some(0.), 2));
-    assert!(run.notes[0].contains("use `stdin`"));
+    let run: RunStatus = lab.start_run(spec, &["--model", "mock/long"]).exits(1).json();
+    assert_eq!((run.scores["yes"].mean, run.scores["yes"].unscored), (None, 2));
+    assert!(run.problems[0].contains("use `stdin`"));
 
     let the_rows_fault = json!({"dataset": [{"input": "Hello", "long": long}], "scorers": scorers("{{ row.long }}")});
     assert_eq!(lab.start_run(the_rows_fault, &[]).exits(1).json::<RunStatus>().scores["yes"].unscored, 1);
@@ -158,7 +158,7 @@ fn a_reply_that_breaks_a_template_stays_in_the_mean() {
     let rows = ["a 1", "a", "a b", ""].map(|said| script([say(said)]));
     let run = lab.run(json!({"dataset": rows, "scorers": scorers}), &[]);
     assert!(run.scores.values().all(|score| (score.mean, score.scored) == (Some(0.25), 4)), "{run:?}");
-    assert_eq!(run.notes.iter().filter(|note| note.contains("did not fit")).count(), 3);
+    assert!(run.scores.values().all(|score| score.unread == 3));
 
     let failing = |scorer: Value| -> RunStatus {
         lab.start_run(json!({"dataset": [script([say("a b")])], "scorers": {"s": scorer}}), &[]).exits(1).json()
@@ -212,17 +212,16 @@ fn a_missing_user_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
 }
 
 #[test]
-fn a_file_goes_into_a_folder_and_a_missing_program_gets_a_note() {
+fn a_file_goes_into_a_folder() {
     let lab = Lab::new();
     lab.write("hidden.txt", "");
     let finds = |folder: &str| {
         let run = format!("test -f work -a -f {folder}/hidden.txt");
         json!({"files": {folder: {"path": "hidden.txt"}}, "run": run})
     };
-    let scorers = json!({"a": finds("/workspace"), "b": finds("."), "c": finds("/tests/"), "d": {"run": "pytestx"}});
+    let scorers = json!({"a": finds("/workspace"), "b": finds("."), "c": finds("/tests/")});
     let run = lab.run(agent("touch work", &json!({}), scorers), &[]);
-    assert_eq!(values(&lab.results(&run)[0]), json!({"a": 1., "b": 1., "c": 1., "d": 0.}));
-    assert!(run.notes.iter().any(|note| note.contains("`d` exited with 127")), "{:?}", run.notes);
+    assert_eq!(values(&lab.results(&run)[0]), json!({"a": 1., "b": 1., "c": 1.}));
 }
 
 #[test]

@@ -238,7 +238,7 @@ fn an_agent_scores_itself(lab: &Lab) {
             "private": {"type": "command", "run": "true"},
             "told": {"type": "command", "env": {"I": "{{ interim | int }}"}, "run": "echo $I$EVALQ_INTERIM"},
             "fragile": {"type": "command", "stdin": "{{ output.split()[1] }}", "run": "true"},
-            "open": {"type": "command", "where": "live", "env": {"A": "b"}, "run": "test -z \"$EVALQ_STATE\""},
+            "open": {"type": "command", "where": "live", "run": "test -z \"$EVALQ_STATE\""},
         },
     });
     let run = lab.run(spec, &[]);
@@ -263,7 +263,6 @@ fn an_agent_scores_itself(lab: &Lab) {
 
     let scores = &trial.outcome.scores;
     assert_eq!((scores["tests"].value, scores["told"].explanation.as_deref()), (Some(0.), Some("00\n")));
-    assert!(run.notes.iter().any(|note| note.contains("`open` ran `live`")), "{:?}", run.notes);
 }
 
 #[test]

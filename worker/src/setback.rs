@@ -16,6 +16,8 @@ pub enum Setback {
     Unfit(String),
     /// The infrastructure failed. The trial is tried again, up to three attempts.
     Fault(String),
+    /// The same, where the provider is down. That says nothing about the eval, so it never pauses the run.
+    Outage(String),
     /// Trying again cannot help. The trial is errored.
     Fatal(String),
     /// No trial can go on until somebody acts. The run is paused, and the trial handed back.
@@ -31,7 +33,7 @@ impl From<ModelError> for Setback {
             ModelError::Refusal(why) => Self::Ended(EndedBy::Refusal, why),
             ModelError::BadKey(why) | ModelError::Billing(why) => Self::Pause(why),
             ModelError::Rejected(why) => Self::Fatal(why),
-            ModelError::Unavailable(why) => Self::Fault(why),
+            ModelError::Unavailable(why) => Self::Outage(why),
             ModelError::Halted => Self::Halted,
         }
     }

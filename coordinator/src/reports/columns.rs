@@ -130,6 +130,11 @@ impl<S: Sink> Columns<S> {
         match row.state {
             TrialState::Completed => {
                 row.values.iter().for_each(|(name, value)| self.record(name, *value));
+                for (name, cause) in &row.causes {
+                    if let Some(&(place, _)) = self.names.get(name) {
+                        self.columns[place].epochs.causes.push(*cause);
+                    }
+                }
                 self.record_losses(|epochs| epochs.unscored += 1);
             }
             TrialState::Errored => self.record_losses(|epochs| epochs.errored += 1),

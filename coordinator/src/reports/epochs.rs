@@ -1,6 +1,7 @@
 //! Reduces the epochs of one sample to one value.
 
 use evalq_shared::spec::Reduce;
+use evalq_shared::trial::Cause;
 
 use super::moments::Moments;
 
@@ -17,6 +18,8 @@ pub struct Epochs {
     pub values: Vec<f64>,
     pub unscored: u64,
     pub errored: u64,
+    /// Of those values that have one.
+    pub causes: Vec<Cause>,
 }
 
 impl Epochs {
@@ -31,6 +34,7 @@ impl Epochs {
 
     pub fn clear(&mut self) {
         self.values.clear();
+        self.causes.clear();
         (self.unscored, self.errored) = (0, 0);
     }
 

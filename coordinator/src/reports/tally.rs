@@ -2,7 +2,7 @@
 
 use evalq_shared::report::ScoreSummary;
 use evalq_shared::spec::{Eval, Reduce};
-use evalq_shared::trial::ScoreRow;
+use evalq_shared::trial::{Cause, ScoreRow};
 use indexmap::IndexMap;
 
 use super::columns::{Columns, Finished, Sample, Sink};
@@ -78,6 +78,8 @@ struct Totals {
     scored: u64,
     unscored: u64,
     errored: u64,
+    unread: u64,
+    timed_out: u64,
 }
 
 impl Sink for Totals {
@@ -85,6 +87,12 @@ impl Sink for Totals {
         self.scored += epochs.values.len() as u64;
         self.unscored += epochs.unscored;
         self.errored += epochs.errored;
+        for cause in &epochs.causes {
+            match cause {
+                Cause::Unread => self.unread += 1,
+                Cause::TimedOut => self.timed_out += 1,
+            }
+        }
         self.is_rate &= epochs.is_rate(self.reduce);
         let value = epochs.value(self.reduce);
         if let Some(value) = value {
@@ -99,7 +107,8 @@ impl Sink for Totals {
 impl Totals {
     fn new(reduce: Reduce, epochs: u32) -> Self {
         let (values, worst_case) = (Moments::new(epochs), Moments::new(epochs));
-        Self { reduce, epochs, values, worst_case, is_rate: true, scored: 0, unscored: 0, errored: 0 }
+        let (scored, unscored, errored, unread, timed_out) = Default::default();
+        Self { reduce, epochs, values, worst_case, is_rate: true, scored, unscored, errored, unread, timed_out }
     }
 
     /// `bounded` says that every value lies from 0 to 1.
@@ -118,6 +127,8 @@ impl Totals {
             ci95,
             scored: self.scored,
             unscored: self.unscored,
+            unread: self.unread,
+            timed_out: self.timed_out,
             worst_case: self.worst_case.mean().filter(|_| self.unscored + self.errored > 0),
             ..ScoreSummary::default()
         }

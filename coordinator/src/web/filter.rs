@@ -44,6 +44,9 @@ fn valued(text: &str) -> Option<Valued> {
     if text == "unscored" {
         return Some(Valued::Unscored);
     }
+    if let Ok(cause) = text.parse() {
+        return Some(Valued::Because(cause));
+    }
     let (low, high) = text.split_once("..").unwrap_or((text, text));
     Some(Valued::Within(end(low, f64::MIN)?..=end(high, f64::MAX)?))
 }
@@ -58,7 +61,8 @@ impl Selection {
     }
 
     pub fn filter(&self) -> Result<TrialFilter> {
-        let unreadable = || Error::invalid("a value is a number, a range such as 0.5..1, or the word unscored");
+        let unreadable =
+            || Error::invalid("a value is a number, a range such as 0.5..1, unscored, unread or timed_out");
         let score = match (given(&self.score), self.value.trim()) {
             (_, "") => None,
             (None, _) => return Err(Error::invalid("a value needs the name of a score")),

@@ -2,7 +2,7 @@
 
 use axum::extract::State;
 use evalq_shared::report::{Bin, RunStatus, ScoreSummary, ToolRecord};
-use evalq_shared::trial::RunState;
+use evalq_shared::trial::{Cause, RunState};
 use maud::{Markup, html};
 
 use super::charts::{self, Axis};
@@ -91,7 +91,7 @@ fn standing(run: &RunStatus) -> Markup {
 
 fn remarks(run: &RunStatus) -> Markup {
     html! {
-        @if let Some(reason) = &run.reason {
+        @if let Some(reason) = run.waiting.as_ref().or(run.reason.as_ref()) {
             p.notice.warn { b { @if run.state == RunState::Paused { "Paused: " } @else { "Waiting: " } } (reason) }
         }
         @for missed in &run.missed { p.notice.bad { b { "Requirement missed: " } (missed) } }
@@ -104,6 +104,7 @@ fn remarks(run: &RunStatus) -> Markup {
                 ul { @for problem in &run.problems { li { (words::visible(problem)) } } }
             }
         }
+        @for advice in run.advice() { p.notice { (advice) } }
         @for note in &run.notes { p.notice { b { "Note: " } (note) } }
     }
 }
@@ -112,6 +113,7 @@ fn score_card(run: &RunStatus, name: &str, score: &ScoreSummary) -> Markup {
     let all = [score].into_iter().chain(score.groups.values().take(GROUPS_SHOWN));
     let axis = Axis::covering(all.flat_map(|score| score.ci95.into_iter().flatten().chain(score.mean)));
     let valued = |value: String| Selection { score: name.into(), value, ..Selection::all(&run.id) }.table_address();
+    let causes = [("No answer read", Cause::Unread, score.unread), ("Timed out", Cause::TimedOut, score.timed_out)];
     html! {
         section.card {
             .halves {
@@ -128,6 +130,9 @@ fn score_card(run: &RunStatus, name: &str, score: &ScoreSummary) -> Markup {
                         (fact("Scored", count(score.scored)))
                         @if score.unscored > 0 {
                             (fact("Unscored", html! { a href=(valued("unscored".into())) { (count(score.unscored)) } }))
+                        }
+                        @for (label, cause, trials) in causes {
+                            @if trials > 0 { (fact(label, html! { a href=(valued(cause.to_string())) { (count(trials)) } })) }
                         }
                         @if score.worst_case.is_some() { (fact("With lost trials as 0", number(score.worst_case))) }
                     }

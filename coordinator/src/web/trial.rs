@@ -93,10 +93,12 @@ fn outcome(trial: &TrialRecord) -> Markup {
     let turns = trial.messages.iter().filter(|message| matches!(message, Message::Assistant(_))).count();
     html! {
         @if let Some(error) = &outcome.error { .notice.bad { b { "Error" } pre { (visible(error)) } } }
+        @for why in trial.earlier_failures() { .notice.warn { b { "A failed attempt" } pre { (visible(why)) } } }
         section.card {
             @for (name, score) in &outcome.scores {
                 .verdict {
                     h2 { span { (name) } (words::score(score.value)) }
+                    @if let Some(answer) = &score.answer { p { span.muted { "Answer read: " } (visible(answer)) } }
                     @if let Some(why) = score.explanation.as_ref().filter(|why| !why.trim().is_empty()) {
                         pre { (visible(why)) }
                     }
@@ -112,6 +114,7 @@ fn outcome(trial: &TrialRecord) -> Markup {
                 (fact("Turns", words::count(turns as u64)))
                 (fact("Attempts", trial.attempts))
                 (fact("Time", words::duration(outcome.seconds)))
+                @if outcome.waited >= 1.0 { (fact("Waited", words::duration(outcome.waited))) }
                 (fact("Tokens", words::tokens(&outcome.usage)))
                 @if outcome.usage.cost.is_some() { (fact("Cost", words::number(outcome.usage.cost))) }
             }

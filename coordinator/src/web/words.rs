@@ -31,7 +31,8 @@ pub fn started(run: &RunStatus) -> Markup {
 }
 
 pub fn tokens(usage: &Usage) -> String {
-    format!("{} in, {} out", count(usage.input_tokens), count(usage.output_tokens))
+    let estimated = if usage.estimated { " (estimated)" } else { "" };
+    format!("{} in, {} out{estimated}", count(usage.input_tokens), count(usage.output_tokens))
 }
 
 pub fn state(state: impl Display) -> Markup {

@@ -12,7 +12,14 @@ use super::{Expression, Template};
 #[serde(untagged, deny_unknown_fields)]
 pub enum Submit {
     Offered(bool),
-    Custom { message: String },
+    Custom {
+        /// What the tool answers.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        message: Option<String>,
+        /// The tool takes the answer as its argument `answer`, which becomes `output`.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        answer: bool,
+    },
 }
 
 impl Default for Submit {
@@ -25,9 +32,14 @@ impl Submit {
     /// What the tool answers, or `None` when there is no such tool.
     pub fn message(&self) -> Option<&str> {
         match self {
-            Self::Offered(offered) => offered.then_some("[TASK SUBMITTED]"),
-            Self::Custom { message } => Some(message),
+            Self::Offered(false) => None,
+            Self::Custom { message: Some(message), .. } => Some(message),
+            _ => Some("[TASK SUBMITTED]"),
         }
+    }
+
+    pub fn takes_answer(&self) -> bool {
+        matches!(self, Self::Custom { answer: true, .. })
     }
 }
 

@@ -150,6 +150,23 @@ pub struct CommandScorer {
     #[serde(rename = "in", skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
     pub value: ValueFrom,
+    /// Programs and modules that are the agent's to supply, so that one which is missing scores 0.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub agent_supplies: Vec<String>,
+}
+
+impl CommandScorer {
+    /// The first key whose content the agent could read, if the scorer ran while the agent is at work.
+    pub fn exposed_key(&self) -> Option<&'static str> {
+        let beside_agent = self.service.as_deref().is_none_or(|service| service == "main");
+        let keys = [
+            ("files", !self.files.is_empty()),
+            ("script", beside_agent && self.script.is_some()),
+            ("env", beside_agent && !self.env.is_empty()),
+            ("stdin", beside_agent && self.stdin.is_some()),
+        ];
+        keys.into_iter().find_map(|(key, exposed)| (exposed && self.place == Place::Live).then_some(key))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -4,10 +4,10 @@ use std::ops::RangeInclusive;
 
 use serde_json::to_string;
 
+use super::scores::{TRIAL_COLUMNS, score_row};
 use super::sql::Columns;
-use super::trials::score_row;
 use super::{Result, RunRow, Store};
-use crate::trial::{EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
+use crate::trial::{Cause, EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
 
 /// SQLite may read a number's last digit differently than it was written, so a range is widened by this share.
 const SLACK: f64 = 1e-14;
@@ -27,6 +27,7 @@ pub struct TrialFilter {
 pub enum Valued {
     /// The trial completed, and has no such value.
     Unscored,
+    Because(Cause),
     Within(RangeInclusive<f64>),
 }
 
@@ -56,13 +57,19 @@ impl Store {
         };
         let (conditions, texts) = self.conditions(run, filter)?;
         let find = self.query(&format!(
-            "SELECT n, state, marks,
-                    (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample), outcome
+            "SELECT {TRIAL_COLUMNS}, outcome
              FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}"
         ));
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
-        rows.iter().map(|row| Ok(TrialLine { row: score_row(run, row)?, outcome: row.json(4)? })).collect()
+        let line = |found| {
+            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(4)? };
+            for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
+                line.row.add_score(name.clone(), score.value, score.cause);
+            }
+            Ok(line)
+        };
+        rows.iter().map(line).collect()
     }
 
     /// SQL, and the texts for its placeholders from `$4` on. Only our own words and numbers go into the SQL itself.
@@ -79,17 +86,22 @@ impl Store {
             (RunState::Cancelled, TrialState::Pending | TrialState::Running) => "1 = 0".into(),
             _ => format!("state = '{state}'"),
         }));
-        conditions.extend(filter.ended_by.map(|ended_by| format!("marks LIKE '[\"{ended_by}\"%'")));
+        conditions.extend(filter.ended_by.map(|ended_by| format!("ended_by = '{ended_by}'")));
         if let Some((name, valued)) = &filter.score {
-            let value = self.dialect.mark.replace("{key}", &placeholder(to_string(name)? + ":"));
+            let name = placeholder(to_string(name)?);
+            let has = |condition: String| {
+                let trials = "SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3";
+                format!("(n IN ({trials} AND name = {name} AND {condition})) IS TRUE")
+            };
             let bound = |end: f64, outward: f64| {
                 let widened = (end + outward * SLACK * end.abs()).clamp(f64::MIN, f64::MAX);
                 format!("CAST('{widened:e}' AS DOUBLE PRECISION)")
             };
             conditions.push(match valued {
-                Valued::Unscored => format!("state = 'completed' AND {value} IS NULL"),
+                Valued::Unscored => format!("state = 'completed' AND NOT ({})", has("value IS NOT NULL".into())),
+                Valued::Because(cause) => has(format!("cause = '{cause}'")),
                 Valued::Within(range) => {
-                    format!("{value} BETWEEN {} AND {}", bound(*range.start(), -1.0), bound(*range.end(), 1.0))
+                    has(format!("value BETWEEN {} AND {}", bound(*range.start(), -1.0), bound(*range.end(), 1.0)))
                 }
             });
         }

@@ -21,6 +21,10 @@ pub enum Fact {
     Note,
     /// The [`Usage`] that one meter has counted. It is a total and not a step, so a repeated write adds nothing.
     Spend,
+    /// The name is the key of pending scores, and a trial has shown that the model can supply what they lacked.
+    Supplied,
+    /// The name is an error key that has paused the run, and so will not again.
+    PausedFor,
 }
 
 impl Fact {
@@ -30,6 +34,8 @@ impl Fact {
             Self::Image => "image",
             Self::Note => "note",
             Self::Spend => "spend",
+            Self::Supplied => "supplied",
+            Self::PausedFor => "paused_for",
         }
     }
 }

@@ -13,6 +13,7 @@ use serde_json::to_string;
 use sqlx::any::AnyRow;
 
 use super::sql::{Columns, answered};
+use super::writes::failure_line;
 use super::{Change, Checkpoint, Result, Store, Write, patiently};
 use crate::sample::Sample;
 use crate::telemetry::metrics;
@@ -20,6 +21,8 @@ use crate::trial::{Lease, Outcome, RunId, TrialNumber};
 
 /// How long a claim holds without being renewed.
 pub const LEASE: Duration = Duration::from_secs(20);
+
+const WORKER_LOST: &str = "its worker died, or lost touch with the database";
 
 /// The lease clock, from the table `deployment`.
 const CLOCK: &str = "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
@@ -137,10 +140,12 @@ impl Store {
             let mut transaction = self.begin("reap").await?;
             let free = self.query(
                 "UPDATE trials SET state = CASE alone WHEN 1 THEN 'errored' ELSE 'pending' END, deaths = deaths + 1,
-                                   outcome = CASE alone WHEN 1 THEN $2 END, ready_at = {now}
+                                   outcome = CASE alone WHEN 1 THEN $2 END, ready_at = {now},
+                                   failed_attempts = failed_attempts || $4
                  WHERE run = $1 AND state = 'running' AND lease_until < $3 RETURNING alone",
             );
-            let rows = free.bind(&run.0).bind(&blamed).bind(clock).fetch_all(&mut *transaction).await?;
+            let free = free.bind(&run.0).bind(&blamed).bind(clock).bind(failure_line(WORKER_LOST)?);
+            let rows = free.fetch_all(&mut *transaction).await?;
             let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
             if self.count_finished(&mut transaction, &run, 0, errored).await? {
                 answered(transaction.commit()).await?;
@@ -156,7 +161,10 @@ impl Store {
 
     /// Frees all of a run's trials at once, for a caller who knows that their holder is gone.
     pub async fn release_all(&self, run: &RunId) -> Result<()> {
-        let free = self.query("UPDATE trials SET state = 'pending' WHERE run = $1 AND state = 'running'");
-        self.write("reap", free.bind(&run.0)).await.map(drop)
+        let free = self.query(
+            "UPDATE trials SET state = 'pending', failed_attempts = failed_attempts || $2
+             WHERE run = $1 AND state = 'running'",
+        );
+        self.write("reap", free.bind(&run.0).bind(failure_line(WORKER_LOST)?)).await.map(drop)
     }
 }

@@ -1,12 +1,18 @@
 //! Brings a database up to this binary's schema. A released migration is never edited; a change is a new one.
 
-use sqlx::{AssertSqlSafe, Executor};
+use indexmap::IndexMap;
+use sqlx::{AnyConnection, AssertSqlSafe, Executor};
 
-use super::sql::{Columns, answered};
+use super::scores::cells;
+use super::sql::{Columns, ROW_STRIDE, answered, strides};
 use super::{Result, Store, StoreError};
+use crate::trial::{Score, Scores};
 
-const MIGRATIONS: [&str; 2] =
-    [include_str!("../../migrations/0001_initial.sql"), include_str!("../../migrations/0002_clocks.sql")];
+const MIGRATIONS: [&str; 3] = [
+    include_str!("../../migrations/0001_initial.sql"),
+    include_str!("../../migrations/0002_clocks.sql"),
+    include_str!("../../migrations/0003_scores.sql"),
+];
 
 impl Store {
     /// Returns the deployment's id.
@@ -20,7 +26,7 @@ impl Store {
         }
 
         let mut transaction = self.begin("migrate").await?;
-        answered(transaction.execute(self.dialect.exclude_others)).await?;
+        self.lock_out_others(&mut transaction).await?;
         answered(transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")).await?;
         let applied = self
             .query("SELECT coalesce(max(version), 0) FROM migrations")
@@ -35,6 +41,9 @@ impl Store {
         }
         for (version, text) in (1_i64..).zip(MIGRATIONS).skip(applied as usize) {
             answered(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
+            if version == 3 {
+                self.move_scores_to_rows(&mut transaction).await?;
+            }
             self.query("INSERT INTO migrations VALUES ($1)").bind(version).execute(&mut *transaction).await?;
         }
         if applied == 0 {
@@ -44,5 +53,32 @@ impl Store {
         let id = self.query("SELECT id FROM deployment").fetch_one(&mut *transaction).await?.text(0)?;
         answered(transaction.commit()).await?;
         Ok(id)
+    }
+
+    /// Schema 2 kept `[ended_by, {name: value}]` as JSON in the column that is now `ended_by`.
+    async fn move_scores_to_rows(&self, connection: &mut AnyConnection) -> Result<()> {
+        for run in self.query("SELECT id, total FROM runs").fetch_all(&mut *connection).await? {
+            let (id, total) = (run.text(0)?, run.number(1)?);
+            for (start, end) in strides(total, ROW_STRIDE) {
+                let find = self.query("SELECT n, ended_by FROM trials WHERE run = $1 AND n >= $2 AND n < $3");
+                let mut trials = Vec::new();
+                for row in find.bind(&id).bind(start).bind(end).fetch_all(&mut *connection).await? {
+                    if let Some((ended_by, values)) = row.json::<Option<(Option<String>, IndexMap<_, _>)>>(1)? {
+                        let scores =
+                            values.into_iter().map(|(name, value)| (name, Score { value, ..Score::default() }));
+                        trials.push((row.number(0)?, ended_by, cells(&Scores::from_iter(scores))?));
+                    }
+                }
+                let update = "WITH v (v_run, v_n, v_ended_by) AS ({rows})
+                              UPDATE trials SET ended_by = v_ended_by FROM v WHERE run = v_run AND n = v_n";
+                self.batch(connection, (update, 3), &trials, |statement, (trial, ended_by, _)| {
+                    statement.bind(&id).bind(trial).bind(ended_by.as_deref())
+                })
+                .await?;
+                let cells = trials.iter().flat_map(|(trial, _, cells)| cells.iter().map(|cell| (&*id, *trial, cell)));
+                self.write_scores(connection, &Vec::from_iter(cells)).await?;
+            }
+        }
+        Ok(())
     }
 }

@@ -13,6 +13,7 @@ mod leases;
 mod library;
 mod migrations;
 mod runs;
+mod scores;
 mod sql;
 mod trials;
 mod writes;

@@ -14,7 +14,7 @@ use crate::lane::Lane;
 use crate::plan::Plan;
 use crate::report::{ScoreSummary, ToolRecord, TrialCounts};
 use crate::spec::Budget;
-use crate::trial::{EndedBy, RunId, RunState};
+use crate::trial::{EndedBy, RunId, RunState, TrialState};
 
 /// What a list of runs shows of an eval, so that it need not read the plans.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -61,6 +61,14 @@ pub struct RunRow {
 impl RunRow {
     pub fn is_at_rest(&self) -> bool {
         self.trials.are_at_rest(self.state)
+    }
+
+    /// Cancelling a run rewrites none of its trials.
+    pub(super) fn state_of(&self, stored: TrialState) -> TrialState {
+        match (self.state, stored) {
+            (RunState::Cancelled, TrialState::Pending | TrialState::Running) => TrialState::Cancelled,
+            _ => stored,
+        }
     }
 }
 
@@ -195,29 +203,38 @@ impl Store {
 
     /// Makes the errored trials pending again, from their checkpoints, and says how many there were.
     pub async fn retry(&self, run: &RunId) -> Result<u64> {
-        let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
-        let mut retried = 0;
-        for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
-            retried += self.retry_between(run, start, end).await?;
-        }
-        Ok(retried)
+        self.reopen(run, None).await
     }
 
-    async fn retry_between(&self, run: &RunId, start: i64, end: i64) -> Result<u64> {
-        let mut transaction = self.begin("steer").await?;
-        let again = self.query(
-            "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, marks = NULL, outcome = NULL, ready_at = {now}
-             WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored'",
-        );
-        let retried = again.bind(&run.0).bind(start).bind(end).execute(&mut *transaction).await?;
-        let reopen = self.query(&format!(
-            "UPDATE runs SET {GO_ON}, finished_at = NULL, errored = errored - $2, revision = revision + 1
-             WHERE id = $1 AND state IN ('running', 'paused', 'completed')"
-        ));
-        if retried == 0 || reopen.bind(&run.0).bind(retried as i64).execute(&mut *transaction).await? == 0 {
-            return Ok(0);
+    /// Makes the trials that errored for one cause pending again, and leaves the run paused.
+    pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
+        self.reopen(run, Some(error_key)).await
+    }
+
+    async fn reopen(&self, run: &RunId, error_key: Option<&str>) -> Result<u64> {
+        let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
+        let (change, states) = match error_key {
+            Some(_) => (String::new(), "'running', 'paused'"),
+            None => (format!("{GO_ON}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
+        };
+        let mut reopened = 0;
+        for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
+            let mut transaction = self.begin("steer").await?;
+            let again = self.query(
+                "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, error_key = NULL, outcome = NULL,
+                                   ready_at = {now}
+                 WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored' AND ($4 IS NULL OR error_key = $4)",
+            );
+            let trials = again.bind(&run.0).bind(start).bind(end).bind(error_key).execute(&mut *transaction).await?;
+            let count = self.query(&format!(
+                "UPDATE runs SET {change} errored = errored - $2, revision = revision + 1
+                 WHERE id = $1 AND state IN ({states})"
+            ));
+            if trials > 0 && count.bind(&run.0).bind(trials as i64).execute(&mut *transaction).await? > 0 {
+                answered(transaction.commit()).await?;
+                reopened += trials;
+            }
         }
-        answered(transaction.commit()).await?;
-        Ok(retried)
+        Ok(reopened)
     }
 }

@@ -19,8 +19,6 @@ pub struct Dialect {
     /// Makes other transactions that say the same wait until this one ends.
     pub exclude_others: &'static str,
     pub blob: &'static str,
-    /// The number that follows the text `{key}` in a trial's marks, or NULL. Far quicker than parsing them as JSON.
-    pub mark: &'static str,
     /// Whether placeholders in a batch are `$1`. SQLite looks those up one by one, so it gets `?`.
     numbered: bool,
 }
@@ -30,7 +28,6 @@ pub static POSTGRES: Dialect = Dialect {
     begin: "BEGIN",
     exclude_others: "SET LOCAL client_min_messages = error; DO 'BEGIN PERFORM pg_advisory_xact_lock(435644099697); END'",
     blob: "BYTEA",
-    mark: "CAST(nullif(rtrim(split_part(split_part(marks, {key}, 2), ',', 1), 'nul}]'), '') AS DOUBLE PRECISION)",
     numbered: true,
 };
 
@@ -39,8 +36,6 @@ pub static SQLITE: Dialect = Dialect {
     begin: "BEGIN IMMEDIATE",
     exclude_others: "SELECT 1",
     blob: "BLOB",
-    mark: "CASE WHEN instr(marks, {key}) > 0 AND instr(marks, {key} || 'null') = 0
-           THEN CAST(substr(marks, instr(marks, {key}) + length({key})) AS REAL) END",
     numbered: false,
 };
 
@@ -107,6 +102,11 @@ impl Store {
         answered(self.writer.begin_with(self.dialect.begin)).await
     }
 
+    /// Other transactions that call this wait until this one ends.
+    pub(super) async fn lock_out_others(&self, transaction: &mut AnyConnection) -> Result<()> {
+        answered(transaction.execute(self.dialect.exclude_others)).await.map(drop)
+    }
+
     /// Runs `text` with `{rows}` standing for a `VALUES` list, in which `bind` fills `width` columns for each item.
     ///
     /// The run's id belongs in the rows. As a constant it tempts Postgres, which has no statistics on a new run, to
@@ -149,6 +149,7 @@ pub trait Columns {
     /// NULL reads as JSON's `null`.
     fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T>;
     fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T>;
+    fn maybe_parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<Option<T>>;
 }
 
 impl Columns for AnyRow {
@@ -170,5 +171,9 @@ impl Columns for AnyRow {
 
     fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T> {
         self.try_get::<&str, _>(column)?.parse().map_err(StoreError::Failed)
+    }
+
+    fn maybe_parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<Option<T>> {
+        self.try_get::<Option<&str>, _>(column)?.map(str::parse).transpose().map_err(StoreError::Failed)
     }
 }

@@ -4,25 +4,17 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use futures::{Stream, TryStreamExt, stream};
-use indexmap::IndexMap;
 use sqlx::any::AnyRow;
 
 use super::sql::Columns;
 use super::{Result, RunRow, Store, StoreError};
 use crate::sample::Sample;
 use crate::transcript::Message;
-use crate::trial::{EndedBy, Outcome, RunId, RunState, ScoreRow, TrialNumber, TrialRecord, TrialState};
+use crate::trial::{Outcome, RunId, TrialNumber, TrialRecord};
 
 /// A stream of records sizes its pages to about this many bytes of transcript.
 const PAGE_BYTES: usize = 4 << 20;
 const LARGEST_PAGE: i64 = 1024;
-
-fn state_in(run: &RunRow, stored: TrialState) -> TrialState {
-    match (run.state, stored) {
-        (RunState::Cancelled, TrialState::Pending | TrialState::Running) => TrialState::Cancelled,
-        _ => stored,
-    }
-}
 
 impl Store {
     /// The first pending trials from number `from` on.
@@ -66,21 +58,14 @@ impl Store {
         found.first().map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
     }
 
-    pub async fn score_rows(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<ScoreRow>> {
-        let find = self.query(
-            "SELECT n, state, marks, (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)
-             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n",
-        );
-        let rows = find.bind(&run.id.0).bind(trials.start).bind(trials.end).fetch_all(&self.reader).await?;
-        rows.iter().map(|row| score_row(run, row)).collect()
-    }
-
     /// Whole trials, transcripts included.
     pub async fn records(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<TrialRecord>> {
         let ranged = |text| self.query(text).bind(&run.id.0).bind(trials.start).bind(trials.end);
         // Read before the history, so that no trial is seen finished without the end of its transcript.
-        let find =
-            ranged("SELECT n, state, attempts, outcome FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let find = ranged(
+            "SELECT n, state, attempts, outcome, failed_attempts FROM trials
+             WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n",
+        );
         let rows = find.fetch_all(&self.reader).await?;
         let first_sample = trials.start / run.epochs;
         let samples = self.samples(&run.id, first_sample..(trials.end - 1) / run.epochs + 1).await?;
@@ -101,8 +86,9 @@ impl Store {
             Ok(TrialRecord {
                 sample_id: sample.id.clone(),
                 epoch,
-                state: state_in(run, row.parsed(1)?),
+                state: run.state_of(row.parsed(1)?),
                 attempts: row.number(2)? as u32,
+                failed_attempts: row.text(4)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
                 outcome: row.json::<Option<Outcome>>(3)?.unwrap_or_default(),
                 input: sample.input_in(epoch).clone(),
                 target: sample.target.clone(),
@@ -135,12 +121,4 @@ impl Store {
         })
         .into_stream()
     }
-}
-
-/// From the columns number, state, marks and label.
-pub(super) fn score_row(run: &RunRow, row: &AnyRow) -> Result<ScoreRow> {
-    let (ended_by, values) = row.json::<Option<(Option<EndedBy>, IndexMap<_, _>)>>(2)?.unwrap_or_default();
-    let (sample_id, group, cluster, fingerprint) = row.json(3)?;
-    let (trial, state) = (row.number(0)?, state_in(run, row.parsed(1)?));
-    Ok(ScoreRow { trial, sample_id, state, ended_by, group, cluster, fingerprint, values })
 }

@@ -8,10 +8,11 @@ use serde_json::to_string;
 use sqlx::AnyConnection;
 
 use super::leases::{HELD, lease_of};
+use super::scores::{ScoreCell, cells};
 use super::sql::answered;
 use super::{Blob, Result, Store};
 use crate::transcript::{Message, Usage};
-use crate::trial::{EndedBy, Lease, Outcome, RunId, Scores, TrialState};
+use crate::trial::{EndedBy, Lease, Outcome, RunId, Scores, TrialState, error_key};
 
 /// A point from which any worker can go on. The default is the beginning.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,6 +22,7 @@ pub struct Checkpoint {
     pub messages: usize,
     pub usage: Usage,
     pub seconds: f64,
+    pub waited: f64,
     pub files: Files,
     /// Set once the model has finished, after which only scoring is left.
     pub ended_by: Option<EndedBy>,
@@ -50,8 +52,8 @@ pub enum Change {
     Progress,
     /// Pending again, and the attempt does not count.
     HandBack,
-    /// Pending again, after a fault.
-    Fail,
+    /// Pending again, after this failure.
+    Fail(String),
     Finish(Outcome),
 }
 
@@ -61,12 +63,20 @@ pub struct Write {
     lease: Lease,
     state: TrialState,
     refund: i64,
-    marks: Option<String>,
+    ended_by: Option<EndedBy>,
+    error_key: Option<String>,
+    /// A line to add to `failed_attempts`, or nothing.
+    failure: String,
+    scores: Vec<ScoreCell>,
     outcome: Option<String>,
     checkpoint: Option<String>,
     /// The trial's other blobs are no longer needed.
     kept_blob: Option<String>,
     history: Option<(i64, String)>,
+}
+
+pub(super) fn failure_line(why: &str) -> Result<String> {
+    Ok(to_string(why)? + "\n")
 }
 
 impl Write {
@@ -80,19 +90,20 @@ impl Write {
     ) -> Result<Self> {
         let (state, outcome) = match change {
             Change::Progress => (TrialState::Running, None),
-            Change::HandBack | Change::Fail => (TrialState::Pending, None),
+            Change::HandBack | Change::Fail(_) => (TrialState::Pending, None),
             Change::Finish(outcome) if outcome.error.is_some() => (TrialState::Errored, Some(outcome)),
             Change::Finish(outcome) => (TrialState::Completed, Some(outcome)),
         };
-        let marks = outcome.map(|outcome| {
-            let values: IndexMap<_, _> = outcome.scores.iter().map(|(name, score)| (name, score.value)).collect();
-            to_string(&(outcome.ended_by, values))
-        });
+        let error = outcome.and_then(|outcome| outcome.error.as_deref());
+        let failure = if let Change::Fail(why) = change { Some(why.as_str()) } else { error };
         Ok(Self {
             lease,
             state,
             refund: matches!(change, Change::HandBack).into(),
-            marks: marks.transpose()?,
+            ended_by: outcome.and_then(|outcome| outcome.ended_by),
+            error_key: error.map(error_key),
+            failure: failure.map(failure_line).transpose()?.unwrap_or_default(),
+            scores: outcome.map(|outcome| cells(&outcome.scores)).transpose()?.unwrap_or_default(),
             outcome: outcome.map(to_string).transpose()?,
             checkpoint: checkpoint.map(to_string).transpose()?,
             kept_blob: match checkpoint.map(|checkpoint| &checkpoint.files) {
@@ -136,19 +147,25 @@ impl Store {
         writes: &[&Write],
     ) -> Result<(HashSet<Lease>, bool)> {
         let update = format!(
-            "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_marks, v_outcome, v_checkpoint) AS ({{rows}})
-             UPDATE trials SET state = v_state, attempts = attempts - v_refund, marks = v_marks, outcome = v_outcome,
-                               checkpoint = coalesce(v_checkpoint, checkpoint),
+            "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_ended_by, v_error_key, v_failure, v_outcome, v_checkpoint)
+                 AS ({{rows}})
+             UPDATE trials SET state = v_state, attempts = attempts - v_refund, ended_by = v_ended_by,
+                               error_key = v_error_key, failed_attempts = failed_attempts || v_failure,
+                               outcome = v_outcome, checkpoint = coalesce(v_checkpoint, checkpoint),
                                ready_at = CASE v_state WHEN 'pending' THEN {{now}} ELSE 0 END
              FROM v WHERE {HELD} RETURNING n, fence"
         );
-        let rows = self.batch(connection, (&update, 8), writes, |statement, write| {
+        let rows = self.batch(connection, (&update, 10), writes, |statement, write| {
             let statement = statement.bind(&run.0).bind(write.lease.trial).bind(write.lease.fence);
             let statement = statement.bind(write.state.as_str()).bind(write.refund);
-            statement.bind(write.marks.as_deref()).bind(write.outcome.as_deref()).bind(write.checkpoint.as_deref())
+            let statement = statement.bind(write.ended_by.map(EndedBy::as_str)).bind(write.error_key.as_deref());
+            statement.bind(&write.failure).bind(write.outcome.as_deref()).bind(write.checkpoint.as_deref())
         });
         let accepted = rows.await?.iter().map(lease_of).collect::<Result<HashSet<_>>>()?;
         let writes: Vec<_> = writes.iter().filter(|write| accepted.contains(&write.lease)).collect();
+
+        let scores = writes.iter().flat_map(|write| write.scores.iter().map(|cell| (&*run.0, write.lease.trial, cell)));
+        self.write_scores(connection, &Vec::from_iter(scores)).await?;
 
         // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
         let append =

@@ -60,7 +60,7 @@ async fn a_replaced_holder_can_write_nothing(db: Database) {
     let run = db.run(1).await;
     let old = db.claim(&run, 0).await.lease;
     let tries_everything = async || {
-        for change in [Change::Progress, Change::HandBack, Change::Fail, scored(0.), errored()] {
+        for change in [Change::Progress, Change::HandBack, Change::Fail("lost".into()), scored(0.), errored()] {
             assert!(!db.accepts(&run, Write::new(old, &change, Some(&checkpoint(2)), 0, &messages(2))).await);
         }
         assert!(db.store.renew(&run, &[old]).await.unwrap().is_empty());
@@ -93,7 +93,7 @@ async fn a_repeated_write_counts_once(db: Database) {
 
 async fn only_a_hand_back_refunds_its_attempt(db: Database) {
     let run = db.run(1).await;
-    for change in [Change::HandBack, Change::Fail, Change::HandBack] {
+    for change in [Change::HandBack, Change::Fail("lost".into()), Change::HandBack] {
         db.settle(&run, 0, change).await;
     }
     let claim = db.claim(&run, 0).await;

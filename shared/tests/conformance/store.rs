@@ -338,8 +338,18 @@ async fn a_tool_gets_a_version_for_each_change(db: Database) {
 
 async fn silent_workers_and_leaders_are_replaced(db: Database) {
     for id in ["alive", "alive", "retired", "silent"] {
-        let (host, version, means, holding) = Default::default();
-        let worker = WorkerStatus { id: id.into(), host, version, concurrency: 1, sandboxes: 1, means, holding };
+        let (host, version, means, holding, waiting, failing) = Default::default();
+        let worker = WorkerStatus {
+            id: id.into(),
+            host,
+            version,
+            concurrency: 1,
+            sandboxes: 1,
+            means,
+            holding,
+            waiting,
+            failing,
+        };
         db.store.announce_worker(&worker).await.unwrap();
     }
     db.store.retire_worker("retired").await.unwrap();

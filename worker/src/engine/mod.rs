@@ -1,6 +1,7 @@
 //! The worker as a whole: it takes trials off the queue, holds their leases, and hands them back when it leaves.
 
 mod attempt;
+mod breaker;
 mod intake;
 mod ledger;
 mod meter;
@@ -11,6 +12,7 @@ mod watch;
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use evalq_shared::plan::Plan;
@@ -73,6 +75,7 @@ pub(crate) struct Host {
     /// What the worker's own leaving asks of its trials.
     leaving: tokio::sync::watch::Sender<Signal>,
     attempts: TaskTracker,
+    has_announced: AtomicBool,
 }
 
 impl Worker {
@@ -90,6 +93,7 @@ impl Worker {
             means: tokio::sync::watch::Sender::default(),
             leaving: tokio::sync::watch::Sender::new(Signal::Go),
             attempts: TaskTracker::new(),
+            has_announced: AtomicBool::new(false),
             services,
         };
         Self { host: Arc::new(host) }
@@ -107,7 +111,7 @@ impl Worker {
             _ = duties => unreachable!("the duties never end"),
         };
         let retire = async {
-            if host.services.scope.is_fleet() {
+            if host.has_announced.load(Ordering::Relaxed) {
                 let _ = host.services.store.retire_worker(&host.id).await;
             }
         };

@@ -13,6 +13,7 @@ use tempfile::TempPath;
 use tokio::sync::{OnceCell, watch};
 
 use super::Host;
+use super::breaker::CircuitBreaker;
 use super::meter::Meter;
 use crate::Setback;
 use crate::sandboxes::SandboxError;
@@ -41,6 +42,10 @@ pub struct Run {
     assets: Memo<Arc<Asset>>,
     images: Memo<String>,
     notes: Memo<()>,
+    supplied: Memo<()>,
+    pub(super) breaker: Mutex<CircuitBreaker>,
+    /// The error keys that have paused the run before, and that `resume` has gone past.
+    pub(super) paused_for: Vec<String>,
 }
 
 /// A file or folder that came with the eval, on this worker's disk.
@@ -85,6 +90,13 @@ impl Host {
             assets: Memo::new(),
             images: Memo::new(),
             notes: Memo::new(),
+            supplied: Memo::new(),
+            breaker: Mutex::default(),
+            paused_for: patiently(|| store.facts(id, Fact::PausedFor))
+                .await?
+                .into_iter()
+                .map(|(key, ())| key)
+                .collect(),
         });
         self.runs.lock().insert(id.clone(), run.clone());
         Ok(Some(run))
@@ -161,6 +173,17 @@ impl Run {
         let context = self.asset(host, folder).await?;
         let build = async { Ok(host.sandboxes.build(&context.hash, &context.file, timeout).await?) };
         self.images.get(&format!("built from {}", context.hash), build).await
+    }
+
+    /// Records the evidence that pending scores with this key wait for.
+    pub async fn supplied(&self, host: &Host, key: &str) -> Result<(), Setback> {
+        let record =
+            async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Supplied, key, &())).await?) };
+        self.supplied.get(key, record).await
+    }
+
+    pub fn is_supplied(&self, key: &str) -> bool {
+        self.supplied.0.lock().get(key).is_some_and(|cell| cell.initialized())
     }
 
     /// Tells the run's readers something, once.

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use evalq_shared::lane::{self, Lane};
@@ -12,12 +13,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Signal, intake};
+use super::{Host, Run, Signal, intake};
 
 const POLL: Duration = Duration::from_millis(100);
-const ANNOUNCE: Duration = Duration::from_secs(2);
+const ANNOUNCE: Duration = Duration::from_secs(1);
+const DOCKER_CHECK: Duration = Duration::from_secs(2);
 /// How many announcements pass between looks for what dead workers left, and for sandboxes that have become usable.
-const SURVEY_EVERY: u32 = 15;
+const SURVEY_EVERY: u32 = 30;
 
 impl Host {
     /// The embedded engine has checked its own runs' needs before admitting them.
@@ -30,7 +32,7 @@ impl Host {
     pub(super) async fn still_suits(&self, lane: &Lane) -> bool {
         if lane.needs().any(|need| need == lane::DOCKER)
             && self.suits(lane)
-            && let Ok(Err(why)) = timeout(ANNOUNCE, self.sandboxes.check(true)).await
+            && let Ok(Err(why)) = timeout(DOCKER_CHECK, self.sandboxes.check(true)).await
         {
             tracing::warn!("Docker has gone: {why}");
             self.means.send_modify(|means| means.retain(|have| have != lane::DOCKER));
@@ -83,27 +85,55 @@ async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<
     Ok(())
 }
 
-async fn announce(host: &Host) {
-    if !host.services.scope.is_fleet() {
-        return;
+impl Host {
+    fn status(&self) -> WorkerStatus {
+        let runs = Vec::from_iter(self.runs.lock().values().cloned());
+        let waiting = |run: &Run| run.plan.models().into_iter().find_map(|_| None);
+        let failing = |run: &Run| run.breaker.lock().tripped().map(String::from);
+        WorkerStatus {
+            id: self.id.clone(),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            concurrency: self.seats.concurrency,
+            sandboxes: self.seats.sandboxes,
+            means: self.means.borrow().clone(),
+            holding: self.ledger.holding(),
+            waiting: runs.iter().filter_map(|run| Some((run.id.clone(), waiting(run)?))).collect(),
+            failing: runs.iter().filter_map(|run| Some((run.id.clone(), failing(run)?))).collect(),
+        }
     }
+
+    async fn announce(&self, status: &WorkerStatus) -> store::Result<()> {
+        self.has_announced.store(true, Ordering::Relaxed);
+        patiently(|| self.services.store.announce_worker(status)).await
+    }
+
+    /// Whether every worker that can take the run meets this error on sample after sample, as this one does.
+    pub(super) async fn all_fail(&self, run: &Run, key: &str) -> store::Result<bool> {
+        if !self.services.scope.is_fleet() {
+            return Ok(true);
+        }
+        self.announce(&self.status()).await?;
+        let (workers, lane) = (patiently(|| self.services.store.workers()).await?, run.plan.lane());
+        let mut others = workers.iter().filter(|worker| worker.id != self.id && lane.suits(&worker.means));
+        Ok(others.all(|worker| worker.failing.get(&run.id).is_some_and(|theirs| theirs == key)))
+    }
+}
+
+async fn announce(host: &Host) {
+    let is_fleet = host.services.scope.is_fleet();
     for round in 0.. {
-        if round % SURVEY_EVERY == 0 {
+        if is_fleet && round % SURVEY_EVERY == 0 {
             host.means.send_replace(survey(host, round == 0).await);
             if round > 0 {
                 host.sandboxes.sweep().await;
             }
         }
-        let status = WorkerStatus {
-            id: host.id.clone(),
-            host: rustix::system::uname().nodename().to_string_lossy().into(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            concurrency: host.seats.concurrency,
-            sandboxes: host.seats.sandboxes,
-            means: host.means.borrow().clone(),
-            holding: host.ledger.holding(),
-        };
-        if let Err(error) = patiently(|| host.services.store.announce_worker(&status)).await {
+        // The embedded engine has nobody to tell, until `status` has a wait to show.
+        let status = host.status();
+        if (is_fleet || !status.waiting.is_empty() || host.has_announced.load(Ordering::Relaxed))
+            && let Err(error) = host.announce(&status).await
+        {
             tracing::error!("{error}");
         }
         sleep(ANNOUNCE).await;

@@ -6,9 +6,13 @@ use async_trait::async_trait;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{CommandScorer, Place, ValueFrom};
 use evalq_shared::template::Context;
-use evalq_shared::trial::{EndedBy, Score, Scores};
+use evalq_shared::transcript::Message;
+use evalq_shared::trial::{Cause, Pending, Score, Scores};
+use serde_json::json;
+use sha2::{Digest, Sha256};
 use tokio::time::timeout;
 
+use super::missing::{self, Missing};
 use super::reward::RewardFolder;
 use super::{Scorer, single, values};
 use crate::engine::Signal;
@@ -32,8 +36,6 @@ impl Scorer for CommandScorer {
     }
 }
 
-/// The exit code of a shell that cannot find a program.
-const NOT_FOUND: i32 = 127;
 /// The exit code of a command that SIGTERM ended.
 const TERMINATED: i32 = 143;
 /// How much later than a command the worker may notice a signal that was sent to both.
@@ -51,7 +53,21 @@ enum Reach {
     NotStarted(String),
     /// The reward folder was replaced, by the scorer or by the agent, and the new one holds these.
     InReplacedFolder(Scores),
-    Scored(Scores),
+    /// With what it printed that it did not find.
+    Scored(Scores, Vec<Missing>),
+}
+
+/// What a trial can show about the things that its scorer lacked in others.
+#[derive(Clone, Copy, Debug)]
+enum Evidence {
+    /// It lacked nothing, on files that the agent had changed.
+    Ran,
+    /// It gave more than 0.
+    Passed,
+}
+
+fn passed(scores: &Scores) -> bool {
+    scores.values().next().is_some_and(|score| score.value.is_some_and(|value| value > 0.0))
 }
 
 impl Scoring<'_> {
@@ -62,12 +78,9 @@ impl Scoring<'_> {
     async fn place_and_run(&self) -> Result<Scores, Setback> {
         let Self { spec, trial, .. } = *self;
         if spec.place == Place::Live {
-            if self.state.interim && (spec.script.is_some() || spec.stdin.is_some() || !spec.env.is_empty()) {
-                let name = self.name;
-                let warning = format!(
-                    "`{name}` ran `live` for `run_scorer`, so the agent could read its `script`, `env` and `stdin`"
-                );
-                trial.run.note(&trial.host, &warning).await?;
+            // Validation refuses this, but a stored run may be older than that.
+            if let Some(key) = spec.exposed_key().filter(|_| self.state.interim) {
+                return Ok(self.single(Score::unscored(format!("the agent could read the scorer's `{key}`"))));
             }
             return match trial.live_sandbox_is_gone() {
                 Some(why) => Ok(self.single(Score::unscored(why))),
@@ -100,10 +113,14 @@ impl Scoring<'_> {
     /// Where the agent may have tampered with the scorer, a launch without its work shows whether it did.
     async fn run_in(&self, sandbox: &Sandbox) -> Result<Scores, Setback> {
         let context = Context::new(self.state);
-        let mut command = self.command(&context).await?;
-        self.check_variables(&command).await?;
+        let mut command = self.command(self.state, &context).await?;
+        if let Some((variable, _)) = command.env.iter().find(|it| !fits_in_a_variable(it)) {
+            let why = format!("the text is too long for `{variable}`, which holds 128 KiB; use `stdin` or `files`");
+            return Ok(self.single(Score::unscored(why)));
+        }
         let score = match self.launch(sandbox, &mut command, &context).await {
-            Ok(Reach::Scored(scores)) => return Ok(scores),
+            Ok(Reach::Scored(scores, _)) if self.state.interim => return Ok(scores),
+            Ok(Reach::Scored(scores, missing)) => return Box::pin(self.unless_broken(scores, missing)).await,
             Ok(Reach::InReplacedFolder(scores)) => match self.launch_without_the_agent(command, &context).await? {
                 Reach::InReplacedFolder(_) => return Ok(scores),
                 _ => Score::unscored("the agent replaced the reward folder"),
@@ -119,17 +136,106 @@ impl Scoring<'_> {
         Ok(self.single(score))
     }
 
-    /// Leaving a trial unscored for the length of its answer would let a model drop out of the mean.
-    async fn check_variables(&self, command: &Command) -> Result<(), Setback> {
-        let Self { spec, name, state, trial } = *self;
-        let Some((variable, _)) = command.env.iter().find(|it| !fits_in_a_variable(it)) else { return Ok(()) };
-        let at_start = trial.render_env(&spec.env, &Context::new(&state.at_start())).unwrap_or_default();
-        if !at_start.iter().all(fits_in_a_variable) {
-            return Ok(());
+    /// A scorer that lacks a program or module gives no score, unless that is shown to be the model's to supply.
+    async fn unless_broken(&self, scores: Scores, mut missing: Vec<Missing>) -> Result<Scores, Setback> {
+        let Self { spec, state, trial, .. } = *self;
+        let (lacks_nothing, is_verifier) = (missing.is_empty(), spec.value == ValueFrom::Reward);
+        // A Harbor task has no `agent_supplies`, so its instruction stands in for that.
+        let instruction = if is_verifier { state.input.messages() } else { Vec::new() };
+        missing.retain(|it| {
+            !spec
+                .agent_supplies
+                .iter()
+                .map(String::as_str)
+                .chain(instruction.iter().map(Message::content))
+                .any(|text| it.is_named_in(text))
+        });
+        let own = scores.values().next().cloned().unwrap_or_default();
+        // With no number printed, the scorer crashed on what the model failed to supply.
+        let value = own.value.or((!is_verifier).then_some(0.0));
+        let Some((lacking, evidence)) = self.lacks_anyway(&missing, passed(&scores)).await? else {
+            if passed(&scores) {
+                trial.run.supplied(&trial.host, &self.key(Evidence::Passed)?).await?;
+            }
+            if passed(&scores) || (lacks_nothing && own.cause.is_none() && trial.has_agent_files()) {
+                trial.run.supplied(&trial.host, &self.key(Evidence::Ran)?).await?;
+            }
+            return Ok(if own.value.is_none() && !lacks_nothing {
+                self.single(Score { value, ..own })
+            } else {
+                scores
+            });
+        };
+        let why = format!(
+            "the scorer lacks `{}`, even in a fresh sandbox. Install it, or list it in `agent_supplies`",
+            lacking.name
+        );
+        let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
+        // Other rows say nothing about what only this one needs, unless an agent could have supplied it.
+        let is_rows_own = self.row_names(std::slice::from_ref(lacking));
+        let pending = Pending { key: self.key(evidence)?, value, explanation: own.explanation };
+        let pending = (!is_rows_own && !passed(&scores)).then(|| Box::new(pending));
+        Ok(self.single(Score { pending, ..unscored }))
+    }
+
+    /// The first of `missing` that the scorer also lacks with none of the model's work, and what would clear it.
+    async fn lacks_anyway<'m>(
+        &self,
+        missing: &'m [Missing],
+        has_passed: bool,
+    ) -> Result<Option<(&'m Missing, Evidence)>, Setback> {
+        let Self { spec, trial, .. } = *self;
+        if missing.is_empty()
+            || (!has_passed && trial.run.is_supplied(&self.key(Evidence::Passed)?) && !self.row_names(missing))
+        {
+            return Ok(None);
         }
-        let why = format!("the model's text is too long for `{variable}`, which holds 128 KiB");
-        trial.run.note(&trial.host, &format!("`{name}` gave 0 where {why}; use `stdin` or `files`")).await?;
-        Err(Setback::Ended(EndedBy::Sandbox, why))
+        let state = self.state.at_start();
+        let context = Context::new(&state);
+        // A template that cannot do without the model's reply gets the real one.
+        let (mut command, context) = match self.command(&state, &context).await {
+            Ok(command) => (command, context),
+            Err(_) => (self.command(self.state, &Context::new(self.state)).await?, Context::new(self.state)),
+        };
+        let sandbox = self.fresh_sandbox().await?;
+        let launched = match self.launch(&sandbox, &mut command, &context).await {
+            Err(Setback::Unfit(_)) => self.launch(&sandbox, &mut command, &Context::new(self.state)).await,
+            launched => launched,
+        };
+        let (fresh_scores, fresh_missing) = match launched.map_err(|setback| setback.not_the_models("the scorer"))? {
+            Reach::Scored(scores, missing) => (scores, missing),
+            _ => Default::default(),
+        };
+        // A pass counts unless no work at all passes too, as it does with `missing-program | tail`.
+        if has_passed && !passed(&fresh_scores) {
+            return Ok(None);
+        }
+        if let Some(same) = missing.iter().find(|it| fresh_missing.contains(it)) {
+            return Ok(Some((same, Evidence::Ran)));
+        }
+        // With no work to score, the scorer may have stopped before it needed the name.
+        for it in missing {
+            if let Some(probe) = it.probe(&command, spec.files.keys())
+                && matches!(sandbox.exec(probe).await?.exit, Exit::Code(0))
+            {
+                return Ok(Some((it, Evidence::Passed)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn row_names(&self, missing: &[Missing]) -> bool {
+        !self.trial.run.plan.lane().keeps_sandbox()
+            && missing.iter().any(|it| it.is_named_in(&self.state.row.to_string()))
+    }
+
+    /// Names one kind of evidence about this scorer on this image.
+    fn key(&self, evidence: Evidence) -> Result<String, Setback> {
+        let Self { spec, name, state, trial } = *self;
+        let sandbox = spec.sandbox.as_ref().unwrap_or(trial.task().sandbox);
+        let image = sandbox.image.as_ref().or(sandbox.build.as_ref());
+        let image = image.map(|image| trial.render(image, &Context::new(&state.at_start()))).transpose()?;
+        Ok(format!("{evidence:?}-{}", hex::encode(&Sha256::digest(json!([name, spec, image]).to_string())[..8])))
     }
 
     async fn launch_without_the_agent(&self, mut command: Command, context: &Context) -> Result<Reach, Setback> {
@@ -159,17 +265,12 @@ impl Scoring<'_> {
             return Err(Setback::Halted);
         }
 
-        if matches!(done.exit, Exit::Code(NOT_FOUND)) && !self.state.interim {
-            let note = format!("`{name}` exited with {NOT_FOUND} in some trials: a program that it runs is missing");
-            trial.run.note(&trial.host, &note).await?;
-        }
-
         let failure = output::failure(&done).map(|failure| format!("[{failure}]")).unwrap_or_default();
         let explanation = output::with_line(output::ending(&done), failure);
         let read = match (&done.exit, rewards) {
             (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
             (Exit::TimedOut, Some(_)) => Ok(self.single(Score::unscored(&explanation))),
-            (Exit::TimedOut, None) => Ok(self.single(Score::of(0.0))),
+            (Exit::TimedOut, None) => Ok(self.single(Score { cause: Some(Cause::TimedOut), ..Score::of(0.0) })),
             (Exit::Code(_), Some(rewards)) => match (rewards.scores(name).await?, rewards.open_scores(name).await?) {
                 (Err(_), Some(scores)) => return Ok(Reach::InReplacedFolder(scores)),
                 (read, _) => read,
@@ -178,12 +279,12 @@ impl Scoring<'_> {
         };
         let mut scores = match read {
             Ok(scores) => scores,
-            Err(why) => return Ok(Reach::Scored(self.single(Score::unscored(output::with_line(why, explanation))))),
+            Err(why) => self.single(Score::unscored(output::with_line(why, &explanation))),
         };
         if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
             first.explanation.get_or_insert(explanation);
         }
-        Ok(Reach::Scored(scores))
+        Ok(Reach::Scored(scores, missing::in_output(&done)))
     }
 
     fn printed_scores(&self, exit_code: i32, stdout: &str) -> Result<Scores, String> {
@@ -194,8 +295,8 @@ impl Scoring<'_> {
         }
     }
 
-    async fn command(&self, context: &Context) -> Result<Command, Setback> {
-        let Self { spec, state, trial, .. } = *self;
+    async fn command(&self, state: &TaskState, context: &Context) -> Result<Command, Setback> {
+        let Self { spec, trial, .. } = *self;
         let mut env = trial.render_env(&spec.env, context)?;
         // A variable cannot hold a NUL, and a model's text can.
         env.iter_mut().for_each(|(_, value)| *value = value.replace('\0', "\u{fffd}"));

@@ -2,6 +2,7 @@
 
 mod command;
 pub(crate) mod judge;
+pub(crate) mod missing;
 mod reward;
 mod text;
 mod values;
@@ -66,13 +67,7 @@ impl Scorers {
         };
         let span = spans::score(name);
         let mut scores = match spans::within(span.clone(), "not_scored", scorer.score(name, state, trial)).await {
-            Err(Setback::Unfit(why)) => {
-                if !state.interim {
-                    let note = format!("`{name}` gave 0 where the model's reply did not fit its template");
-                    trial.run.note(&trial.host, &note).await?;
-                }
-                single(name, Score::of(0.0).because(why))
-            }
+            Err(Setback::Unfit(why)) => single(name, Score::unread(why)),
             scores => scores?,
         };
         for (name, score) in &mut scores {

@@ -1,8 +1,10 @@
 //! Tools that run a command in the agent's sandbox: `bash`, and those defined inline or in the library.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use evalq_shared::exact_json::ExactJson;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{LibraryTool, ToolEntry};
@@ -11,10 +13,11 @@ use evalq_shared::transcript::ToolResult;
 use serde_json::json;
 
 use super::{Call, DeferredTool, Tool, output};
-use crate::Setback;
 use crate::models::ToolKind;
-use crate::sandboxes::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Exit, Program, fits_in_a_variable};
+use crate::sandboxes::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Exit, Output, Program, fits_in_a_variable};
+use crate::scorers::missing;
 use crate::trial::{duration, script_program};
+use crate::{Setback, Trial};
 
 /// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
@@ -88,7 +91,10 @@ impl Tool for CommandTool {
         let (user, service) = (entry.user.clone(), entry.service.clone());
         let command = Command { user, service, timeout, max_output, ..command };
 
-        let done = trial.exec(command).await?;
+        let done = trial.exec(command.clone()).await?;
+        if !is_bash && output::failure(&done).is_some() {
+            Box::pin(trial.clock.excusing(check_own_programs(trial, command, &done))).await?;
+        }
         let failure = match done.exit {
             Exit::TimedOut if trial.clock.has_run_out() => Some("stopped, since the trial's time ran out".into()),
             Exit::TimedOut => Some(format!("timed out after {} s", timeout.as_secs_f64())),
@@ -103,6 +109,28 @@ impl Tool for CommandTool {
             ..ToolResult::default()
         })
     }
+}
+
+/// A tool that names a program which no sandbox of this eval has can never work, and that is not the model's doing.
+async fn check_own_programs(trial: &Trial, command: Command, done: &Output) -> Result<(), Setback> {
+    let is_broken = async |command: Command, shows_it: fn(&Exit) -> bool| {
+        let fresh = trial.start_fresh(trial.task().sandbox).await?;
+        Ok::<_, Setback>(shows_it(&fresh.exec(command).await?.exit))
+    };
+    let missing = missing::in_output(done).into_iter().find(|it| it.is_program());
+    let broken = match (&done.exit, missing.and_then(|it| it.probe(&command, [].iter()))) {
+        (Exit::NotStarted(_), _) => {
+            let command = Command { timeout: Duration::ZERO, stdin: Bytes::new(), env: Vec::new(), ..command };
+            is_broken(command, |exit| matches!(exit, Exit::NotStarted(_))).await?
+        }
+        (_, Some(probe)) => is_broken(probe, |exit| matches!(exit, Exit::Code(0))).await?,
+        _ => false,
+    };
+    if broken {
+        let why = output::with_line(output::failure(done).unwrap_or_default(), output::ending(done));
+        return Err(Setback::Fatal(format!("a tool cannot run, even in a fresh sandbox: {why}")));
+    }
+    Ok(())
 }
 
 /// `EVALQ_ARG_<name>` for each top-level scalar that fits in a variable.

@@ -1,5 +1,7 @@
 //! A command's output as text.
 
+use evalq_shared::words;
+
 use crate::sandboxes::{Captured, Exit, Output};
 
 /// How much of a command's output explains a score or a failure.
@@ -18,17 +20,7 @@ fn combined(output: &Output) -> String {
 
 /// The head and tail of the output, within `most` bytes, with a marker between them if anything was left out.
 pub fn shortened(output: &Output, most: usize) -> String {
-    shortened_text(combined(output), most, output.stdout.omitted + output.stderr.omitted)
-}
-
-/// `dropped` is how many bytes are missing from its middle already.
-pub fn shortened_text(whole: String, most: usize, dropped: u64) -> String {
-    if whole.len() <= most && dropped == 0 {
-        return whole;
-    }
-    let half = most.min(whole.len()) / 2;
-    let (head, tail) = (whole.floor_char_boundary(half), whole.ceil_char_boundary(whole.len() - half));
-    format!("{}\n[… {} bytes left out …]\n{}", &whole[..head], dropped + (tail - head) as u64, &whole[tail..])
+    words::shortened(combined(output), most, output.stdout.omitted + output.stderr.omitted)
 }
 
 /// The end of each stream. A long standard output must not push out the error that explains it.

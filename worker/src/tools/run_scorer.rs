@@ -10,9 +10,10 @@ use evalq_shared::telemetry::metrics;
 use evalq_shared::template::{Context, Templates};
 use evalq_shared::transcript::{InterimScore, ToolResult};
 use evalq_shared::trial::Score;
+use evalq_shared::words::shortened;
 use serde_json::json;
 
-use super::{Call, DeferredTool, Tool, answer, mistake, output};
+use super::{Call, DeferredTool, Tool, answer, mistake};
 use crate::Setback;
 use crate::models::ToolKind;
 use crate::sandboxes::DEFAULT_MAX_OUTPUT;
@@ -93,7 +94,7 @@ impl Tool for RunScorer {
         };
         let mut shown = json!({"name": name, "value": value, "calls_left": calls_left});
         if scorer.feedback == Some(true) {
-            shown["feedback"] = score.explanation.map(|text| output::shortened_text(text, self.max_output, 0)).into();
+            shown["feedback"] = score.explanation.map(|text| shortened(text, self.max_output, 0)).into();
         }
         let interim = InterimScore { scorer: name.clone(), value: value.as_f64(), reservation: call.reservation };
         Ok(ToolResult { interim: Some(interim), ..answer(shown.to_string()) })

@@ -52,8 +52,9 @@ impl Blueprints {
             };
             entries.push(Blueprint { key: key.clone(), guard: Arc::new(Guard::new(&entry)?), entry, source });
         }
-        if let (false, Some(message)) = (entries.is_empty(), plan.eval.submit.message()) {
-            let source = Arc::new(Fixed::submit(message));
+        let takes_answer = plan.eval.submit.takes_answer();
+        if let Some(message) = plan.eval.submit.message().filter(|_| takes_answer || !entries.is_empty()) {
+            let source = Arc::new(Fixed::submit(message, takes_answer));
             entries.push(Blueprint { key: SUBMIT.into(), entry: ToolEntry::default(), source, guard: Arc::default() });
         }
         Ok(Self { entries, templates: host.templates.clone() })
@@ -88,7 +89,8 @@ impl Blueprints {
         let mut kind = tool.definition();
         let mut checked_by = None;
         if let ToolKind::Function { description, schema } = &mut kind {
-            checked_by = Some(Schema::compile(schema)?);
+            // An answer that is a number, and not text, is still an answer.
+            checked_by = (key != SUBMIT).then(|| Schema::compile(schema)).transpose()?;
             // `run_scorer` puts the entry's description before its list of scorers.
             if let (Some(own), false) = (&entry.description, entry.builtin.as_deref() == Some("run_scorer")) {
                 *description = self.templates.render(own, context).map_err(|error| error.to_string())?;
@@ -163,10 +165,15 @@ struct Fixed {
 }
 
 impl Fixed {
-    fn submit(message: &str) -> Self {
-        let description =
-            "Ends the task. It takes no arguments: give any final answer as text before you call it.".into();
-        let schema = json!({"type": "object", "properties": {}});
+    fn submit(message: &str, takes_answer: bool) -> Self {
+        let (description, schema) = if takes_answer {
+            let answer = json!({"type": "string", "description": "The final answer, and nothing else."});
+            let schema = json!({"type": "object", "properties": {"answer": answer}, "required": ["answer"]});
+            ("Ends the task with your final answer.".into(), schema)
+        } else {
+            let description = "Ends the task. It takes no arguments: give any final answer as text before you call it.";
+            (description.into(), json!({"type": "object", "properties": {}}))
+        };
         Self { kind: ToolKind::Function { description, schema }, result: answer(message) }
     }
 

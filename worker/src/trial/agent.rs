@@ -90,16 +90,17 @@ impl Trial {
         };
         let failure = done.as_ref().filter(|_| ended_by == EndedBy::Exit).and_then(output::failure);
         done.iter().for_each(|done| self.record_output(done, failure.clone()));
+        let printed = done.as_ref().map(output::ending).unwrap_or_default();
         match (dialogue.obstacle, failure.zip(done)) {
             (Some(obstacle), _) if matches!(ended_by, EndedBy::Exit | EndedBy::Time) => Err(obstacle),
             // There is nothing of the model's to score.
             (_, Some((failure, done))) if self.awaits_first_turn() || matches!(done.exit, Exit::NotStarted(_)) => {
-                let printed = output::ending(&done);
                 Err(Setback::Fatal(format!("the agent failed before the model's first turn ({failure}): {printed}")))
             }
-            _ if self.awaits_first_turn() => {
-                self.run.note(&self.host, "in some trials the agent ended without a turn from the model").await?;
-                Ok(ended_by)
+            // Unless its first turn is what took too long.
+            _ if self.awaits_first_turn() && (ended_by == EndedBy::Exit || dialogue.seen.is_empty()) => {
+                let how = if ended_by == EndedBy::Exit { "exited" } else { "was stopped" };
+                Err(Setback::Fatal(format!("the agent {how} with no turn from the model: {printed}")))
             }
             _ => Ok(ended_by),
         }
@@ -177,7 +178,7 @@ impl Trial {
                 return Ok(());
             }
             Err(ModelError::ContextFull(why)) => {
-                ("context_length_exceeded", why, Setback::Ended(EndedBy::Context, String::new()))
+                ("context_length_exceeded", why.clone(), Setback::Ended(EndedBy::Context, why))
             }
             Err(ModelError::Rejected(why)) => {
                 let obstacle = Setback::Fatal(format!("the agent's request was rejected: {why}"));

@@ -2,16 +2,19 @@
 
 use std::pin::pin;
 
+use evalq_shared::exact_json::ExactJson;
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::transcript::{Message, Stop, ToolCall, ToolResult};
 use evalq_shared::trial::EndedBy;
-use serde_json::{Value, json};
+use evalq_shared::words::plain;
+use serde_json::Value;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::Trial;
 use crate::Setback;
 use crate::engine::Signal;
+use crate::models::parse_arguments;
 use crate::tools::{Call, SUBMIT, Toolbox, mistake};
 
 impl Trial {
@@ -43,10 +46,36 @@ impl Trial {
         }
     }
 
-    /// Whether the model has put its only answer in the arguments of `submit`, where no scorer looks. It is told once.
-    fn would_lose_its_answer(&self, arguments: &Value) -> bool {
-        let mut results = self.state.messages.iter().filter_map(|message| message.as_tool_result());
-        self.state.output.is_empty() && *arguments != json!({}) && results.all(|result| result.name != SUBMIT)
+    /// The answer in the arguments of the `submit` call that is next to get its result, where that is the output.
+    pub(super) fn submitted_answer(&self) -> Option<String> {
+        let (answered, reply) = self.replies().next()?;
+        let ExactJson::Map(arguments) = parse_arguments(&reply.tool_calls.get(answered)?.arguments).ok()? else {
+            return None;
+        };
+        let answer = match arguments.get("answer") {
+            Some(answer) if self.run.plan.eval.submit.takes_answer() => answer,
+            // The model was told that `submit` takes no arguments, and still gives its answer nowhere else.
+            answer if self.was_refused_submit() && reply.content.trim().is_empty() => {
+                answer.or(arguments.values().next().filter(|_| arguments.len() == 1))?
+            }
+            _ => return None,
+        };
+        Some(answer.as_scalar().map_or_else(|| answer.to_string(), Into::into))
+    }
+
+    fn was_refused_submit(&self) -> bool {
+        self.state.messages.iter().filter_map(|message| message.as_tool_result()).any(|result| result.name == SUBMIT)
+    }
+
+    /// Why `submit` cannot be taken with these arguments without losing the answer, if it cannot.
+    fn objection_to_submit(&self, arguments: &Value) -> Option<&'static str> {
+        if self.run.plan.eval.submit.takes_answer() {
+            return arguments["answer"].is_null().then_some("`submit` needs your final answer in `answer`");
+        }
+        let mut values = arguments.as_object()?.values().map(plain);
+        let says_more = values.any(|value| !value.trim().is_empty() && value.trim() != self.state.output.trim());
+        (says_more && !self.was_refused_submit())
+            .then_some("`submit` takes no arguments: give your answer as text, and then call it with none")
     }
 
     async fn check_and_run(
@@ -61,16 +90,17 @@ impl Trial {
         let (flags, checked) = toolbox.check(call);
         let (tool, arguments) = match checked {
             // Servers close the brackets of such a call, so that it would run with half of its arguments.
-            _ if call.name != SUBMIT && self.was_cut_off_in(position) => {
+            _ if (call.name != SUBMIT || self.run.plan.eval.submit.takes_answer()) && self.was_cut_off_in(position) => {
                 return Ok(ToolResult { flags, ..mistake("the reply reached its length limit during this call") });
-            }
-            Ok((_, arguments)) if call.name == SUBMIT && self.would_lose_its_answer(&arguments.rounded()) => {
-                let advice = "`submit` takes no arguments: give your answer as text, and then call it with none";
-                return Ok(ToolResult { flags, ..mistake(advice) });
             }
             Ok(checked) => checked,
             Err(why) => return Ok(ToolResult { flags, ..mistake(why) }),
         };
+        if call.name == SUBMIT
+            && let Some(objection) = self.objection_to_submit(&arguments.rounded())
+        {
+            return Ok(ToolResult { flags, ..mistake(objection) });
+        }
         let monitor = match &self.run.plan.eval.monitor {
             Some(monitor) if call.name != SUBMIT => Some(self.within_time(self.consult(monitor, position)).await?),
             _ => None,

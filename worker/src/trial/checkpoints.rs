@@ -38,6 +38,10 @@ impl Progress {
         self.stored.messages
     }
 
+    pub fn has_files(&self) -> bool {
+        self.staged.as_ref().unwrap_or(&self.stored).files != Files::Untouched
+    }
+
     pub fn scored(&self) -> &IndexMap<String, Scores> {
         &self.stored.scored
     }
@@ -46,7 +50,8 @@ impl Progress {
 impl Trial {
     pub(super) fn stage(&mut self, files: Files, ended_by: Option<EndedBy>, scored: IndexMap<String, Scores>) {
         let (messages, seconds) = (self.state.messages.len(), self.clock.elapsed().as_secs_f64());
-        self.progress.staged = Some(Checkpoint { messages, usage: self.usage, seconds, files, ended_by, scored });
+        self.progress.staged =
+            Some(Checkpoint { messages, usage: self.usage, seconds, waited: self.waited(), files, ended_by, scored });
     }
 
     /// Stages a checkpoint in the middle of the model's part, if the transcript and files hold all of its state.

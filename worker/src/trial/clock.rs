@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use evalq_shared::awake;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 pub struct Clock {
     limit: Duration,
@@ -12,7 +13,7 @@ pub struct Clock {
 
 struct State {
     charged: Duration,
-    since: Instant,
+    since: awake::Instant,
     /// How many excused waits are going on. The clock runs only when there are none.
     waits: u32,
 }
@@ -33,7 +34,7 @@ impl Clock {
     pub fn stopped(limit: f64, charged: f64) -> Self {
         Self {
             limit: duration(limit),
-            state: Mutex::new(State { charged: duration(charged), since: Instant::now(), waits: 1 }),
+            state: Mutex::new(State { charged: duration(charged), since: awake::Instant::now(), waits: 1 }),
         }
     }
 
@@ -45,14 +46,17 @@ impl Clock {
         let mut state = self.state.lock();
         *state = State {
             charged: state.elapsed(),
-            since: Instant::now(),
+            since: awake::Instant::now(),
             waits: if waiting { state.waits + 1 } else { state.waits.saturating_sub(1) },
         };
     }
 
+    /// Gives back time that has just run. A clock that is stopped has charged none of it.
     pub fn refund(&self, lost: Duration) {
         let mut state = self.state.lock();
-        *state = State { charged: state.elapsed().saturating_sub(lost), since: Instant::now(), waits: state.waits };
+        if state.waits == 0 {
+            *state = State { charged: state.elapsed().saturating_sub(lost), since: awake::Instant::now(), waits: 0 };
+        }
     }
 
     /// Runs `wait` off the clock.
@@ -81,6 +85,8 @@ impl Clock {
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::Instant;
+
     use super::*;
 
     #[tokio::test(start_paused = true)]

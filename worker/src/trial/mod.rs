@@ -21,10 +21,10 @@ use evalq_shared::sample::{Sample, TaskState};
 use evalq_shared::spec::Task;
 use evalq_shared::store::{Checkpoint, patiently};
 use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, Usage};
+use evalq_shared::transcript::{Message, Reply, Stop, Usage};
 use evalq_shared::trial::{EndedBy, Lease, Outcome};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use self::checkpoints::Progress;
 use self::clock::Clock;
@@ -35,6 +35,7 @@ use self::workspace::Workspace;
 use crate::Setback;
 use crate::engine::{Host, Run, Signal};
 use crate::models::{Caller, ModelError};
+use crate::tools::SUBMIT;
 
 /// How long a command that was interrupted gets to hand over what it printed.
 const LAST_WORDS: Duration = Duration::from_secs(3);
@@ -51,6 +52,8 @@ pub struct Trial {
     turns: u32,
     /// Of the model under test.
     usage: Usage,
+    /// The seconds that earlier attempts waited, and when the model's part began in this one while it lasts.
+    waited: (f64, Option<Instant>),
     workspace: Workspace,
     progress: Progress,
 }
@@ -71,6 +74,7 @@ impl Trial {
             opening: 0,
             turns: 0,
             usage: checkpoint.usage,
+            waited: (checkpoint.waited, None),
             workspace: Workspace::new(checkpoint.files.clone(), sandbox_seat),
             progress: Progress::new(checkpoint),
             host,
@@ -104,7 +108,18 @@ impl Trial {
 
     pub(crate) fn outcome_so_far(&self) -> Outcome {
         let seconds = self.clock.elapsed().as_secs_f64();
-        Outcome { output: self.state.output.clone(), usage: self.usage, seconds, ..Outcome::default() }
+        Outcome {
+            output: self.state.output.clone(),
+            usage: self.usage,
+            seconds,
+            waited: self.waited(),
+            ..Outcome::default()
+        }
+    }
+
+    fn waited(&self) -> f64 {
+        let since = |began: Instant| began.elapsed().saturating_sub(self.clock.elapsed()).as_secs_f64();
+        self.waited.0 + self.waited.1.map_or(0.0, since)
     }
 
     /// Loads the transcript that the checkpoint covers.
@@ -129,6 +144,7 @@ impl Trial {
             return Err(Setback::Fatal(format!("the model did not finish this trial in run {original}")));
         }
         self.pin_images().await?;
+        self.waited.1 = Instant::now().checked_sub(self.clock.elapsed());
         self.clock.excuse(false);
         let plan = self.run.plan.clone();
         let result = match plan.eval.task(&self.state.sample_id).agent {
@@ -136,20 +152,38 @@ impl Trial {
             None => self.take_turns().await,
         };
         self.clock.excuse(true);
-        match result {
-            Err(Setback::Ended(ended_by, _)) => Ok(ended_by),
-            other => other,
+        self.waited = (self.waited(), None);
+        let was_cut_off = self.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Length));
+        match result.or_else(|setback| self.ending(setback))? {
+            EndedBy::Reply | EndedBy::Stalled | EndedBy::User | EndedBy::Exit if was_cut_off => Ok(EndedBy::Length),
+            ended_by => Ok(ended_by),
+        }
+    }
+
+    fn ending(&self, setback: Setback) -> Result<EndedBy, Setback> {
+        match setback {
+            Setback::Ended(EndedBy::Context, why) if self.turns == 0 => {
+                Err(Setback::Fatal(format!("the first request did not fit: {why}")))
+            }
+            Setback::Ended(ended_by, _) => Ok(ended_by),
+            other => Err(other),
         }
     }
 
     fn append(&mut self, message: Message) {
-        if let Message::Assistant(reply) = &message
-            && self.state.messages.len() >= self.opening
-        {
-            self.turns += 1;
-            if !reply.content.trim().is_empty() {
-                self.state.output.clone_from(&reply.content);
+        match &message {
+            Message::Assistant(reply) if self.state.messages.len() >= self.opening => {
+                self.turns += 1;
+                if !reply.content.trim().is_empty() {
+                    self.state.output.clone_from(&reply.content);
+                }
             }
+            Message::Tool(result) if result.name == SUBMIT && result.error.is_none() && self.task().agent.is_none() => {
+                if let Some(answer) = self.submitted_answer() {
+                    self.state.output = answer;
+                }
+            }
+            _ => {}
         }
         self.state.messages.push(message);
     }

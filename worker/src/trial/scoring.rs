@@ -25,6 +25,11 @@ fn place(scorer: &ScorerSpec) -> Option<Place> {
 }
 
 impl Trial {
+    /// Whether the agent has had a sandbox to work in.
+    pub(crate) fn has_agent_files(&self) -> bool {
+        self.progress.has_files()
+    }
+
     pub(super) async fn score_finally(&mut self, ended_by: EndedBy) -> Result<Scores, Setback> {
         self.freeze().await?;
         let files = Box::pin(self.store_files()).await?;

@@ -15,6 +15,7 @@ use crate::tools::Toolbox;
 const MOST_STALLS: usize = 3;
 const REMINDER: &str =
     "Go on with the task, using the tools. When you are done, give your final answer as text and call `submit`.";
+const REMINDER_TO_PASS_ANSWER: &str = "Go on with the task. When you are done, call `submit` with your final answer.";
 const MALFORMED: &str = "Error: your last reply could not be read. Check the form of any tool call, and try again.";
 
 enum Step {
@@ -42,7 +43,7 @@ impl Trial {
                 Ok(()) => {}
                 Err(Setback::Ended(ended_by, why)) => {
                     self.refuse_remaining_calls(&why);
-                    return Ok(ended_by);
+                    return Err(Setback::Ended(ended_by, why));
                 }
                 Err(setback) => {
                     Box::pin(self.salvage()).await;
@@ -92,7 +93,7 @@ impl Trial {
             Some(Stop::Paused) if reply.tool_calls.is_empty() => return generate(),
             _ => {}
         }
-        if eval.tools.is_empty() && eval.user.is_none() {
+        if eval.tools.is_empty() && eval.user.is_none() && !eval.submit.takes_answer() {
             return Step::End(EndedBy::Reply);
         }
         if answered < reply.tool_calls.len() {
@@ -142,6 +143,7 @@ impl Trial {
                 said => said?,
             },
             None if self.last_reply_was_malformed() => MALFORMED.into(),
+            None if self.run.plan.eval.submit.takes_answer() => REMINDER_TO_PASS_ANSWER.into(),
             None => REMINDER.into(),
         };
         self.append(Message::user(text));

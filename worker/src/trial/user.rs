@@ -67,6 +67,9 @@ impl Trial {
         if text.is_empty() || reply.stop == Some(Stop::Refusal) {
             return Err(Setback::Fault("the simulated user refused, or gave an empty reply".into()));
         }
+        if matches!(reply.stop, Some(Stop::Length | Stop::Context)) {
+            return Err(Setback::Fault("the simulated user was cut off; raise `user.generate.max_tokens`".into()));
+        }
         Ok((!text.ends_with(END)).then(|| text.into()))
     }
 }

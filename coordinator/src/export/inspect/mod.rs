@@ -88,6 +88,7 @@ fn score_row(trial: TrialRecord) -> ScoreRow {
         cluster: None,
         fingerprint: 0,
         values: trial.outcome.scores.into_iter().map(|(name, score)| (name, score.value)).collect(),
+        causes: Vec::new(),
     }
 }
 

@@ -39,6 +39,7 @@ fn rows(samples: Value) -> Vec<ScoreRow> {
                 cluster: None,
                 fingerprint: 0,
                 values: serde_json::from_value(values).unwrap(),
+                causes: Vec::new(),
             });
         }
     }

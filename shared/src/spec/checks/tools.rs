@@ -10,7 +10,7 @@ use crate::faults::{excerpt, suggest};
 use crate::json_schema::Schema;
 use crate::spec::findings::Key;
 use crate::spec::uses::Uses;
-use crate::spec::{Place, SandboxSpec, ScorerSpec, ToolEntry};
+use crate::spec::{SandboxSpec, ScorerSpec, ToolEntry};
 use crate::template::{is_template, sole_expression};
 
 const MAX_TOOLS: usize = 1000;
@@ -227,9 +227,10 @@ impl Checks<'_> {
                 self.findings
                     .refuse(key, format!("`{shown}` is not in `{}`{}", excerpt(&holder), suggest(name, known)));
             }
-            Some(ScorerSpec::Command(command)) if command.place == Place::Live && !command.files.is_empty() => {
+            Some(ScorerSpec::Command(command)) => {
+                let Some(exposed) = command.exposed_key() else { return };
                 let message = format!(
-                    "`{shown}` is `live` and has `files`, which the agent could read after calling it; \
+                    "`{shown}` is `live` and has `{exposed}`, which the agent could read by calling it; \
                      make it `where: snapshot`, or list only other `scorers` here"
                 );
                 self.findings.refuse(key, message);

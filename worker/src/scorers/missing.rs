@@ -1,0 +1,124 @@
+//! Reads in a command's output which programs and modules it did not find.
+
+use std::sync::LazyLock;
+
+use indexmap::IndexSet;
+use regex::Regex;
+
+use crate::sandboxes::{Command, Output, Program};
+use crate::tools::output;
+
+/// The agent's work may print any number.
+const MOST_NAMES: usize = 8;
+
+const HAS_PROGRAM: &str = r#"command -v "$EVALQ_NAME""#;
+const HAS_PYTHON_MODULE: &str = r#"python3 -c 'import os; __import__(os.environ["EVALQ_NAME"])'"#;
+
+/// How shells and interpreters word it, each with a command that succeeds if a sandbox has `$EVALQ_NAME`.
+const WORDINGS: [(&str, Option<&str>); 14] = [
+    (r"(?m): ([^\s:/]+): (?:command )?not found\r?$", Some(HAS_PROGRAM)),
+    (r"(?m)\b(?:env|exec|xargs|nohup): (?:can't execute )?['‘]?([^\s:/'‘’]+)['’]?: No such file", Some(HAS_PROGRAM)),
+    (r"failed to run command ['‘]([^\s'‘’]+)['’]: No such file", Some(HAS_PROGRAM)),
+    (r"No module named '?([\w.]+)", Some(HAS_PYTHON_MODULE)),
+    (r"cannot import name '(\w+)'", None),
+    (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:not found|No such file|Permission denied|cannot execute)", None),
+    (r"(?m)^\S*sh: (?:0: cannot open )?([^\s:]+): No such file", None),
+    (r"can't open (?:file '|perl script .)([^'\x22]+)", None),
+    (r"Cannot find (?:module|package) '([^']+)'", None),
+    (r"cannot load such file -- (\S+)", None),
+    (r"Can't locate (\S+) in @INC", None),
+    (r"there is no package called ['‘]([\w.]+)", None),
+    (r"Could not find or load main class (\S+)", None),
+    (r"(\S+): cannot open shared object file", None),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Missing {
+    pub name: String,
+    probe: Option<&'static str>,
+}
+
+pub fn in_output(done: &Output) -> Vec<Missing> {
+    in_text(&output::with_line(output::text(&done.stderr), output::text(&done.stdout)))
+}
+
+fn in_text(text: &str) -> Vec<Missing> {
+    static PATTERNS: LazyLock<Vec<(Regex, Option<&str>)>> = LazyLock::new(|| {
+        WORDINGS.iter().filter_map(|(pattern, probe)| Some((Regex::new(pattern).ok()?, *probe))).collect()
+    });
+    if text.is_empty() {
+        return Vec::new();
+    }
+    let found = PATTERNS.iter().flat_map(|(pattern, probe)| {
+        pattern.captures_iter(text).take(MOST_NAMES).map(|found| Missing { name: found[1].into(), probe: *probe })
+    });
+    IndexSet::<_>::from_iter(found).into_iter().take(MOST_NAMES).collect()
+}
+
+impl Missing {
+    pub fn is_program(&self) -> bool {
+        self.probe == Some(HAS_PROGRAM)
+    }
+
+    /// Whether `text` has the name, or the last part of its path, as a word.
+    pub fn is_named_in(&self, text: &str) -> bool {
+        let name = self.name.rsplit('/').next().unwrap_or_default();
+        let is_word = |next: Option<char>| next.is_some_and(|next| next.is_alphanumeric() || next == '_');
+        text.match_indices(name)
+            .any(|(at, _)| !is_word(text[..at].chars().next_back()) && !is_word(text[at + name.len()..].chars().next()))
+    }
+
+    /// A command that succeeds if `command` or one of `files` has the name as a word, and the sandbox lacks it.
+    pub fn probe<'a>(&self, command: &Command, files: impl Iterator<Item = &'a String>) -> Option<Command> {
+        let source = match &command.program {
+            Program::Shell(text) | Program::LoginShell(text) => text.clone().into(),
+            Program::Script { content, .. } => content.clone(),
+        };
+        let files = String::from_iter(files.map(|path| format!(" '{}'", path.replace('\'', r"'\''"))));
+        let script = format!(r#"grep -rqsFw -e "$EVALQ_NAME" -- -{files} && ! {}"#, self.probe?);
+        let env = command.env.iter().cloned().chain([("EVALQ_NAME".into(), self.name.clone())]).collect();
+        Some(Command { program: Program::Shell(script), stdin: source, env, ..command.clone() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_wording_gives_its_name() {
+        let cases = [
+            ("bash: line 1: grader: command not found", "grader"),
+            ("sh: 1: grader: not found\r", "grader"),
+            ("/usr/bin/env: ‘ruby’: No such file or directory", "ruby"),
+            ("timeout: failed to run command 'lean': No such file or directory", "lean"),
+            ("ModuleNotFoundError: No module named 'scipy.stats'", "scipy.stats"),
+            ("/usr/bin/python3: No module named pytest", "pytest"),
+            ("ImportError: cannot import name 'solve' from 'solution'", "solve"),
+            ("bash: line 1: ./check: Permission denied", "./check"),
+            ("bash: test.sh: No such file or directory", "test.sh"),
+            ("python3: can't open file '/workspace/check.py': [Errno 2]", "/workspace/check.py"),
+            ("Error: Cannot find module 'jest'", "jest"),
+            ("cannot load such file -- rspec (LoadError)", "rspec"),
+            ("Can't locate JSON.pm in @INC", "JSON.pm"),
+            ("there is no package called ‘testthat’", "testthat"),
+            ("Error: Could not find or load main class Grader", "Grader"),
+            ("z3: error while loading shared libraries: libz3.so: cannot open shared object file", "libz3.so"),
+        ];
+        for (line, name) in cases {
+            let names = Vec::from_iter(in_text(&format!("first\n{line}\nlast")).into_iter().map(|it| it.name));
+            assert_eq!(names, [name], "{line}");
+        }
+    }
+
+    #[test]
+    fn missing_data_and_failed_tests_name_nothing() {
+        assert_eq!(in_text("cat: answer.txt: No such file or directory\nAssertionError: key not found\n"), []);
+    }
+
+    #[test]
+    fn a_name_is_a_whole_word() {
+        let missing = Missing { name: "/app/run".into(), probe: None };
+        assert!(missing.is_named_in("Write `run`.") && !missing.is_named_in("running a rerun"));
+    }
+}
