@@ -6,13 +6,13 @@
 mod engine;
 pub mod models;
 mod registry;
-pub mod sandboxes;
 pub mod scorers;
 mod setback;
 pub mod tools;
 mod trial;
 
 pub use async_trait::async_trait;
+pub use evalq_sandbox as sandboxes;
 
 pub use self::engine::{Worker, WorkerOptions, preflight};
 pub use self::registry::Registry;

@@ -28,7 +28,7 @@ pub struct Sandbox {
     pub(super) services: HashMap<String, Arc<Guest>>,
     pub(super) daemons: Vec<Daemon>,
     pub(super) warnings: Vec<String>,
-    pub(crate) secrets: Secrets,
+    pub secrets: Secrets,
     /// The count at the start, if the sandbox is in the worker's own cgroup.
     pub(super) worker_oom_kills: Option<u64>,
     pub(super) cpu: CpuMonitor,

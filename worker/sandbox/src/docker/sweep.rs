@@ -11,7 +11,7 @@ use bollard::query_parameters::{ListContainersOptions, ListNetworksOptions};
 use futures::future::join_all;
 
 use super::{Docker, Labels, OWNER_LABEL, START_BY_LABEL, container, network, owner, unreachable};
-use crate::sandboxes::SandboxError;
+use crate::SandboxError;
 
 impl Docker {
     pub async fn sweep(&self) -> Result<(), SandboxError> {

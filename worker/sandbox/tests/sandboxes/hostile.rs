@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evalq_worker::sandboxes::{Command, Exit, SandboxError};
+use evalq_sandbox::{Command, Exit, SandboxError};
 use serde_json::json;
 
 use crate::lab::{Lab, MIB, sh, shell, text};

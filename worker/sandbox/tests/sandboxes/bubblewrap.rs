@@ -2,8 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
 use evalq_shared::policy::Policy;
-use evalq_worker::sandboxes::{Command, Content, SandboxError, Sandboxes};
 use serde_json::json;
 
 use crate::lab::{Lab, sh, shell};

@@ -40,7 +40,7 @@ pub struct Command {
 }
 
 /// Linux takes 128 KiB in one variable, with its name, `=` and a NUL.
-pub(crate) fn fits_in_a_variable((name, value): &(String, String)) -> bool {
+pub fn fits_in_a_variable((name, value): &(String, String)) -> bool {
     name.len() + value.len() + 2 <= 128 << 10
 }
 

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use super::{Labels, container};
-use crate::sandboxes::{SandboxError, guest};
+use crate::{SandboxError, guest};
 
 const INSTALLER_FOLDER: &str = "/evalq-guest";
 

@@ -1,6 +1,6 @@
 //! Copying files in and out.
 
-use evalq_worker::sandboxes::{Content, SandboxError};
+use evalq_sandbox::{Content, SandboxError};
 use serde_json::json;
 use tempfile::NamedTempFile;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evalq_worker::sandboxes::{Command, Exit, Program, SandboxError};
+use evalq_sandbox::{Command, Exit, Program, SandboxError};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 

@@ -19,13 +19,13 @@ use tokio_util::io::StreamReader;
 use super::images::Image;
 use super::network::PrivateNetwork;
 use super::{Docker, Labels, guest_volume, status};
-use crate::sandboxes::SandboxError;
-use crate::sandboxes::channel::{Channel, Enclosure, Symptom};
-use crate::sandboxes::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use crate::sandboxes::limits::Limits;
-use crate::sandboxes::protocol::{BADGE, SCRATCH, Setup};
-use crate::sandboxes::sandbox::MAIN;
-use crate::sandboxes::teardown::Teardown;
+use crate::SandboxError;
+use crate::channel::{Channel, Enclosure, Symptom};
+use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
+use crate::limits::Limits;
+use crate::protocol::{BADGE, SCRATCH, Setup};
+use crate::sandbox::MAIN;
+use crate::teardown::Teardown;
 
 /// The main container's entrypoint is not run. This holds it, quoted for a shell, so that `setup` can run it.
 const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";

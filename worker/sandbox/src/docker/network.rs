@@ -12,9 +12,9 @@ use evalq_shared::spec::Network;
 use ipnet::Ipv4Net;
 
 use super::{Labels, status};
-use crate::sandboxes::SandboxError;
-use crate::sandboxes::protocol::RoutingRule;
-use crate::sandboxes::teardown::Teardown;
+use crate::SandboxError;
+use crate::protocol::RoutingRule;
+use crate::teardown::Teardown;
 
 const DEFAULT_POOL: Ipv4Addr = Ipv4Addr::new(10, 213, 0, 0);
 const PREFIX_LENGTH: u8 = 27;

@@ -19,8 +19,8 @@ use tokio_util::io::ReaderStream;
 
 use super::context::without_ignored;
 use super::{Docker, status, unreachable};
-use crate::sandboxes::SandboxError;
-use crate::sandboxes::guest::joined;
+use crate::SandboxError;
+use crate::guest::joined;
 
 const BUILD_REPOSITORY: &str = "evalq-build";
 const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(1800);

@@ -1,6 +1,6 @@
 //! Snapshots: a restored sandbox has the same files, or only those that were carried.
 
-use evalq_worker::sandboxes::Sandbox;
+use evalq_sandbox::Sandbox;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, MIB, sh};

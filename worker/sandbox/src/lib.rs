@@ -11,7 +11,7 @@ mod guest;
 mod host;
 mod limits;
 mod memory;
-#[path = "../../guest/protocol.rs"]
+#[path = "../guest/protocol.rs"]
 mod protocol;
 mod proxy;
 mod sandbox;
@@ -20,7 +20,7 @@ mod services;
 mod teardown;
 #[cfg(test)]
 mod tests;
-#[path = "../../guest/wire.rs"]
+#[path = "../guest/wire.rs"]
 mod wire;
 
 use std::path::Path;
@@ -32,7 +32,7 @@ use evalq_shared::spec::SandboxSpec;
 use evalq_shared::trial::RunId;
 
 pub use archive::{Content, Snapshot};
-pub(crate) use command::fits_in_a_variable;
+pub use command::fits_in_a_variable;
 pub use command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Program};
 pub use cpu::CpuWait;
 pub use memory::MemoryAccount;
@@ -43,7 +43,7 @@ use cpu::{CpuLoad, CpuMonitor};
 use docker::Docker;
 use host::Resources;
 use memory::MemoryPool;
-pub(crate) use secrets::Secrets;
+pub use secrets::Secrets;
 use teardown::Janitor;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
