@@ -184,6 +184,11 @@ impl Lettering {
             }),
         };
         let question = question.ok_or("the input has no user message to put the choices in")?;
+        if self.seed.is_some() && !lettered.kept_order && options::are_listed_in(question, &lettered.options) {
+            let message =
+                "the input lists the options itself, in their first order; take them out of it, or remove this";
+            return Err(Problem::at(&["shuffle"], message));
+        }
         question.push_str(if question.ends_with('\n') { "\n" } else { "\n\n" });
         question.extend(LETTERS.chars().zip(&lettered.options).map(|(letter, option)| format!("{letter}) {option}\n")));
         question.push('\n');

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::choices::{Keys, Lettering};
 use super::fewshot::{Examples, Question};
 use super::field::{Field, Known};
+use super::options::Options;
 use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, literal, messages, text_of};
 use crate::faults::{Faults, excerpt};
 use crate::sample::{Input, Sample, Target};
@@ -35,6 +36,8 @@ pub(crate) struct Maker<'a> {
     has_bare_sandbox: bool,
     /// Whether a scorer compares the output with the target as text.
     compares_text: bool,
+    /// Whether the eval says nothing of a row's `choices`.
+    ignores_choices: bool,
     keys: Keys,
     pub notes: IndexSet<String>,
 }
@@ -62,6 +65,7 @@ impl<'a> Maker<'a> {
             inputs_per_sample: if reads_epoch { eval.epochs } else { 1 },
             id: Field::new("id", eval.id.clone().map(Value::String)),
             target: Field::new("target", eval.target.clone()),
+            ignores_choices: !settled("choices"),
             inert: INERT_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
             input,
             lettering,
@@ -220,6 +224,10 @@ impl<'a> Maker<'a> {
         let question = self.examples.is_some().then(|| Question::of(&input, options));
         if let Some((lettering, lettered)) = self.lettering.as_ref().zip(lettered.as_ref()) {
             lettering.show(lettered, &mut input)?;
+        } else if self.compares_text && self.ignores_choices && needs_unseen_choices(row, &input, &target) {
+            let message = "the target is a letter, and the model is not shown the row's `choices`; set this to true, \
+                           or to false if it needs none";
+            return Err(Problem::at(&["choices"], message));
         }
         Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
     }
@@ -254,6 +262,13 @@ fn target_of(value: Value) -> Target {
         Value::Array(targets) => Target::Any(targets.into_iter().map(text_of).collect()),
         target => Target::One(text_of(target)),
     }
+}
+
+fn needs_unseen_choices(row: &Row, input: &Input, target: &Target) -> bool {
+    let is_letter = |text: &String| matches!(text.trim().as_bytes(), [b'A'..=b'Z']);
+    let options = || Options::read(columns::find(&row.fields, "choices").ok()??.1.clone()).ok();
+    let is_shown = |text: &String| input.messages().iter().any(|message| message.content().contains(text));
+    target.all().iter().all(is_letter) && options().is_some_and(|options| !options.texts.iter().all(is_shown))
 }
 
 fn holds_messages(text: &str) -> bool {

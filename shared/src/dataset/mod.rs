@@ -26,7 +26,7 @@ pub(crate) use self::literal::list_in;
 pub(crate) use self::maker::Maker;
 pub(crate) use self::messages::{ReadFile, require_content};
 pub(crate) use self::problems::{Origin, Problem, Problems, Source};
-pub(crate) use self::read::{Lines, decoded};
+pub(crate) use self::read::{Lines, decoded, refuse_code_fence};
 pub(crate) use self::row::Row;
 pub(crate) use self::selection::Rows;
 

@@ -101,6 +101,12 @@ impl Options {
     }
 }
 
+/// Whether a question has each of the options after a label.
+pub(super) fn are_listed_in(question: &str, texts: &[String]) -> bool {
+    let after_labels: Vec<_> = LABEL_WITHIN.find_iter(question).take(1000).map(|at| &question[at.end()..]).collect();
+    texts.iter().all(|text| after_labels.iter().any(|rest| rest.starts_with(text)))
+}
+
 fn is_joining(word: &str) -> bool {
     JOINING_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word))
 }

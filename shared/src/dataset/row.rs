@@ -68,6 +68,7 @@ fn describe(text: &str, error: &serde_json::Error) -> JsonError {
     let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
     let hint = match rest.starts_with("NaN") || rest.starts_with("Infinity") {
         true => "; JSON has no NaN or Infinity, so write null",
+        false if rest.starts_with(['/', '#']) => "; JSON has no comments",
         false => "",
     };
     JsonError {

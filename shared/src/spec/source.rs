@@ -29,6 +29,7 @@ impl Source {
         if decoder.read_to_string(&mut text).is_err() {
             return Err(Fault::in_file(file, "the file is not UTF-8 text; save it as UTF-8"));
         }
+        crate::dataset::refuse_code_fence(text.as_bytes()).map_err(|cause| Fault::in_file(file, cause))?;
         // TOML would keep the carriage returns in a command of several lines.
         let text = text.replace("\r\n", "\n");
         let mut marks = vec![(1, 1)];

@@ -63,6 +63,7 @@ impl<'a> DryRun<'a> {
                     return refuse("that is a folder, so say with `{% if %}` whether such a row gets it or nothing");
                 }
                 None | Some((_, Some(false))) => require(file, &name, assets)?,
+                Some((_, None)) if row_names_the_file(file.name, &name) => require(file, &name, assets)?,
                 Some(_) => {}
             }
         }
@@ -90,6 +91,12 @@ impl<'a> DryRun<'a> {
         }
         Ok(())
     }
+}
+
+/// Then a file that is missing is a mistake, whatever else in its path is empty.
+fn row_names_the_file(template: &str, path: &str) -> bool {
+    let stem = path.rsplit('/').next().and_then(|name| name.split('.').next()).unwrap_or_default();
+    template.rsplit('/').next().is_some_and(|last| last.contains("}}")) && !stem.trim().is_empty()
 }
 
 fn require(file: &FileUse, name: &str, assets: &mut Assets) -> Result<(), Problem> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use evalq_shared::lane;
 use evalq_shared::spec::{FileSource, Files, SandboxSpec, Template};
-use evalq_shared::submission::AssetKind;
+use evalq_shared::submission::{AssetKind, gap_in};
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::template::{Context, is_template};
 use indexmap::IndexMap;
@@ -148,8 +148,8 @@ impl Trial {
         for (destination, source) in files {
             let is_folder =
                 destination.ends_with('/') || [".", "/tmp"].iter().any(|work| sandbox.is_within(work, destination));
-            let path = match source {
-                FileSource::Path { path } => self.render(path, context)?,
+            let template = match source {
+                FileSource::Path { path } => path,
                 FileSource::Text(_) if is_folder => {
                     return Err(Setback::Fatal(format!("`{destination}` in `files` is a folder; add the file's name")));
                 }
@@ -159,7 +159,15 @@ impl Trial {
                     continue;
                 }
             };
-            let asset = self.run.asset(&self.host, &path).await?;
+            let path = self.render(template, context)?;
+            let has_gap = is_template(template)
+                && gap_in(&path, template, &self.host.templates, &self.state.at_start()).is_some();
+            let asset = match self.run.asset(&self.host, &path).await {
+                // An empty cell means no file, even where the folder that is left was sent for another key.
+                Ok(asset) if has_gap && asset.kind == AssetKind::Folder => continue,
+                Err(Setback::Fatal(_)) if has_gap => continue,
+                asset => asset?,
+            };
             let mut destination = destination.clone();
             let content = match asset.kind {
                 AssetKind::File { executable } => {

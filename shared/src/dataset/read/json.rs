@@ -95,6 +95,7 @@ impl<R: BufRead> Objects<R> {
         match self.peek()? {
             Some(_) if closed => Err("there is more text after the list of rows".into()),
             Some(b'{') => Ok(true),
+            Some(b'/' | b'#') => Err("JSON has no comments; remove this one".into()),
             Some(_) => Err("expected a row, which is a JSON object in braces".into()),
             None if self.in_list && !closed => Err("the file ends before the list of rows is closed".into()),
             None => Ok(false),

@@ -46,13 +46,15 @@ pub(super) fn open(path: &Path, format: DatasetFormat, columns: &Columns, chosen
     let gzipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
     let text = |file| {
         let bytes: Box<dyn Read> = if gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-        BufReader::with_capacity(BUFFER_BYTES, decoded(bytes))
+        let mut text = BufReader::with_capacity(BUFFER_BYTES, decoded(bytes));
+        refuse_code_fence(text.fill_buf()?).map_err(io::Error::other)?;
+        Ok::<_, io::Error>(text)
     };
     match format {
-        DatasetFormat::Jsonl => json::lines(text(file), columns),
-        DatasetFormat::Json => Ok(json::values(text(file), columns)),
-        DatasetFormat::Csv => Ok(table::rows(text(file), ',', columns, chosen)),
-        DatasetFormat::Tsv => Ok(table::rows(text(file), '\t', columns, chosen)),
+        DatasetFormat::Jsonl => json::lines(text(file)?, columns),
+        DatasetFormat::Json => Ok(json::values(text(file)?, columns)),
+        DatasetFormat::Csv => Ok(table::rows(text(file)?, ',', columns, chosen)),
+        DatasetFormat::Tsv => Ok(table::rows(text(file)?, '\t', columns, chosen)),
         DatasetFormat::Parquet if gzipped => {
             // Parquet is read from its end, which a stream cannot do.
             let mut plain = tempfile::tempfile()?;
@@ -66,6 +68,15 @@ pub(super) fn open(path: &Path, format: DatasetFormat, columns: &Columns, chosen
 /// UTF-8 with no byte-order mark. Invalid bytes pass through, so that the reader can name their line.
 pub(crate) fn decoded(bytes: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
+}
+
+/// As is left around text that was copied from a chat or a README.
+pub(crate) fn refuse_code_fence(start: &[u8]) -> Result<(), &'static str> {
+    if start.starts_with(b"```") {
+        Err("the file is inside a Markdown code fence; remove the lines with ```")
+    } else {
+        Ok(())
+    }
 }
 
 fn text_of(bytes: Vec<u8>) -> Result<String, String> {

@@ -156,6 +156,19 @@ fn options_that_refer_to_positions_keep_their_order() {
 }
 
 #[test]
+fn the_model_sees_the_options_under_one_set_of_letters() {
+    let folder = Folder::new();
+    let eval =
+        |input, keys: &str| with_rows(&json!([{"input": input, "target": "B", "choices": ["oak", "elm"]}]), keys);
+    let shuffled = format!("{CHOICE}\nshuffle: true");
+    folder.refuses(&eval("Which?\nA. oak\nB. elm", &shuffled), "lists the options itself");
+    folder.refuses(&eval("Which?", ""), "the model is not shown the row's `choices`");
+    for (input, keys) in [("An oak or an elm?", &*shuffled), ("A. oak B. elm", ""), ("Which?", "choices: false")] {
+        assert_eq!(folder.samples(&eval(input, keys)).len(), 1);
+    }
+}
+
+#[test]
 fn stray_quotes_join_no_rows() {
     let folder = Folder::new();
     for (name, separator) in [("rows.tsv", "\t"), ("rows.csv", ",")] {

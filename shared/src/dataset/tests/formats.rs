@@ -129,6 +129,9 @@ fn a_broken_file_is_refused_with_its_line_and_cause() {
         ("a.json", b"[\n{\n\"input\": 'a'}]", "a.json:3: not valid JSON"),
         ("a.json", b"[\n{\"input\": \"a\", \"target\": 1},\n", "a.json:3: the file ends before the list"),
         ("a.json", b"[\n{\"input\": \"a}]", "a.json:2: the row that starts here is never closed"),
+        ("a.csv", b"```csv\ninput,target\na,b\n```\n", "a.csv: the file is inside a Markdown code fence"),
+        ("a.jsonl", b"// rows\n", "JSON has no comments"),
+        ("a.json", b"// rows\n[]", "a.json:1: JSON has no comments"),
         ("a.xlsx", b"", "save it as CSV"),
     ] {
         Folder::new().write(name, content).refuses(&format!("dataset: {name}"), words);

@@ -99,6 +99,7 @@ fn an_empty_cell_never_makes_a_path_name_a_folder() {
     assert_eq!(sent("''", "{{ row.file or 'data' }}"), ["data"]);
     assert_eq!(sent("''", "{{ row.home }}"), ["data"]);
     folder.refuses(&eval("''", "data{{ row.file }}"), "an empty cell makes this path `data`");
+    folder.refuses(&eval("''", "data/{{ row.file }}/{{ row.target }}.txt"), "No such file");
     folder.refuses(&eval("lost", "data/{{ row.file }}"), "No such file");
 }
 
