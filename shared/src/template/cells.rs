@@ -2,14 +2,10 @@
 //! every cell of a table is text, so the wrong rows or prompts would be chosen without a word.
 
 use minijinja::value::ValueKind;
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, Value};
 
+use super::error::Misuse;
 use crate::faults::excerpt;
-
-/// A mistake that no reply of a model's can mend.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub(super) struct Mistyped(String);
 
 /// `name` is how the template reads `value`, and `other` is what it is compared with.
 pub(super) fn compared(value: Value, name: &str, other: &Value, is_ordered: bool) -> Result<Value, Error> {
@@ -39,6 +35,5 @@ fn is_any(text: &str, words: &[&str]) -> bool {
 
 fn refuse(name: &str, text: &str, why: &str, filter: &str) -> Error {
     let (name, text) = (excerpt(name), excerpt(text));
-    let message = format!("`{name}` is the text `{text}`, which {why}; write `{name} | {filter}`");
-    Error::from(ErrorKind::InvalidOperation).with_source(Mistyped(message))
+    Misuse(format!("`{name}` is the text `{text}`, which {why}; write `{name} | {filter}`")).into()
 }

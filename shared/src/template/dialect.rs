@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 use super::cells;
-use super::fuel::{FUEL, MAX_INDENT, pay_for, pay_for_growth, pay_for_made};
+use super::limits::{FUEL, MAX_INDENT, check_clock, pay_for, pay_for_growth, pay_for_made};
 use crate::faults::excerpt;
 
 /// Enough for 20 loops or a few macros inside each other.
@@ -17,7 +17,7 @@ const MAX_RECURSION: usize = 24;
 // The filters that evalq adds to a template's code.
 /// Fails on a value with anything undefined in it.
 pub(super) const DEFINED: &str = "_defined";
-pub(super) const MADE: &str = "_made";
+pub(super) const PAID: &str = "_paid";
 pub(super) const PRINTED: &str = "_printed";
 pub(super) const COMPARED: &str = "_compared";
 pub(super) const TESTED: &str = "_tested";
@@ -64,7 +64,7 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.add_filter("map", paying(Value::from_function(filters::map)));
     jinja.add_filter("slice", paying(Value::from_function(filters::slice)));
     jinja.add_function("dict", paying(Value::from_function(functions::dict)));
-    jinja.add_filter(MADE, pay_for_made);
+    jinja.add_filter(PAID, pay_for_made);
     jinja.add_filter(COMPARED, cells::compared);
     jinja.add_filter(TESTED, cells::tested);
     jinja.add_filter("int", of_number(Value::from_function(filters::int)));
@@ -79,13 +79,17 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
         if value.is_none() { Ok(()) } else { minijinja::escape_formatter(out, state, value) }
     });
     jinja.add_filter(PRINTED, printed);
-    jinja.add_filter("capitalize", of_text(Value::from_function(filters::capitalize)));
-    jinja.add_filter("lower", of_text(Value::from_function(filters::lower)));
-    jinja.add_filter("replace", of_text(Value::from_function(filters::replace)));
-    jinja.add_filter("string", of_text(Value::from_function(filters::string)));
-    jinja.add_filter("title", of_text(Value::from_function(filters::title)));
-    jinja.add_filter("trim", of_text(Value::from_function(filters::trim)));
-    jinja.add_filter("upper", of_text(Value::from_function(filters::upper)));
+    for (name, filter) in [
+        ("capitalize", Value::from_function(filters::capitalize)),
+        ("lower", Value::from_function(filters::lower)),
+        ("replace", Value::from_function(filters::replace)),
+        ("string", Value::from_function(filters::string)),
+        ("title", Value::from_function(filters::title)),
+        ("trim", Value::from_function(filters::trim)),
+        ("upper", Value::from_function(filters::upper)),
+    ] {
+        jinja.add_filter(name, of_text(name, filter));
+    }
     jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
     jinja.add_filter("tojson", tojson);
     jinja.add_filter("fromjson", paying(Value::from_function(fromjson)));
@@ -116,8 +120,15 @@ fn printed(value: Value) -> Value {
     if value.is_none() { "".into() } else { value }
 }
 
-fn of_text(filter: Value) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -> Result<Value, Error> {
-    move |state, text, arguments| filter.call(state, &[vec![printed(text)], arguments.into_values()].concat())
+fn of_text(
+    name: &'static str,
+    filter: Value,
+) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    move |state, text, arguments| {
+        let arguments = [vec![printed(text)], arguments.into_values()].concat();
+        check_clock().and_then(|()| pay_for_growth(state, name, &arguments[0], &arguments[1..]))?;
+        filter.call(state, &arguments)
+    }
 }
 
 /// Allows space around a number, as Jinja does, and says which text is none.

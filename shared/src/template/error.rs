@@ -6,8 +6,7 @@ use std::fmt::Display;
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};
 
-use super::Context;
-use super::cells::Mistyped;
+use super::{Context, limits};
 use crate::dataset::mentions;
 use crate::faults::{excerpt, suggest};
 use crate::sample::STATE_NAMES;
@@ -17,10 +16,21 @@ use crate::sample::STATE_NAMES;
 pub struct TemplateError {
     message: String,
     undefined: Option<String>,
-    /// It calls something that does not exist, calls it wrongly, or takes a text cell for something else.
+    /// It calls something that does not exist, calls it wrongly, takes a text cell for something else, or takes too long.
     is_misuse: bool,
     /// The tag that failed reads the reply, and nothing that the eval's author supplied.
     is_at_the_reply: bool,
+}
+
+/// A mistake that is never laid to a model's reply.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Misuse(pub String);
+
+impl From<Misuse> for Error {
+    fn from(misuse: Misuse) -> Self {
+        Self::from(ErrorKind::InvalidOperation).with_source(misuse)
+    }
 }
 
 /// The names whose values depend on what the model says.
@@ -79,8 +89,8 @@ impl TemplateError {
     }
 
     fn explain(error: &Error, context: &Context) -> Self {
-        if let Some(mistyped) = error.source().and_then(|cause| cause.downcast_ref::<Mistyped>()) {
-            return Self::misuse(mistyped);
+        if let Some(misuse) = error.source().and_then(|cause| cause.downcast_ref::<Misuse>()) {
+            return Self::misuse(misuse);
         }
         let name = error.detail().and_then(|detail| detail.split_once("` is undefined")?.0.rsplit('`').next());
         match (name, error.kind()) {
@@ -91,7 +101,7 @@ impl TemplateError {
             (None, ErrorKind::UndefinedError) => {
                 Self { undefined: Some(String::new()), ..Self::new("a value in the template is undefined") }
             }
-            (None, ErrorKind::OutOfFuel) => Self::new("the template takes over 2 million steps or 128 MiB of text"),
+            (None, ErrorKind::OutOfFuel) => Self::new(limits::EXCEEDED),
             (None, ErrorKind::UnknownFunction) => {
                 Self::misuse(format!("{}; Jinja has filters instead, as in `x | length`", describe(error)))
             }

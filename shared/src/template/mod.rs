@@ -3,11 +3,11 @@
 mod cells;
 mod dialect;
 mod error;
-mod fuel;
-mod size;
+mod guards;
+mod limits;
+mod tags;
 #[cfg(test)]
 mod tests;
-mod tree;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -53,8 +53,9 @@ impl Context {
         Self { names: Serde(names).into(), given: Arc::default() }
     }
 
-    fn run(&self, expression: &Expression<'_, '_>) -> Result<minijinja::Value, TemplateError> {
-        expression.eval(self.names.clone()).map_err(|error| TemplateError::of_render(&error, self))
+    fn run<T>(&self, work: impl FnOnce(minijinja::Value) -> Result<T, minijinja::Error>) -> Result<T, TemplateError> {
+        limits::start_clock();
+        work(self.names.clone()).map_err(|error| TemplateError::of_render(&error, self))
     }
 
     fn count(&self, bytes: usize) -> Result<(), TemplateError> {
@@ -104,8 +105,7 @@ impl Templates {
             return Ok(template.to_owned());
         }
         let owner = self.templates.get(template, compile)?;
-        let rendered = owner.get_template("").and_then(|compiled| compiled.render(context.names.clone()));
-        let text = rendered.map_err(|error| TemplateError::of_render(&error, context))?;
+        let text = context.run(|names| owner.get_template("")?.render(names))?;
         context.count(text.len()).map(|()| text)
     }
 
@@ -125,7 +125,7 @@ impl Templates {
 
     pub fn holds(&self, condition: &str, context: &Context) -> Result<bool, TemplateError> {
         let compiled = self.conditions.get(condition, |condition| compile_expression(condition, Code::Condition))?;
-        Ok(context.run(&compiled)?.is_true())
+        Ok(context.run(|names| compiled.eval(names))?.is_true())
     }
 
     fn render_string(&self, template: &str, context: &Context) -> Result<Value, TemplateError> {
@@ -155,7 +155,8 @@ impl Templates {
     }
 
     fn value_of(&self, expression: &str, context: &Context) -> Result<minijinja::Value, TemplateError> {
-        context.run(&*self.expressions.get(expression, |expression| compile_expression(expression, Code::Expression))?)
+        let compiled = self.expressions.get(expression, |code| compile_expression(code, Code::Expression))?;
+        context.run(|names| compiled.eval(names))
     }
 }
 
@@ -192,18 +193,17 @@ pub fn has_templates(value: &Value) -> bool {
 type Compiled<T> = Result<(T, usize), TemplateError>;
 
 fn compile(template: &str) -> Compiled<Environment<'static>> {
-    let (tokens, mut owner) = (size::check(template, Code::Template)?, JINJA.clone());
-    let added = owner.add_template_owned("", tree::guarded(template, Code::Template)?);
-    added.map(|()| (owner, tokens)).map_err(|error| TemplateError::of_syntax(&error, template))
+    let mut owner = JINJA.clone();
+    guards::compile(template, Code::Template, |code| owner.add_template_owned("", code).map(|()| owner))
 }
 
 /// An expression may also be written in braces, as in a template.
 fn compile_expression(expression: &str, kind: Code) -> Compiled<Expression<'static, 'static>> {
-    let expression = sole_expression(expression).unwrap_or(expression);
-    let tokens = size::check(expression, kind)?;
-    let code = format!("({}) | {}", tree::guarded(expression, kind)?, dialect::DEFINED);
-    let compiled = JINJA.compile_expression_owned(code);
-    compiled.map(|compiled| (compiled, tokens)).map_err(|error| TemplateError::of_syntax(&error, expression))
+    guards::compile(sole_expression(expression).unwrap_or(expression), kind, |code| {
+        // By itself first, since the brackets would make sense of `1) + (2`.
+        JINJA.compile_expression_owned(code.clone())?;
+        JINJA.compile_expression_owned(format!("({code}) | {}", dialect::DEFINED))
+    })
 }
 
 /// About how much memory a value takes.

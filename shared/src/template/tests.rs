@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 
 use super::*;
@@ -159,6 +162,9 @@ fn work_and_memory_are_bounded() {
         "{{ '{:999999999999}'.format(1) }}",
         "{{ s.split('x') | length }}",
         "{{ [s] | map('split', 'x') | length }}",
+        "{{ [s] * 9 * 9999 ~ '' }}",
+        "{{ s.strip('y' * 99999 ~ 'x') }}",
+        "{{ s | trim('y' * 99999 ~ 'x') }}",
     ];
     let made = [format!("{{{{ [{many}] | length }}}}"), format!("{{% set a = {many} %}}")];
     let steps = ["[a, a]", "a, a", "{1: a, 2: a}", "a + a", "a | chain(a)", "[1] | zip([a], [a])", "dict(a=a, b=a)"];
@@ -171,6 +177,71 @@ fn work_and_memory_are_bounded() {
     assert!(Templates::check(&"{{ 1 }}".repeat(50_000)).unwrap_err().to_string().contains("at most"));
     assert!(render("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}").is_err());
 }
+
+/// Each step here is cheap in fuel, and reads megabytes.
+#[test]
+fn time_is_bounded_and_never_laid_to_the_reply() {
+    for work in [
+        "{% for a in range(99999) %}{% if s == t %}{% endif %}{% endfor %}",
+        "{% for a in range(99999) if s[19999999] == output %}{% endfor %}",
+        "{% macro m() %}{{ s is eq t }}{% endmacro %}{% for a in range(99999) %}{% do m() %}{% endfor %}",
+    ] {
+        let template = format!("{{% set s, t = output * 2000000, output * 2000000 %}}{work}");
+        let error = render(&template).map(drop).expect_err(work);
+        assert!(error.to_string().contains("processor time") && !error.may_be_due_to_the_reply(&template), "{work}");
+    }
+}
+
+#[test]
+fn a_broken_tag_is_a_syntax_error_whatever_follows_it() {
+    for tag in
+        ["{{ row.n }", "{{ f(row.n }}", "{{ a + }}", "{% if a is %}", "{{ a | }}", "{{ 'a }}", "{# a", "{% raw %}{{"]
+    {
+        let error = Templates::check(&format!("{{{{ 1 }}}}{tag}{}", " This is prose?".repeat(500))).unwrap_err();
+        assert!(error.to_string().starts_with("not valid Jinja"), "{tag}: {error}");
+    }
+    for expression in ["", "1, 2", "a b"] {
+        assert!(Templates::check_expression(expression).is_err(), "{expression}");
+    }
+}
+
+fn expressions() -> impl Strategy<Value = String> {
+    let atoms =
+        r#"row.n row['n'] row.get('n',1) row.list row.list.0 row.question 2 -3 1.5 1e1 0x1F 1_0 true 'a' "}}" '\'%}'"#;
+    let forms = "A+B;A - B;A*B;A // B;A % B;A/B;A**2;-A;A~B;A==B;A < B;A in B;A not in B;A and B;A or B;not A;(A);[A];\
+        [A, B];(A,B);{'k':A,1:B} ;A if B else A;(A)if(B);A|length;A | default(B);A is number;A is not eq B;A is in B;\
+        A is eq(B);A[:B];dict(k=A, j=B);range(*[A, B])|list";
+    select(Vec::from_iter(atoms.split(' ').map(String::from))).prop_recursive(4, 16, 2, move |part| {
+        let forms = select(Vec::from_iter(forms.split(';')));
+        (forms, part.clone(), part)
+            .prop_map(|(form, a, b)| form.split('A').map(|piece| piece.replace('B', &b)).collect::<Vec<_>>().join(&a))
+    })
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn guards_change_no_result(expression in expressions(), tag in select(&TAGS[..])) {
+        let template = tag.replace('X', &expression);
+        match (render(&template), JINJA.render_str(&template, context().names)) {
+            (Err(error), _) if error.to_string().contains("is the text") => {}
+            (_, Err(error)) if error.kind() == minijinja::ErrorKind::SyntaxError => {}
+            (guarded, unguarded) => prop_assert_eq!(guarded.ok(), unguarded.ok(), "{}", template),
+        }
+    }
+}
+
+const TAGS: [&str; 8] = [
+    "{ {{- X -}} }{# {{ X }} #}{%- raw %}{{ X }}{% endraw -%} ",
+    " {%- if X -%} a {% elif X %}b{%+ else %}c{% endif %}",
+    "{% for a, b in [(1, X)] if X %}{{ b }}{% endfor %}",
+    "{% for a in X recursive %}{{ a }}{% endfor %}",
+    "{% set a, b = X, 1 %}{% set c = a, b %}{% set d | trim %} {{ c }}{% endset %}{{ d }}",
+    "{% with a = X, (b, c) = (X, 2) %}{{ a }}{{ b }}{% endwith %}",
+    "{% macro m(a, b=X) %}{{ caller(a, b) }}{% endmacro %}{% call(c, d) m(X, b=1) %}{{ c }}{{ d }}{% endcall %}",
+    "{% filter upper | replace('a', X) %}{{ X }}{% endfilter %}",
+];
 
 #[test]
 fn no_chain_overflows_the_stack() {

@@ -1,23 +1,57 @@
-//! Makes a template pay for memory before it takes it.
+//! Bounds the memory and the time of one rendering.
 //!
-//! The engine counts a list by its slots, though one slot may hold a long text or another list, and it counts a text
-//! only once it is built. So `(['x' * 999999] * 9999) ~ ''` would build ten gigabytes first. Here every list and map
-//! pays for all that it holds as soon as it is made, after which turning it into text is bounded too.
+//! Memory is paid for in the engine's fuel. The engine counts a list by its slots, though one slot may hold a long text,
+//! and it counts a text only once it is built. So `(['x' * 999999] * 9999) ~ ''` would build ten gigabytes first. Here
+//! all that goes into a list or a map is paid for in full, after which turning it into text is bounded too.
+//!
+//! Fuel does not bound time, since one step may compare or index a long text. So every payment also reads a clock.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, State, Value, filters};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::error::Misuse;
 
 /// One unit pays for a step or for [`BYTES_PER_UNIT`], so a render handles at most 128 MiB.
 pub(super) const FUEL: u64 = 2 << 20;
 const BYTES_PER_UNIT: u64 = 64;
 /// The widest step of indented JSON.
 pub(super) const MAX_INDENT: usize = 16;
+/// Of the thread's own processor time, to which neither load nor a stopped process adds.
+const MAX_TIME: Duration = Duration::from_secs(1);
+/// Processor time takes a system call to read, so a rendering is timed only once it has lasted this long.
+const UNTIMED: Duration = Duration::from_millis(10);
+pub(super) const EXCEEDED: &str = "the template takes over 2 million steps, 128 MiB of text or 1 s of processor time";
+
+thread_local! {
+    /// When the rendering began, and the processor time when that was first read.
+    static CLOCK: Cell<(Instant, Option<Duration>)> = Cell::new((Instant::now(), None));
+}
+
+pub(super) fn start_clock() {
+    CLOCK.set((Instant::now(), None));
+}
+
+pub(super) fn check_clock() -> Result<(), Error> {
+    let (began, first) = CLOCK.get();
+    if began.elapsed() < UNTIMED {
+        return Ok(());
+    }
+    let used = Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+    CLOCK.set((began, first.or(Some(used))));
+    // How far a rendering gets in that time depends on the machine, so it must never decide a score.
+    if first.is_some_and(|first| used > first + MAX_TIME) { Err(Misuse(EXCEEDED.into()).into()) } else { Ok(()) }
+}
 
 /// Pays for a value as if it were written out, and gives the units that this took. With `is_strict`, anything
 /// undefined in it is an error, which the engine's strict mode lets through inside a list or a map.
 pub(super) fn pay_for(state: &State, value: &Value, is_strict: bool) -> Result<u64, Error> {
-    let (mut pending, mut paid) = (vec![(value.clone(), 0)], 0);
-    while let Some((value, depth)) = pending.pop() {
+    check_clock()?;
+    let (mut whole, mut pending, mut paid) = (Some((value.clone(), 0)), Vec::new(), 0);
+    while let Some((value, depth)) = whole.take().or_else(|| pending.pop()) {
         let (known, below) = (pending.len(), |item| (item, depth + 1));
         match value.kind() {
             // The engine's own refusal is the one that knows the name.
@@ -37,21 +71,19 @@ pub(super) fn pay_for(state: &State, value: &Value, is_strict: bool) -> Result<u
     Ok(paid)
 }
 
-/// For what an operator, a literal or a filter has made. The engine has counted it already if it is text.
+/// For an operand, or for what a filter has made. The engine has counted it already if it is text.
 pub(super) fn pay_for_made(state: &State, made: Value) -> Result<Value, Error> {
-    if made.as_object().is_some() {
-        pay_for(state, &made, false)?;
-    }
-    Ok(made)
+    if made.as_object().is_some() { pay_for(state, &made, false).map(drop) } else { check_clock() }.map(|()| made)
 }
 
-/// Pays ahead for the filters and methods whose result can be many times the size of what they are given.
+/// Pays ahead for the filters and methods whose result or work can be many times the size of what they are given.
 pub(super) fn pay_for_growth(state: &State, name: &str, subject: &Value, arguments: &[Value]) -> Result<(), Error> {
     let (text, first) = (subject.as_str().unwrap_or_default(), arguments.first());
     let units = match (name, first.and_then(Value::as_str)) {
         ("split", Some(separator)) => text.matches(separator).count() as u64,
         ("split", None) => text.split_whitespace().count() as u64,
         ("lines" | "splitlines", _) => text.lines().count() as u64,
+        ("trim" | "strip" | "lstrip" | "rstrip", Some(letters)) => (text.len() / 64 * (letters.len() / 64)) as u64,
         // The filter is given the separator, and the method is given the items.
         ("join", _) => first.map_or(0, |other| length(subject).saturating_mul(length(other)) / BYTES_PER_UNIT),
         ("format", _) => {
