@@ -19,7 +19,7 @@ COPY evalq /usr/local/bin/
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked
+RUN cargo build --profile dist --locked
 
 FROM runtime
-COPY --from=build /src/target/release/evalq /usr/local/bin/
+COPY --from=build /src/target/dist/evalq /usr/local/bin/
