@@ -1,6 +1,7 @@
 //! The messages of a trial, in a form that belongs to no provider. A transcript only ever grows.
 
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -41,12 +42,21 @@ impl Message {
         }
     }
 
+    pub fn images(&self) -> &[Image] {
+        match self {
+            Self::User { images, .. } | Self::Tool(ToolResult { images, .. }) => images,
+            Self::System { .. } | Self::Assistant(_) => &[],
+        }
+    }
+
     /// Roughly, in bytes.
     pub fn size(&self) -> usize {
-        let beside_content = match self {
-            Self::User { images, .. } => images.iter().map(|image| image.data.len()).sum(),
-            Self::Assistant(reply) => reply.tool_calls.iter().map(|call| call.arguments.len()).sum(),
-            Self::System { .. } | Self::Tool(_) => 0,
+        let beside_content: usize = match self {
+            Self::Assistant(reply) => (reply.tool_calls.iter().map(|call| call.arguments.len()))
+                .chain(reply.logprobs.iter().map(TokenLogprob::size))
+                .chain([&reply.prompt_token_ids, &reply.token_ids].map(|ids| size_of_val(ids.as_slice())))
+                .sum(),
+            _ => self.images().iter().map(|image| image.data.len()).sum(),
         };
         self.content().len() + beside_content
     }
@@ -67,7 +77,7 @@ pub struct Reply {
     pub content: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
-    /// Reasoning as readable text, where the provider shows any.
+    /// Reasoning and commentary as readable text, where the provider shows any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
     /// The provider's own JSON for this turn, which goes back to it untouched so that signatures and caches hold.
@@ -80,6 +90,34 @@ pub struct Reply {
     pub usage: Option<Usage>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
+    /// One for each token that was generated, if the request asked for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub logprobs: Vec<TokenLogprob>,
+    /// The ids of the request's tokens, if it asked for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub prompt_token_ids: Vec<u32>,
+    /// The ids of the tokens that were generated, likewise.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub token_ids: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct TokenLogprob {
+    /// One that is not whole UTF-8 is written as `bytes:` and its bytes, escaped.
+    #[schema(value_type = String)]
+    pub token: Arc<str>,
+    pub logprob: f64,
+    /// The likeliest tokens at this place, each as a pair of token and log probability.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<Vec<Value>>)]
+    pub top: Vec<(Arc<str>, f64)>,
+}
+
+impl TokenLogprob {
+    /// Roughly, in bytes.
+    pub fn size(&self) -> usize {
+        size_of::<Self>() + size_of_val(self.top.as_slice())
+    }
 }
 
 /// Why a turn ended, when it was not simply finished.
@@ -93,7 +131,7 @@ pub enum Stop {
     Refusal,
     /// The provider paused its own tool loop, and expects the transcript back as it is.
     Paused,
-    /// The server could not make a turn of what the model wrote, and sent only its complaint, which is in `raw`.
+    /// The server could not make a turn of what the model wrote, and sent only an error, which is in `raw`.
     Malformed,
 }
 
@@ -110,8 +148,10 @@ pub struct ToolCall {
 pub struct ToolResult {
     pub name: String,
     pub tool_call_id: String,
-    /// All that the model is shown.
+    /// With `images`, all that the model is shown.
     pub content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<Image>,
     pub error: Option<String>,
     /// The `watch` patterns that the arguments matched.
     pub flags: Vec<String>,

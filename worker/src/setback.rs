@@ -34,6 +34,7 @@ impl From<ModelError> for Setback {
             ModelError::BadKey(why) | ModelError::Billing(why) => Self::Pause(why),
             ModelError::Rejected(why) => Self::Fatal(why),
             ModelError::Unavailable(why) => Self::Outage(why),
+            ModelError::InvalidResponse(why) => Self::Fault(why),
             ModelError::Halted => Self::Halted,
         }
     }

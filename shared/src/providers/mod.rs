@@ -1,5 +1,6 @@
 //! Where models are served: the operator's settings laid over the well-known providers.
 
+mod headers;
 mod price;
 
 use std::fmt;
@@ -9,8 +10,10 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 use reqwest::Url;
+use reqwest::header::HeaderMap;
 use serde::{Deserialize, Serialize};
 
+pub use self::headers::Headers;
 pub use self::price::Price;
 
 /// The provider that replays turns recorded in the dataset. It is not a model.
@@ -18,6 +21,23 @@ pub const REPLAY: &str = "replay";
 
 /// A model may think for minutes before its first byte.
 const DEFAULT_READ_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The longest replies that Anthropic's and DeepSeek's models allow, in tokens.
+const ANTHROPIC_MAX_TOKENS: u64 = 128_000;
+const DEEPSEEK_MAX_TOKENS: u64 = 393_216;
+
+/// Why an eval's `generate` cannot set this key, if it cannot.
+pub fn reserved_key(name: &str) -> Option<&'static str> {
+    match name {
+        "model" | "messages" | "input" | "tools" | "stream" => Some("evalq sets this part of each request itself"),
+        "system" => Some("a system prompt goes in the eval's own `system`"),
+        "background" => Some("evalq waits for each reply, and does not poll for it"),
+        "api_key" | "base_url" | "headers" => {
+            Some("a provider's address, key and headers belong in evalq.toml, never in an eval")
+        }
+        _ => None,
+    }
+}
 
 /// Splits `provider/model` at the first slash.
 pub fn split_model(model: &str) -> Option<(&str, &str)> {
@@ -51,6 +71,8 @@ pub struct ProviderSettings {
     pub stream: Option<bool>,
     /// Seconds of silence after which a request has failed.
     pub read_timeout: Option<NonZeroU64>,
+    /// Sent with every request, in place of any of evalq's own with the same name.
+    pub headers: Headers,
 }
 
 /// Name, API, address, and the stem of the variables `<STEM>_API_KEY` and `<STEM>_BASE_URL`.
@@ -98,9 +120,27 @@ pub struct Endpoint {
     pub max_tokens_field: String,
     pub stream: bool,
     pub read_timeout: Duration,
+    pub headers: HeaderMap,
+    /// The limit to send when the eval sets none, where the API requires one or its own default is low.
+    pub default_max_tokens: Option<u64>,
+    /// The server rejects an earlier turn that has no `reasoning_content`.
+    pub needs_reasoning_content: bool,
+}
+
+fn is_under(url: &Url, domain: &str) -> bool {
+    url.host_str().and_then(|host| host.strip_suffix(domain)).is_some_and(|rest| rest.ends_with('.'))
 }
 
 impl Endpoint {
+    pub fn is_openai(&self) -> bool {
+        is_under(&self.base_url, "openai.com")
+    }
+
+    /// What must be removed from anything that the server sends back.
+    pub fn secrets(&self) -> impl Iterator<Item = &str> {
+        self.key.iter().flatten().map(Key::reveal).chain(headers::secrets(&self.headers))
+    }
+
     fn new(name: &str, settings: &ProviderSettings, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
         let known = WELL_KNOWN.iter().find(|known| known.0 == name);
         let address = (settings.base_url.clone())
@@ -110,7 +150,8 @@ impl Endpoint {
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none())
             .ok_or("its base URL must start with http:// or https://, and hold no password")?;
-        let is_openai = base_url.host_str().is_some_and(|host| host.ends_with(".openai.com"));
+        let is_openai = is_under(&base_url, "openai.com");
+        let is_deepseek = name == "deepseek" || is_under(&base_url, "deepseek.com");
 
         let api = settings.api.unwrap_or(match known {
             // `openai` at another address is a compatible server, and few of those have the Responses API.
@@ -135,6 +176,10 @@ impl Endpoint {
             max_tokens_field: settings.max_tokens_field.clone().unwrap_or(max_tokens_field.into()),
             stream: settings.stream.unwrap_or(true),
             read_timeout: settings.read_timeout.map_or(DEFAULT_READ_TIMEOUT, |wait| Duration::from_secs(wait.get())),
+            headers: settings.headers.0.clone(),
+            default_max_tokens: (is_deepseek.then_some(DEEPSEEK_MAX_TOKENS))
+                .or((api == Api::Anthropic).then_some(ANTHROPIC_MAX_TOKENS)),
+            needs_reasoning_content: is_deepseek,
         })
     }
 }
@@ -255,6 +300,20 @@ mod tests {
         assert_eq!((own.api, own.max_tokens_field.as_str()), (Api::OpenAiResponses, "max_completion_tokens"));
         let moved = endpoint(&catalogue("", &[("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")]).unwrap(), "openai");
         assert_eq!((moved.api, moved.max_tokens_field.as_str()), (Api::OpenAiChat, "max_tokens"));
+    }
+
+    #[test]
+    fn a_headers_value_is_never_shown() {
+        let settings = "[vllm.headers]\nX-Auth = 'Bearer hush-1234'\napi-version = '2026-01-01'";
+        let catalogue = catalogue(settings, &[]).unwrap();
+        assert_eq!(Vec::from_iter(endpoint(&catalogue, "vllm").secrets()), ["Bearer hush-1234", "hush-1234"]);
+        assert!(!format!("{catalogue:?}").contains("hush"));
+        for headers in
+            ["'hush'", "['hush']", "{a = ['hush']}", "{a = \"hu\\nsh\"}", "{'a: hush' = ''}", "{content-length = '1'}"]
+        {
+            let error = toml::from_str::<ProviderSettings>(&format!("headers = {headers}")).unwrap_err();
+            assert!(error.message().contains("header") && !error.message().contains("hu"), "{error}");
+        }
     }
 
     #[test]

@@ -3,15 +3,18 @@
 
 use std::collections::HashMap;
 
+use bytes::Bytes;
 use evalq_shared::providers::{Api, Endpoint};
-use evalq_shared::transcript::Message;
+use evalq_shared::transcript::{Message, Reply};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use super::gateway::{BYTES_PER_TOKEN, Call, Gateway, model_name};
-use super::providers::loose_json::{items, text};
-use super::providers::{self, Object, Provider, address};
-use super::{Caller, Forwarded, ModelError};
+use super::caller::Caller;
+use super::error::ModelError;
+use super::gateway::{BYTES_PER_TOKEN, Gateway, model_name};
+use super::http::Call;
+use super::json::{Object, items, text};
+use super::providers::{self, Asked, OUTPUT_LIMITS, Provider};
 
 /// Allowed in every API, beside each one's own.
 const COMMON_FIELDS: &[&str] = &[
@@ -52,7 +55,15 @@ const CLIENT_TOOLS: &[&str] =
 const BETA_HEADER: &str = "anthropic-beta";
 
 const APIS: [Api; 3] = [Api::OpenAiChat, Api::OpenAiResponses, Api::Anthropic];
-const OUTPUT_LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+
+/// One exchange between a command-line agent and the model.
+#[derive(Clone, Debug)]
+pub struct Forwarded {
+    pub reply: Reply,
+    pub content_type: String,
+    /// What the agent gets: JSON, or a whole event stream if it asked for one.
+    pub body: Bytes,
+}
 
 /// An agent's request for a turn. Its path tells which API it is written in.
 pub struct AgentRequest {
@@ -75,7 +86,7 @@ impl AgentRequest {
                 )
             })?;
         let Value::Object(mut body) = body else { return Err("the request is not a JSON object".into()) };
-        let allowed = confine(&mut body, provider.proxy().fields());
+        let allowed = restrict(&mut body, provider.proxy().fields());
         let mut messages = provider.proxy().transcript(&body);
         name_results(&mut messages);
         let betas = headers.iter().filter(|(name, _)| *name == BETA_HEADER);
@@ -90,14 +101,15 @@ impl AgentRequest {
         generate: &Object,
         caller: &dyn Caller,
     ) -> Result<Forwarded, ModelError> {
+        providers::check_generate(generate)?;
         let refuse = |what| ModelError::Rejected(format!("the model proxy does not allow {what}"));
         let mut body = self.body.clone().map_err(refuse)?;
         let wants_stream = body.get("stream") == Some(&Value::Bool(true));
-        self.impose(generate, &mut body, &gateway.endpoint);
-        let stream = generate.get("stream").and_then(Value::as_bool).unwrap_or(gateway.endpoint.stream);
-        address(&mut body, self.api, model_name(model), stream);
+        self.apply_settings(generate, &mut body, &gateway.endpoint);
+        providers::set_own_fields(&mut body, self.api, model_name(model), gateway.endpoint.stream);
+        let asked = Asked { by_agent: true, ..Asked::new(&self.messages, &body) };
         let (headers, body) = (self.headers.clone(), Value::Object(body).to_string().into());
-        let call = Call { model, asked: &self.messages, api: self.provider, headers, body };
+        let call = Call { model, asked, api: self.provider, headers, body };
         let answer = gateway.call(&call, caller).await?;
 
         // Written anew from the whole, redacted response: the provider's own stream could hold the key in pieces.
@@ -110,7 +122,7 @@ impl AgentRequest {
     }
 
     /// The eval's settings win over the agent's, and one that is `null` removes the agent's.
-    fn impose(&self, generate: &Object, body: &mut Object, endpoint: &Endpoint) {
+    fn apply_settings(&self, generate: &Object, body: &mut Object, endpoint: &Endpoint) {
         if OUTPUT_LIMITS.iter().any(|name| generate.contains_key(*name)) {
             body.retain(|name, _| !OUTPUT_LIMITS.contains(&name.as_str()));
         }
@@ -160,7 +172,7 @@ fn name_results(messages: &mut [Message]) {
 }
 
 /// The error names what is not allowed.
-fn confine(body: &mut Object, fields: &[&str]) -> Result<(), String> {
+fn restrict(body: &mut Object, fields: &[&str]) -> Result<(), String> {
     body.retain(|name, value| {
         let is_default = matches!((name.as_str(), &*value), (_, Value::Null) | ("background", Value::Bool(false)))
             || (name == "n" && *value == 1);

@@ -1,26 +1,29 @@
-//! Sees one call through to one provider: waits its turn, sends it, accounts for it, and tries again where that helps.
+//! Makes one call to one provider: waits for its limits, sends the request, accounts for it, and retries.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
+use evalq_shared::awake::Instant;
 use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::{Endpoint, Key, split_model};
+use evalq_shared::providers::{Endpoint, split_model};
 use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::transcript::{Message, Reply, Stop, Usage};
+use evalq_shared::transcript::{Reply, Usage};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tracing::Instrument;
 
-use super::failure::{Failure, Remedy};
-use super::gate::{Gate, Slot};
-use super::http::{Exchange, Http};
-use super::providers::{self, Provider};
+use super::caller::{Caller, ClockPause, with_clock_paused};
+use super::concurrency::{ConcurrencyLimiter, Permit};
+use super::error::{Cause, ErrorKind, ModelError, RequestError};
+use super::http::{Call, Http};
+use super::output_limit::{OutputLimit, OutputLimits};
+use super::providers::{self, Asked, OUTPUT_LIMITS, Provider};
 use super::rates::Rates;
-use super::scrub::Redactor;
-use super::waiting::off_the_clock;
-use super::{Caller, ModelError, Request};
+use super::reader::Exchange;
+use super::redact::Redactor;
+use super::request::Request;
+use super::waits::{Reason, Wait, Waits};
 
 /// Throttled requests do not count.
 pub const MAX_TRIES: u32 = 5;
@@ -36,21 +39,13 @@ const TOKENS_PER_IMAGE: usize = 1000;
 pub struct Gateway {
     name: String,
     pub endpoint: Endpoint,
+    pub waits: Waits,
     provider: &'static dyn Provider,
-    http: OnceLock<Result<Http, String>>,
-    gate: Gate,
+    http: OnceLock<Result<Http, Cause>>,
+    concurrency: ConcurrencyLimiter,
     rates: Option<Rates>,
-}
-
-/// A request that is ready to send.
-pub struct Call<'a> {
-    /// `provider/model`.
-    pub model: &'a str,
-    pub asked: &'a [Message],
-    /// The API that `body` is written in. An agent's may be another than the provider's usual one.
-    pub api: &'static dyn Provider,
-    pub headers: HeaderMap,
-    pub body: Bytes,
+    output_limits: OutputLimits,
+    reply_redactor: Redactor,
 }
 
 pub struct Answer {
@@ -70,139 +65,183 @@ impl Gateway {
         Some(Self {
             name: name.to_owned(),
             endpoint: endpoint.clone(),
+            waits: Waits::default(),
             provider: providers::of(endpoint.api)?,
             http: OnceLock::new(),
-            gate: Gate::default(),
+            concurrency: ConcurrencyLimiter::default(),
             rates: Rates::new(name, endpoint, limiter),
+            output_limits: OutputLimits::default(),
+            reply_redactor: Redactor::for_replies(endpoint.secrets()),
         })
     }
 
     pub async fn generate(&self, request: &Request<'_>, caller: &dyn Caller) -> Result<Reply, ModelError> {
-        let body = providers::encode(self.provider, &self.endpoint, model_name(request.model), request)?;
-        let call =
-            Call { model: request.model, asked: request.messages, api: self.provider, headers: HeaderMap::new(), body };
-        Ok(self.call(&call, caller).await?.reply)
+        let sets_limit = OUTPUT_LIMITS.iter().any(|name| request.generate.contains_key(*name));
+        let default = self.endpoint.default_max_tokens.filter(|_| !sets_limit);
+        let mut limit = default.map(|default| self.output_limits.first(request.model, default));
+        loop {
+            let call = self.encode(request, limit)?;
+            match (self.call(&call, caller).await, limit) {
+                (outcome, None) => return Ok(outcome?.reply),
+                (Ok(answer), Some(limit)) => return limit.explain(answer.reply),
+                (Err(error), Some(tried)) => limit = Some(self.output_limits.next(request.model, tried, error)?),
+            }
+        }
+    }
+
+    fn encode<'a>(&self, request: &Request<'a>, limit: Option<OutputLimit>) -> Result<Call<'a>, ModelError> {
+        providers::check_generate(request.generate)?;
+        let mut settings = request.generate.clone();
+        settings.extend(limit.map(|limit| ("max_tokens".into(), limit.tokens().into())));
+        providers::set_own_fields(&mut settings, self.endpoint.api, model_name(request.model), self.endpoint.stream);
+        let asked = Asked::new(request.messages, &settings);
+        let body = self.provider.request(request, settings, &self.endpoint);
+        let body = body.map_err(|error| RequestError::new(ErrorKind::Rejected, error))?.into();
+        Ok(Call { model: request.model, asked, api: self.provider, headers: HeaderMap::new(), body })
     }
 
     pub async fn call(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
         let span = spans::chat(&self.name, model_name(call.model));
-        let outcome = self.persist(call, caller).instrument(span.clone()).await;
+        let outcome = self.send_with_retries(call, caller).instrument(span.clone()).await;
         match &outcome {
-            Ok(answer) => spans::record_reply(&span, call.asked, &answer.reply),
+            Ok(answer) => spans::record_reply(&span, call.asked.messages, &answer.reply),
             Err(error) => spans::record_error(&span, error.kind()),
         }
         outcome
     }
 
-    async fn persist(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
+    async fn send_with_retries(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
         let http = self.http.get_or_init(|| Http::new(&self.endpoint, self.provider));
-        let http = http.as_ref().map_err(|fault| ModelError::BadKey(fault.clone()))?;
-        let (mut faults, mut throttles) = (0, 0);
+        let http = http.as_ref().map_err(|cause| RequestError::new(ErrorKind::BadKey, cause.clone()))?;
+        let (mut failures, mut throttles, mut wait) = (0, 0, None);
         loop {
-            let slot = self.wait_for_turn(call, caller).await?;
+            let permit = self.acquire(call, caller).await?;
             caller.admit().await?;
-            let failure = match self.try_once(http, call, caller).await {
+            let error = match self.send(http, call, caller, &mut wait).await {
                 Ok(answer) => {
-                    slot.succeeded();
+                    permit.succeeded();
                     return Ok(answer);
                 }
-                Err(failure) => failure,
+                Err(error) => error,
             };
-            let (wait, _held) = match failure.remedy {
+            let (delay, reason, _held) = match error.kind {
                 // The provider is set up rightly, so this must not pause the run.
-                _ if failure.no_route && call.api.path("") != self.provider.path("") => {
-                    return Err(ModelError::Rejected(format!(
+                _ if error.no_route && call.api.path("") != self.provider.path("") => {
+                    let note = format!(
                         "the agent asked for {}, which this provider does not serve for this model. Make the agent \
-                         use {}, or choose a provider with the agent's API ({})",
+                         use {}, or choose a provider with the agent's API",
                         call.api.path("/v1"),
                         self.provider.path("/v1"),
-                        failure.message
-                    )));
+                    );
+                    return Err(RequestError::new(ErrorKind::Rejected, error.cause).with_note(note).into());
                 }
-                Remedy::GiveUp(error) => return Err(error(failure.message)),
-                Remedy::Retry if faults + 1 == MAX_TRIES => {
-                    return Err(ModelError::Unavailable(format!("{} (tried {MAX_TRIES} times)", failure.message)));
-                }
-                Remedy::Retry => {
-                    drop(slot);
-                    tracing::debug!(error = failure.message, "trying the model again");
-                    faults += 1;
-                    (failure.wait.map_or_else(|| backoff(faults), as_asked), None)
-                }
-                Remedy::Wait => {
+                ErrorKind::RateLimited => {
                     throttles += 1;
-                    let wait = failure.wait.map_or_else(|| backoff(throttles), as_asked);
-                    if slot.throttled(wait) {
-                        tracing::info!(error = failure.message, "throttled: waiting, and sending fewer calls at once");
+                    let delay = error.retry_after.map_or_else(|| backoff(throttles), as_asked);
+                    if permit.throttled(delay) {
+                        tracing::info!(error = %error.cause, "throttled: waiting, and sending fewer calls at once");
                     }
-                    (wait, Some(slot))
+                    (delay, Some(Reason::Throttled), Some(permit))
+                }
+                _ if !error.is_retryable => return Err(error.into()),
+                _ if failures + 1 == MAX_TRIES => {
+                    return Err(error.with_note(format!("tried {MAX_TRIES} times")).into());
+                }
+                kind => {
+                    drop(permit);
+                    tracing::debug!(error = %error.cause, "trying the model again");
+                    failures += 1;
+                    let reason = (kind == ErrorKind::Unavailable).then_some(Reason::Outage);
+                    (error.retry_after.map_or_else(|| backoff(failures), as_asked), reason, None)
                 }
             };
-            off_the_clock(caller, sleep(wait)).await?;
+            wait = reason.map(|reason| self.waits.begin(call.model, reason, error.cause.to_string()));
+            Box::pin(with_clock_paused(caller, sleep(delay))).await?;
         }
     }
 
     /// The waits are boxed because most calls have none, and thousands of calls may be in flight.
-    async fn wait_for_turn(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Slot<'_>, ModelError> {
-        let slot = match self.gate.enter_if_open() {
-            Some(slot) => slot,
-            None => Box::pin(off_the_clock(caller, self.gate.enter())).await?,
+    async fn acquire(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Permit<'_>, ModelError> {
+        let permit = match self.concurrency.acquire_if_unlimited() {
+            Some(permit) => permit,
+            None => Box::pin(with_clock_paused(caller, self.concurrency.acquire())).await?,
         };
         if let Some(rates) = &self.rates {
-            Box::pin(off_the_clock(caller, rates.reserve(call.estimated_tokens()))).await?;
+            let on_wait = || self.waits.begin(call.model, Reason::RateLimit, rates.describe());
+            Box::pin(with_clock_paused(caller, rates.reserve(estimated_input(call), on_wait))).await?;
         }
-        Ok(slot)
+        Ok(permit)
     }
 
-    async fn try_once(&self, http: &Http, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, Failure> {
-        let started = Instant::now();
-        let exchange = http.post(&call.headers, call.body.clone(), call.api).await;
-        let took = started.elapsed();
+    /// The first byte of the reply starts the caller's clock, and ends `wait`.
+    async fn send(
+        &self,
+        http: &Http,
+        call: &Call<'_>,
+        caller: &dyn Caller,
+        wait: &mut Option<Wait<'_>>,
+    ) -> Result<Answer, RequestError> {
+        let (started, pause, mut first_byte) = (Instant::now(), ClockPause::new(caller), None);
+        let on_first_byte = || {
+            drop((pause, wait.take()));
+            first_byte = Some(Instant::now());
+        };
+        let exchange = http.post(call, on_first_byte).await;
+        let (seconds, charged) = (started.elapsed().as_secs_f64(), first_byte.map(|since| since.elapsed()));
         let (outcome, usage) = self.read(exchange, call);
         let usage =
             usage.map(|usage| Usage { cost: caller.price(call.model).map(|price| price.cost(&usage)), ..usage });
 
-        let error = outcome.as_ref().err().map(Failure::kind);
-        metrics::model_call(&self.name, model_name(call.model), took.as_secs_f64(), error);
-        if error.is_some() {
-            caller.refund(took);
+        let error = outcome.as_ref().err().map(RequestError::label);
+        metrics::model_call(&self.name, model_name(call.model), seconds, error);
+        if let Some(charged) = charged.filter(|_| error.is_some()) {
+            caller.refund(charged);
         }
         Box::pin(self.account(call, usage, caller)).await;
         outcome.map(|mut answer| {
-            (answer.reply.usage, answer.reply.seconds) = (usage, Some(took.as_secs_f64()));
+            (answer.reply.usage, answer.reply.seconds) = (usage, Some(seconds));
             answer
         })
     }
 
-    /// The outcome of an exchange with the key taken out, and the tokens that it used.
-    fn read(&self, exchange: Exchange, call: &Call<'_>) -> (Result<Answer, Failure>, Option<Usage>) {
-        let Exchange { mut response, events, failure } = exchange;
-        // Only now, because a stream may have sent the key in pieces.
-        let key = self.endpoint.key.as_ref().ok().and_then(Option::as_ref).map(Key::reveal);
-        let redactor = Redactor::for_replies(key);
-        redactor.value(&mut response);
-        let reply = failure.map_or_else(|| call.api.reply(&mut response), Err).or_else(|failure| {
-            match failure.scrubbed(&self.name, key) {
-                Failure { is_malformed_turn: true, message, .. } => {
-                    Ok(Reply { stop: Some(Stop::Malformed), raw: Some(json!({"error": message})), ..Reply::default() })
-                }
-                failure => Err(failure),
-            }
-        });
+    /// The outcome of an exchange with the secrets taken out, and the tokens that it used.
+    fn read(&self, exchange: Exchange, call: &Call<'_>) -> (Result<Answer, RequestError>, Option<Usage>) {
+        let Exchange { mut response, logprobs, events, error } = exchange;
+        // Only now, because a stream may have sent a secret in pieces.
+        let had_secret = self.reply_redactor.value(&mut response);
+        let reply = error.map_or_else(|| call.api.reply(&mut response, &call.asked), Err);
 
-        let mut usage = call.api.usage(&response["usage"]);
+        let reported = call.api.usage(&response["usage"]);
         let generated = match &reply {
-            Ok(Reply { stop: Some(Stop::Malformed), .. }) => Some(usage.output_tokens.max(events)),
-            Ok(reply) => Some(if usage.output_tokens == 0 { estimated_tokens(reply) } else { usage.output_tokens }),
+            Ok(_) if reported.output_tokens > 0 => Some(0),
+            Ok(reply) => Some(estimated_output(reply)),
             // A stream that broke off was paid for, at about a token for each event.
-            Err(failure) => (events > 0 && failure.may_be_billed()).then(|| usage.output_tokens.max(events)),
+            Err(error) => {
+                (matches!(error.kind, ErrorKind::Turn(_)) || (events > 0 && error.may_be_billed())).then_some(events)
+            }
         };
-        usage.output_tokens = generated.unwrap_or(usage.output_tokens);
-        if usage.input_tokens == 0 && generated.is_some() {
-            usage.input_tokens = call.estimated_tokens();
+        let mut usage = reported;
+        if let Some(generated) = generated {
+            usage.output_tokens = usage.output_tokens.max(generated);
+            if usage.input_tokens == 0 {
+                usage.input_tokens = estimated_input(call);
+            }
+            usage.estimated = usage != reported;
         }
+
+        let reply =
+            reply.or_else(|error| match error.sanitised(&self.name, &Redactor::for_errors(self.endpoint.secrets())) {
+                RequestError { kind: ErrorKind::Turn(stop), cause, .. } => {
+                    Ok(Reply { stop: Some(stop), raw: Some(json!({"error": cause.to_string()})), ..Reply::default() })
+                }
+                error => Err(error),
+            });
         let outcome = reply.map(|mut reply| {
-            redactor.text(&mut reply.content);
+            reply.logprobs = logprobs;
+            // The tokens would spell the secret out.
+            if self.reply_redactor.text(&mut reply.content) || had_secret {
+                (reply.logprobs, reply.token_ids) = Default::default();
+            }
             Answer { reply, response }
         });
         (outcome, (usage.tokens() > 0).then_some(usage))
@@ -216,23 +255,18 @@ impl Gateway {
         if let Some(rates) = &self.rates {
             // A halt may cut this short, but must not lose a reply that is paid for.
             let used = usage.map_or(0, |usage| usage.tokens());
-            let _ = off_the_clock(caller, rates.settle(call.estimated_tokens(), used)).await;
+            let _ = with_clock_paused(caller, rates.settle(estimated_input(call), used)).await;
         }
     }
 }
 
-impl Call<'_> {
-    fn estimated_tokens(&self) -> u64 {
-        let images = self.asked.iter().flat_map(|message| match message {
-            Message::User { images, .. } => images.as_slice(),
-            _ => &[],
-        });
-        let (count, bytes) = images.fold((0, 0), |(count, bytes), image| (count + 1, bytes + image.data.len()));
-        (self.body.len().saturating_sub(bytes).div_ceil(BYTES_PER_TOKEN) + count * TOKENS_PER_IMAGE) as u64
-    }
+fn estimated_input(call: &Call) -> u64 {
+    let images = call.asked.messages.iter().flat_map(|message| message.images());
+    let (count, bytes) = images.fold((0, 0), |(count, bytes), image| (count + 1, bytes + image.data.len()));
+    (call.body.len().saturating_sub(bytes).div_ceil(BYTES_PER_TOKEN) + count * TOKENS_PER_IMAGE) as u64
 }
 
-fn estimated_tokens(reply: &Reply) -> u64 {
+fn estimated_output(reply: &Reply) -> u64 {
     let calls: usize = reply.tool_calls.iter().map(|call| call.name.len() + call.arguments.len()).sum();
     (reply.content.len() + reply.reasoning.as_ref().map_or(0, String::len) + calls).div_ceil(BYTES_PER_TOKEN) as u64
 }

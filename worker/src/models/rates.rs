@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use evalq_shared::counters::RateLimiter;
@@ -11,9 +12,11 @@ pub struct Rates {
     limiter: Arc<dyn RateLimiter>,
     requests: Option<Bucket>,
     tokens: Option<Bucket>,
-    /// Calls book one at a time. Were thousands to book ahead, cancelling them would leave the fleet in debt for
+    /// Calls book one at a time. Were thousands to book ahead, cancelling them would leave the buckets charged for
     /// requests that nobody sends, and a busy worker would shut out the others.
-    line: tokio::sync::Mutex<()>,
+    queue: tokio::sync::Mutex<()>,
+    /// The latest call had to wait, so those behind it in the queue are waiting for the limit too.
+    is_exhausted: AtomicBool,
 }
 
 struct Bucket {
@@ -29,21 +32,40 @@ impl Rates {
         };
         let requests = bucket("requests", endpoint.requests_per_minute);
         let tokens = bucket("tokens", endpoint.tokens_per_minute);
-        (requests.is_some() || tokens.is_some()).then(|| Self { limiter, requests, tokens, line: Default::default() })
+        (requests.is_some() || tokens.is_some()).then(|| Self {
+            limiter,
+            requests,
+            tokens,
+            queue: Default::default(),
+            is_exhausted: false.into(),
+        })
     }
 
-    /// Returns when one request of about `tokens` may be sent.
-    pub async fn reserve(&self, tokens: u64) {
-        let _first = self.line.lock().await;
+    /// The limits, in the words of the settings.
+    pub fn describe(&self) -> String {
+        let buckets = [("requests", &self.requests), ("tokens", &self.tokens)];
+        let limits = buckets.map(|(unit, bucket)| Some(format!("{unit}_per_minute = {}", bucket.as_ref()?.per_minute)));
+        limits.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    /// Returns when one request of about `tokens` may be sent. What `on_wait` gives is held during any wait.
+    pub async fn reserve<T>(&self, tokens: u64, on_wait: impl Fn() -> T) {
+        let mut waiting = self.is_exhausted.load(Ordering::Relaxed).then(&on_wait);
+        let _first = self.queue.lock().await;
+        let mut has_slept = false;
         for (bucket, amount) in [(&self.tokens, tokens as f64), (&self.requests, 1.0)] {
             let wait = self.book(bucket, amount).await;
             if !wait.is_zero() {
+                has_slept = true;
+                self.is_exhausted.store(true, Ordering::Relaxed);
+                waiting.get_or_insert_with(&on_wait);
                 tokio::time::sleep(wait).await;
             }
         }
+        self.is_exhausted.store(has_slept, Ordering::Relaxed);
     }
 
-    /// Corrects a reservation. Any debt delays the next request, since this one is over.
+    /// Corrects a reservation. Any excess delays the next request, since this one is over.
     pub async fn settle(&self, reserved: u64, used: u64) {
         self.book(&self.tokens, used as f64 - reserved as f64).await;
     }

@@ -4,7 +4,8 @@ use evalq_shared::transcript::{Message, Reply, ToolCall, Usage};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ModelError, Request};
+use super::error::ModelError;
+use super::request::Request;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -15,7 +16,7 @@ struct Turn {
 }
 
 pub fn next_turn(request: &Request) -> Result<Reply, ModelError> {
-    let reject = |fault: String| ModelError::Rejected(format!("`{}` replays recorded turns, {fault}", request.model));
+    let reject = |why: String| ModelError::Rejected(format!("`{}` replays recorded turns, {why}", request.model));
     // Assistant messages that came with the input, such as examples, have no usage.
     let is_played = |message: &&Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
     let number = request.messages.iter().filter(is_played).count() + 1;

@@ -152,12 +152,9 @@ impl Checks<'_> {
 
     fn generate(&mut self, holder: &Key, generate: &Map<String, Value>) {
         for name in generate.keys() {
-            let message = match name.as_str() {
-                "model" | "messages" | "input" | "tools" | "stream" => "evalq sets this part of each request itself",
-                "api_key" | "base_url" => "a provider's address and key belong in evalq.toml, never in an eval",
-                _ => continue,
-            };
-            self.findings.refuse(&holder.join("generate").join(name), message);
+            if let Some(message) = crate::providers::reserved_key(name) {
+                self.findings.refuse(&holder.join("generate").join(name), message);
+            }
         }
     }
 

@@ -5,8 +5,7 @@ use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::Object;
-use super::loose_json::{arguments, set, text};
+use crate::models::json::{Object, arguments, set, text};
 
 /// Stands in for a message with nothing in it, which many servers reject.
 pub const NOTHING: &str = "(no content)";
@@ -77,12 +76,26 @@ pub fn valid_name(name: &str) -> &str {
 }
 
 /// [`valid_name`], for a call in the provider's own JSON.
-pub fn mend_name(call: &mut Value) {
+pub fn repair_name(call: &mut Value) {
     set(call, "name", valid_name(text(&call["name"])).to_owned());
 }
 
 /// The same, and [`object_or_empty`].
-pub fn mend_call(call: &mut Value) {
-    mend_name(call);
+pub fn repair_call(call: &mut Value) {
+    repair_name(call);
     set(call, "arguments", object_or_empty(&arguments(&call["arguments"])));
+}
+
+/// A message's content: plain text, or a list of an API's parts where there are images.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Content<'a, P> {
+    Text(&'a str),
+    Parts(Vec<P>),
+}
+
+impl<'a, P> Content<'a, P> {
+    pub fn new(text: &'a str, images: &'a [Image], part: impl FnMut(Piece<'a>) -> P) -> Self {
+        if images.is_empty() { Self::Text(text) } else { Self::Parts(pieces(text, images).map(part).collect()) }
+    }
 }

@@ -3,8 +3,7 @@
 use evalq_shared::transcript::{Image, Message, ToolResult};
 use serde_json::Value;
 
-use super::Object;
-use super::loose_json::{content_text, items, text};
+use crate::models::json::{Object, items, text};
 
 /// The server's side of an API, which a command-line agent talks to.
 pub trait Proxy: Sync {
@@ -21,8 +20,19 @@ pub trait Proxy: Sync {
     fn stream(&self, response: &Value) -> String;
 }
 
-/// A user's message in any of the APIs, with its inline images.
 pub fn user_message(content: &Value) -> Message {
+    let (content, images) = text_and_images(content);
+    Message::User { content, images }
+}
+
+/// A tool's result as an agent sent it, which is without the tool's name.
+pub fn tool_result(id: &Value, content: &Value) -> ToolResult {
+    let (content, images) = text_and_images(content);
+    ToolResult { tool_call_id: text(id).into(), content, images, ..ToolResult::default() }
+}
+
+/// Content in any of the APIs, with its inline images.
+fn text_and_images(content: &Value) -> (String, Vec<Image>) {
     let (mut all, mut images) = (text(content).to_owned(), Vec::new());
     for part in items(content) {
         let url = part["image_url"].as_str().or(part["image_url"]["url"].as_str());
@@ -32,12 +42,7 @@ pub fn user_message(content: &Value) -> Message {
         images.extend(inline.map(|(kind, data)| Image { media_type: kind.into(), data: data.into(), at: all.len() }));
         all.push_str(text(&part["text"]));
     }
-    Message::User { content: all, images }
-}
-
-/// A tool's result as an agent sent it, which is without the tool's name.
-pub fn tool_result(id: &Value, content: &Value) -> ToolResult {
-    ToolResult { tool_call_id: text(id).into(), content: content_text(content), ..ToolResult::default() }
+    (all, images)
 }
 
 /// Events that are named by their `type`, as a stream.

@@ -34,11 +34,14 @@ suite!(
     a_long_number_keeps_its_digits,
     missing_ids_are_made_up,
     missing_usage_is_estimated,
-    broken_text_is_mended,
+    broken_text_is_repaired,
     a_turn_says_why_it_stopped,
+    an_unknown_ending_is_tried_again,
+    reasoning_in_the_text_is_set_apart_and_goes_back,
+    a_tools_images_are_sent,
     a_stream_cut_short_is_paid_for_and_tried_again,
     a_success_that_holds_no_turn_is_tried_again,
-    throttling_is_waited_out_and_other_faults_are_not,
+    throttling_is_waited_out_and_other_errors_are_not,
     final_errors_are_not_tried_again,
     an_echoed_key_is_removed,
     an_agent_reaches_only_the_runs_model,
@@ -159,7 +162,7 @@ async fn a_stream_and_plain_json_give_the_same_turn(server: StandIn, fixture: Fi
         raws.push(reply.raw);
     }
     assert_eq!(raws[0], raws[1]);
-    assert!(server.trial.excuses.lock().is_empty() && server.trial.refunds.lock().is_empty());
+    assert!(server.trial.refunds.lock().is_empty());
     let seen = &server.seen.lock()[0];
     assert_eq!((seen.path.as_str(), &seen.body["model"]), (fixture.path, &json!("org/model")));
     assert!(seen.headers.values().any(|value| value.to_str().unwrap().ends_with(KEY)));
@@ -170,7 +173,9 @@ async fn only_what_generate_sets_is_sent(server: StandIn, fixture: Fixture) {
     server.queue(respond(200, fixture.whole()));
     server.generate(&messages, &[], json!({"max_tokens": 7, "top_p": 0.5})).await.unwrap();
     let mut sent = server.last_body().as_object().unwrap().clone();
-    sent.retain(|name, _| !["model", "stream", "stream_options", "store", fixture.history].contains(&name.as_str()));
+    sent.retain(|name, _| {
+        !["model", "stream", "stream_options", "store", "include", fixture.history].contains(&name.as_str())
+    });
     assert_eq!(Value::from(sent), json!({fixture.max_tokens: 7, "top_p": 0.5}));
     assert!(matches!(server.generate(&messages, &[], json!({"model": "other"})).await, Err(ModelError::Rejected(_))));
 }
@@ -198,7 +203,7 @@ async fn images_and_tools_are_sent(server: StandIn, fixture: Fixture) {
     server.queue(respond(200, fixture.whole())).generate(&messages, &tools, json!({})).await.unwrap();
 
     let sent = server.last_body().to_string();
-    let parts = ["before", "image/png", "PIXELS", "after", "bash", "Runs it", r#"{"type":"object"}"#];
+    let parts = ["before", "image/png", "PIXELS", "after", "bash", "Runs it", r#"{"type":"object","properties":{}}"#];
     assert!(parts.map(|part| sent.find(part).unwrap()).is_sorted() && sent.contains("web_search"), "{sent}");
 }
 
@@ -251,11 +256,11 @@ async fn missing_usage_is_estimated(server: StandIn, fixture: Fixture) {
         let reply = server.queue(response).generate(&[Message::user("word".repeat(1000))], &[], json!({})).await;
         let usage = reply.unwrap().usage.unwrap();
         assert!((1000..1100).contains(&usage.input_tokens) && (5..20).contains(&usage.output_tokens), "{usage:?}");
-        assert!(usage.cost > Some(1000.0));
+        assert!(usage.estimated && usage.cost > Some(1000.0));
     }
 }
 
-async fn broken_text_is_mended(server: StandIn, fixture: Fixture) {
+async fn broken_text_is_repaired(server: StandIn, fixture: Fixture) {
     for body in [fixture.whole().to_owned(), fixture.stream()] {
         let body = body.replace('ö', r"\ud83d\u0000~").into_bytes();
         let body: Vec<u8> = body.into_iter().map(|byte| if byte == b'~' { 0xff } else { byte }).collect();
@@ -272,6 +277,43 @@ async fn a_turn_says_why_it_stopped(server: StandIn, fixture: Fixture) {
     }
 }
 
+async fn an_unknown_ending_is_tried_again(server: StandIn, fixture: Fixture) {
+    let [finished, cut_off, _] = fixture.endings;
+    let unknown = ["length", "max_output_tokens", "max_tokens"]
+        .iter()
+        .fold(cut_off.to_owned(), |text, word| text.replace(word, "novel"));
+    for response in fixture.both(finished, &unknown) {
+        assert_is_the_fixtures(&server.queue(response).queue(respond(200, fixture.whole())).ask().await.unwrap());
+    }
+    assert_eq!((server.requests(), server.trial.spent.lock().len()), (4, 4));
+}
+
+async fn reasoning_in_the_text_is_set_apart_and_goes_back(server: StandIn, fixture: Fixture) {
+    for response in fixture.both("Hello,", "<think>Hm</think>Hello,") {
+        let reply = server.queue(response).ask().await.unwrap();
+        assert_eq!((reply.content.as_str(), reply.reasoning.as_deref()), ("Hello, wörld", Some("Let me think\n\nHm")));
+        server.queue(respond(200, fixture.whole())).generate(&after(reply), &[], json!({})).await.unwrap();
+        assert!(server.last_body().to_string().contains("<think>Hm</think>Hello,"));
+    }
+}
+
+async fn a_tools_images_are_sent(server: StandIn, fixture: Fixture) {
+    let mut messages = after(Reply { tool_calls: calls(), ..Reply::default() });
+    let Message::Tool(first) = &mut messages[3] else { panic!() };
+    first.images = vec![Image { media_type: "image/png".into(), data: "PIXELS".into(), at: 2 }];
+    server.queue(respond(200, fixture.whole())).generate(&messages, &[], json!({})).await.unwrap();
+
+    let sent = AgentRequest::read(fixture.path, &HeaderMap::new(), server.last_body()).unwrap().messages;
+    if fixture.path == "/v1/chat/completions" {
+        assert!(sent[3..5].iter().all(|result| result.content() == "done" && result.images().is_empty()));
+        assert!(
+            matches!(&sent[5..], [Message::User { content, images }] if content.contains("`bash`") && images[0].data == "PIXELS")
+        );
+    } else {
+        assert_eq!(sent, messages);
+    }
+}
+
 async fn a_stream_cut_short_is_paid_for_and_tried_again(server: StandIn, fixture: Fixture) {
     let start = events(&fixture.lines[1..7]);
     let overloaded = events([json!({"type": "error", "error": {"type": "overloaded_error"}})]);
@@ -279,8 +321,9 @@ async fn a_stream_cut_short_is_paid_for_and_tried_again(server: StandIn, fixture
         let reply = server.queue(respond(200, broken)).queue(respond(200, fixture.stream())).ask().await.unwrap();
         assert_is_the_fixtures(&reply);
         let spent = std::mem::take(&mut *server.trial.spent.lock());
-        assert!(spent.len() == 2 && spent[0].input_tokens > 0 && spent[0].output_tokens > 0);
+        assert!(spent.len() == 2 && spent[0].input_tokens > 0 && spent[0].output_tokens > 0 && spent[0].estimated);
     }
+    assert!(!server.trial.refunds.lock().is_empty());
 }
 
 async fn a_success_that_holds_no_turn_is_tried_again(server: StandIn, fixture: Fixture) {
@@ -292,13 +335,13 @@ async fn a_success_that_holds_no_turn_is_tried_again(server: StandIn, fixture: F
     futures::future::join_all(tries).await.iter().for_each(assert_is_the_fixtures);
 }
 
-async fn throttling_is_waited_out_and_other_faults_are_not(server: StandIn, fixture: Fixture) {
+async fn throttling_is_waited_out_and_other_errors_are_not(server: StandIn, fixture: Fixture) {
     let tries = MAX_TRIES as usize;
     for status in [429; 12].into_iter().chain(vec![503; tries - 1]) {
         server.queue(error(status, "busy", ""));
     }
     assert_is_the_fixtures(&server.queue(respond(200, fixture.whole())).ask().await.unwrap());
-    assert_eq!((server.trial.refunds.lock().len(), server.trial.spent.lock().len()), (12 + tries - 1, 1));
+    assert_eq!((server.trial.refunds.lock().len(), server.trial.spent.lock().len()), (0, 1));
     let excuses = server.trial.excuses.lock().clone();
     assert!(excuses.len() >= 2 * 12 && excuses.chunks(2).all(|pair| pair == [true, false]));
 
@@ -326,9 +369,9 @@ async fn final_errors_are_not_tried_again(server: StandIn, _: Fixture) {
 async fn an_echoed_key_is_removed(server: StandIn, fixture: Fixture) {
     let (start, end) = KEY.split_at(12);
     for padding in [0, 950] {
-        let fault = server.queue(error(401, "bad", &format!("{}{KEY}{KEY}", ".".repeat(padding)))).ask().await;
-        let fault = fault.unwrap_err().to_string();
-        assert!(fault.contains("[redacted]") && !fault.contains("sk-"), "{fault}");
+        let error = server.queue(error(401, "bad", &format!("{}{KEY}{KEY}", ".".repeat(padding)))).ask().await;
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains("[redacted]") && !error.contains("sk-"), "{error}");
     }
     let in_pieces = fixture.stream().replace("Let me think", KEY).replace("Let me", start).replace(" think", end);
     server.queue(respond(200, in_pieces));

@@ -44,7 +44,7 @@ async fn signed_reasoning_is_joined_and_a_plain_turn_is_stored_once() {
     let raw = streamed(deltas.into()).await.raw.unwrap();
     assert_eq!(raw["openai-chat"]["reasoning_details"], json!([thought("Let me", "S")]));
 
-    assert_eq!(streamed(vec![json!({"content": "Hi", "reasoning_content": "", "refusal": null})]).await.raw, None);
+    assert_eq!(streamed(vec![json!({"content": "Hi", "reasoning_content": null, "refusal": null})]).await.raw, None);
     assert_eq!(streamed(vec![json!({"refusal": "No"})]).await.stop, Some(Stop::Refusal));
 }
 
@@ -53,16 +53,59 @@ async fn anthropic_gets_a_token_limit_a_cache_and_no_empty_message() {
     let server = StandIn::new(Api::Anthropic).await;
     let empty = || respond(200, r#"{"content": [], "stop_reason": "pause_turn"}"#);
     let reply = server.queue(empty()).ask().await.unwrap();
-    assert_eq!((reply.stop, &server.last_body()["max_tokens"]), (Some(Stop::Paused), &json!(32_000)));
+    assert_eq!((reply.stop, &server.last_body()["max_tokens"]), (Some(Stop::Paused), &json!(128_000)));
 
     let messages = [Message::user("Hi"), Message::Assistant(reply), Message::user("Go on")];
-    server.queue(empty()).generate(&messages, &[], json!({"thinking": {"budget_tokens": 20_000}})).await.unwrap();
+    server.queue(empty()).generate(&messages, &[], json!({"max_tokens": 20_000})).await.unwrap();
     let sent = server.last_body();
-    assert_eq!((&sent["max_tokens"], &sent["cache_control"]), (&json!(36_384), &json!({"type": "ephemeral"})));
+    assert_eq!((&sent["max_tokens"], &sent["cache_control"]), (&json!(20_000), &json!({"type": "ephemeral"})));
     assert_eq!(sent["messages"][1]["content"][0]["text"], "(no content)");
 
     server.queue(empty()).generate(&messages, &[], json!({"cache_control": null})).await.unwrap();
     assert_eq!(server.last_body().get("cache_control"), None);
+}
+
+#[tokio::test]
+async fn what_anthropic_would_reject_does_not_go_back() {
+    let server = StandIn::new(Api::Anthropic).await;
+    let thought = |signature: &str| json!({"type": "thinking", "thinking": "Hm", "signature": signature});
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let (running, ran) = (json!({"type": "server_tool_use", "id": "s"}), json!({"type": "result", "tool_use_id": "s"}));
+    for (written, sent, container) in [
+        (json!([thought("S"), text("\n\n"), text("Hi")]), json!([thought("S"), text("Hi")]), Value::Null),
+        (json!([thought("S")]), json!([thought("S"), text("(no content)")]), Value::Null),
+        (json!([thought("")]), json!([text("(no content)")]), Value::Null),
+        (json!([running]), json!([running]), json!("box")),
+        (json!([running, ran]), json!([running, ran]), Value::Null),
+    ] {
+        let response = || respond(200, json!({"content": written, "container": {"id": "box"}}).to_string());
+        let messages = [Message::Assistant(server.queue(response()).ask().await.unwrap()), Message::user("Go on")];
+        server.queue(response()).generate(&messages, &[], json!({})).await.unwrap();
+        assert_eq!(
+            (&server.last_body()["messages"][0]["content"], &server.last_body()["container"]),
+            (&sent, &container)
+        );
+    }
+}
+
+#[test]
+fn each_server_gets_the_fields_that_it_needs() {
+    let settings = serde_json::from_value(json!({"vllm": {"api": "openai-responses"}})).unwrap();
+    let catalogue = Catalogue::with_variables(&settings, |_| None).unwrap();
+    let sent = |name: &str| {
+        let endpoint = catalogue.endpoints().find(|found| found.0 == name).unwrap().1;
+        let (messages, mut generate) = (&[Message::Assistant(Reply::default())], Default::default());
+        providers::set_own_fields(&mut generate, endpoint.api, "m", true);
+        let request = Request { model: "", messages, tools: &[], generate: &generate, row: &Value::Null };
+        let body = providers::of(endpoint.api).unwrap().request(&request, generate.clone(), endpoint).unwrap();
+        serde_json::from_slice::<Value>(&body).unwrap()
+    };
+    let reasoning = ["deepseek", "groq"].map(|name| sent(name)["messages"][0]["reasoning_content"].clone());
+    assert_eq!(json!(reasoning), json!(["", null]));
+    assert_eq!(
+        json!(["vllm", "openai"].map(|name| sent(name)["include"].clone())),
+        json!([["reasoning.encrypted_content"], null])
+    );
 }
 
 #[tokio::test]
@@ -71,6 +114,10 @@ async fn what_a_chat_server_would_reject_does_not_go_back() {
     let thought = json!({"reasoning": "Hm", "channel": "analysis"});
     for (delta, sent) in [
         (json!({"content": "\n"}), json!({"role": "assistant", "content": "(no content)"})),
+        (
+            json!({"content": "Hi", "reasoning_content": ""}),
+            json!({"role": "assistant", "content": "Hi", "reasoning_content": ""}),
+        ),
         (thought, json!({"role": "assistant", "content": "(no content)", "reasoning": "Hm"})),
     ] {
         let messages = [Message::Assistant(streamed(vec![delta]).await)];
@@ -79,39 +126,17 @@ async fn what_a_chat_server_would_reject_does_not_go_back() {
     }
 }
 
-fn says(choice: Value) -> Response<Body> {
-    respond(200, json!({"choices": [choice]}).to_string())
-}
-
-#[tokio::test]
-async fn thinking_in_the_text_is_not_the_answer() {
-    let server = StandIn::new(Api::OpenAiChat).await;
-    for (written, reason, said, thought) in [
-        ("<think>\nParis?\n</think>\n\nRome", "stop", "Rome", Some("Paris?")),
-        ("<think>Paris", "length", "", Some("Paris")),
-        ("Use <think>a</think>", "stop", "Use <think>a</think>", None),
-    ] {
-        let response = says(json!({"message": {"content": written}, "finish_reason": reason}));
-        let reply = server.queue(response).ask().await.unwrap();
-        assert_eq!((reply.content.as_str(), reply.reasoning.as_deref()), (said, thought));
-        assert_eq!(reply.raw.map_or(said.into(), |raw| raw["openai-chat"]["content"].clone()), written);
-    }
-}
-
 #[tokio::test]
 async fn a_reply_that_the_server_cannot_read_is_the_models_turn() {
     let server = StandIn::new(Api::OpenAiChat).await;
     let begun = json!({"choices": [{"delta": {"content": "I"}}]});
     let unparsed = json!({"error": {"code": 500, "message": "The model produced output that does not match it"}});
-    let endless = events([json!({"choices": [{"delta": {}}], "padding": "x".repeat(1 << 20)})]);
-    let endless = futures::stream::repeat_with(move || Ok::<_, std::io::Error>(endless.clone()));
     for response in [
         error(400, "tool_use_failed", KEY),
         error(500, "api_error", "error parsing tool call: raw='{'"),
         respond(200, events([begun, unparsed])),
         says(json!({"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"})),
         says(json!({"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"})),
-        respond(200, Body::from_stream(endless)),
     ] {
         let reply = server.queue(response).ask().await.unwrap();
         assert_eq!((reply.stop, reply.content.as_str()), (Some(Stop::Malformed), ""));
@@ -150,9 +175,9 @@ proptest! {
             let mut assembler = provider.assembler();
             lines[1..].iter().filter_map(Value::as_object).for_each(|event| assembler.push(event.clone()));
             for mut response in [lines[0].clone(), assembler.finish()] {
-                match provider.reply(&mut response) {
+                match provider.reply(&mut response, &Default::default()) {
                     Ok(_) => prop_assert!(provider.proxy().stream(&response).ends_with("\n\n")),
-                    Err(failure) => prop_assert_eq!(failure.kind(), "transient"),
+                    Err(error) => prop_assert_eq!(error.label(), "transient"),
                 }
             }
         }

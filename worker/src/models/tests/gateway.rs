@@ -3,7 +3,7 @@
 use futures::StreamExt;
 
 use super::*;
-use crate::models::http::MAX_RESPONSE_BYTES;
+use crate::models::reader::MAX_BYTES;
 
 const SAID: &str =
     r#"{"choices": [{"message": {"content": "Hi"}}], "usage": {"prompt_tokens": 90, "completion_tokens": 10}}"#;
@@ -23,10 +23,17 @@ impl RateLimiter for Ledger {
     }
 }
 
-async fn until_waiting(trial: &Trial) {
-    while trial.excuses.lock().last() != Some(&true) {
-        tokio::task::yield_now().await;
+async fn until<T>(look: impl Fn() -> Option<T>) -> T {
+    loop {
+        match look() {
+            Some(found) => return found,
+            None => tokio::task::yield_now().await,
+        }
     }
+}
+
+async fn until_waiting(server: &StandIn) -> String {
+    until(|| server.models.waiting(MODEL)).await
 }
 
 #[tokio::test]
@@ -45,7 +52,7 @@ async fn a_halt_ends_the_wait_for_a_rate_limit_and_only_one_call_had_booked() {
     let ledger = Arc::new(Ledger { wait: Duration::from_secs(3600), ..Ledger::default() });
     let server = StandIn::with(json!({"requests_per_minute": 1}), ledger.clone()).await;
     let halt = async {
-        until_waiting(&server.trial).await;
+        assert!(until_waiting(&server).await.contains("requests_per_minute = 1"));
         server.trial.halt.cancel();
     };
     let (outcomes, ()) = tokio::join!(biased; futures::future::join_all((0..3).map(|_| server.ask())), async {
@@ -61,9 +68,53 @@ async fn dropping_a_throttled_call_starts_the_clock_again() {
     server.queue(with_header(respond(429, ""), "retry-after", "500"));
     tokio::select! {
         outcome = server.ask() => panic!("{outcome:?}"),
-        () = until_waiting(&server.trial) => {}
+        _ = until_waiting(&server) => {}
     }
-    assert_eq!(*server.trial.excuses.lock(), [true, false]);
+    assert_eq!((server.trial.excuses.lock().clone(), server.models.waiting(MODEL)), ([true, false].repeat(2), None));
+}
+
+#[tokio::test]
+async fn a_held_up_call_says_what_it_waits_for() {
+    for (status, what) in [(429, "rate limit"), (503, "outage")] {
+        let server = StandIn::new(Api::OpenAiChat).await;
+        server.queue(with_header(error(status, "busy", &format!("Slow down, {KEY}")), "retry-after", "500"));
+        tokio::select! {
+            outcome = server.ask() => panic!("{outcome:?}"),
+            (sentence, other) = async { (until_waiting(&server).await, server.models.waiting("test/other")) } => {
+                assert!([MODEL, what, "Slow down, [redacted]"].iter().all(|part| sentence.contains(part)), "{sentence}");
+                assert_eq!(other, None);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_clock_starts_at_the_first_byte_of_the_reply() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    let (send, chunks) = futures::channel::mpsc::unbounded::<Result<String, std::io::Error>>();
+    server.queue(respond(200, Body::from_stream(chunks)));
+    let serve = async {
+        until(|| (server.requests() == 1).then_some(())).await;
+        assert_eq!(*server.trial.excuses.lock(), [true]);
+        send.unbounded_send(Ok(events([json!({"choices": [{"delta": {"content": "Hi"}}]})]))).unwrap();
+        until(|| (*server.trial.excuses.lock() == [true, false]).then_some(())).await;
+        send.unbounded_send(Ok(events(["[DONE]"]))).unwrap();
+    };
+    assert_eq!(tokio::join!(server.ask(), serve).0.unwrap().content, "Hi");
+}
+
+#[tokio::test]
+async fn headers_are_sent_and_never_echoed() {
+    let headers = json!({"X-Team": "team-5f1c0b7e", "Authorization": "Token own-77aa1234", "X-Title": "My project"});
+    let server = StandIn::with(json!({"headers": headers}), Arc::new(Ledger::default())).await;
+    let echo = "team-5f1c0b7e own-77aa1234 My project";
+    let reply = server.queue(respond(200, SAID.replace("Hi", echo))).ask().await.unwrap();
+    assert_eq!(reply.content, "[redacted] [redacted] My project");
+    let error = server.queue(error(400, "bad", echo)).ask().await.unwrap_err();
+    assert!(error.to_string().ends_with(&reply.content), "{error}");
+    let sent = &server.seen.lock()[0].headers;
+    assert_eq!(Vec::from_iter(sent.get_all("authorization")), ["Token own-77aa1234"]);
+    assert_eq!(sent["x-team"], "team-5f1c0b7e");
 }
 
 #[tokio::test]
@@ -77,11 +128,24 @@ async fn a_server_that_falls_silent_or_hangs_up_is_tried_again() {
 }
 
 #[tokio::test]
-async fn an_endless_reply_is_rejected() {
+async fn an_endless_reply_is_rejected_and_is_not_the_models_turn() {
     let server = StandIn::new(Api::OpenAiChat).await;
-    let endless = futures::stream::repeat(Bytes::from(vec![b'['; 1 << 20])).map(Ok::<_, std::io::Error>);
-    let fault = server.queue(respond(200, Body::from_stream(endless))).ask().await.unwrap_err();
-    assert!(matches!(fault, ModelError::Rejected(why) if why.contains(&format!("{} MiB", MAX_RESPONSE_BYTES >> 20))));
+    let text = "[".repeat(1 << 20);
+    for piece in [events([json!({"choices": [{"delta": {"content": text}}]})]), text] {
+        let endless = futures::stream::repeat(Bytes::from(piece)).map(Ok::<_, std::io::Error>);
+        let error = server.queue(respond(200, Body::from_stream(endless))).ask().await.unwrap_err();
+        assert!(error.kind() == "rejected" && error.to_string().contains(&format!("{} MiB", MAX_BYTES >> 20)));
+    }
+}
+
+#[tokio::test]
+async fn a_long_stream_is_measured_by_what_it_says() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    let piece = Bytes::from(events([json!({"id": "x".repeat(1 << 20), "choices": [{"delta": {"content": "a"}}]})]));
+    let count = (MAX_BYTES >> 20) + 8;
+    let stream = futures::stream::iter(vec![piece; count].into_iter().chain([events(["[DONE]"]).into()]));
+    server.queue(respond(200, Body::from_stream(stream.map(Ok::<_, std::io::Error>))));
+    assert_eq!(server.ask().await.unwrap().content, "a".repeat(count));
 }
 
 #[tokio::test]

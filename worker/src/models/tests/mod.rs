@@ -3,6 +3,7 @@
 mod conformance;
 mod dialects;
 mod gateway;
+mod replies;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -102,6 +103,10 @@ pub fn error(status: u16, code: &str, message: &str) -> Response<Body> {
 fn with_header(mut response: Response<Body>, name: &'static str, value: &str) -> Response<Body> {
     response.headers_mut().insert(name, value.parse().unwrap());
     response
+}
+
+fn says(choice: Value) -> Response<Body> {
+    respond(200, json!({"choices": [choice]}).to_string())
 }
 
 fn events<T: std::fmt::Display>(events: impl IntoIterator<Item = T>) -> String {

@@ -8,8 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::models::providers::loose_json::{items_mut, set};
-use crate::models::scrub::{parse_arguments, parse_json};
+use crate::models::json::{items_mut, parse_arguments, parse_json, set};
 
 pub fn held(written: &str) -> Value {
     let unchanged = |exact: ExactJson| {

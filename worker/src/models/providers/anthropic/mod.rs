@@ -5,16 +5,21 @@ mod proxy;
 mod request;
 mod stream;
 
+use std::collections::HashSet;
+
 use evalq_shared::providers::{Endpoint, Key};
-use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
+use evalq_shared::transcript::{Reply, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::encoding::mend_name;
-use super::loose_json::{arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, text};
+use super::encoding::repair_name;
+use super::provider::{Asked, Assembler, Provider};
 use super::proxy::Proxy;
-use super::{Assembler, Object, Provider};
-use crate::models::Request;
-use crate::models::failure::Failure;
+use super::{ending, reasoning};
+use crate::models::error::RequestError;
+use crate::models::json::{
+    Object, arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, text,
+};
+use crate::models::request::Request;
 
 /// Marks a turn's `raw` as this API's.
 const RAW: &str = "anthropic";
@@ -40,22 +45,17 @@ impl Provider for Anthropic {
         Box::<stream::Events>::default()
     }
 
-    fn reply(&self, response: &mut Value) -> Result<Reply, Failure> {
+    fn reply(&self, response: &mut Value, _: &Asked) -> Result<Reply, RequestError> {
         if !response["content"].is_array() {
-            return Err(Failure::transient("the reply has no content"));
+            return Err(RequestError::invalid("the reply has no content"));
         }
         for call in items_mut(response.get_mut("content")).filter(|block| block["type"] == "tool_use") {
             ensure_id(call, "id");
         }
-        let stop = match text(&response["stop_reason"]) {
-            "max_tokens" => Some(Stop::Length),
-            "model_context_window_exceeded" => Some(Stop::Context),
-            "refusal" => Some(Stop::Refusal),
-            "pause_turn" => Some(Stop::Paused),
-            "schema_enforcement_failed" => return Err(Failure::malformed("the reply does not fit its schema")),
-            _ => None,
-        };
-        Ok(Reply { raw: raw(&response["content"]), stop, ..turn(&response["content"]) })
+        let stop = ending::read(text(&response["stop_reason"]))?;
+        let mut reply = Reply { stop, ..turn(&response["content"]) };
+        reply.raw = (reasoning::separate(&mut reply) || holds_more(&response["content"])).then(|| raw(response));
+        Ok(reply)
     }
 
     fn usage(&self, usage: &Value) -> Usage {
@@ -89,17 +89,26 @@ fn turn(content: &Value) -> Reply {
     }
 }
 
-/// The blocks to send back, where they hold more than text and calls: thinking, citations or a hosted tool's work.
-fn raw(content: &Value) -> Option<Value> {
-    let is_plain = |block: &Value| match text(&block["type"]) {
-        "text" => !has_more_than(block, &["type", "text"]),
-        kind => kind == "tool_use",
-    };
-    (!items(content).all(is_plain)).then(|| {
-        // The API writes, but does not accept, empty text.
-        let is_empty = |block: &Value| block["type"] == "text" && text(&block["text"]).is_empty();
-        let mut blocks: Vec<Value> = items(content).filter(|block| !is_empty(block)).cloned().collect();
-        blocks.iter_mut().filter(|block| block["type"] == "tool_use").for_each(mend_name);
-        json!({RAW: blocks})
+/// Whether the blocks hold more than text and calls: thinking, citations or a hosted tool's work.
+fn holds_more(content: &Value) -> bool {
+    items(content).any(|block| match text(&block["type"]) {
+        "text" => has_more_than(block, &["type", "text"]),
+        "tool_use" => text(&block["caller"]["type"]).starts_with("code_execution"),
+        _ => true,
     })
+}
+
+/// The blocks to send back, and the container that the next request must name if a hosted tool has not finished.
+fn raw(response: &Value) -> Value {
+    let mut blocks = items(&response["content"]).cloned().collect::<Vec<_>>();
+    blocks.iter_mut().filter(|block| block["type"] == "tool_use").for_each(repair_name);
+    let finished: HashSet<&str> = blocks.iter().map(|block| text(&block["tool_use_id"])).collect();
+    let is_pending = blocks.iter().any(|block| {
+        let is_called_by_code = text(&block["caller"]["type"]).starts_with("code_execution");
+        (block["type"] == "server_tool_use" || is_called_by_code) && !finished.contains(text(&block["id"]))
+    });
+    match response["container"]["id"].as_str().filter(|_| is_pending) {
+        Some(container) => json!({RAW: blocks, "container": container}),
+        None => json!({RAW: blocks}),
+    }
 }

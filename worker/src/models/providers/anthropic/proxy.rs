@@ -4,8 +4,7 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Anthropic, input, turn};
-use crate::models::providers::Object;
-use crate::models::providers::loose_json::{arguments, content_text, items, set, text};
+use crate::models::json::{Object, arguments, content_text, items, set, text};
 use crate::models::providers::proxy::{Proxy, named_events, tool_result, user_message};
 
 impl Proxy for Anthropic {

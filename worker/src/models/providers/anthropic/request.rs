@@ -1,20 +1,20 @@
 //! A transcript as a Messages request.
 
+use std::borrow::Cow;
+
 use evalq_shared::transcript::{Message, Reply};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::RAW;
-use crate::models::providers::Object;
-use crate::models::providers::encoding::{NOTHING, Piece, body, native_tool, object_or_empty, pieces, valid_name};
-use crate::models::providers::loose_json::{count, items, paragraphs, text};
-use crate::models::{Request, ToolDefinition, ToolKind};
+use crate::models::json::{Object, items, paragraphs, text};
+use crate::models::providers::encoding::{
+    Content, NOTHING, Piece, body, native_tool, object_or_empty, pieces, valid_name,
+};
+use crate::models::providers::schema::flattened;
+use crate::models::request::{Request, ToolDefinition, ToolKind};
 
-/// The API requires a limit, which thinking counts towards. A low one would cut off right answers.
-const DEFAULT_MAX_TOKENS: u64 = 32_000;
-/// The least that the default leaves beside a thinking budget.
-const ROOM_TO_ANSWER: u64 = 16_384;
 /// Hosted tools are asked for by version. These are the ones that every current model takes.
 const NATIVE_VERSIONS: [(&str, &str); 3] = [
     ("web_search", "web_search_20250305"),
@@ -53,7 +53,7 @@ enum Block<'a> {
     },
     ToolResult {
         tool_use_id: &'a str,
-        content: &'a str,
+        content: Content<'a, Block<'a>>,
         is_error: bool,
     },
     #[serde(untagged)]
@@ -70,13 +70,18 @@ struct Source<'a> {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Tool<'a> {
-    Function { name: &'a str, description: &'a str, input_schema: &'a Value },
+    Function { name: &'a str, description: &'a str, input_schema: Cow<'a, Value> },
     Native(Value),
 }
 
 pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec<u8>> {
-    let thinking = settings.get("thinking").map_or(0, |thinking| count(&thinking["budget_tokens"]));
-    settings.entry("max_tokens").or_insert(DEFAULT_MAX_TOKENS.max(thinking.saturating_add(ROOM_TO_ANSWER)).into());
+    let last_turn = request.messages.iter().rev().find_map(|message| match message {
+        Message::Assistant(reply) => Some(reply),
+        _ => None,
+    });
+    if let Some(container) = last_turn.and_then(|reply| reply.raw.as_ref()?.get("container")) {
+        settings.entry("container").or_insert_with(|| container.clone());
+    }
     // Writing to the cache costs extra, which pays only in a conversation that goes on.
     let is_generated = |message: &Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
     if !request.tools.is_empty() || request.messages.iter().any(is_generated) {
@@ -87,17 +92,16 @@ pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec
     for message in request.messages {
         let (role, mut content) = match message {
             Message::System { content } => {
-                system.push(content.as_str());
+                system.extend(Some(content.as_str()).filter(|text| !text.trim().is_empty()));
                 continue;
             }
             Message::User { content, images } => ("user", pieces(content, images).map(block).collect()),
             Message::Assistant(reply) => ("assistant", turn(reply)?),
             Message::Tool(result) => {
-                let is_error = result.error.is_some() && !result.content.is_empty();
-                (
-                    "user",
-                    vec![Block::ToolResult { tool_use_id: &result.tool_call_id, content: &result.content, is_error }],
-                )
+                let text = if result.content.trim().is_empty() { "" } else { &result.content };
+                let (content, is_error) =
+                    (Content::new(text, &result.images, block), result.error.is_some() && !text.is_empty());
+                ("user", vec![Block::ToolResult { tool_use_id: &result.tool_call_id, content, is_error }])
             }
         };
         if content.is_empty() {
@@ -115,10 +119,19 @@ pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec
 
 fn turn(reply: &Reply) -> serde_json::Result<Vec<Block<'_>>> {
     if let Some(raw) = reply.raw.as_ref().and_then(|raw| raw.get(RAW)) {
-        return items(raw).map(raw_block).collect();
+        return raw_turn(raw);
     }
     let calls = reply.tool_calls.iter().map(|call| tool_use(&call.id, &call.name, &call.arguments));
     pieces(&reply.content, &[]).map(block).map(Ok).chain(calls).collect()
+}
+
+/// The API writes, but does not accept, blank text, thinking that was cut off unsigned, and a turn that ends in thinking.
+fn raw_turn(raw: &Value) -> serde_json::Result<Vec<Block<'_>>> {
+    let is_blank = |block: &Value| block["type"] == "text" && text(&block["text"]).trim().is_empty();
+    let mut kept: Vec<&Value> = items(raw).filter(|block| !is_blank(block)).collect();
+    kept.pop_if(|last| last["type"] == "thinking" && text(&last["signature"]).is_empty());
+    let ends_in_thinking = kept.last().is_some_and(|last| text(&last["type"]).ends_with("thinking"));
+    kept.into_iter().map(raw_block).chain(ends_in_thinking.then_some(Ok(Block::Text { text: NOTHING }))).collect()
 }
 
 fn raw_block(block: &Value) -> serde_json::Result<Block<'_>> {
@@ -142,7 +155,7 @@ fn block(piece: Piece) -> Block {
 fn tool(tool: &ToolDefinition) -> Tool<'_> {
     match &tool.kind {
         ToolKind::Function { description, schema } => {
-            Tool::Function { name: &tool.name, description, input_schema: schema }
+            Tool::Function { name: &tool.name, description, input_schema: flattened(schema) }
         }
         ToolKind::Native { name, options } => {
             let version = NATIVE_VERSIONS.iter().find(|known| known.0 == name).map_or(name.as_str(), |known| known.1);

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::input;
-use crate::models::providers::loose_json::{append, take, text, update};
-use crate::models::providers::{Assembler, Object};
-use crate::models::scrub::parse_json;
+use crate::models::json::{Object, append, parse_json, size, take, text, update};
+use crate::models::providers::provider::Assembler;
 
 #[derive(Default)]
 pub struct Events {
@@ -53,6 +52,11 @@ impl Assembler for Events {
 
     fn parse(&self, body: &[u8]) -> serde_json::Result<Value> {
         input::read_response(body)
+    }
+
+    fn size(&self) -> usize {
+        let objects = [&self.message, &self.usage].into_iter().chain(self.blocks.values());
+        size(objects.flat_map(Object::values)) + self.blocks.len() * size_of::<Object>()
     }
 
     fn is_closed(&self) -> bool {

@@ -6,14 +6,20 @@ mod stream;
 
 use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::encoding::{NOTHING, mend_call};
-use super::loose_json::{arguments, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs, text};
+use super::encoding::{NOTHING, repair_call};
+use super::provider::{Asked, Assembler, Provider};
 use super::proxy::Proxy;
-use super::{Assembler, Object, Provider};
-use crate::models::Request;
-use crate::models::failure::Failure;
+use super::{ending, reasoning};
+use crate::models::error::{ErrorKind, RequestError};
+use crate::models::error_body;
+use crate::models::json::{
+    Object, arguments, content_reasoning, content_text, count, ensure_id, has_more_than, items, items_mut, paragraphs,
+    text,
+};
+use crate::models::request::Request;
 
 /// Marks a turn's `raw` as this API's.
 const RAW: &str = "openai-chat";
@@ -26,46 +32,36 @@ impl Provider for Chat {
     }
 
     fn request(&self, request: &Request, settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
-        request::encode(request, settings, &endpoint.max_tokens_field)
+        request::encode(request, settings, endpoint)
     }
 
     fn assembler(&self) -> Box<dyn Assembler> {
         Box::<stream::Chunks>::default()
     }
 
-    fn reply(&self, response: &mut Value) -> Result<Reply, Failure> {
+    fn reply(&self, response: &mut Value, _: &Asked) -> Result<Reply, RequestError> {
+        let prompt_token_ids = token_ids(&response["prompt_token_ids"]);
         let choice = response.get_mut("choices").and_then(|choices| choices.get_mut(0));
-        let choice = choice.ok_or_else(|| Failure::transient("the reply has no choices"))?;
-        // Gemini's word for it, which OpenRouter passes on in a field of its own.
-        let reasons = [&choice["finish_reason"], &choice["native_finish_reason"]];
-        if reasons.iter().any(|reason| text(reason).ends_with("MALFORMED_FUNCTION_CALL")) {
-            return Err(Failure::malformed("the model's tool call is malformed"));
-        }
-        if let Some(failure) = Failure::within(choice) {
-            return Err(failure);
-        }
-        let stop = match text(&choice["finish_reason"]) {
-            "length" => Some(Stop::Length),
-            "model_length" => Some(Stop::Context),
-            // Gemini adds the filter's name.
-            reason if reason.starts_with("content_filter") => Some(Stop::Refusal),
-            reason @ ("error" | "abort" | "insufficient_system_resource") => {
-                return Err(Failure::transient(format!("the reply broke off with `{reason}`")));
-            }
-            _ if !choice["message"].is_object() => return Err(Failure::transient("the reply has no message")),
-            _ => None,
+        let choice = choice.ok_or_else(|| RequestError::invalid("the reply has no choices"))?;
+        // OpenRouter passes on the upstream server's word, which may say more than its own.
+        let native = ending::known(text(&choice["native_finish_reason"])).unwrap_or(Ok(None));
+        let stop = match (native, error_body::within(choice)) {
+            (Err(error @ RequestError { kind: ErrorKind::Turn(_), .. }), _) | (_, Some(error)) => return Err(error),
+            (native, None) => native?.or(ending::read(text(&choice["finish_reason"]))?),
         };
+        if stop.is_none() && !choice["message"].is_object() {
+            return Err(RequestError::invalid("the reply has no message"));
+        }
         for call in items_mut(choice.get_mut("message").and_then(|message| message.get_mut("tool_calls"))) {
             ensure_id(call, "id");
         }
         let message = &choice["message"];
-        let mut reply = turn(message);
+        let mut reply = Reply { prompt_token_ids, token_ids: token_ids(&choice["token_ids"]), ..turn(message) };
         reply.stop = reply.stop.or(stop);
-        let thinking = split_thinking(&reply.content, reply.stop.is_some());
-        reply.raw = (thinking.is_some() || holds_more(message)).then(|| raw(message));
-        if let Some((thought, said)) = thinking {
-            reply.reasoning = paragraphs(reply.reasoning.as_deref().into_iter().chain([thought]));
-            reply.content = said.into();
+        reply.raw = (reasoning::separate(&mut reply) || holds_more(message)).then(|| raw(message));
+        let is_empty = reply.stop.is_none() && reply.tool_calls.is_empty() && reply.content.trim().is_empty();
+        if is_empty && choice["finish_reason"] == "tool_calls" {
+            return Err(RequestError::invalid("the reply ended with `tool_calls`, but holds none"));
         }
         Ok(reply)
     }
@@ -97,26 +93,29 @@ fn turn(message: &Value) -> Reply {
         arguments: arguments(&call["function"]["arguments"]),
     };
     let refusal = text(&message["refusal"]);
-    let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str());
+    let field =
+        ["reasoning_content", "reasoning"].iter().map(|name| text(&message[name])).find(|text| !text.is_empty());
+    let parts: Vec<String> = content_reasoning(&message["content"]).collect();
     Reply {
         content: content_text(&message["content"]) + refusal,
         tool_calls: items(&message["tool_calls"]).map(call).collect(),
-        reasoning: paragraphs(reasoning.into_iter()),
+        reasoning: paragraphs(field.into_iter().chain(parts.iter().map(String::as_str))),
         stop: (!refusal.is_empty()).then_some(Stop::Refusal),
         ..Reply::default()
     }
 }
 
-/// Servers that do not set reasoning apart leave it at the start of the text, where scorers would take it for the answer.
-fn split_thinking(content: &str, was_cut_off: bool) -> Option<(&str, &str)> {
-    let rest = content.trim_start().strip_prefix("<think>")?;
-    let (thought, said) = rest.split_once("</think>").or(was_cut_off.then_some((rest, "")))?;
-    Some((thought.trim(), said.trim_start_matches(['\r', '\n'])))
+/// vLLM sends them when `return_token_ids` is set.
+fn token_ids(ids: &Value) -> Vec<u32> {
+    Vec::deserialize(ids).unwrap_or_default()
 }
 
 /// Whether a message holds more than text and calls: reasoning, or a signature on a call.
 fn holds_more(message: &Value) -> bool {
-    has_more_than(message, &["role", "content", "tool_calls", "refusal", "annotations"])
+    // DeepSeek wants it back even when it is empty.
+    message["reasoning_content"].is_string()
+        || content_reasoning(&message["content"]).next().is_some()
+        || has_more_than(message, &["role", "content", "tool_calls", "refusal", "annotations"])
         || items(&message["tool_calls"]).any(|call| has_more_than(call, &["index", "id", "type", "function"]))
 }
 
@@ -131,6 +130,6 @@ fn raw(message: &Value) -> Value {
     if is_silent && !message.contains_key("tool_calls") {
         message.insert("content".into(), NOTHING.into());
     }
-    items_mut(message.get_mut("tool_calls")).filter_map(|call| call.get_mut("function")).for_each(mend_call);
+    items_mut(message.get_mut("tool_calls")).filter_map(|call| call.get_mut("function")).for_each(repair_call);
     json!({RAW: message})
 }

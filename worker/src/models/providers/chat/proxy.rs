@@ -4,8 +4,7 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Chat, turn};
-use crate::models::providers::Object;
-use crate::models::providers::loose_json::{content_text, items, items_mut, set, text};
+use crate::models::json::{Object, content_text, items, items_mut, set, text};
 use crate::models::providers::proxy::{Proxy, tool_result, user_message};
 
 impl Proxy for Chat {

@@ -1,15 +1,19 @@
 //! A transcript as a Chat Completions request.
 
+use std::borrow::Cow;
+
+use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Message, ToolCall};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::RAW;
-use crate::models::providers::Object;
+use crate::models::json::Object;
 use crate::models::providers::encoding::{
-    DataUrl, NOTHING, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens, valid_name,
+    Content, DataUrl, NOTHING, Piece, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
 };
-use crate::models::{Request, ToolKind};
+use crate::models::providers::schema::as_object;
+use crate::models::request::{Request, ToolKind};
 
 #[derive(Serialize)]
 struct Fields<'a> {
@@ -25,14 +29,12 @@ enum Entry<'a> {
         content: &'a str,
     },
     User {
-        content: &'a str,
-    },
-    #[serde(rename = "user")]
-    UserWithImages {
-        content: Vec<Part<'a>>,
+        content: Content<'a, Part<'a>>,
     },
     Assistant {
         content: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        reasoning_content: Option<&'a str>,
         #[serde(skip_serializing_if = "Vec::is_empty")]
         tool_calls: Vec<Call<'a>>,
     },
@@ -41,13 +43,18 @@ enum Entry<'a> {
         content: &'a str,
     },
     #[serde(untagged)]
-    Raw(&'a Value),
+    Raw {
+        #[serde(flatten)]
+        fields: &'a Object,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        reasoning_content: Option<&'a str>,
+    },
 }
 
 #[derive(Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Part<'a> {
-    Text { text: &'a str },
+    Text { text: Cow<'a, str> },
     ImageUrl { image_url: Url<'a> },
 }
 
@@ -83,17 +90,18 @@ enum Tool<'a> {
 struct Signature<'a> {
     name: &'a str,
     description: &'a str,
-    parameters: &'a Value,
+    parameters: Cow<'a, Value>,
 }
 
-pub fn encode(request: &Request, mut settings: Object, max_tokens_field: &str) -> serde_json::Result<Vec<u8>> {
-    rename_max_tokens(&mut settings, max_tokens_field);
+pub fn encode(request: &Request, mut settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
+    rename_max_tokens(&mut settings, &endpoint.max_tokens_field);
     let mut tools = Vec::new();
     for tool in request.tools {
         match &tool.kind {
             ToolKind::Function { description, schema } => {
-                tools
-                    .push(Tool::Function { function: Signature { name: &tool.name, description, parameters: schema } });
+                tools.push(Tool::Function {
+                    function: Signature { name: &tool.name, description, parameters: as_object(schema) },
+                });
             }
             ToolKind::Native { name, options } if name == "web_search" && !options.contains_key("type") => {
                 settings.insert("web_search_options".into(), options.clone().into());
@@ -101,33 +109,46 @@ pub fn encode(request: &Request, mut settings: Object, max_tokens_field: &str) -
             ToolKind::Native { name, options } => tools.push(Tool::Native(native_tool(json!({"type": name}), options))),
         }
     }
-    body(settings, Fields { messages: request.messages.iter().map(entry).collect(), tools })
+    body(settings, Fields { messages: entries(request.messages, endpoint), tools })
 }
 
-fn entry(message: &Message) -> Entry<'_> {
+fn entries<'a>(messages: &'a [Message], endpoint: &Endpoint) -> Vec<Entry<'a>> {
+    let mut entries = Vec::with_capacity(messages.len());
+    for run in messages.chunk_by(|one, next| one.as_tool_result().and(next.as_tool_result()).is_some()) {
+        entries.extend(run.iter().map(|message| entry(message, endpoint)));
+        // A tool message takes only text, and nothing may come between the results of one turn.
+        let mut parts = Vec::new();
+        for result in run.iter().filter_map(Message::as_tool_result).filter(|result| !result.images.is_empty()) {
+            let text = format!("Images from the result of `{}` ({}):", result.name, result.tool_call_id).into();
+            parts.push(Part::Text { text });
+            parts.extend(result.images.iter().map(Piece::Image).map(part));
+        }
+        entries.extend((!parts.is_empty()).then_some(Entry::User { content: Content::Parts(parts) }));
+    }
+    entries
+}
+
+fn entry<'a>(message: &'a Message, endpoint: &Endpoint) -> Entry<'a> {
     match message {
         Message::System { content } => Entry::System { content },
-        Message::User { content, images } if images.is_empty() => Entry::User { content },
-        Message::User { content, images } => {
-            Entry::UserWithImages { content: pieces(content, images).map(part).collect() }
-        }
-        Message::Assistant(reply) => match reply.raw.as_ref().and_then(|raw| raw.get(RAW)) {
-            Some(raw) => Entry::Raw(raw),
-            None if reply.tool_calls.is_empty() && reply.content.trim().is_empty() => {
-                Entry::Assistant { content: Some(NOTHING), tool_calls: Vec::new() }
+        Message::User { content, images } => Entry::User { content: Content::new(content, images, part) },
+        Message::Assistant(reply) => {
+            let reasoning_content = endpoint.needs_reasoning_content.then_some("");
+            if let Some(fields) = reply.raw.as_ref().and_then(|raw| raw.get(RAW)?.as_object()) {
+                let reasoning_content = reasoning_content.filter(|_| !fields.contains_key("reasoning_content"));
+                return Entry::Raw { fields, reasoning_content };
             }
-            None => Entry::Assistant {
-                content: (!reply.content.is_empty()).then_some(&reply.content),
-                tool_calls: reply.tool_calls.iter().map(call).collect(),
-            },
-        },
+            let is_empty = reply.tool_calls.is_empty() && reply.content.trim().is_empty();
+            let content = Some(if is_empty { NOTHING } else { &reply.content }).filter(|text| !text.is_empty());
+            Entry::Assistant { content, reasoning_content, tool_calls: reply.tool_calls.iter().map(call).collect() }
+        }
         Message::Tool(result) => Entry::Tool { tool_call_id: &result.tool_call_id, content: &result.content },
     }
 }
 
 fn part(piece: Piece) -> Part {
     match piece {
-        Piece::Text(text) => Part::Text { text },
+        Piece::Text(text) => Part::Text { text: text.into() },
         Piece::Image(image) => Part::ImageUrl { image_url: Url { url: DataUrl(image) } },
     }
 }

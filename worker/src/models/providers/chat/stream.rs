@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use crate::models::providers::loose_json::{append, content_text, is_blank, items_mut, take, text, update};
-use crate::models::providers::{Assembler, Object};
+use crate::models::json::{
+    Object, append, content_reasoning, content_text, is_blank, items_mut, size, take, text, update,
+};
+use crate::models::providers::provider::Assembler;
 
 #[derive(Default)]
 pub struct Chunks {
@@ -19,6 +21,8 @@ pub struct Chunks {
     places: HashMap<String, usize>,
     /// OpenRouter's `reasoning_details`.
     thoughts: Vec<Object>,
+    /// Mistral's reasoning, which comes as parts of the content.
+    thinking: String,
     done: bool,
 }
 
@@ -40,7 +44,9 @@ impl Assembler for Chunks {
                 if let Value::Object(delta) = take(choice, "delta") {
                     self.push_delta(delta);
                 }
-                append(&mut self.choice, "logprobs", take(choice, "logprobs"));
+                for field in ["logprobs", "token_ids"] {
+                    append(&mut self.choice, field, take(choice, field));
+                }
                 self.choice.extend(std::mem::take(choice).into_iter().filter(|(_, value)| !is_blank(value)));
             }
         }
@@ -48,6 +54,12 @@ impl Assembler for Chunks {
 
     fn done(&mut self) {
         self.done = true;
+    }
+
+    fn size(&self) -> usize {
+        let objects = [&self.head, &self.choice].into_iter().chain(&self.message).chain(&self.thoughts);
+        let call = |call: &Call| size_of::<Call>() + call.name.len() + call.arguments.len() + size(call.extra.values());
+        size(objects.flat_map(Object::values)) + self.calls.iter().map(call).sum::<usize>() + self.thinking.len()
     }
 
     fn is_closed(&self) -> bool {
@@ -59,10 +71,16 @@ impl Assembler for Chunks {
     }
 
     fn finish(self: Box<Self>) -> Value {
-        let Self { mut head, mut choice, message, calls, thoughts, .. } = *self;
+        let Self { mut head, mut choice, message, calls, thoughts, thinking, .. } = *self;
         if let Some(mut message) = message {
             message.insert("role".into(), "assistant".into());
             message.entry("content").or_insert(Value::Null);
+            if !thinking.is_empty() {
+                let thinking = json!({"type": "thinking", "thinking": [{"type": "text", "text": thinking}]});
+                let said = take(&mut message, "content");
+                let said = (!is_blank(&said)).then(|| json!({"type": "text", "text": said}));
+                message.insert("content".into(), [thinking].into_iter().chain(said).collect());
+            }
             if !calls.is_empty() {
                 message.insert("tool_calls".into(), calls.into_iter().map(Call::finish).collect());
             }
@@ -92,6 +110,7 @@ impl Chunks {
                     thoughts.into_iter().for_each(|thought| self.push_thought(thought));
                 }
                 ("content", parts @ Value::Array(_)) => {
+                    self.thinking.extend(content_reasoning(&parts));
                     append(self.message.get_or_insert_default(), &name, content_text(&parts).into());
                 }
                 (_, fragment) => append(self.message.get_or_insert_default(), &name, fragment),

@@ -4,17 +4,19 @@ mod proxy;
 mod request;
 
 use evalq_shared::providers::Endpoint;
-use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
+use evalq_shared::transcript::{Message, Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
-use super::encoding::mend_call;
-use super::loose_json::{
-    arguments, content_text, count, ensure_id, is_blank, items, items_mut, paragraphs, set, take, text,
-};
+use super::encoding::repair_call;
+use super::provider::{Asked, Assembler, Provider};
 use super::proxy::Proxy;
-use super::{Assembler, Object, Provider};
-use crate::models::Request;
-use crate::models::failure::Failure;
+use super::{ending, reasoning};
+use crate::models::error::RequestError;
+use crate::models::json::{
+    Object, arguments, content_reasoning, content_text, count, ensure_id, is_blank, items, items_mut, paragraphs, set,
+    size, take, text,
+};
+use crate::models::request::Request;
 
 /// Marks a turn's `raw` as this API's.
 const RAW: &str = "openai-responses";
@@ -26,28 +28,36 @@ impl Provider for Responses {
         format!("{base}/responses")
     }
 
-    fn request(&self, request: &Request, settings: Object, _: &Endpoint) -> serde_json::Result<Vec<u8>> {
-        request::encode(request, settings)
+    fn request(&self, request: &Request, settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
+        request::encode(request, settings, endpoint)
     }
 
     fn assembler(&self) -> Box<dyn Assembler> {
         Box::<Events>::default()
     }
 
-    fn reply(&self, response: &mut Value) -> Result<Reply, Failure> {
+    fn reply(&self, response: &mut Value, asked: &Asked) -> Result<Reply, RequestError> {
         let stop = match (text(&response["status"]), text(&response["incomplete_details"]["reason"])) {
-            ("incomplete", "content_filter") => Some(Stop::Refusal),
-            ("incomplete", _) => Some(Stop::Length),
+            ("incomplete", reason) => ending::read(reason)?,
             ("completed" | "", _) if response["output"].is_array() => None,
-            ("completed" | "", _) => return Err(Failure::transient("the reply has no output")),
-            (status, _) => return Err(Failure::transient(format!("the response is {status}"))),
+            ("completed" | "", _) => return Err(RequestError::invalid("the reply has no output")),
+            (status, _) => return Err(RequestError::invalid(format!("the response is {status}"))),
         };
+        // llama.cpp calls a reply completed even when the limit cut it off.
+        let is_at_limit = asked.max_tokens.is_some_and(|limit| response["usage"]["output_tokens"] == limit);
+        let stop = stop.or(is_at_limit.then_some(Stop::Length));
+        let last = items(&response["output"]).last().unwrap_or(&Value::Null);
+        if stop.is_none() && [&*response, last].iter().any(|part| part["status"] == "incomplete") {
+            return Err(RequestError::invalid("the response is incomplete, and does not say why"));
+        }
         for call in items_mut(response.get_mut("output")).filter(|item| item["type"] == "function_call") {
             ensure_id(call, "call_id");
         }
         let output = items(&response["output"]).as_slice();
-        let reply = turn(output);
-        Ok(Reply { raw: raw(output), stop: reply.stop.or(stop), ..reply })
+        let mut reply = turn(output, commentary_is_the_answer(output, asked.messages));
+        reply.stop = reply.stop.or(stop);
+        reply.raw = (reasoning::separate(&mut reply) || holds_more(output)).then(|| raw(output));
+        Ok(reply)
     }
 
     fn usage(&self, usage: &Value) -> Usage {
@@ -66,14 +76,35 @@ impl Provider for Responses {
     }
 }
 
+fn is_message(item: &Value) -> bool {
+    item["type"] == "message" || item["role"] == "assistant"
+}
+
+/// A model marks any text before a tool call as commentary, so also the answer that it was told to give with `submit`.
+/// That text counts when the model has said nothing else.
+fn commentary_is_the_answer(output: &[Value], history: &[Message]) -> bool {
+    let has_answered = |message: &Message| matches!(message, Message::Assistant(reply) if reply.usage.is_some() && !reply.content.trim().is_empty());
+    output.iter().any(|item| item["type"] == "function_call" && item["name"] == "submit")
+        && output.iter().filter(|item| is_message(item)).all(|item| item["phase"] == "commentary")
+        && !history.iter().any(has_answered)
+}
+
 /// The items that the model wrote in one turn.
-fn turn(output: &[Value]) -> Reply {
-    let messages = || output.iter().filter(|item| item["type"] == "message" || item["role"] == "assistant");
-    let refusals = messages().flat_map(|item| items(&item["content"])).map(|part| text(&part["refusal"]));
-    let refusal = paragraphs(refusals);
-    let said: Vec<String> = messages().map(|item| content_text(&item["content"])).chain(refusal.clone()).collect();
-    let thoughts = output.iter().filter(|item| item["type"] == "reasoning");
-    let thoughts = thoughts.flat_map(|item| items(&item["summary"]).chain(items(&item["content"])));
+fn turn(output: &[Value], with_commentary: bool) -> Reply {
+    let (mut said, mut thoughts, mut refusals) = (Vec::new(), Vec::new(), Vec::new());
+    for item in output {
+        if item["type"] == "reasoning" {
+            let parts = items(&item["summary"]).chain(items(&item["content"]));
+            thoughts.extend(parts.map(|part| text(&part["text"]).to_owned()));
+        } else if is_message(item) {
+            let is_commentary = item["phase"] == "commentary" && !with_commentary;
+            thoughts.extend(content_reasoning(&item["content"]));
+            if is_commentary { &mut thoughts } else { &mut said }.push(content_text(&item["content"]));
+            refusals.extend(items(&item["content"]).map(|part| text(&part["refusal"])));
+        }
+    }
+    let refusal = paragraphs(refusals.into_iter());
+    said.extend(refusal.clone());
     // Only an agent's own tools give calls that are not function calls, and those have a `call_id` too.
     let call = |item: &Value| ToolCall {
         id: text(&item["call_id"]).into(),
@@ -87,23 +118,25 @@ fn turn(output: &[Value]) -> Reply {
     Reply {
         content: paragraphs(said.iter().map(String::as_str)).unwrap_or_default(),
         tool_calls: output.iter().filter(is_call).map(call).collect(),
-        reasoning: paragraphs(thoughts.map(|part| text(&part["text"]))),
+        reasoning: paragraphs(thoughts.iter().map(String::as_str)),
         stop: refusal.map(|_| Stop::Refusal),
         ..Reply::default()
     }
 }
 
-/// The items to send back, where they hold more than text and calls: reasoning, a hosted tool's work, or a phase.
-fn raw(output: &[Value]) -> Option<Value> {
-    let is_plain = |item: &Value| match text(&item["type"]) {
-        "message" => is_blank(&item["phase"]),
-        kind => kind == "function_call",
-    };
-    (!output.iter().all(is_plain)).then(|| {
-        let mut output = output.to_vec();
-        output.iter_mut().filter(|item| item["type"] == "function_call").for_each(mend_call);
-        json!({RAW: output})
+/// Whether the items hold more than text and calls: reasoning, a hosted tool's work, or a phase.
+fn holds_more(output: &[Value]) -> bool {
+    output.iter().any(|item| match text(&item["type"]) {
+        "message" => !is_blank(&item["phase"]),
+        kind => kind != "function_call",
     })
+}
+
+/// The items to send back.
+fn raw(output: &[Value]) -> Value {
+    let mut output = output.to_vec();
+    output.iter_mut().filter(|item| item["type"] == "function_call").for_each(repair_call);
+    json!({RAW: output})
 }
 
 /// Deltas are passed over, since each item arrives again when it is done.
@@ -124,6 +157,10 @@ impl Assembler for Events {
             }
             _ => {}
         }
+    }
+
+    fn size(&self) -> usize {
+        size(self.items.iter().map(|(_, item)| item))
     }
 
     fn is_closed(&self) -> bool {

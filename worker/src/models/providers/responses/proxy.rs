@@ -4,8 +4,7 @@ use evalq_shared::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Responses, turn};
-use crate::models::providers::Object;
-use crate::models::providers::loose_json::{content_text, items, set, text};
+use crate::models::json::{Object, content_text, items, set, text};
 use crate::models::providers::proxy::{Proxy, named_events, tool_result, user_message};
 
 impl Proxy for Responses {
@@ -27,7 +26,7 @@ impl Proxy for Responses {
         for run in items(input).as_slice().chunk_by(|one, next| is_models(one) && is_models(next)) {
             let item = &run[0];
             messages.push(match text(&item["role"]) {
-                _ if is_models(item) => Message::Assistant(turn(run)),
+                _ if is_models(item) => Message::Assistant(turn(run, false)),
                 "system" | "developer" => Message::System { content: content_text(&item["content"]) },
                 "" => Message::Tool(tool_result(&item["call_id"], &item["output"])),
                 _ => user_message(&item["content"]),

@@ -1,16 +1,19 @@
 //! A transcript as a Responses request.
 
+use std::borrow::Cow;
+
+use evalq_shared::providers::Endpoint;
 use evalq_shared::transcript::{Message, Reply};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::RAW;
-use crate::models::providers::Object;
+use crate::models::json::{Object, items};
 use crate::models::providers::encoding::{
-    DataUrl, Piece, body, native_tool, object_or_empty, pieces, rename_max_tokens, valid_name,
+    Content, DataUrl, Piece, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
 };
-use crate::models::providers::loose_json::items;
-use crate::models::{Request, ToolDefinition, ToolKind};
+use crate::models::providers::schema::flattened;
+use crate::models::request::{Request, ToolDefinition, ToolKind};
 
 #[derive(Serialize)]
 struct Fields<'a> {
@@ -24,12 +27,7 @@ struct Fields<'a> {
 enum Item<'a> {
     Message {
         role: &'static str,
-        content: &'a str,
-    },
-    #[serde(rename = "message")]
-    MessageWithImages {
-        role: &'static str,
-        content: Vec<Part<'a>>,
+        content: Content<'a, Part<'a>>,
     },
     FunctionCall {
         call_id: &'a str,
@@ -38,7 +36,7 @@ enum Item<'a> {
     },
     FunctionCallOutput {
         call_id: &'a str,
-        output: &'a str,
+        output: Content<'a, Part<'a>>,
     },
     #[serde(untagged)]
     Raw(&'a Value),
@@ -57,7 +55,7 @@ enum Tool<'a> {
     Function {
         name: &'a str,
         description: &'a str,
-        parameters: &'a Value,
+        parameters: Cow<'a, Value>,
         /// Strict mode, this API's default, would make optional parameters required.
         strict: bool,
     },
@@ -65,24 +63,27 @@ enum Tool<'a> {
     Native(Value),
 }
 
-pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec<u8>> {
+pub fn encode(request: &Request, mut settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
     rename_max_tokens(&mut settings, "max_output_tokens");
+    // Without it, a server that stores nothing may send reasoning that cannot go back. OpenAI includes it unasked.
+    if !endpoint.is_openai() && settings.get("store").is_some_and(|store| *store == false) {
+        settings.entry("include").or_insert(json!(["reasoning.encrypted_content"]));
+    }
     let mut input = Vec::with_capacity(request.messages.len());
     for message in request.messages {
         match message {
-            Message::System { content } => input.push(Item::Message { role: "system", content }),
-            Message::User { content, images } if images.is_empty() => {
-                input.push(Item::Message { role: "user", content })
+            Message::System { content } => {
+                input.push(Item::Message { role: "system", content: Content::Text(content) })
             }
             Message::User { content, images } => {
-                input.push(Item::MessageWithImages {
-                    role: "user",
-                    content: pieces(content, images).map(part).collect(),
-                });
+                input.push(Item::Message { role: "user", content: Content::new(content, images, part) });
             }
             Message::Assistant(reply) => push_turn(&mut input, reply),
             Message::Tool(result) => {
-                input.push(Item::FunctionCallOutput { call_id: &result.tool_call_id, output: &result.content });
+                input.push(Item::FunctionCallOutput {
+                    call_id: &result.tool_call_id,
+                    output: Content::new(&result.content, &result.images, part),
+                });
             }
         }
     }
@@ -97,7 +98,7 @@ fn push_turn<'a>(input: &mut Vec<Item<'a>>, reply: &'a Reply) {
         return input.extend(raw[..end].iter().map(Item::Raw));
     }
     if !reply.content.is_empty() || reply.tool_calls.is_empty() {
-        input.push(Item::Message { role: "assistant", content: &reply.content });
+        input.push(Item::Message { role: "assistant", content: Content::Text(&reply.content) });
     }
     input.extend(reply.tool_calls.iter().map(|call| Item::FunctionCall {
         call_id: &call.id,
@@ -116,7 +117,7 @@ fn part(piece: Piece) -> Part {
 fn tool(tool: &ToolDefinition) -> Tool<'_> {
     match &tool.kind {
         ToolKind::Function { description, schema } => {
-            Tool::Function { name: &tool.name, description, parameters: schema, strict: false }
+            Tool::Function { name: &tool.name, description, parameters: flattened(schema), strict: false }
         }
         ToolKind::Native { name, options } => Tool::Native(native_tool(json!({"type": name}), options)),
     }

@@ -1,0 +1,66 @@
+//! Removes a provider's key and header values from whatever echoes them.
+
+use serde_json::Value;
+
+const REDACTED: &str = "[redacted]";
+
+/// Its methods say whether they removed anything.
+pub struct Redactor(Vec<String>);
+
+impl Redactor {
+    /// A local server's `EMPTY` or `anything` is no secret, and removing such a word from answers would change scores.
+    pub fn for_replies<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
+        let is_word = |secret: &str| secret.len() < 16 && secret.bytes().all(|byte| byte.is_ascii_alphabetic());
+        Self::new(secrets.filter(|secret| secret.len() >= 8 && !is_word(secret)))
+    }
+
+    /// Removing a key of a letter or two would only make the message unreadable.
+    pub fn for_errors<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
+        Self::new(secrets.filter(|secret| secret.len() > 3))
+    }
+
+    fn new<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
+        let mut secrets: Vec<String> = secrets.map(String::from).collect();
+        // The longest first, since one may contain another.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        Self(secrets)
+    }
+
+    pub fn text(&self, text: &mut String) -> bool {
+        let mut found = false;
+        for secret in &self.0 {
+            if text.contains(secret) {
+                (*text, found) = (text.replace(secret, REDACTED), true);
+            }
+        }
+        found
+    }
+
+    pub fn value(&self, value: &mut Value) -> bool {
+        let mut found = false;
+        match value {
+            Value::String(text) => found = self.text(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| found |= self.value(item)),
+            Value::Object(fields) => fields.retain(|name, field| {
+                found |= self.value(field);
+                !self.0.iter().any(|secret| name.contains(secret))
+            }),
+            _ => {}
+        }
+        found
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn keys_go_and_placeholders_stay() {
+        let mut value = json!({"sk-12345678": 1, "said": ["anything sk-12345678 sk-12345678-more"]});
+        assert!(Redactor::for_replies(["anything", "sk-12345678", "sk-12345678-more"].into_iter()).value(&mut value));
+        assert_eq!(value, json!({"said": ["anything [redacted] [redacted]"]}));
+    }
+}
