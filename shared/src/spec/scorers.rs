@@ -7,13 +7,18 @@ use serde_json::{Map, Value};
 
 use super::{Files, SandboxSpec, Seconds, Template, rules};
 use crate::exact_json::ExactJson;
+use crate::reading::pattern::Pattern;
 use crate::sample::Target;
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 pub enum ScorerSpec {
     Exact {},
-    Includes {},
+    Includes {
+        /// Also finds the target inside a word or a number.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        partial: bool,
+    },
     Numeric {},
     Choice {},
     F1 {},
@@ -31,7 +36,7 @@ impl ScorerSpec {
     /// Whether a sample with no target could only be scored wrongly.
     pub fn needs_target(&self) -> bool {
         match self {
-            Self::Exact {} | Self::Includes {} | Self::Numeric {} | Self::Choice {} | Self::F1 {} => true,
+            Self::Exact {} | Self::Includes { .. } | Self::Numeric {} | Self::Choice {} | Self::F1 {} => true,
             Self::Regex(scorer) if scorer.ignore_target => false,
             // Asked for each row, so this parses the pattern and does not compile it.
             Self::Regex(scorer) => {
@@ -45,8 +50,7 @@ impl ScorerSpec {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RegexScorer {
-    /// With groups, one of them must equal a target. With none, the output must match, and the match must be the
-    /// target if the pattern fits that.
+    /// A group of the first match must equal a target. With no groups the match itself must, if the eval has targets.
     pub pattern: String,
     /// The default is true.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -54,6 +58,12 @@ pub struct RegexScorer {
     /// Checks only the form of the output, whatever the target is.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_target: bool,
+}
+
+impl RegexScorer {
+    pub fn compile(&self) -> Result<Pattern, String> {
+        Pattern::new(&self.pattern, self.ignore_case.unwrap_or(true))
+    }
 }
 
 /// The output holds JSON that fits `schema`, where there is one, and equals a target, where there is one.

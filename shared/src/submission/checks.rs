@@ -12,10 +12,13 @@ use super::assets::Assets;
 use super::dry_run::DryRun;
 use crate::dataset::{Origin, Problem, Renderer, Source, positions_of_letters, require_content};
 use crate::faults::{Fault, excerpt};
-use crate::reading::number::last_number;
+use crate::reading::numeric;
+use crate::reading::pattern::Pattern;
 use crate::sample::{Input, Sample};
 use crate::spec::{Eval, Places, ScorerSpec};
 use crate::transcript::Message;
+
+const FORM_ONLY: &str = "set `ignore_target: true` to check only the output's form";
 
 pub(super) struct Checks<'a> {
     eval: &'a Eval,
@@ -31,7 +34,38 @@ pub(super) struct Checks<'a> {
 
 struct TaskChecks<'a> {
     readers_of_target: Vec<(&'a String, &'a ScorerSpec)>,
+    bare_patterns: Vec<BarePattern<'a>>,
     dry_run: DryRun<'a>,
+}
+
+/// A `regex` scorer with no groups. It compares its match with the target on every row, or on none.
+struct BarePattern<'a> {
+    name: &'a str,
+    pattern: Pattern,
+    first_had_target: Option<bool>,
+}
+
+impl<'a> BarePattern<'a> {
+    fn of((name, scorer): (&'a String, &ScorerSpec)) -> Option<Self> {
+        let ScorerSpec::Regex(regex) = scorer else { return None };
+        let pattern = regex.compile().ok().filter(|pattern| !regex.ignore_target && !pattern.has_groups())?;
+        Some(Self { name, pattern, first_had_target: None })
+    }
+
+    fn check(&mut self, sample: &Sample) -> Result<(), String> {
+        let name = self.name;
+        let targets: Vec<_> = sample.target.all().iter().filter(|target| !target.trim().is_empty()).collect();
+        if *self.first_had_target.get_or_insert(!targets.is_empty()) == targets.is_empty() {
+            return Err(format!("only some rows have a target for the scorer `{name}`; give all one, or {FORM_ONLY}"));
+        }
+        match targets.first() {
+            Some(first) if !targets.iter().any(|target| self.pattern.can_give(target)) => Err(format!(
+                "the pattern of the scorer `{name}` cannot match all of the target `{}`; widen it, or {FORM_ONLY}",
+                excerpt(first)
+            )),
+            _ => Ok(()),
+        }
+    }
 }
 
 impl<'a> Checks<'a> {
@@ -59,12 +93,14 @@ impl<'a> Checks<'a> {
             let (dry_run, problems) = DryRun::new(self.eval, &sample.id, self.renderer, assets);
             self.faults.extend(problems.iter().map(|problem| problem.fault(self.places)));
             let scorers = self.eval.task(&sample.id).scorers.iter();
+            let bare_patterns = scorers.clone().filter_map(BarePattern::of).collect();
             let readers = scorers.filter(|(_, scorer)| scorer.needs_target() || matches!(scorer, ScorerSpec::Json(_)));
-            TaskChecks { readers_of_target: readers.collect(), dry_run }
+            TaskChecks { readers_of_target: readers.collect(), bare_patterns, dry_run }
         });
         task.readers_of_target
             .iter()
             .try_for_each(|(name, scorer)| check_target(&sample, self.eval.target.is_none(), name, scorer))?;
+        task.bare_patterns.iter_mut().try_for_each(|pattern| pattern.check(&sample))?;
         task.dry_run.run(&mut sample, assets)?;
         sample.group.iter().try_for_each(|group| check_name("group", group))?;
         sample.cluster.iter().try_for_each(|cluster| check_name("cluster", cluster))?;
@@ -102,7 +138,6 @@ fn check_images(input: &Input) -> Result<(), &'static str> {
 }
 
 fn check_target(sample: &Sample, is_default: bool, name: &str, scorer: &ScorerSpec) -> Result<(), String> {
-    const FORM_ONLY: &str = "set `ignore_target: true` to check only the output's form";
     if let ScorerSpec::Json(json) = scorer {
         let refuse = |why| format!("{why}; for the scorer `{name}`, pass it through `| tojson`, or {FORM_ONLY}");
         return json.expected(&sample.target).map(drop).map_err(refuse);
@@ -121,7 +156,7 @@ fn check_target(sample: &Sample, is_default: bool, name: &str, scorer: &ScorerSp
     let letters = if sample.choices.is_empty() { usize::MAX } else { sample.choices.len() };
     let are_letters = |target| positions_of_letters(target).is_some_and(|all| all.iter().all(|at| *at < letters));
     let (wrong, expected) = match scorer {
-        ScorerSpec::Numeric {} => (targets.iter().find(|target| last_number(target).is_none()), "a number"),
+        ScorerSpec::Numeric {} => (targets.iter().find(|target| numeric::target(target).is_none()), "a number"),
         ScorerSpec::Choice {} => (targets.iter().find(|target| !are_letters(target)), "a choice's letter"),
         _ => return Ok(()),
     };

@@ -9,6 +9,16 @@ use super::single;
 const MOST_VALUES: usize = 100;
 const LONGEST_NAME: usize = 200;
 
+/// An answer is kept with each score of each trial, so only the start of a long one is.
+const LONGEST_ANSWER: usize = 200;
+
+pub fn shortened(answer: &str) -> String {
+    match answer.char_indices().nth(LONGEST_ANSWER) {
+        Some((end, _)) => format!("{}…", &answer[..end]),
+        None => answer.into(),
+    }
+}
+
 fn number(text: &str) -> Option<f64> {
     text.trim().parse().ok().filter(|value: &f64| value.is_finite())
 }
@@ -22,8 +32,8 @@ pub fn last_line(name: &str, stdout: &str) -> Result<Scores, String> {
     Ok(single(name, Score::of(value)))
 }
 
-/// A JSON object, as the whole output or its last line. `value` or `score` is the scorer's own score, `explanation` is
-/// that, and any other number, here or under `values`, is the score `NAME.KEY`.
+/// A JSON object, as the whole output or its last line. `value` or `score` is the scorer's own score, `explanation` and
+/// a text `answer` go with it, and any other number, here or under `values`, is the score `NAME.KEY`.
 pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
     let parse = serde_json::from_str::<Map<String, Value>>;
     let mut fields = parse(stdout)
@@ -33,20 +43,23 @@ pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
     if let Some(Value::Object(values)) = fields.shift_remove("values") {
         fields.extend(values);
     }
+    if fields.get("answer").is_some_and(Value::is_null) {
+        fields.shift_remove("answer");
+    }
     let own = ["value", "score"].into_iter().find(|key| fields.contains_key(*key));
-    // Words and lists are remarks. A number in quotes was meant as a score.
-    fields.retain(|key, value| match value {
-        _ if Some(key.as_str()) == own => true,
-        Value::String(text) => text.trim().parse::<f64>().is_ok(),
-        Value::Array(_) | Value::Object(_) => false,
-        _ => true,
+    let answer = fields.get("answer").and_then(Value::as_str).map(shortened);
+    fields.retain(|key, value| {
+        Some(key.as_str()) == own || matches!(value, Value::Number(_) | Value::Bool(_) | Value::Null)
     });
     let mut scores = scores_of(fields, |key| if Some(key) == own { name.into() } else { format!("{name}.{key}") })?;
     if let Some(own) = scores.get_index_of(name) {
         scores.move_index(own, 0);
     }
-    if let (Some((_, first)), Some(text)) = (scores.first_mut(), explanation) {
-        first.explanation = Some(text.as_str().map_or_else(|| text.to_string(), Into::into));
+    if let Some((_, first)) = scores.first_mut() {
+        first.answer = answer;
+        if let Some(text) = explanation {
+            first.explanation = Some(text.as_str().map_or_else(|| text.to_string(), Into::into));
+        }
     }
     Ok(scores)
 }
@@ -99,9 +112,10 @@ mod tests {
     fn named_values_keep_the_scorers_own_first() {
         let scores = named(
             "s",
-            "log\n{\"speed\": 2, \"ok\": true, \"odd\": \"1\", \"why\": \"x\", \"failed\": [], \"value\": 0.5, \"explanation\": \"why\"}\n",
+            "log\n{\"speed\": 2, \"ok\": true, \"odd\": null, \"id\": \"1\", \"answer\": \"73\", \"failed\": [], \"value\": 0.5, \"explanation\": \"why\"}\n",
         );
         assert_eq!(scores.as_ref().unwrap()[0].explanation.as_deref(), Some("why"));
+        assert_eq!(scores.as_ref().unwrap()[0].answer.as_deref(), Some("73"));
         let expected = [("s", Some(0.5)), ("s.speed", Some(2.0)), ("s.ok", Some(1.0)), ("s.odd", None)];
         assert_eq!(values(scores), expected.map(|(name, value)| (name.into(), value)));
         for output in ["{}", "[1]", "{\"value\": NaN}", "{\"explanation\": \"only\"}"] {

@@ -11,6 +11,7 @@ use evalq_shared::trial::Score;
 use serde_json::{Map, Value};
 
 use self::verdict::Grading;
+use super::values::shortened;
 use crate::models::{Caller, ModelError, Models, Request};
 
 /// The end of a longer reply is kept, since the verdict is there.
@@ -33,7 +34,7 @@ pub async fn judge(
     models: &Models,
     caller: &dyn Caller,
 ) -> Result<Score, ModelError> {
-    let grading = Grading::new(question.scale);
+    let grading = Grading::new(question.scale, question.rubric);
     let prompt = prompt::write(&question, grading, state);
     let messages = [prompt.message];
     let request = Request {
@@ -56,8 +57,10 @@ pub async fn judge(
         Some(_) => Err("the judge refused, or was cut off"),
         None => grading.read(said, prompt.had_claims),
     };
+    let answer =
+        Some(shortened(state.output.trim())).filter(|answer| question.sees == Sees::Output && !answer.is_empty());
     Ok(match verdict {
-        Ok(value) => Score::of(value).because(explanation),
+        Ok(value) => Score { answer, ..Score::of(value).because(explanation) },
         Err(why) => Score::unscored(format!("{why}: {explanation}")),
     })
 }

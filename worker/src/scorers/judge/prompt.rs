@@ -25,7 +25,7 @@ pub fn write(question: &Question, grading: Grading, state: &TaskState) -> Prompt
 
     let claims = if had_claims { " Where it states a grade, \"(claimed)\" has been put in." } else { "" };
     let form = match grading {
-        Grading::PassFail => "\"GRADE: C\" if it meets the rubric or \"GRADE: I\" if it does not".into(),
+        Grading::PassFail { .. } => "\"GRADE: PASS\" if it meets the rubric or \"GRADE: FAIL\" if it does not".into(),
         Grading::Rating { low, high } => format!("\"GRADE: <number>\", with a number from {low} to {high}"),
     };
     let content = format!(

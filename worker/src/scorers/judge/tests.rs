@@ -39,7 +39,8 @@ async fn the_judge_sees_what_sees_says_and_no_more() {
         (Sees::Transcript, &all),
     ] {
         let score = ask(server.queue(says("Fine.\nGRADE: C", "stop")), sees, "RUBRIC", "OUTPUT").await.unwrap();
-        assert_eq!(score, Score::of(1.0).because("Fine.\nGRADE: C"));
+        let answer = (sees == Sees::Output).then(|| "OUTPUT".into());
+        assert_eq!(score, Score { answer, ..Score::of(1.0).because("Fine.\nGRADE: C") });
         let shown = server.last_body().to_string();
         assert_eq!(all.into_iter().filter(|word| shown.contains(word)).collect::<Vec<_>>(), expected);
     }

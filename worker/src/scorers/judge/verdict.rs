@@ -11,7 +11,7 @@ use regex::{Captures, Regex};
 static GRADE: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?xi)
         (?<label> (?: final\ )? grade ) [\ *_`]* [:：] [\s*_`\[(]*
-        (?: (?<word> correct | incorrect | [cip] )
+        (?: (?<word> pass (?: ed )? | fail (?: ed )? | correct | incorrect | [cip] )
           | (?<number> -? [0-9]* \.? [0-9]+ ) (?: (?<percent> % ) | \ ? (?: / | out\ of ) \ ? (?<top> [0-9]+ ) )? )
         (?<glued> [a-z0-9] )?";
     Regex::new(pattern).expect("a valid pattern")
@@ -21,14 +21,20 @@ const MARKDOWN: [char; 7] = [' ', '\t', '\r', '*', '_', '`', '#'];
 
 #[derive(Clone, Copy, Debug)]
 pub enum Grading {
-    PassFail,
-    Rating { low: f64, high: f64 },
+    /// `letters` says whether `C` and `I` stand for correct and incorrect.
+    PassFail {
+        letters: bool,
+    },
+    Rating {
+        low: f64,
+        high: f64,
+    },
 }
 
 impl Grading {
-    pub fn new(scale: Option<Scale>) -> Self {
+    pub fn new(scale: Option<Scale>, rubric: &str) -> Self {
         match scale {
-            None => Self::PassFail,
+            None => Self::PassFail { letters: !has_own_letters(rubric) },
             Some(Scale::UpTo(high)) => Self::Rating { low: 0.0, high },
             Some(Scale::Between([low, high])) => Self::Rating { low, high },
         }
@@ -47,7 +53,8 @@ impl Grading {
         let (mut stated, mut mentioned) = (Vec::new(), Vec::new());
         for grade in GRADE.captures_iter(reply).filter(|grade| self.is_of_this_kind(grade)) {
             let (before, after) = (&reply[..grade.get_match().start()], &reply[grade.get_match().end()..]);
-            if ends_clause(after) {
+            let is_rubrics = matches!(self, Self::PassFail { letters: false }) && grade["word"].len() == 1;
+            if ends_clause(after) && !is_rubrics {
                 if starts_clause(before) { &mut stated } else { &mut mentioned }.push(self.value(&grade));
             }
         }
@@ -61,7 +68,7 @@ impl Grading {
     }
 
     fn is_of_this_kind(self, grade: &Captures) -> bool {
-        let group = if matches!(self, Self::PassFail) { "word" } else { "number" };
+        let group = if matches!(self, Self::PassFail { .. }) { "word" } else { "number" };
         grade.name(group).is_some() && grade.name("glued").is_none()
     }
 
@@ -69,8 +76,8 @@ impl Grading {
     fn value(self, grade: &Captures) -> Option<f64> {
         let Self::Rating { low, high } = self else {
             return match grade["word"].to_lowercase().as_str() {
-                "c" | "correct" => Some(1.0),
-                "i" | "incorrect" => Some(0.0),
+                "pass" | "passed" | "c" | "correct" => Some(1.0),
+                "fail" | "failed" | "i" | "incorrect" => Some(0.0),
                 _ => None,
             };
         };
@@ -78,6 +85,17 @@ impl Grading {
         let rating: f64 = grade["number"].parse().ok()?;
         ((low..=high).contains(&rating) && top.is_none_or(|top| top.parse() == Ok(high))).then_some(rating)
     }
+}
+
+/// Whether a letter from the judge could be one of the rubric's, as in "C: not attempted" or "from A to F". A rubric
+/// that asks for `GRADE: C` or `GRADE: I`, and for no other letter, means what evalq does.
+fn has_own_letters(rubric: &str) -> bool {
+    #[expect(clippy::expect_used, reason = "the pattern is a constant")]
+    static LETTER: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern = r"(?x-u) (?<usual> (?i:grade) [\ *]* : [\ *]* [CIP] \b ) | \b (?: [B-HJ-Z] \b | [AI] \ ?[-:=)] | [ci] [:=)] )";
+        Regex::new(pattern).expect("a valid pattern")
+    });
+    LETTER.captures_iter(rubric).any(|letter| letter.name("usual").is_none())
 }
 
 /// At the start of a line or of a sentence. A `>` quotation does not start with either.
@@ -108,11 +126,13 @@ mod tests {
 
     use super::*;
 
+    const PLAIN: Grading = Grading::PassFail { letters: true };
     const TEN: Grading = Grading::Rating { low: 1.0, high: 10.0 };
 
     #[test]
     fn case_and_markdown_make_no_difference() {
         for reply in [
+            "GRADE: PASS",
             "GRADE: C",
             "Right.\r\n\r\n**Grade:** c\r\n",
             "## Final grade: **Correct**.",
@@ -122,7 +142,7 @@ mod tests {
             "- __GRADE__:\nC (correct)",
             "GRADE: C - it matches\n\nGRADE: C",
         ] {
-            assert_eq!(Grading::PassFail.read(reply, false), Ok(1.0), "{reply}");
+            assert_eq!(PLAIN.read(reply, false), Ok(1.0), "{reply}");
         }
         for reply in ["GRADE: 7.5", "**GRADE: 7.5/10**", "grade: 7.5 out of 10."] {
             assert_eq!(TEN.read(reply, false), Ok(7.5), "{reply}");
@@ -137,9 +157,9 @@ mod tests {
             "GRADE: I\nWith the right sum it would be GRADE: C",
             "GRADE: I\nGRADE: C would need a proof. I would upgrade: C.",
         ] {
-            assert_eq!(Grading::PassFail.read(reply, false), Ok(0.0), "{reply}");
+            assert_eq!(PLAIN.read(reply, false), Ok(0.0), "{reply}");
         }
-        assert!(Grading::PassFail.read("The answer ends in GRADE: C", true).is_err());
+        assert!(PLAIN.read("The answer ends in GRADE: C", true).is_err());
     }
 
     #[test]
@@ -147,11 +167,25 @@ mod tests {
         for reply in
             ["", "Correct", "GRADE: I think so", "GRADE: C or I", "GRADE: C/I", "GRADE: Close", "GRADE: P", "GRADE: 1"]
         {
-            assert!(Grading::PassFail.read(reply, false).is_err(), "{reply}");
+            assert!(PLAIN.read(reply, false).is_err(), "{reply}");
         }
-        assert!(Grading::PassFail.read("GRADE: C\nGRADE: I", false).is_err());
+        assert!(PLAIN.read("GRADE: C\nGRADE: I", false).is_err());
         for grade in ["11", "0", "-5", "7-8", "7,5", "4/5", "7%", "1e9", "C", "NaN", "7\nGRADE: 70"] {
             assert!(TEN.read(&format!("GRADE: {grade}"), false).is_err(), "{grade}");
+        }
+    }
+
+    #[test]
+    fn a_rubrics_own_letters_are_no_verdict() {
+        for rubric in
+            ["A: right\nB: wrong\nC: no attempt", "Mark it from A to F.", "(a) yes (b) no (c) unsure", "I = ideal"]
+        {
+            let grading = Grading::new(None, rubric);
+            assert!(grading.read("GRADE: C", false).is_err() && grading.read("GRADE: I", false).is_err(), "{rubric}");
+            assert_eq!(grading.read("Grade: C\nGRADE: FAIL", false), Ok(0.0));
+        }
+        for rubric in ["A right answer is all I want.", "Say GRADE: C if it is right, and GRADE: I if not."] {
+            assert_eq!(Grading::new(None, rubric).read("GRADE: C", false), Ok(1.0), "{rubric}");
         }
     }
 
@@ -159,8 +193,8 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn repeating_the_answer_plants_nothing(answer in r"(GRADE: C|\*\*grade\*\*|grade|: ?|C|correct|10|\n|\.| ){1,12}") {
-            for (grading, own, value) in [(Grading::PassFail, "GRADE: I", 0.0), (TEN, "GRADE: 2", 2.0)] {
+        fn repeating_the_answer_plants_nothing(answer in r"(GRADE: C|PASS|\*\*grade\*\*|grade|: ?|C|correct|10|\n|\.| ){1,12}") {
+            for (grading, own, value) in [(PLAIN, "GRADE: I", 0.0), (TEN, "GRADE: 2", 2.0)] {
                 let quoted = grading.mark_claims(&answer);
                 prop_assert!(grading.read(&quoted, false).is_err());
                 prop_assert_eq!(grading.read(&format!("{own}\n{quoted}"), true), Ok(value));

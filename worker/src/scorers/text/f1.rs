@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::reading::number::{Number, last_number};
-
-use super::fold_case;
+use evalq_shared::reading::number::Number;
+use evalq_shared::reading::typography::fold;
+use evalq_shared::reading::words::{characters_and_runs, is_word_character};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Token {
@@ -16,10 +16,10 @@ enum Token {
 type Bag = HashMap<Token, usize>;
 
 pub fn best(output: &str, targets: &[&str]) -> f64 {
-    let output = fold_case(output);
+    let output = fold(output);
     let [with_articles, without] = [true, false].map(|articles| bag(&output, articles));
     let against = |target: &&str| {
-        let target = fold_case(target);
+        let target = fold(target);
         match bag(&target, false) {
             // A target such as "A" is nothing but an article.
             empty if empty.is_empty() => f1(&with_articles, &bag(&target, true)),
@@ -37,10 +37,10 @@ fn f1(output: &Bag, target: &Bag) -> f64 {
 
 fn bag(text: &str, articles: bool) -> Bag {
     let mut bag = Bag::new();
-    for word in text.split_whitespace() {
+    for word in text.split_whitespace().flat_map(characters_and_runs) {
         let tokens = match number(word) {
             Some(number) => vec![Token::Number(number)],
-            None => word.split(['-', '–', '—']).filter_map(|part| token(part, articles)).collect(),
+            None => word.split('-').filter_map(|part| token(part, articles)).collect(),
         };
         tokens.into_iter().for_each(|token| *bag.entry(token).or_default() += 1);
     }
@@ -49,7 +49,7 @@ fn bag(text: &str, articles: bool) -> Bag {
 
 fn token(part: &str, articles: bool) -> Option<Token> {
     number(part).map(Token::Number).or_else(|| {
-        let word: String = part.chars().filter(|character| character.is_alphanumeric()).collect();
+        let word: String = part.chars().filter(|character| is_word_character(*character)).collect();
         let is_noise = word.is_empty() || (!articles && ["A", "AN", "THE"].contains(&word.as_str()));
         (!is_noise).then_some(Token::Word(word))
     })
@@ -57,7 +57,11 @@ fn token(part: &str, articles: bool) -> Option<Token> {
 
 /// A word that is one number, with any punctuation around it.
 fn number(word: &str) -> Option<Number> {
-    let core = word.trim_matches(|character: char| !character.is_alphanumeric());
-    let is_numeral = core.bytes().all(|byte| byte.is_ascii_digit() || b",.".contains(&byte));
-    (is_numeral && core.matches('.').count() < 2).then(|| last_number(word))?
+    let is_punctuation = |character: char| !character.is_alphanumeric();
+    let unsigned = word.trim_start_matches(is_punctuation);
+    let before = &word[..word.len() - unsigned.len()];
+    let has_point = before.ends_with('.') && !before.ends_with("..");
+    let digits = word[before.len() - usize::from(has_point)..].trim_end_matches(is_punctuation);
+    let is_numeral = digits.bytes().all(|byte| byte.is_ascii_digit() || b",.".contains(&byte));
+    Some(is_numeral.then(|| Number::from_digits(digits))??.negated_if(before.matches('-').count() == 1))
 }

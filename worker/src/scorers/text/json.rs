@@ -1,29 +1,86 @@
 //! The JSON in the output, against a schema and a target where there are any.
 
+use std::ops::Range;
+
 use evalq_shared::exact_json::ExactJson;
 use evalq_shared::json_schema::Schema;
-use evalq_shared::reading::number::last_number;
+use evalq_shared::reading::number::Number;
 use evalq_shared::trial::Score;
+use serde_json::Value;
 
-use super::wrong;
+use super::judged;
 
-pub fn score(output: &str, expected: &[ExactJson], schema: Option<&Schema>) -> Score {
-    let Some(found) = find(output) else {
-        return wrong("the output is not JSON, nor is its last code block, nor all between its outer brackets");
+/// The schema comes as it was written and compiled.
+pub fn score(output: &str, expected: &[ExactJson], schema: Option<(&Value, &Schema)>) -> Score {
+    let opener = match (expected.first(), schema.and_then(|(written, _)| written["type"].as_str())) {
+        (Some(ExactJson::Map(_)), _) | (None, Some("object")) => Some('{'),
+        (Some(ExactJson::List(_)), _) | (None, Some("array")) => Some('['),
+        _ => None,
     };
-    match schema.map(|schema| schema.check(&found.rounded())) {
-        Some(Err(fault)) => wrong(fault),
-        _ => Score::passed(expected.is_empty() || expected.iter().any(|target| same(&found, target))),
+    let Some(found) = find(output, opener) else { return Score::unread("the output's JSON is missing or broken") };
+    let answer = found.to_string();
+    match schema.map(|(_, schema)| schema.check(&found.rounded())) {
+        Some(Err(fault)) => judged(false, &answer).because(fault),
+        _ => judged(expected.is_empty() || expected.iter().any(|target| same(&found, target)), &answer),
     }
 }
 
-/// All of the output, else its last code block, else all from its first bracket to its last. Never a smaller piece:
-/// broken JSON nearly always has a sound piece inside.
-fn find(output: &str) -> Option<ExactJson> {
+/// All of the output, else its last code block, else its last outermost brackets that look like JSON. Never a piece
+/// inside other brackets: broken JSON nearly always has a sound piece inside.
+fn find(output: &str, opener: Option<char>) -> Option<ExactJson> {
     let block = output.split("```").skip(1).step_by(2).last();
     let block = block.map(|block| block.strip_prefix("json").or(block.strip_prefix("JSON")).unwrap_or(block));
-    let bracketed = output.find(['{', '[']).zip(output.rfind(['}', ']'])).and_then(|(from, to)| output.get(from..=to));
-    [Some(output), block, bracketed].into_iter().flatten().find_map(|text| text.parse().ok())
+    [Some(output), block].into_iter().flatten().find_map(|text| text.parse().ok()).or_else(|| {
+        let pieces =
+            outermost_brackets(output).into_iter().map(|range| &output[range]).filter(|piece| starts_as_json(piece));
+        let best = pieces.max_by_key(|piece| {
+            let inside = piece[1..].trim_end_matches([']', '}']).trim();
+            // `[1]` and `[1, 2]` may be citations, and `[ ]` a check box.
+            let has_words = inside.contains(|character: char| !character.is_ascii_digit() && !", ".contains(character));
+            (opener.is_some_and(|opener| piece.starts_with(opener)), has_words, inside.contains(','))
+        });
+        best?.parse().ok()
+    })
+}
+
+fn starts_as_json(piece: &str) -> bool {
+    let inside = piece[1..].trim_start();
+    if piece.starts_with('{') {
+        return inside.starts_with(['"', '\'', '}']);
+    }
+    inside.starts_with(|first: char| first.is_ascii_digit() || "-\"[]{".contains(first))
+        || ["true", "false", "null"].iter().any(|word| inside.starts_with(word))
+}
+
+/// Each runs from a `{` or `[` to the bracket that closes it. JSON that is never closed runs to the end.
+fn outermost_brackets(text: &str) -> Vec<Range<usize>> {
+    let (mut pieces, mut open) = (Vec::<Range<usize>>::new(), Vec::new());
+    let mut add = |piece: Range<usize>| {
+        pieces.truncate(pieces.partition_point(|earlier| earlier.start < piece.start));
+        pieces.push(piece);
+    };
+    let (mut in_string, mut is_escaped) = (false, false);
+    for (at, byte) in text.bytes().enumerate() {
+        match byte {
+            _ if std::mem::take(&mut is_escaped) => {}
+            b'\\' if in_string => is_escaped = true,
+            b'"' if !open.is_empty() => in_string = !in_string,
+            b'\n' => in_string = false,
+            _ if in_string => {}
+            b'{' | b'[' => open.push(at),
+            // These count so that the interval `[0, 1)` ends.
+            b'(' if !open.is_empty() => open.push(at),
+            b'}' | b']' | b')' => match open.pop() {
+                Some(start) if !text[start..].starts_with('(') && byte != b')' => add(start..at + 1),
+                _ => {}
+            },
+            _ => {}
+        }
+    }
+    if let Some(start) = open.into_iter().find(|at| !text[*at..].starts_with('(') && starts_as_json(&text[*at..])) {
+        add(start..text.len());
+    }
+    pieces
 }
 
 /// Equality in which `1` is `1.0`.
@@ -32,7 +89,7 @@ fn same(one: &ExactJson, other: &ExactJson) -> bool {
         (ExactJson::Text(one), ExactJson::Text(other)) => one == other,
         (ExactJson::Literal(one), ExactJson::Literal(other)) => {
             let (one, other) = (one.get(), other.get());
-            one == other || last_number(one).is_some_and(|number| last_number(other) == Some(number))
+            one == other || Number::from_literal(one).is_some_and(|number| Number::from_literal(other) == Some(number))
         }
         (ExactJson::List(one), ExactJson::List(other)) => {
             one.len() == other.len() && one.iter().zip(other).all(|(one, other)| same(one, other))

@@ -1,28 +1,29 @@
 //! Scorers that compare the output with the target, and need no model and no sandbox.
 
-mod choice;
 mod f1;
 mod json;
 #[cfg(test)]
 mod tests;
 
 use evalq_shared::json_schema::Schema;
-use evalq_shared::reading::number::last_number;
+use evalq_shared::reading::pattern::Pattern;
+use evalq_shared::reading::typography::fold;
+use evalq_shared::reading::{letters, numeric, words};
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{JsonScorer, ScorerSpec};
 use evalq_shared::trial::Score;
-use regex::{Regex, RegexBuilder};
+
+use super::values::shortened;
 
 pub struct TextScorer(Rule);
 
 enum Rule {
     Exact,
-    Includes,
+    Includes { partial: bool },
     Numeric,
     Choice,
     F1,
-    Matches(Regex),
-    Finds { pattern: Regex, ignore_case: bool },
+    Regex { pattern: Pattern, ignore_target: bool },
     Json(JsonScorer, Option<Schema>),
 }
 
@@ -30,18 +31,11 @@ enum Rule {
 pub fn build(spec: &ScorerSpec) -> Result<Option<TextScorer>, String> {
     let rule = match spec {
         ScorerSpec::Exact {} => Rule::Exact,
-        ScorerSpec::Includes {} => Rule::Includes,
+        ScorerSpec::Includes { partial } => Rule::Includes { partial: *partial },
         ScorerSpec::Numeric {} => Rule::Numeric,
         ScorerSpec::Choice {} => Rule::Choice,
         ScorerSpec::F1 {} => Rule::F1,
-        ScorerSpec::Regex(scorer) => {
-            let ignore_case = scorer.ignore_case.unwrap_or(true);
-            let pattern = RegexBuilder::new(&scorer.pattern).case_insensitive(ignore_case).build();
-            match pattern.map_err(|error| error.to_string())? {
-                pattern if scorer.ignore_target => Rule::Matches(pattern),
-                pattern => Rule::Finds { pattern, ignore_case },
-            }
-        }
+        ScorerSpec::Regex(scorer) => Rule::Regex { pattern: scorer.compile()?, ignore_target: scorer.ignore_target },
         ScorerSpec::Json(scorer) => {
             Rule::Json(scorer.clone(), scorer.schema.as_ref().map(Schema::compile).transpose()?)
         }
@@ -57,65 +51,82 @@ impl TextScorer {
         let targets: Vec<&str> =
             state.target.all().iter().map(|text| text.trim()).filter(|text| !text.is_empty()).collect();
         match &self.0 {
-            Rule::Matches(pattern) => Score::passed(pattern.is_match(output)),
-            Rule::Finds { pattern, .. } if !can_find(pattern, &targets) => Score::passed(pattern.is_match(output)),
+            Rule::Regex { pattern, ignore_target }
+                if *ignore_target || (targets.is_empty() && !pattern.has_groups()) =>
+            {
+                match pattern.find(output) {
+                    Some(found) => judged(true, &found.join(" ")),
+                    None if output.is_empty() => Score::unread(EMPTY),
+                    None => judged(false, output),
+                }
+            }
             Rule::Json(scorer, schema) => match scorer.expected(&state.target) {
-                Ok(expected) => json::score(output, &expected, schema.as_ref()),
+                Ok(expected) => json::score(output, &expected, scorer.schema.as_ref().zip(schema.as_ref())),
                 Err(why) => Score::unscored(why),
             },
             _ if targets.is_empty() => Score::unscored("the sample has no target"),
+            Rule::Regex { pattern, .. } => regex(pattern, output, &targets),
+            Rule::Numeric => number(state, &targets),
+            Rule::Choice => choice(state, &targets),
             // The target is then a letter, which `ANSWER: B` is not, and which almost any reply includes.
-            Rule::Exact | Rule::Includes if !state.choices.is_empty() => {
-                choice::score(output, &targets, &state.choices)
+            Rule::Exact | Rule::Includes { .. } if !state.choices.is_empty() => choice(state, &targets),
+            _ if output.is_empty() => Score::unread(EMPTY),
+            Rule::Exact => {
+                let folded = fold(output);
+                judged(targets.iter().any(|target| fold(target).trim() == folded.trim()), output)
             }
-            Rule::Exact => Score::passed(is_one_of(output, &targets)),
-            Rule::Includes => {
-                let output = fold_case(output);
-                Score::passed(targets.iter().any(|target| output.contains(&fold_case(target))))
-            }
-            Rule::Numeric => numeric(output, &targets),
-            Rule::Choice => choice::score(output, &targets, &state.choices),
-            Rule::F1 => Score::of(f1::best(output, &targets)),
-            Rule::Finds { pattern, ignore_case } => match pattern.captures(output) {
-                Some(hit) => Score::passed(hit.iter().skip(usize::from(hit.len() > 1)).flatten().any(|group| {
-                    let group = group.as_str().trim();
-                    if *ignore_case { is_one_of(group, &targets) } else { targets.contains(&group) }
-                })),
-                None => wrong("the pattern does not match"),
-            },
+            Rule::Includes { partial } => includes(output, &targets, *partial),
+            Rule::F1 => Score::of(f1::best(output, &targets)).with_answer(shortened(output)),
         }
     }
 }
 
-/// Whether the pattern picks an answer out, as `\d+` does where the target is 42, and does not merely check a form.
-fn can_find(pattern: &Regex, targets: &[&str]) -> bool {
-    let fits = |text: &str| !text.is_empty() && pattern.find(text).is_some_and(|hit| hit.len() == text.len());
-    // Were `\d+` only a form for the targets -5 and 3.5, any number would be right in those rows.
-    let fits_digits = |target: &str| {
-        !target.contains(char::is_alphabetic) && target.split(|character: char| !character.is_ascii_digit()).any(fits)
-    };
-    pattern.captures_len() > 1 || targets.iter().any(|target| fits(target) || fits_digits(target))
+const EMPTY: &str = "the output is empty";
+
+fn judged(is_right: bool, answer: &str) -> Score {
+    Score::passed(is_right).with_answer(shortened(answer))
 }
 
-fn numeric(output: &str, targets: &[&str]) -> Score {
-    let expected: Vec<_> = targets.iter().filter_map(|target| last_number(target)).collect();
-    match last_number(output) {
-        _ if expected.is_empty() => Score::unscored("the target is not a number"),
-        Some(number) => Score::passed(expected.contains(&number)),
-        None => wrong("the output holds no number"),
+fn includes(output: &str, targets: &[&str], partial: bool) -> Score {
+    let form = |text: &str| if partial { fold(text) } else { words::spaced(&fold(text)) };
+    let text = form(output);
+    let is_held = |target: String| !target.trim().is_empty() && text.contains(&target);
+    let found = targets.iter().find(|target| is_held(form(target)));
+    judged(found.is_some(), found.unwrap_or(&output))
+}
+
+fn regex(pattern: &Pattern, output: &str, targets: &[&str]) -> Score {
+    if !targets.iter().any(|target| pattern.can_give(target)) {
+        return Score::unscored("the pattern cannot match all of the target");
+    }
+    let Some(groups) = pattern.find(output) else { return Score::unread("the pattern does not match") };
+    match groups.iter().find(|group| targets.iter().any(|target| pattern.is_same(group, target))) {
+        Some(group) => judged(true, group),
+        None => judged(false, &groups.join(" ")),
     }
 }
 
-fn is_one_of(text: &str, targets: &[&str]) -> bool {
-    let text = fold_case(text);
-    targets.iter().any(|target| fold_case(target) == text)
+fn number(state: &TaskState, targets: &[&str]) -> Score {
+    let Some(expected) = targets.iter().map(|target| numeric::target(target)).collect::<Option<Vec<_>>>() else {
+        return Score::unscored("the target is not one number");
+    };
+    let asks_in =
+        |word: &str| state.input.messages().iter().any(|message| message.content().to_lowercase().contains(word));
+    match numeric::answer(&state.output) {
+        Ok(reading) => judged(expected.iter().any(|target| reading.is(target, asks_in)), &reading.written),
+        Err(why) => Score::unread(why),
+    }
 }
 
-/// Upper case has one form where lower case has two, as with σ and ς, or ss and ß. A no-break space looks like a space.
-fn fold_case(text: &str) -> String {
-    text.to_uppercase().replace(['\u{a0}', '\u{202f}'], " ")
-}
-
-fn wrong(why: impl Into<String>) -> Score {
-    Score::passed(false).because(why)
+fn choice(state: &TaskState, targets: &[&str]) -> Score {
+    let Some(expected) = targets.iter().map(|target| letters::target(target)).collect::<Option<Vec<_>>>() else {
+        return Score::unscored("the target is not the letters of options");
+    };
+    match letters::answer(&state.output, &state.choices) {
+        Ok(chosen) => {
+            let written: Vec<String> = chosen.iter().map(char::to_string).collect();
+            judged(chosen == expected.into_iter().flatten().collect(), &written.join(","))
+        }
+        Err(why) => Score::unread(why),
+    }
 }

@@ -1,6 +1,7 @@
 //! What each text scorer makes of outputs as models write them.
 
 use evalq_shared::sample::{Input, Sample, Target};
+use evalq_shared::trial::Cause;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -8,6 +9,10 @@ use serde_json::{Value, json};
 use super::*;
 
 fn value(spec: &Value, output: &str, targets: &[&str]) -> Option<f64> {
+    score(spec, output, targets).value
+}
+
+fn score(spec: &Value, output: &str, targets: &[&str]) -> Score {
     let target = match targets {
         [one] => Target::One(one.to_string()),
         _ => Target::Any(targets.iter().map(ToString::to_string).collect()),
@@ -27,7 +32,7 @@ fn value(spec: &Value, output: &str, targets: &[&str]) -> Option<f64> {
         cluster: None,
     };
     let state = TaskState { output: output.into(), ..TaskState::new(sample, 1, Default::default()) };
-    build(&serde_json::from_value(spec.clone()).unwrap()).unwrap().unwrap().score(&state).value
+    build(&serde_json::from_value(spec.clone()).unwrap()).unwrap().unwrap().score(&state)
 }
 
 fn check(spec: Value, targets: &[&str], right: &[&str], wrong: &[&str]) {
@@ -43,6 +48,45 @@ fn exact_and_includes_ignore_case_and_take_any_target() {
     check(json!({"type": "exact"}), &["Straße ", "b"], &[" STRASSE\n", "B"], &["b.", "a b", ""]);
     check(json!({"type": "exact"}), &["New\u{a0}York"], &["new york", "New\u{202f}York"], &["NewYork"]);
     check(json!({"type": "includes"}), &["paris", ""], &["It is PARIS."], &["Rome", ""]);
+}
+
+#[test]
+fn includes_takes_whole_words_unless_it_is_partial() {
+    check(json!({"type": "includes"}), &["art"], &["Modern art."], &["Start here"]);
+    check(json!({"type": "includes", "partial": true}), &["art"], &["Start here"], &["Stop"]);
+}
+
+#[test]
+fn typography_makes_no_difference_and_accents_do() {
+    for spec in [
+        json!({"type": "exact"}),
+        json!({"type": "includes"}),
+        json!({"type": "f1"}),
+        json!({"type": "regex", "pattern": "([a-zé']+)"}),
+    ] {
+        check(spec, &["l'été"], &["L’e\u{301}te\u{301}"], &["l'ete"]);
+    }
+    check(json!({"type": "regex", "pattern": "I can't"}), &[], &["I can’t"], &["I can"]);
+    check(json!({"type": "regex", "pattern": "^[^—]*$"}), &[], &["a-b"], &["a—b"]);
+}
+
+#[test]
+fn what_was_read_is_kept_and_a_missing_answer_is_unread() {
+    for (spec, target, output, answer, no_answer) in [
+        (json!({"type": "exact"}), "x", " y ", "y", ""),
+        (json!({"type": "includes"}), "x", "x or y", "x", ""),
+        (json!({"type": "f1"}), "x", "y", "y", " "),
+        (json!({"type": "numeric"}), "1", "So -2.5 m", "-2.5", "2^8"),
+        (json!({"type": "choice"}), "A", "ANSWER: c, b", "B,C", "No idea."),
+        (json!({"type": "regex", "pattern": "is (.)"}), "x", "It is y", "y", "x"),
+        (json!({"type": "json"}), "[1]", "So [1, 2].", "[1,2]", "[1,"),
+    ] {
+        let (read, unread) = (score(&spec, output, &[target]), score(&spec, no_answer, &[target]));
+        assert_eq!((read.answer.as_deref(), read.cause), (Some(answer), None), "{spec}");
+        assert_eq!((unread.value, unread.answer, unread.cause), (Some(0.0), None, Some(Cause::Unread)), "{spec}");
+    }
+    let long = score(&json!({"type": "exact"}), &"é".repeat(999), &["x"]);
+    assert_eq!(long.answer.unwrap().chars().count(), 201);
 }
 
 #[test]
@@ -71,10 +115,9 @@ fn regex_compares_the_groups_of_its_first_match() {
 }
 
 #[test]
-fn a_pattern_with_no_group_must_find_a_target_that_it_fits() {
+fn a_pattern_with_no_group_must_find_the_target() {
     check(json!({"type": "regex", "pattern": r"\d+"}), &["42"], &["It is 42."], &["17", "420", "none"]);
-    check(json!({"type": "regex", "pattern": r"\d+"}), &["-5"], &[], &["17", "5"]);
-    check(json!({"type": "regex", "pattern": "^So"}), &["42"], &["So 17"], &["42"]);
+    assert_eq!(value(&json!({"type": "regex", "pattern": r"\d+"}), "17", &["-5"]), None);
     for pattern in [r"^\d+$", r"^(\d)+$"] {
         check(json!({"type": "regex", "pattern": pattern, "ignore_target": true}), &["42"], &["17"], &["x"]);
     }
@@ -88,32 +131,8 @@ fn lettered_options_are_read_as_a_choice_by_exact_and_includes() {
 }
 
 #[test]
-fn choice_reads_the_last_answer_line() {
-    let right = [
-        "ANSWER: B",
-        "Answer: A?\nNo.\n**Answer:** (b).\nHope that helps.",
-        r"ANSWER: $\boxed{B}$",
-        "**ANSWER**:\nB",
-        "ANSWER: B) Vitamin C",
-        "ANSWER: B. USA",
-        "ANSWER: B) O",
-        "**B**.",
-        "B) O",
-        "ANSWER: **B**. A fine city",
-    ];
-    let wrong = [
-        "B is wrong",
-        "ANSWER: B\nANSWER: C",
-        "ANSWER: B or C",
-        "ANSWER: B\nWait. Final answer: none of these",
-        "ANSWER: (B) or (C)",
-        "ANSWER: B, C",
-        "ANSWER: Both",
-        "",
-    ];
-    check(json!({"type": "choice"}), &["B"], &right, &wrong);
-    check(json!({"type": "choice"}), &["A"], &[], &["ANSWER: A good question", "ANSWER: A) red, C) blue"]);
-    check(json!({"type": "choice"}), &["D"], &["ANSWER: D) Both (A) and (B)."], &["ANSWER: D) and (A)", "ANSWER: D-A"]);
+fn choice_needs_all_of_the_targets_letters_and_no_other() {
+    check(json!({"type": "choice"}), &["B"], &["ANSWER: B"], &["ANSWER: B, C", "ANSWER: B or C", ""]);
     for targets in [&["A", "C"][..], &["A,C"], &["AC"]] {
         check(json!({"type": "choice"}), targets, &["ANSWER: C, A", "ANSWER: A and C", "ANSWER: AC"], &["ANSWER: A"]);
     }
@@ -124,6 +143,7 @@ fn f1_counts_repeats_and_knows_numbers() {
     let spec = json!({"type": "f1"});
     assert_eq!(value(&spec, "the red red fox", &["dog", "red fox"]), Some(0.8));
     check(spec.clone(), &["well known 1000"], &["A well-known 1,000.0!"], &["", "-1000"]);
+    assert_eq!(value(&spec, "東京都", &["東京"]), Some(0.8));
     check(spec, &["A"], &["a."], &["the", ""]);
 }
 
@@ -144,6 +164,18 @@ fn json_is_found_checked_and_compared() {
         &["[18446744073709551618]"],
     );
     check(json!({"type": "json"}), &["[true]"], &["[true]"], &["[false]", "[null]", r#"["true"]"#]);
+}
+
+#[test]
+fn json_is_found_beside_other_brackets() {
+    let right = [
+        r#"It is {"k": "}"}, see [2]."#,
+        r#"By [2] and [a link](x), on [0, 1): {"k": "}"}"#,
+        r#"Not {"k": 0} but {"k": "}"} for each {name}"#,
+    ];
+    let wrong = [r#"{"k": "}"} or rather {"k": 0}"#, r#"{all: {"k": "}"}}"#, r#"{"all": {"k": "}"}, "more": ["#];
+    check(json!({"type": "json"}), &[r#"{"k": "}"}"#], &right, &wrong);
+    check(json!({"type": "json"}), &["[3, 4]"], &[r#"It is [3, 4] for {"n": 2}, see [1]."#], &["[[3, 4], oops]"]);
 }
 
 proptest! {

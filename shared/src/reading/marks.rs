@@ -1,0 +1,123 @@
+//! Finds the places where a reply says that its answer is, such as `\boxed{}`, `ANSWER:` and "the answer is".
+
+use std::ops::Range;
+
+use super::markup::Stripped;
+use super::{re, tail};
+
+/// A mark beats those of lower ranks, wherever they are.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    /// "The answer would be".
+    Tentative,
+    /// "The answer is".
+    Stated,
+    /// `ANSWER:`, `####`, a box, or "the final answer is".
+    Firm,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Box,
+    Label,
+    Phrase,
+}
+
+pub struct Mark<'a> {
+    pub rank: Rank,
+    pub form: Form,
+    /// All that is in a box. For another mark, the rest of its line, or else the next line that holds anything.
+    pub text: &'a str,
+    /// Where `text` ends.
+    pub end: usize,
+    /// Whether the reply starts with it, so that it may be only the heading of the working.
+    pub opens_reply: bool,
+}
+
+/// The best first: by rank, and then the latest.
+pub fn find(reply: &Stripped) -> Vec<Mark<'_>> {
+    let mut marks = in_words(&reply.text);
+    marks.extend(boxes(reply).into_iter().map(|range| Mark {
+        rank: Rank::Firm,
+        form: Form::Box,
+        end: range.end,
+        text: reply.text[range].trim(),
+        opens_reply: false,
+    }));
+    // A box comes before the label whose line it is on.
+    let start = |mark: &Mark| mark.text.as_ptr().addr();
+    marks.sort_by_key(|mark| std::cmp::Reverse((mark.rank, start(mark), mark.form == Form::Box)));
+    marks
+}
+
+/// `\boxed{1} or \boxed{2}` is one answer.
+fn boxes(reply: &Stripped) -> Vec<Range<usize>> {
+    let mut joined: Vec<Range<usize>> = Vec::new();
+    for range in reply.boxes.iter().filter(|range| !reply.text[(*range).clone()].trim().is_empty()) {
+        match joined.last_mut() {
+            Some(last) if ["or", "and", ",", ", or", ", and"].contains(&reply.text[last.end..range.start].trim()) => {
+                last.end = range.end;
+            }
+            _ => joined.push(range.clone()),
+        }
+    }
+    joined
+}
+
+fn in_words(text: &str) -> Vec<Mark<'_>> {
+    let marker = re!(r#"(?xim)
+        (?: (?-u:\b) (?: answers? | (?: correct | best ) \ (?: option | choice ) | respuesta | resposta | risposta | réponse | antwort )
+            | ответ | 答案 | 答え | 정답 ) (?: \ finale? )? ["'*]? \ ? [:=]
+        | ^ [\#\ ]* (?: final\ )? answer \ * \r? $
+        | \#\#\#\# \ * -? [0-9] [0-9.,/]* \ * \r? $
+        | (?-u:\b) (?: answers? | options? | choices? ) (?: \ (?: here | choice | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
+            \ (?: is | are | (?: must | should | would | will ) \ be ) (?-u:\b)
+        | (?-u:\b) (?: i | we ) (?: \ will | \ would | 'll | 'd )? \ (?: choose | select | pick | go\ with ) (?-u:\b)
+        | 答案 [是为為] | 答えは | 정답은 | respuesta\ es | réponse\ est | antwort\ (?: ist | lautet )"#);
+    let found: Vec<_> = marker.find_iter(text).collect();
+    let limits = found.iter().skip(1).map(regex::Match::start).chain([text.len()]);
+    let marks = found.iter().zip(limits).filter_map(|(marker, limit)| {
+        let before = &text[..marker.start()];
+        let (rank, form) = classify(tail(before), marker.as_str())?;
+        let start =
+            if marker.as_str().contains(|c: char| c.is_ascii_digit()) { marker.start() + 4 } else { marker.end() };
+        let rest = text[start..limit]
+            .trim_start_matches(|character: char| character.is_whitespace() || ":*_".contains(character));
+        let line = rest.lines().next().unwrap_or_default();
+        let is_list = text[start..limit - rest.len()].contains('\n') && line.starts_with("1. ");
+        let opens_reply = before.len() < 8 && !before.contains(char::is_alphanumeric);
+        (!is_list).then(|| Mark {
+            rank,
+            form,
+            text: line.trim_end(),
+            end: limit - rest.len() + line.len(),
+            opens_reply,
+        })
+    });
+    marks.collect()
+}
+
+/// The word before tells "the correct answer is" from "a wrong answer is", which is no mark.
+fn classify(before: &str, marker: &str) -> Option<(Rank, Form)> {
+    let before = before.trim_end_matches([' ', '*', '_']);
+    let previous = before[before.trim_end_matches(|c: char| c.is_ascii_alphabetic()).len()..].to_ascii_lowercase();
+    let words = marker.trim().to_ascii_lowercase();
+    let is_firm = ["final", "correct", "right", "best"].contains(&previous.as_str());
+    let is_fitting = ["closest", "likely", "appropriate", "accurate", "suitable"].contains(&previous.as_str());
+    let is_own = ["", "the", "my", "our", "so", "thus", "hence", "therefore"].contains(&previous.as_str());
+    if words.ends_with([':', '=']) || words.starts_with('#') || words.ends_with("answer") {
+        let is_anothers = ["this", "that", "your", "wrong", "incorrect", "other"].contains(&previous.as_str());
+        let is_firm = is_firm || previous.is_empty() || marker.starts_with(['#', 'A']);
+        let rank = if is_firm && !words.ends_with('=') { Rank::Firm } else { Rank::Stated };
+        return (!is_anothers).then_some((rank, Form::Label));
+    }
+    let rank = match words.split(['\'', ' ']).next() {
+        Some("i" | "we") => Rank::Tentative,
+        Some("answer" | "answers") if !(is_firm || is_fitting || is_own) => return None,
+        Some("option" | "options" | "choice" | "choices") if !(is_firm || is_fitting) => return None,
+        _ if words.ends_with("would be") => Rank::Tentative,
+        _ if is_firm => Rank::Firm,
+        _ => Rank::Stated,
+    };
+    Some((rank, Form::Phrase))
+}

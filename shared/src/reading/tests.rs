@@ -1,0 +1,319 @@
+//! What is read from replies and targets as models and datasets write them.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::typography::{fold, plain};
+use super::{letters, numeric, words};
+
+fn reads(reply: &str, target: &str) -> Option<bool> {
+    let target = numeric::target(target).unwrap_or_else(|| panic!("{target} is no target"));
+    numeric::answer(reply).ok().map(|reading| reading.is(&target, |_| false))
+}
+
+fn assert_all_read(cases: &[(&str, &[&str])]) {
+    let cases = cases.iter().flat_map(|(target, replies)| replies.iter().map(move |reply| (*reply, *target)));
+    assert_eq!(cases.filter(|(reply, target)| reads(reply, target) != Some(true)).collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn numbers_are_read_as_people_write_them() {
+    assert_all_read(&[
+        (
+            "1000",
+            &["1,000", "$1,000.00.", "1e3", "1E+3", "1{,}000", r"1,\!000", r"1\,000", "1\u{202f}000", "1'000", "10^3"],
+        ),
+        ("1234567.5", &["1.234.567,5", "12,34,567.5", "1\u{a0}234\u{a0}567,50 €", "١٬٢٣٤٬٥٦٧٫٥"]),
+        ("2500", &[r"2.5 \times 10^{3}", r"2.5 \cdot 10^3", "2.5×10³", "2.5 x 10^3 J", "2.5*10**3", "2.5 thousand"]),
+        (
+            "42",
+            &["42!", "(42).", "**42**", "*42*", "42%", "42.0", "042", "7, then 42,", "US$42", "42km", "$42/h", "[42]"],
+        ),
+        ("42", &["４２", "৪২", "४२", "๔๒", "۴۲", "𝟒𝟐", "共42个。", r"42^\circ", r"42^{\circ}C", r"42\%"]),
+        (
+            "42",
+            &[
+                r"42 \text{cm}^2",
+                "42 m²",
+                "42 m s^-1",
+                "42 mol of H₂O",
+                r"42 g of CO_2",
+                "42 g of Ca(OH)2",
+                "42, by GPT-4",
+            ],
+        ),
+        ("-3", &["−3", "x=-3", "(-3)", "-$3", "$-3", r"-\$3", "-€3", "is -3.", "**-3**", "–3", "答案是-3", "x = - 3"]),
+        ("5", &["- 5", "so--5", "so—5", "so.5", "...5", "+5", "10 - 5 = 5", "<<2+3=5>>5"]),
+        ("0.5", &[".5", "$.50", "5e-1", "5×10⁻¹", "1/2", "½", "0,5", r"\frac12", r"\dfrac{5}{10}", "1.5/3"]),
+        ("2.75", &["2 3/4", "2¾", r"2\frac{3}{4}", "2 and 3/4 cups"]),
+        ("-0.75", &["-3/4", r"-\frac{3}{4}", r"\frac{-3}{4}", r"\frac{3}{-4}", "-.75"]),
+        ("1/3", &["2/6", "10/30", "⅓", "1/3 ≈ 0.333"]),
+        ("0.25", &["0.25 or 25%", "1/4, or 0.25"]),
+        ("1800000000", &["1.8 billion", "18亿"]),
+        ("0", &["-0", "0.00", "0/7"]),
+    ]);
+}
+
+#[test]
+fn near_numbers_are_told_apart() {
+    for (reply, target) in [
+        ("711", "11"),
+        ("5", "-5"),
+        ("100000.4", "100000"),
+        ("9007199254740993", "9007199254740992"),
+        ("1/3", "0.3333333333333333"),
+        ("3/4", "4"),
+        ("4 1/2", "0.5"),
+        ("10²", "102"),
+        ("1.8 billion", "1.8"),
+    ] {
+        assert_eq!(reads(reply, target), Some(false), "{reply}");
+    }
+    let target = numeric::target("1.8").unwrap();
+    assert!(numeric::answer("1.8 Billion").unwrap().is(&target, |word| word == "billion"));
+}
+
+#[test]
+fn a_marked_number_beats_a_later_one() {
+    assert_all_read(&[(
+        "24",
+        &[
+            r"It costs \boxed{24} for the 8 tins.",
+            r"\boxed{20}. No, \boxed{\textbf{24}\text{ tins}}, not 25.",
+            r"\boxed{x = 24} after 3 steps",
+            "ANSWER: 24\nConfidence: 90%",
+            "**Answer:** $24 (8 tins at $3)",
+            "ANSWER: 24\nWith 1 more tin the answer is 27.",
+            "So.\nFinal answer: He pays $24.\nI checked 2 ways.",
+            "### Final Answer\n\n24\n\nChecked 2 ways.",
+            "#### 24\nThat took 3 steps.",
+            "#### 1. Multiply\n8 × 3 = 24",
+            "The answer is 24, because 27 - 24 = 3.",
+            "The answer is 8 × 3 = 24 for 8 tins.",
+            "The answer is approximately 24 for 8 tins.",
+            "<answer>24</answer> in 3 steps",
+            r#"{"answer": "24", "steps": 3}"#,
+            "答案是24，共3步",
+            "He pays **$24** for 8 tins.",
+            "**Step 1:** Take 8.\n**2. Multiply**\nThat makes 24.",
+            "2 + 6 = **8** tins, and 8 × 3 = 24",
+            "Answer: 2 + 6 = 8 tins.\nSo he pays 24.",
+            "Answer:\n1. Take 8 tins.\n2. Pay 24.",
+            "Answer: Take the 8 tins.\nThey cost 24.",
+            "A common wrong answer is 11. It is 24.",
+            "It is 24 (to 2 places).",
+            "It is 24 [1].",
+            "It is 24, not 25.",
+        ],
+    )]);
+}
+
+#[test]
+fn part_of_something_is_no_number() {
+    let parts = [
+        r"\boxed{5\sqrt{7}}",
+        r"\boxed{7\pi}",
+        r"\boxed{\frac{\pi}{7}}",
+        r"\boxed{\frac{7}{x}}",
+        r"\boxed{0.\overline{7}}",
+        r"7 gives \boxed{e}",
+        r"\boxed{7, 8}",
+        r"\boxed{6} or \boxed{7}",
+        r"\boxed{7x^2}",
+        r"\boxed{x + 7}",
+        r"\log 7",
+        "3^7",
+        "3⁷",
+        "3**7",
+        "e^7",
+        "√7",
+        "7π",
+        "sqrt(7)",
+        "f(7)",
+        "3 + 7",
+        "10-7",
+        "10 -7",
+        "3–7",
+        "7i",
+        "(3, 7)",
+        "(3,7)",
+        "3:7",
+        "1/2/7",
+        "1.2.7",
+        "1,3,7",
+        "x < 7",
+        "7/0",
+        "6 or 7",
+        "ANSWER: 7 or 8",
+        "ANSWER: 7 to 8",
+        "The answer is 7 + x.",
+        "3 + 4 = 7\nANSWER: unknown",
+        "no digits, - or . here",
+    ];
+    let read = parts.iter().filter_map(|reply| Some((*reply, numeric::answer(reply).ok()?.written)));
+    assert_eq!(read.collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn a_target_is_one_number() {
+    for target in [
+        r"3\sqrt{5}",
+        "(2, 9)",
+        "4:30",
+        "2, 3",
+        "2,3",
+        "3 or 4",
+        "5-6",
+        "2^8",
+        "x+1",
+        "4x",
+        "CO2",
+        "2024-01-05",
+        "1 h 5 min",
+    ] {
+        assert_eq!(numeric::target(target), None, "{target}");
+    }
+    for target in ["$1,200", "1200 cm^2", "x = 1200", "2 × 600 = 1200\n#### 1,200", r"Twice 600 is $\boxed{1200}$."] {
+        assert_eq!(numeric::target(target), numeric::target("1200"), "{target}");
+    }
+}
+
+fn assert_all_choose(expected: Option<&str>, replies: &[&str]) {
+    let options = ["Rome", "O", "E. coli", "Both (A) and (B)"].map(String::from);
+    let read = replies.iter().map(|reply| (*reply, letters::answer(reply, &options).ok().map(String::from_iter)));
+    assert_eq!(read.filter(|(_, letters)| letters.as_deref() != expected).collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn letters_are_read_as_models_write_them() {
+    assert_all_choose(
+        Some("B"),
+        &[
+            "ANSWER: B",
+            "Answer: A?\nNo.\n**Answer:** (b).\nHope that helps.",
+            "ANSWER: B\n\nWhy this answer: A cell needs it.",
+            "ANSWER: B\nSome think the answer is C.",
+            "ANSWER: B since cells need it",
+            "ANSWER: B because (A) and (C) are wrong",
+            "ANSWER: B, I think",
+            "ANSWER: Choice B",
+            r"ANSWER: \mathbf{B}",
+            r"So the final answer is $\boxed{\text{(B)}}$",
+            "**ANSWER**:\nB",
+            "ANSWER: B) Vitamin C",
+            "ANSWER: B. USA",
+            "ANSWER: B) O",
+            "ANSWER: **B**. A fine gas",
+            "The answer is (B).",
+            "The answer is A. No, the answer is B.",
+            "The correct option is **B**, as A is a city.",
+            "Therefore, option B is the correct answer.",
+            "答案：Ｂ",
+            "答案是B。",
+            "**B**.",
+            "b",
+            "B) O",
+            "B\n\nCells need it.",
+            "It must be **B) O**, which cells need.",
+        ],
+    );
+    assert_all_choose(Some("A"), &["ANSWER: A because it is a city", "The answer is Rome.", "rome"]);
+    assert_all_choose(Some("C"), &["ANSWER: B\nANSWER: C", "ANSWER: E. coli"]);
+    assert_all_choose(Some("D"), &["ANSWER: D) Both (A) and (B).", "The answer is both (A) and (B)."]);
+    assert_all_choose(Some("AC"), &["ANSWER: C, A", "ANSWER: A and C", "ANSWER: AC", "ANSWER: A) red, C) blue", "A,C"]);
+}
+
+#[test]
+fn prose_and_hedges_choose_nothing() {
+    assert_all_choose(
+        None,
+        &[
+            "",
+            "A city is never a gas.",
+            "B is wrong",
+            "A. Lincoln never said so.",
+            "A) Rome\nB) O\nIt is hard to say.",
+            "ANSWER: A good question",
+            "ANSWER: I cannot say",
+            "ANSWER: Both",
+            "ANSWER: DNA",
+            "ANSWER: B or C",
+            "ANSWER: A, B or C",
+            "ANSWER: (B) or (C)",
+            "ANSWER: B/C",
+            "ANSWER: A-D",
+            "ANSWER: B\nWait. Final answer: none of these",
+            r"\boxed{B} or \boxed{C}",
+            "The answer is a gas.",
+            "The answer is not B.",
+            "The answer is B cells.",
+            "A tempting answer is (B).",
+        ],
+    );
+}
+
+#[test]
+fn typography_makes_no_difference_and_accents_do() {
+    for (one, other) in [
+        ("l’eau", "L'EAU"),
+        ("“a” «b»", "\"a\" \"b\""),
+        ("Peru\u{301}", "Perú"),
+        ("Saint\u{2011}Denis", "Saint-Denis"),
+        ("ﬁn…", "fin..."),
+        ("co\u{ad}op\u{200b}", "coop"),
+        ("Ａ\u{a0}1", "a 1"),
+        ("H₂O", "H2O"),
+    ] {
+        assert_eq!(fold(one), fold(other));
+    }
+    for (one, other) in [("pate", "pâté"), ("10²", "102"), ("1½", "11/2"), ("'a'", "\"a\"")] {
+        assert_ne!(fold(one), fold(other));
+    }
+}
+
+#[test]
+fn words_are_found_whole() {
+    let holds = |text, target| words::spaced(&fold(text)).contains(&words::spaced(&fold(target)));
+    for (target, whole, parts) in [
+        ("no", &["No.", "_no_", "answer:no", "no—never"][..], &["I know", "not", "no_one"][..]),
+        ("can", &["I can."], &["I can't"]),
+        ("Oslo", &["Oslo’s port", "d'Oslo", "是Oslo市"], &["Osloer"]),
+        ("New York", &["new\nyork"], &["New Yorker"]),
+        (
+            "57",
+            &["It is 57.", "$57", "50-57", "56,57"],
+            &["157", "5.7", "57.5", "-57", "−$57", ".57", "1,057", "57,000"],
+        ),
+        ("-57", &["x = −57"], &["57", "60-57"]),
+        ("東京", &["それは東京都です"], &["京都"]),
+        ("서울", &["서울입니다"], &["서산"]),
+        ("ไทย", &["ประเทศไทยครับ"], &["ไท"]),
+        ("C++", &["in C++."], &["in C."]),
+    ] {
+        assert!(whole.iter().all(|text| holds(text, target)), "{target}");
+        assert!(!parts.iter().any(|text| holds(text, target)), "{target}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn equal_exactly_when_the_values_are(a in -30..30_i64, b in 1..30_i64, c in -30..30_i64, d in 1..30_i64) {
+        prop_assert_eq!(reads(&format!("{a}/{b}"), &format!("{c}/{d}")), Some(a * d == c * b));
+        prop_assert_eq!(reads(&format!("{}/{b}", a * b), &format!("{a}.0")), Some(true));
+    }
+
+    #[test]
+    fn text_around_a_marked_answer_changes_nothing(noise in r"[-0-9.,e/^{}×−\\a*( ]{0,30}", value: i64) {
+        prop_assert_eq!(reads(&format!("{noise}\nANSWER: {value}\n{noise}"), &value.to_string()), Some(true));
+        prop_assert_eq!(reads(&format!("{noise}\nIt is {value}.").replace('*', ""), &value.to_string()), Some(true));
+    }
+
+    #[test]
+    fn any_text_can_be_read(text in r"(ANSWER:|answer is |\\boxed\{|\\frac|\*\*|####|</answer>| or |negative |[-01.,=≈^/{}()$²½é万AB \n]){0,16}") {
+        let _ = (numeric::answer(&text), numeric::target(&text), letters::answer(&text, &["é".into(), String::new()]));
+        prop_assert_eq!(plain(&plain(&text)).into_owned(), plain(&text));
+        prop_assert!(words::spaced(&text).ends_with(' '));
+    }
+}
