@@ -273,3 +273,23 @@ fn a_finished_generation_is_not_paid_for_again_when_scoring_fails() {
     let run: RunStatus = lab.json(&["retry", &run.id.0]);
     assert_eq!((values(&lab.results(&run)[0]), lab.model.requests()), (json!({"judge": 1., "done": 1.}), 4));
 }
+
+#[test]
+fn a_target_that_a_text_scorer_cannot_compare_is_refused() {
+    let lab = Lab::new();
+    let spec = |scorer: Value, targets: &[&str]| {
+        let rows = targets.iter().map(|target| json!({"input": "?", "target": target, "replay": [{"say": "red 7"}]}));
+        json!({"model": "replay/recorded", "dataset": Value::from_iter(rows), "scorers": {"s": scorer}})
+    };
+    let colour = json!({"type": "regex", "pattern": "red|blue"});
+    for (scorer, targets, words) in [
+        (json!({"type": "numeric"}), ["7", r"3\sqrt{7}"], "is not a number"),
+        (colour.clone(), ["blue", "Blue!"], "cannot match all of the target `Blue!`"),
+        (colour.clone(), ["blue", ""], "only some rows have a target"),
+    ] {
+        let refusal = lab.start_run(spec(scorer, &targets), &[]).exits(2);
+        assert!(refusal.stderr.contains(words), "{}", refusal.stderr);
+    }
+    assert_eq!(lab.run(spec(colour.clone(), &["Red", "blue"]), &[]).scores["s"].mean, Some(0.5));
+    assert_eq!(lab.run(spec(colour, &["", ""]), &[]).scores["s"].mean, Some(1.));
+}

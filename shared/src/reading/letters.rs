@@ -22,8 +22,10 @@ pub fn answer(reply: &str, options: &[String]) -> Read {
     let reply = strip(reply);
     let options = Options(options.iter().map(|option| bare(&strip(option).text).to_owned()).collect());
     let marks = marks::find(&reply);
-    let mut marks = marks.iter();
-    let marked = marks.find_map(|mark| {
+    // A boxed value is often the working's result, which the letter then follows.
+    let (values, marks): (Vec<_>, Vec<_>) =
+        marks.iter().partition(|mark| mark.form == Form::Box && options.letter(mark.text, false).is_none());
+    let marked = marks.into_iter().chain(values).find_map(|mark| {
         let declines = mark.rank == Rank::Firm && re!(r"^\(?(?i-u:none|neither)(?-u:\b)").is_match(mark.text);
         options.leading(mark.text, mark.form == Form::Label).or(declines.then_some(Err(NO_LETTER)))
     });
@@ -127,7 +129,7 @@ impl Options {
         }
         let is_lower = written != written.to_ascii_uppercase();
         let stands_alone = re!(
-            r#"(?x) ^ [*_"']* (?: $ | [.,:;!] (?: [\ *_"'] | $ ) | [,/&+-] \(?[A-Z] (?-u:\b) | [。、] | \ ?\( [^a-z)] | \ \( | \ ?-\ | -[a-z]{2,}\ | \ &\ | \ [A-Z] (?: \ |\.?$ )
+            r#"(?x) ^ [*_"']* (?: $ | \ ?[.,:;!] (?: [\ *_"'] | $ ) | [,/&+-] \(?[A-Z] (?-u:\b) | [。、] | \ ?\( [^a-z)] | \ \( | \ ?-\ | -[a-z]{2,}\ | \ &\ | \ [A-Z] (?: \ |\.?$ )
               | \ ?[\p{Han}\p{Hiragana}\p{Hangul}] | ,[^\x00-\x7f]
               | \ (?i-u: because | since | as | which | given | due | based | and | or | is\ (?: correct | right | the ) ) (?-u:\b) )"#
         );
@@ -147,9 +149,12 @@ impl Options {
     fn called_correct(&self, text: &str) -> Option<Read> {
         let claim = re!(
             r"(?xm) (?: ^ | [.,:]\  | (?i-u: so | thus | therefore | hence | only ) \  ) (?i-u: option\ | choice\  )? \(? ([A-Z]) \)?
-            \ is\ (?: (?: correct | right ) (?: \. | $ ) | the\ (?: (?: correct | right | best ) \ (?: answer | option | choice | one ) | answer ) )"
+            \ is\ (?: (?: correct | right ) (?: \. | $ ) | the\ (?: (?: correct | right | best ) \ (?: answer | option | choice | one ) | answer ) )
+            | 选项 ([A-Z]) 是正确"
         );
-        let letters = claim.captures_iter(text).filter_map(|claim| claim[1].chars().next());
+        let letters = claim
+            .captures_iter(text)
+            .filter_map(|claim| claim.iter().skip(1).flatten().next()?.as_str().chars().next());
         only(letters.filter(|letter| self.has(*letter)).map(|letter| [letter].into()))
     }
 

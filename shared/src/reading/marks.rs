@@ -70,10 +70,10 @@ fn in_words(text: &str) -> Vec<Mark<'_>> {
             | ответ | 答案 | 答え | 정답 ) (?: \ finale? )? ["'*]? \ ? [:=]
         | ^ [\#\ ]* (?: final\ )? answer \ * \r? $
         | \#\#\#\# \ * -? [0-9] [0-9.,/]* \ * \r? $
-        | (?-u:\b) (?: answers? | options? | choices? ) (?: \ (?: here | choice | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
+        | (?-u:\b) (?: answers? | options? | choices? ) (?: \ (?: here | choice | option | letter | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
             \ (?: is | are | (?: must | should | would | will ) \ be ) (?-u:\b)
         | (?-u:\b) (?: i | we ) (?: \ will | \ would | 'll | 'd )? \ (?: choose | select | pick | go\ with ) (?-u:\b)
-        | 答案 [是为為] | 答えは | 정답은 | respuesta\ es | réponse\ est | antwort\ (?: ist | lautet )"#);
+        | 答案 [是为為] | [故以应] 选 | 答えは | 정답은 | respuesta\ es | réponse\ est | antwort\ (?: ist | lautet )"#);
     let found: Vec<_> = marker.find_iter(text).collect();
     let limits = found.iter().skip(1).map(regex::Match::start).chain([text.len()]);
     let marks = found.iter().zip(limits).filter_map(|(marker, limit)| {
@@ -84,7 +84,9 @@ fn in_words(text: &str) -> Vec<Mark<'_>> {
         let rest = text[start..limit]
             .trim_start_matches(|character: char| character.is_whitespace() || ":*_".contains(character));
         let line = rest.lines().next().unwrap_or_default();
-        let is_list = text[start..limit - rest.len()].contains('\n') && line.starts_with("1. ");
+        // Steps or options follow.
+        let is_list = text[start..limit - rest.len()].contains('\n')
+            && re!(r"^(?:1\. |\(?[A-Z][.)] .*\s+\(?[A-Z][.)] )").is_match(rest);
         let opens_reply = before.len() < 8 && !before.contains(char::is_alphanumeric);
         (!is_list).then(|| Mark {
             rank,
@@ -102,21 +104,22 @@ fn classify(before: &str, marker: &str) -> Option<(Rank, Form)> {
     let before = before.trim_end_matches([' ', '*', '_']);
     let previous = before[before.trim_end_matches(|c: char| c.is_ascii_alphabetic()).len()..].to_ascii_lowercase();
     let words = marker.trim().to_ascii_lowercase();
-    let is_firm = ["final", "correct", "right", "best"].contains(&previous.as_str());
+    let is_correct = ["final", "correct", "right", "best"].contains(&previous.as_str());
     let is_fitting = ["closest", "likely", "appropriate", "accurate", "suitable"].contains(&previous.as_str());
     let is_own = ["", "the", "my", "our", "so", "thus", "hence", "therefore"].contains(&previous.as_str());
     if words.ends_with([':', '=']) || words.starts_with('#') || words.ends_with("answer") {
         let is_anothers = ["this", "that", "your", "wrong", "incorrect", "other"].contains(&previous.as_str());
-        let is_firm = is_firm || previous.is_empty() || marker.starts_with(['#', 'A']);
+        let is_firm = is_correct || previous.is_empty() || marker.starts_with(['#', 'A']);
         let rank = if is_firm && !words.ends_with('=') { Rank::Firm } else { Rank::Stated };
         return (!is_anothers).then_some((rank, Form::Label));
     }
     let rank = match words.split(['\'', ' ']).next() {
         Some("i" | "we") => Rank::Tentative,
-        Some("answer" | "answers") if !(is_firm || is_fitting || is_own) => return None,
-        Some("option" | "options" | "choice" | "choices") if !(is_firm || is_fitting) => return None,
+        Some("answer" | "answers") if !(is_correct || is_fitting || is_own) => return None,
+        Some("option") if words.contains("letter") => Rank::Stated,
+        Some("option" | "options" | "choice" | "choices") if !(is_correct || is_fitting) => return None,
         _ if words.ends_with("would be") => Rank::Tentative,
-        _ if is_firm => Rank::Firm,
+        _ if previous == "final" => Rank::Firm,
         _ => Rank::Stated,
     };
     Some((rank, Form::Phrase))

@@ -32,7 +32,8 @@ struct Stripper {
 pub fn strip(reply: &str) -> Stripped {
     let token = re!(r"(?x) \\+ [dtc]?frac (?: \ ? (?: \{ \ ? -? [0-9.,]+ \ ? \} | [0-9] ) ){2}
         | \^ \ ? (?: \\+circ | \{ \\+circ \} ) | \\+ [a-zA-Z]+ (?: \ ?\{ )?
-        | \\+ [!,;:\ %$()\[\]{}&] | \{,\} | \*\* | __ | [{}$`&~\n] | </? (?i-u:answer) >");
+        | \\+ [(\[] \ * | \ * \\+ [)\]] | [\ \t]{2,} | \t
+        | \\+ [!,;:\ %$&{}] | \{,\} | \*\* | __ | [{}$`&~\n] | </? (?i-u:answer) >");
     let reply = plain(reply);
     let (mut stripper, mut at) = (Stripper::default(), 0);
     for token in token.find_iter(&reply) {
@@ -50,6 +51,8 @@ impl Stripper {
         if self.gap && self.done.text.ends_with(is_word) && text.starts_with(is_word) {
             self.done.text.push(' ');
         }
+        // One space stands for any number of them.
+        let text = if self.done.text.ends_with(' ') { text.trim_start_matches(' ') } else { text };
         self.gap &= text.is_empty();
         self.done.text.push_str(text);
     }
@@ -61,7 +64,7 @@ impl Stripper {
             before.strip_suffix(space).is_some_and(|rest| rest.ends_with(|c| is_digit(c) || c == ')'))
                 && after.strip_prefix(space).is_some_and(|rest| rest.starts_with(is_digit))
         };
-        match token.trim_start_matches('\\') {
+        match token.trim_matches([' ', '\t']).trim_start_matches('\\') {
             "**" if self.bold_start.is_none() && (is_between_numbers("") || is_between_numbers(" ")) => self.push("^"),
             "**" | "__" => {
                 let here = before.len();
@@ -76,7 +79,7 @@ impl Stripper {
                 self.push("\n");
             }
             "~" if is_between_numbers("") => self.push("-"),
-            "~" | "," | ";" | ":" | " " => self.push(" "),
+            "~" | "," | ";" | ":" | "" => self.push(" "),
             "{,}" => self.push(","),
             "%" => self.push("%"),
             "&" if before.ends_with(' ') && after.starts_with(' ') => self.push("&"),

@@ -114,7 +114,7 @@ fn leading(text: &str) -> Option<Read> {
     }
     let (numeral, next) = (&numerals[index], numerals.get(index + 1));
     let is_listed = next.is_some_and(|next| {
-        let ends = re!(r"^%?(?:[,.;)]|$| or | and )").is_match(next.after());
+        let ends = re!(r#"^%?(?:[,.;)"]|$| or | and )"#).is_match(next.after());
         ends && [",", ";", "and", "to", "&"].contains(&between(numeral, next))
     });
     Some(if is_listed { Err(NOT_ONE) } else { read(&numerals, index) })
@@ -138,7 +138,21 @@ fn last(text: &str) -> Option<Read> {
         (!gap.contains(['\n', '=']) && sentence(gap) == gap && !numerals[earlier].is_part_of_expression())
             .then_some(earlier)
     });
-    Some(read(&numerals, outside.unwrap_or(index)))
+    let index = outside.unwrap_or(index);
+    Some(read(&numerals, restated_result(text, &numerals[..=index]).unwrap_or(index)))
+}
+
+/// In "60 / 20 = 3. So 3 vans carry the 60 boxes" the closing sentence gives the last equation's result, and then only
+/// repeats a number that the working started from.
+fn restated_result(text: &str, numerals: &[Numeral]) -> Option<usize> {
+    let (last, earlier) = numerals.split_last()?;
+    let result = numerals.iter().rposition(|numeral| numeral.before().trim_end().ends_with('='))?;
+    let (value, repeated) = (earlier.get(result)?.value()?, last.written());
+    let stated = result + earlier[result..].iter().rposition(|numeral| numeral.value().as_ref() == Some(&value))?;
+    let link = text.get(numerals[stated].range.end..last.range.start)?;
+    let is_one_clause = !re!(r"[.,;:!?]\s|\n| (?:so|and|but|is|are|leaves|leaving|gives) ").is_match(link);
+    let is_repeated = earlier[..result].iter().any(|numeral| numeral.written() == repeated);
+    (is_one_clause && is_repeated && !numerals[stated].is_part_of_expression()).then_some(stated)
 }
 
 /// Where the round brackets open that the numeral is in.

@@ -103,6 +103,8 @@ fn a_marked_number_beats_a_later_one() {
             "A common wrong answer is 11. It is 24.",
             "It is 24 (to 2 places).",
             "It is 24 [1].",
+            "8 × 3 = 24. So he pays 24 for the 8 tins.",
+            "24 × 2 = 48. Half of 48 is 24.",
             "It is 24, not 25.",
         ],
     )]);
@@ -209,6 +211,8 @@ fn letters_are_read_as_models_write_them() {
             "The correct option is **B**, as A is a city.",
             "Therefore, option B is the correct answer.",
             "答案：Ｂ",
+            r"The answer is \( B \).",
+            "The answer is B. Here are all the answers:\nA. Rome\nB. O",
             "答案是B。",
             "**B**.",
             "b",
