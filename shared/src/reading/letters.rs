@@ -41,7 +41,11 @@ pub fn target(text: &str) -> Option<Letters> {
 }
 
 fn bare(text: &str) -> &str {
-    text.trim_matches(|character: char| character.is_whitespace() || ".。*_\"'".contains(character))
+    text.trim_matches(is_noise)
+}
+
+fn is_noise(character: char) -> bool {
+    character.is_whitespace() || ".。*_\"'".contains(character)
 }
 
 /// What follows `start`, if the text starts with it as whole words, in any case.
@@ -118,7 +122,7 @@ impl Options {
         let (written, rest) = (&found["letters"], &text[found.get_match().end()..]);
         let letters: Letters = written.to_ascii_uppercase().chars().collect();
         let first = *letters.first()?;
-        let ends = bare(rest).is_empty();
+        let ends = rest.chars().all(is_noise);
         let exists = letters.iter().all(|letter| self.has(*letter));
         if written.len() > 1 {
             let is_run = exists && letters.len() == written.len() && (ends || rest.starts_with(". "));
