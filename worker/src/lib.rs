@@ -4,7 +4,6 @@
 //! [`Registry`].
 
 mod engine;
-pub mod models;
 mod registry;
 pub mod scorers;
 mod setback;
@@ -12,6 +11,7 @@ pub mod tools;
 mod trial;
 
 pub use async_trait::async_trait;
+pub use evalq_models as models;
 pub use evalq_sandbox as sandboxes;
 
 pub use self::engine::{Worker, WorkerOptions, preflight};

@@ -4,7 +4,7 @@ use evalq_shared::providers::Api;
 use serde_json::json;
 
 use super::*;
-use crate::models::tests::{MODEL, StandIn, error, respond};
+use crate::models::testing::{MODEL, StandIn, error, respond};
 
 fn state(output: &str) -> TaskState {
     let sample = json!({"id": "1", "input": "QUESTION", "target": "TARGET", "row": {}});

@@ -1,0 +1,56 @@
+//! The trial on whose behalf a model is called.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use evalq_shared::providers::Price;
+use evalq_shared::transcript::Usage;
+
+use crate::error::ModelError;
+
+/// A trial's budget and its clock.
+#[async_trait]
+pub trait Caller: Send + Sync {
+    /// Asked just before each request. `Halted` when the budget is spent, the run paused or the worker draining.
+    async fn admit(&self) -> Result<(), ModelError>;
+
+    /// Resolves when waits should be abandoned with `Halted`.
+    async fn halted(&self);
+
+    fn price(&self, model: &str) -> Option<Price>;
+
+    /// Told after every request that used tokens, failed ones too.
+    async fn spent(&self, usage: Usage);
+
+    /// True when a wait that is off the trial's clock starts, and false when it ends.
+    fn excuse(&self, waiting: bool);
+
+    /// Gives back time that has already run on the trial's clock: that of a failed request, from its first byte.
+    fn refund(&self, lost: Duration);
+}
+
+/// Runs `wait` with the caller's clock paused, and gives it up when the caller is halted.
+pub async fn with_clock_paused<T>(caller: &dyn Caller, wait: impl Future<Output = T>) -> Result<T, ModelError> {
+    let _pause = ClockPause::new(caller);
+    tokio::select! {
+        biased;
+        outcome = wait => Ok(outcome),
+        () = caller.halted() => Err(ModelError::Halted),
+    }
+}
+
+/// Keeps the caller's clock paused until it is dropped.
+pub struct ClockPause<'a>(&'a dyn Caller);
+
+impl<'a> ClockPause<'a> {
+    pub fn new(caller: &'a dyn Caller) -> Self {
+        caller.excuse(true);
+        Self(caller)
+    }
+}
+
+impl Drop for ClockPause<'_> {
+    fn drop(&mut self) {
+        self.0.excuse(false);
+    }
+}

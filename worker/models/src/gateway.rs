@@ -1,0 +1,282 @@
+//! Makes one call to one provider: waits for its limits, sends the request, accounts for it, and retries.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use evalq_shared::awake::Instant;
+use evalq_shared::counters::RateLimiter;
+use evalq_shared::providers::{Endpoint, split_model};
+use evalq_shared::telemetry::{metrics, spans};
+use evalq_shared::transcript::{Reply, Usage};
+use reqwest::header::HeaderMap;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use tracing::Instrument;
+
+use crate::caller::{Caller, ClockPause, with_clock_paused};
+use crate::concurrency::{ConcurrencyLimiter, Permit};
+use crate::error::{Cause, ErrorKind, ModelError, RequestError};
+use crate::http::{Call, Http};
+use crate::output_limit::{OutputLimit, OutputLimits};
+use crate::providers::{self, Asked, OUTPUT_LIMITS, Provider};
+use crate::rates::Rates;
+use crate::reader::Exchange;
+use crate::redact::Redactor;
+use crate::request::Request;
+use crate::waits::{Reason, Wait, Waits};
+
+/// Throttled requests do not count.
+pub const MAX_TRIES: u32 = 5;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// Bounds on a wait that the server asks for.
+const ASKED_WAIT: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(600));
+
+/// For servers that report no usage, and for reserving tokens before a request.
+pub const BYTES_PER_TOKEN: usize = 4;
+const TOKENS_PER_IMAGE: usize = 1000;
+
+pub struct Gateway {
+    name: String,
+    pub endpoint: Endpoint,
+    pub waits: Waits,
+    provider: &'static dyn Provider,
+    http: OnceLock<Result<Http, Cause>>,
+    concurrency: ConcurrencyLimiter,
+    rates: Option<Rates>,
+    output_limits: OutputLimits,
+    reply_redactor: Redactor,
+}
+
+pub struct Answer {
+    pub reply: Reply,
+    /// In the provider's own API.
+    pub response: Value,
+}
+
+/// The provider's own name for `provider/model`.
+pub fn model_name(model: &str) -> &str {
+    split_model(model).map_or(model, |(_, name)| name)
+}
+
+impl Gateway {
+    /// `None` for an API that has no server.
+    pub fn new(name: &str, endpoint: &Endpoint, limiter: Arc<dyn RateLimiter>) -> Option<Self> {
+        Some(Self {
+            name: name.to_owned(),
+            endpoint: endpoint.clone(),
+            waits: Waits::default(),
+            provider: providers::of(endpoint.api)?,
+            http: OnceLock::new(),
+            concurrency: ConcurrencyLimiter::default(),
+            rates: Rates::new(name, endpoint, limiter),
+            output_limits: OutputLimits::default(),
+            reply_redactor: Redactor::for_replies(endpoint.secrets()),
+        })
+    }
+
+    pub async fn generate(&self, request: &Request<'_>, caller: &dyn Caller) -> Result<Reply, ModelError> {
+        let sets_limit = OUTPUT_LIMITS.iter().any(|name| request.generate.contains_key(*name));
+        let default = self.endpoint.default_max_tokens.filter(|_| !sets_limit);
+        let mut limit = default.map(|default| self.output_limits.first(request.model, default));
+        loop {
+            let call = self.encode(request, limit)?;
+            match (self.call(&call, caller).await, limit) {
+                (outcome, None) => return Ok(outcome?.reply),
+                (Ok(answer), Some(limit)) => return limit.explain(answer.reply),
+                (Err(error), Some(tried)) => limit = Some(self.output_limits.next(request.model, tried, error)?),
+            }
+        }
+    }
+
+    fn encode<'a>(&self, request: &Request<'a>, limit: Option<OutputLimit>) -> Result<Call<'a>, ModelError> {
+        providers::check_generate(request.generate)?;
+        let mut settings = request.generate.clone();
+        settings.extend(limit.map(|limit| ("max_tokens".into(), limit.tokens().into())));
+        providers::set_own_fields(&mut settings, self.endpoint.api, model_name(request.model), self.endpoint.stream);
+        let asked = Asked::new(request.messages, &settings);
+        let body = self.provider.request(request, settings, &self.endpoint);
+        let body = body.map_err(|error| RequestError::new(ErrorKind::Rejected, error))?.into();
+        Ok(Call { model: request.model, asked, api: self.provider, headers: HeaderMap::new(), body })
+    }
+
+    pub async fn call(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
+        let span = spans::chat(&self.name, model_name(call.model));
+        let outcome = self.send_with_retries(call, caller).instrument(span.clone()).await;
+        match &outcome {
+            Ok(answer) => spans::record_reply(&span, call.asked.messages, &answer.reply),
+            Err(error) => spans::record_error(&span, error.kind()),
+        }
+        outcome
+    }
+
+    async fn send_with_retries(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
+        let http = self.http.get_or_init(|| Http::new(&self.endpoint, self.provider));
+        let http = http.as_ref().map_err(|cause| RequestError::new(ErrorKind::BadKey, cause.clone()))?;
+        let (mut failures, mut throttles, mut wait) = (0, 0, None);
+        loop {
+            let permit = self.acquire(call, caller).await?;
+            caller.admit().await?;
+            let error = match self.send(http, call, caller, &mut wait).await {
+                Ok(answer) => {
+                    permit.succeeded();
+                    return Ok(answer);
+                }
+                Err(error) => error,
+            };
+            let (delay, reason, _held) = match error.kind {
+                // The provider is set up rightly, so this must not pause the run.
+                _ if error.no_route && call.api.path("") != self.provider.path("") => {
+                    let note = format!(
+                        "the agent asked for {}, which this provider does not serve for this model. Make the agent \
+                         use {}, or choose a provider with the agent's API",
+                        call.api.path("/v1"),
+                        self.provider.path("/v1"),
+                    );
+                    return Err(RequestError::new(ErrorKind::Rejected, error.cause).with_note(note).into());
+                }
+                ErrorKind::RateLimited => {
+                    throttles += 1;
+                    let delay = error.retry_after.map_or_else(|| backoff(throttles), as_asked);
+                    if permit.throttled(delay) {
+                        tracing::info!(error = %error.cause, "throttled: waiting, and sending fewer calls at once");
+                    }
+                    (delay, Some(Reason::Throttled), Some(permit))
+                }
+                _ if !error.is_retryable => return Err(error.into()),
+                _ if failures + 1 == MAX_TRIES => {
+                    return Err(error.with_note(format!("tried {MAX_TRIES} times")).into());
+                }
+                kind => {
+                    drop(permit);
+                    tracing::debug!(error = %error.cause, "trying the model again");
+                    failures += 1;
+                    let reason = (kind == ErrorKind::Unavailable).then_some(Reason::Outage);
+                    (error.retry_after.map_or_else(|| backoff(failures), as_asked), reason, None)
+                }
+            };
+            wait = reason.map(|reason| self.waits.begin(call.model, reason, error.cause.to_string()));
+            Box::pin(with_clock_paused(caller, sleep(delay))).await?;
+        }
+    }
+
+    /// The waits are boxed because most calls have none, and thousands of calls may be in flight.
+    async fn acquire(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Permit<'_>, ModelError> {
+        let permit = match self.concurrency.acquire_if_unlimited() {
+            Some(permit) => permit,
+            None => Box::pin(with_clock_paused(caller, self.concurrency.acquire())).await?,
+        };
+        if let Some(rates) = &self.rates {
+            let on_wait = || self.waits.begin(call.model, Reason::RateLimit, rates.describe());
+            Box::pin(with_clock_paused(caller, rates.reserve(estimated_input(call), on_wait))).await?;
+        }
+        Ok(permit)
+    }
+
+    /// The first byte of the reply starts the caller's clock, and ends `wait`.
+    async fn send(
+        &self,
+        http: &Http,
+        call: &Call<'_>,
+        caller: &dyn Caller,
+        wait: &mut Option<Wait<'_>>,
+    ) -> Result<Answer, RequestError> {
+        let (started, pause, mut first_byte) = (Instant::now(), ClockPause::new(caller), None);
+        let on_first_byte = || {
+            drop((pause, wait.take()));
+            first_byte = Some(Instant::now());
+        };
+        let exchange = http.post(call, on_first_byte).await;
+        let (seconds, charged) = (started.elapsed().as_secs_f64(), first_byte.map(|since| since.elapsed()));
+        let (outcome, usage) = self.read(exchange, call);
+        let usage =
+            usage.map(|usage| Usage { cost: caller.price(call.model).map(|price| price.cost(&usage)), ..usage });
+
+        let error = outcome.as_ref().err().map(RequestError::label);
+        metrics::model_call(&self.name, model_name(call.model), seconds, error);
+        if let Some(charged) = charged.filter(|_| error.is_some()) {
+            caller.refund(charged);
+        }
+        Box::pin(self.account(call, usage, caller)).await;
+        outcome.map(|mut answer| {
+            (answer.reply.usage, answer.reply.seconds) = (usage, Some(seconds));
+            answer
+        })
+    }
+
+    /// The outcome of an exchange with the secrets taken out, and the tokens that it used.
+    fn read(&self, exchange: Exchange, call: &Call<'_>) -> (Result<Answer, RequestError>, Option<Usage>) {
+        let Exchange { mut response, logprobs, events, error } = exchange;
+        // Only now, because a stream may have sent a secret in pieces.
+        let had_secret = self.reply_redactor.value(&mut response);
+        let reply = error.map_or_else(|| call.api.reply(&mut response, &call.asked), Err);
+
+        let reported = call.api.usage(&response["usage"]);
+        let generated = match &reply {
+            Ok(_) if reported.output_tokens > 0 => Some(0),
+            Ok(reply) => Some(estimated_output(reply)),
+            // A stream that broke off was paid for, at about a token for each event.
+            Err(error) => {
+                (matches!(error.kind, ErrorKind::Turn(_)) || (events > 0 && error.may_be_billed())).then_some(events)
+            }
+        };
+        let mut usage = reported;
+        if let Some(generated) = generated {
+            usage.output_tokens = usage.output_tokens.max(generated);
+            if usage.input_tokens == 0 {
+                usage.input_tokens = estimated_input(call);
+            }
+            usage.estimated = usage != reported;
+        }
+
+        let reply =
+            reply.or_else(|error| match error.sanitised(&self.name, &Redactor::for_errors(self.endpoint.secrets())) {
+                RequestError { kind: ErrorKind::Turn(stop), cause, .. } => {
+                    Ok(Reply { stop: Some(stop), raw: Some(json!({"error": cause.to_string()})), ..Reply::default() })
+                }
+                error => Err(error),
+            });
+        let outcome = reply.map(|mut reply| {
+            reply.logprobs = logprobs;
+            // The tokens would spell the secret out.
+            if self.reply_redactor.text(&mut reply.content) || had_secret {
+                (reply.logprobs, reply.token_ids) = Default::default();
+            }
+            Answer { reply, response }
+        });
+        (outcome, (usage.tokens() > 0).then_some(usage))
+    }
+
+    async fn account(&self, call: &Call<'_>, usage: Option<Usage>, caller: &dyn Caller) {
+        if let Some(usage) = usage {
+            metrics::model_usage(&self.name, model_name(call.model), &usage);
+            caller.spent(usage).await;
+        }
+        if let Some(rates) = &self.rates {
+            // A halt may cut this short, but must not lose a reply that is paid for.
+            let used = usage.map_or(0, |usage| usage.tokens());
+            let _ = with_clock_paused(caller, rates.settle(estimated_input(call), used)).await;
+        }
+    }
+}
+
+fn estimated_input(call: &Call) -> u64 {
+    let images = call.asked.messages.iter().flat_map(|message| message.images());
+    let (count, bytes) = images.fold((0, 0), |(count, bytes), image| (count + 1, bytes + image.data.len()));
+    (call.body.len().saturating_sub(bytes).div_ceil(BYTES_PER_TOKEN) + count * TOKENS_PER_IMAGE) as u64
+}
+
+fn estimated_output(reply: &Reply) -> u64 {
+    let calls: usize = reply.tool_calls.iter().map(|call| call.name.len() + call.arguments.len()).sum();
+    (reply.content.len() + reply.reasoning.as_ref().map_or(0, String::len) + calls).div_ceil(BYTES_PER_TOKEN) as u64
+}
+
+/// After the given number of failures. The jitter keeps calls that failed together from returning together.
+fn backoff(failures: u32) -> Duration {
+    let doubled = FIRST_BACKOFF.saturating_mul(2_u32.saturating_pow(failures - 1));
+    doubled.min(LONGEST_BACKOFF).mul_f64(rand::random_range(0.75..1.25))
+}
+
+fn as_asked(wait: Duration) -> Duration {
+    wait.clamp(ASKED_WAIT.0, ASKED_WAIT.1).mul_f64(rand::random_range(1.0..1.05))
+}

@@ -1,0 +1,53 @@
+//! The model APIs. Each turns a transcript into its request and its response into a reply, and does no I/O.
+//!
+//! Responses are read as loose JSON, since compatible servers differ in the details and their extra fields have to go
+//! back to them.
+
+mod anthropic;
+mod chat;
+mod encoding;
+mod ending;
+mod provider;
+mod proxy;
+mod reasoning;
+mod responses;
+mod schema;
+
+use evalq_shared::providers::{Api, reserved_key};
+use serde_json::json;
+
+use self::anthropic::Anthropic;
+use self::chat::Chat;
+pub use self::provider::{Asked, Assembler, OUTPUT_LIMITS, Provider};
+use self::responses::Responses;
+use crate::error::ModelError;
+use crate::json::Object;
+
+pub fn of(api: Api) -> Option<&'static dyn Provider> {
+    match api {
+        Api::OpenAiChat => Some(&Chat),
+        Api::OpenAiResponses => Some(&Responses),
+        Api::Anthropic => Some(&Anthropic),
+        Api::Replay => None,
+    }
+}
+
+pub fn check_generate(generate: &Object) -> Result<(), ModelError> {
+    match generate.keys().find_map(|name| Some((name, reserved_key(name)?))) {
+        Some((name, why)) => Err(ModelError::Rejected(format!("`generate` cannot set `{name}`: {why}"))),
+        None => Ok(()),
+    }
+}
+
+/// Sets what evalq decides in every request, its own or an agent's.
+pub fn set_own_fields(body: &mut Object, api: Api, model: &str, stream: bool) {
+    body.insert("model".into(), model.into());
+    body.insert("stream".into(), stream.into());
+    body.shift_remove("stream_options");
+    if api == Api::OpenAiChat && stream {
+        body.insert("stream_options".into(), json!({"include_usage": true}));
+    }
+    if api == Api::OpenAiResponses {
+        body.entry("store").or_insert(false.into());
+    }
+}

@@ -1,0 +1,138 @@
+//! A stand-in for a provider on loopback, and one for the trial that calls it.
+
+#![expect(clippy::unwrap_used, reason = "only tests use it")]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::body::Body;
+use axum::http::{HeaderMap, Response, Uri};
+use bytes::Bytes;
+use evalq_shared::counters::{MemoryCounters, RateLimiter};
+use evalq_shared::providers::{Api, Catalogue, Price};
+use evalq_shared::transcript::{Message, Reply, Usage};
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+
+use crate::{Caller, ModelError, Models, Request, ToolDefinition};
+
+pub const MODEL: &str = "test/org/model";
+pub const KEY: &str = "sk-test-0123456789";
+
+pub struct Seen {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: Value,
+}
+
+/// Gives the responses that a test has queued, in order, and keeps the requests.
+pub struct StandIn {
+    pub models: Models,
+    pub trial: Trial,
+    queued: Arc<Mutex<VecDeque<Response<Body>>>>,
+    pub seen: Arc<Mutex<Vec<Seen>>>,
+}
+
+impl StandIn {
+    pub async fn new(api: Api) -> Self {
+        Self::with(json!({"api": api}), Arc::new(MemoryCounters::default())).await
+    }
+
+    pub async fn with(mut settings: Value, limiter: Arc<dyn RateLimiter>) -> Self {
+        let (queued, seen) = (Arc::new(Mutex::new(VecDeque::new())), Arc::new(Mutex::new(Vec::new())));
+        let serve = {
+            let (queued, seen) = (queued.clone(), seen.clone());
+            async move |uri: Uri, headers: HeaderMap, body: Bytes| {
+                seen.lock().push(Seen { path: uri.to_string(), headers, body: serde_json::from_slice(&body).unwrap() });
+                queued.lock().pop_front().unwrap_or_else(|| respond(418, "no response is queued"))
+            }
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        settings["base_url"] = format!("http://{}/v1/", listener.local_addr().unwrap()).into();
+        settings["api_key_env"] = "TEST_KEY".into();
+        tokio::spawn(axum::serve(listener, axum::Router::new().fallback(serve)).into_future());
+
+        let settings = serde_json::from_value(json!({"test": settings})).unwrap();
+        let catalogue = Catalogue::with_variables(&settings, |name| (name == "TEST_KEY").then(|| KEY.into())).unwrap();
+        Self { models: Models::new(catalogue, limiter), trial: Trial::default(), queued, seen }
+    }
+
+    pub fn queue(&self, response: Response<Body>) -> &Self {
+        self.queued.lock().push_back(response);
+        self
+    }
+
+    pub async fn ask(&self) -> Result<Reply, ModelError> {
+        self.generate(&[Message::user("Hi")], &[], json!({})).await
+    }
+
+    pub async fn generate(
+        &self,
+        messages: &[Message],
+        tools: &[ToolDefinition],
+        generate: Value,
+    ) -> Result<Reply, ModelError> {
+        let generate = generate.as_object().unwrap();
+        self.models.generate(Request { model: MODEL, messages, tools, generate, row: &Value::Null }, &self.trial).await
+    }
+
+    pub fn last_body(&self) -> Value {
+        self.seen.lock().last().unwrap().body.clone()
+    }
+
+    pub fn requests(&self) -> usize {
+        self.seen.lock().len()
+    }
+}
+
+pub fn respond(status: u16, body: impl Into<Body>) -> Response<Body> {
+    Response::builder().status(status).body(body.into()).unwrap()
+}
+
+/// An error that asks for the shortest wait.
+pub fn error(status: u16, code: &str, message: &str) -> Response<Body> {
+    with_header(respond(status, json!({"error": {"type": code, "message": message}}).to_string()), "retry-after", "0")
+}
+
+pub fn with_header(mut response: Response<Body>, name: &'static str, value: &str) -> Response<Body> {
+    response.headers_mut().insert(name, value.parse().unwrap());
+    response
+}
+
+#[derive(Default)]
+pub struct Trial {
+    pub halt: CancellationToken,
+    pub spent: Mutex<Vec<Usage>>,
+    pub excuses: Mutex<Vec<bool>>,
+    pub refunds: Mutex<Vec<Duration>>,
+}
+
+#[async_trait]
+impl Caller for Trial {
+    async fn admit(&self) -> Result<(), ModelError> {
+        if self.halt.is_cancelled() { Err(ModelError::Halted) } else { Ok(()) }
+    }
+
+    async fn halted(&self) {
+        self.halt.cancelled().await;
+    }
+
+    fn price(&self, model: &str) -> Option<Price> {
+        (model == MODEL).then_some(Price { input: 1e6, output: 10e6, cache_read: Some(0.0), cache_write: Some(2e6) })
+    }
+
+    async fn spent(&self, usage: Usage) {
+        self.spent.lock().push(usage);
+    }
+
+    fn excuse(&self, waiting: bool) {
+        self.excuses.lock().push(waiting);
+    }
+
+    fn refund(&self, lost: Duration) {
+        self.refunds.lock().push(lost);
+    }
+}

@@ -1,0 +1,26 @@
+//! The crate against a stand-in for each API.
+
+mod conformance;
+mod dialects;
+mod gateway;
+mod replies;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, Response};
+use evalq_shared::providers::Api;
+use evalq_shared::transcript::{Message, Reply, Usage};
+use serde_json::{Value, json};
+
+use crate::testing::{KEY, MODEL, StandIn, error, respond, with_header};
+use crate::{ModelError, Request, ToolDefinition};
+
+fn says(choice: Value) -> Response<Body> {
+    respond(200, json!({"choices": [choice]}).to_string())
+}
+
+fn events<T: std::fmt::Display>(events: impl IntoIterator<Item = T>) -> String {
+    events.into_iter().map(|event| format!("data: {event}\n\n")).collect()
+}
