@@ -197,10 +197,14 @@ fn split(text: &str) -> Result<Value, String> {
         let count = |marks: &[char]| piece.matches(marks).count();
         count(&['(', '[', '{']) <= count(&[')', ']', '}']) && count(&['"']) % 2 == 0
     };
-    // As in `1,000, 2,000` and `1 000 2 000`.
+    // As in `1,000, 2,000`, `1,250,2,500` and `1 000`.
     let later = || pieces.iter().skip(1).filter(|piece| !piece.is_empty());
     let is_uneven = text.contains(", ") && later().any(|piece| !piece.starts_with(' '));
-    let cuts_number = !text.contains(['\n', '\t', '|', ';']) && later().any(|piece| piece.starts_with("000"));
+    let digits = |piece: &str| piece.chars().filter(char::is_ascii_digit).count();
+    let may_be_one = |pair: &&[&str]| (1..3).contains(&digits(pair[0])) && digits(pair[1]) == 3;
+    let has_thousands =
+        later().any(|piece| piece.starts_with("000")) || pieces.windows(2).filter(may_be_one).count() > 1;
+    let cuts_number = has_thousands && !text.contains(['\n', '\t', '|', ';']) && !text.contains(", ");
     if is_uneven || cuts_number || !pieces.iter().all(is_balanced) {
         return refuse("not every separator ends an option");
     }

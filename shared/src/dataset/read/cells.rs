@@ -65,7 +65,7 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
 
     /// A doubled quote shows that the writer quoted. A comma or semicolon before a space or the line's end is prose.
     fn could_be_row(&self, line: &str) -> bool {
-        let follows_prose = |cell: &str| cell.is_empty() || (!self.spaced && cell.starts_with(' '));
+        let follows_prose = |cell: &str| cell.is_empty() || cell.starts_with(' ');
         let is_prose = self.separator != '\t' && line.split(self.separator).skip(1).any(follows_prose);
         let fits = |width| width > 1 && (line.trim().is_empty() || line.split(self.separator).count() == width);
         self.quotes.is_none() && self.width.is_some_and(fits) && !is_prose && !line.contains("\"\"")

@@ -102,8 +102,16 @@ fn options_are_read_in_every_clear_shape() {
     for kept in [["E. coli", "B. cereus"], ["1.5", "2.5"], ["(1) and (2)", "(2) only"], ["A.D. 79", "B.C. 44"]] {
         assert_eq!(Options::read(json!(kept)).unwrap().texts, kept);
     }
-    for unclear in ["old oak young elm", "a, b; c", "|x|, |y|", "(1, 2), (3, 4)", "1,000,2,000", "1 000 2 000", "a / b"]
-    {
+    for unclear in [
+        "old oak young elm",
+        "a, b; c",
+        "|x|, |y|",
+        "(1, 2), (3, 4)",
+        "1,000,2,000",
+        "1,250,2,500",
+        "1 000 2 000",
+        "a / b",
+    ] {
         assert!(Options::read(json!(unclear)).is_err_and(|cause| cause.contains("write a JSON list")), "{unclear}");
     }
 }

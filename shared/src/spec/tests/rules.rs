@@ -191,7 +191,7 @@ scorers: {s: {COMMAND, where: clean, carry: [a], sandbox: {image: i}, env: {N: 3
 sandbox: {build: b, build_timeout: 9, memory: 1.5GiB, disk: 2147483648, cpus: 0.5, user: 1000, network: public}
 sandbox: {image: i, services: {a: {image: i, env: {x.y: 1}}, b: {build: b, depends_on: [a]}}}, tools: {t: {INLINE, in: b}}
 agent: {run: x, install: y}, overrides: {7: {limits: {time: 1}, agent: {run: z}, scorers: {s: {COMMAND}}}}
-tools: {t: {SELF}, u: {INLINE, user: 0}}, scorers: {s: {COMMAND, where: live, stdin: "{{ output }}", user: root}}
+tools: {t: {SELF}, u: {INLINE, user: 0}}, scorers: {s: {COMMAND, where: live, user: root}}
 scorers: {s: {COMMAND, where: clean, user: me, sandbox: {image: i, workdir: .}}}, sandbox: {pass_env: [A]}
 scorers: {s: {COMMAND, in: db}}, sandbox: {image: i, services: {db: {image: i, healthcheck: "true"}}}
 tools: {t: {INLINE, watch: curl}, u: {SELF, scorers: [s]}}, scorers: {s: {COMMAND, where: clean, carry: src}}
