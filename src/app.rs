@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use crate::cli::Capacity;
 use crate::client::Client;
+use crate::display;
 use crate::embedded::Embedded;
-use crate::exit::Failure;
-use crate::{Outcome, display};
+use crate::exit::{Failure, Outcome};
 
 pub struct App {
     pub settings: Settings,
@@ -35,8 +35,16 @@ impl App {
     pub async fn client(&self) -> Result<Client, Failure> {
         match &self.settings.server {
             Some(server) => Client::remote(server, self.settings.token.as_deref()),
-            None => Ok(Embedded::open_if_present(self).await?.client()),
+            None => Ok(self.embedded_if_present().await?.client()),
         }
+    }
+
+    pub async fn embedded(&self) -> Result<Embedded, Failure> {
+        Embedded::open(&self.settings.data_dir, self.rules(self.embedded_policy())).await
+    }
+
+    pub async fn embedded_if_present(&self) -> Result<Embedded, Failure> {
+        Embedded::open_if_present(&self.settings.data_dir, self.rules(self.embedded_policy())).await
     }
 
     /// Prints `value` as JSON if that was asked for, and else in words.

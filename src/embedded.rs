@@ -1,26 +1,23 @@
 //! The embedded engine: the cluster's own coordinator and worker in this process, over a SQLite file.
+//! It prints nothing and catches no signals.
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use evalq_coordinator::{Coordinator, Owners, Ownership, api};
+use evalq_coordinator::{Coordinator, Owners, Ownership, Rules, api};
 use evalq_shared::report::RunStatus;
 use evalq_shared::services::Services;
 use evalq_shared::store::{Store, patiently};
 use evalq_shared::trial::RunId;
-use evalq_worker::Worker;
+use evalq_worker::{Worker, WorkerOptions};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::app::App;
-use crate::cli::Capacity;
 use crate::client::Client;
-use crate::display::{self, progress};
 use crate::exit::Failure;
-use crate::signals;
 
 const DATABASE: &str = "evalq.db";
 
@@ -32,8 +29,7 @@ pub struct Embedded {
 
 impl Embedded {
     /// Makes the data folder if there is none.
-    pub async fn open(app: &App) -> Result<Self, Failure> {
-        let folder = &app.settings.data_dir;
+    pub async fn open(folder: &Path, rules: Rules) -> Result<Self, Failure> {
         let make = || {
             // Transcripts are private, and do not belong in version control.
             fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -44,28 +40,28 @@ impl Embedded {
                 Failure::bad_input(format!("cannot make the data folder {}: {error}", folder.display()))
             })?;
         }
-        Self::open_in(app, folder).await
+        Self::open_in(folder, rules).await
     }
 
-    pub fn is_present(app: &App) -> bool {
-        app.settings.data_dir.join(DATABASE).exists()
+    pub fn is_present(folder: &Path) -> bool {
+        folder.join(DATABASE).exists()
     }
 
     /// For reading. Where nothing was ever run there are no runs, and no folder is left behind.
-    pub async fn open_if_present(app: &App) -> Result<Self, Failure> {
-        if Self::is_present(app) {
-            return Self::open(app).await;
+    pub async fn open_if_present(folder: &Path, rules: Rules) -> Result<Self, Failure> {
+        if Self::is_present(folder) {
+            return Self::open(folder, rules).await;
         }
         let scratch = Arc::new(TempDir::with_prefix("evalq-")?);
-        Ok(Self { scratch: Some(scratch.clone()), ..Self::open_in(app, scratch.path()).await? })
+        Ok(Self { scratch: Some(scratch.clone()), ..Self::open_in(scratch.path(), rules).await? })
     }
 
-    async fn open_in(app: &App, folder: &Path) -> Result<Self, Failure> {
+    async fn open_in(folder: &Path, rules: Rules) -> Result<Self, Failure> {
         let file = folder.join(DATABASE);
         let store =
             Store::sqlite(&file).await.map_err(|error| Failure::service(format!("{}: {error}", file.display())))?;
         let owners = Owners::in_folder(folder.join("locks"));
-        let coordinator = Coordinator::new(store, app.rules(app.embedded_policy()), Some(owners.clone()));
+        let coordinator = Coordinator::new(store, rules, Some(owners.clone()));
         Ok(Self { coordinator, owners, scratch: None })
     }
 
@@ -87,33 +83,52 @@ impl Embedded {
         Ok(ownership)
     }
 
-    /// Works on the runs until they are all at rest. Ctrl-C pauses them.
-    pub async fn work(&self, app: &App, owned: Vec<Ownership>, capacity: Capacity) -> Result<Vec<RunStatus>, Failure> {
-        let (client, store) = (self.client(), self.coordinator.store());
+    /// Starts to work on the runs, in the background.
+    pub fn start(&self, owned: Vec<Ownership>, options: WorkerOptions) -> Work<'_> {
         let runs: Vec<_> = owned.iter().map(|ownership| ownership.run.clone()).collect();
-        let (interrupted, stop) = (signals::stop_requested()?, CancellationToken::new());
-        let services = Services::embedded(store.clone(), runs.clone());
-        let mut engine = JoinSet::new();
-        engine.spawn(self.coordinator.clone().upkeep(services.clone(), stop.clone()));
-        engine.spawn(Worker::new(services, app.worker_options(capacity, app.embedded_policy())).run(stop.clone()));
+        let services = Services::embedded(self.coordinator.store().clone(), runs.clone());
+        let (mut tasks, stop) = (JoinSet::new(), CancellationToken::new());
+        tasks.spawn(self.coordinator.clone().upkeep(services.clone(), stop.clone()));
+        tasks.spawn(Worker::new(services, options).run(stop.clone()));
+        Work { engine: self, runs, owned, tasks, stop }
+    }
+}
 
-        let followed = tokio::select! {
-            followed = interrupted.run_until_cancelled(progress::follow(&client, &runs)) => followed,
-            Some(Err(bug)) = engine.join_next() => {
-                return Err(Failure::service(format!("the engine stopped: {bug}. `evalq resume` goes on from here")));
-            }
-        };
-        stop.cancel();
-        if followed.is_none() {
-            display::note("Stopping: saving the trials in hand. Press Ctrl-C again to leave at once.");
-            for run in &runs {
-                store.pause(run, "it was interrupted").await?;
+/// The engine at work on some runs. Dropping it is like killing the process: `resume` goes on from the checkpoints.
+pub struct Work<'a> {
+    engine: &'a Embedded,
+    pub runs: Vec<RunId>,
+    owned: Vec<Ownership>,
+    tasks: JoinSet<()>,
+    stop: CancellationToken,
+}
+
+impl Work<'_> {
+    /// Awaits something that depends on the engine, such as [`Client::follow`], and fails if the engine panics first.
+    pub async fn supervise<T>(&mut self, waiting: impl Future<Output = T>) -> Result<T, Failure> {
+        tokio::select! {
+            done = waiting => Ok(done),
+            Some(Err(bug)) = self.tasks.join_next() => {
+                Err(Failure::service(format!("the engine stopped: {bug}. `evalq resume` goes on from here")))
             }
         }
-        engine.join_all().await;
-        followed.transpose()?;
-        // Read again, since the worker's last act is to record what it spent.
-        drop(owned);
-        futures::future::try_join_all(runs.iter().map(|run| client.status(&run.0))).await
+    }
+
+    /// Pauses the runs. The trials in hand are saved by the time that [`Work::finish`] returns.
+    pub async fn interrupt(&self) -> Result<(), Failure> {
+        self.stop.cancel();
+        for run in &self.runs {
+            self.engine.coordinator.store().pause(run, "it was interrupted").await?;
+        }
+        Ok(())
+    }
+
+    /// Stops the engine, and gives the runs as it left them. Its last act is to record what it spent.
+    pub async fn finish(self) -> Result<Vec<RunStatus>, Failure> {
+        self.stop.cancel();
+        self.tasks.join_all().await;
+        drop(self.owned);
+        let client = self.engine.client();
+        futures::future::try_join_all(self.runs.iter().map(|run| client.status(&run.0))).await
     }
 }

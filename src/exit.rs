@@ -8,7 +8,7 @@ use evalq_shared::report::RunStatus;
 use evalq_shared::store::StoreError;
 use evalq_shared::trial::RunState;
 
-use crate::display;
+pub type Outcome = Result<Exit, Failure>;
 
 /// Of several runs, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,11 +61,6 @@ impl Failure {
 
     pub fn service(message: impl std::fmt::Display) -> Self {
         Self { exit: Exit::Service, message: format!("{message:#}") }
-    }
-
-    pub fn report(&self) -> Exit {
-        self.message.lines().for_each(|line| display::note(&format!("error: {line}")));
-        self.exit
     }
 }
 

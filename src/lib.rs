@@ -31,7 +31,7 @@ pub use evalq_worker::{DeferredTool, Registry, Scorer, Setback, Tool, Trial, asy
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::cli::Cli;
-use self::exit::{Exit, Failure};
+use self::exit::{Failure, Outcome};
 
 /// Runs the command that this process was started with.
 pub fn main(registry: Registry) -> ExitCode {
@@ -45,7 +45,5 @@ pub fn main(registry: Registry) -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    outcome.unwrap_or_else(|failure| failure.report()).into()
+    outcome.unwrap_or_else(|failure| display::report(&failure)).into()
 }
-
-type Outcome = Result<Exit, Failure>;

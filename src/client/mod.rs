@@ -1,4 +1,4 @@
-//! Calls a coordinator's API: over HTTP in a cluster, and straight into its routes when embedded.
+//! Calls a coordinator's API: over HTTP in a cluster, and straight into its routes when embedded. It prints nothing.
 
 mod ask;
 mod probe;
@@ -13,6 +13,7 @@ use axum::body::Body;
 use axum::http::header::AUTHORIZATION;
 use axum::http::{self, HeaderValue};
 use evalq_shared::report::RunStatus;
+use evalq_shared::trial::{RunId, RunState};
 use futures::TryStreamExt;
 use reqwest::Url;
 use serde::de::DeserializeOwned;
@@ -77,10 +78,6 @@ impl Client {
         Self { way: Way::InProcess { routes, _scratch: scratch }, patience: PATIENCE }
     }
 
-    pub fn is_in_process(&self) -> bool {
-        matches!(self.way, Way::InProcess { .. })
-    }
-
     /// Without any password that the URL holds.
     fn place(&self) -> String {
         match &self.way {
@@ -89,8 +86,26 @@ impl Client {
         }
     }
 
-    pub fn following(&self) -> Self {
-        Self { patience: FOLLOWING_PATIENCE, ..self.clone() }
+    /// Waits until the run is at rest, and reports how it stands every `interval` seconds meanwhile.
+    pub async fn follow(
+        &self,
+        id: &RunId,
+        interval: f64,
+        mut report: impl FnMut(&RunStatus),
+    ) -> Result<RunStatus, Failure> {
+        let client = Self { patience: FOLLOWING_PATIENCE, ..self.clone() };
+        // The first look comes early, to tell the user if nothing can take the run.
+        let mut wait = interval.min(2.0);
+        loop {
+            let run: RunStatus = client.json(Ask::get(&["runs", &id.0]).query([("wait", wait)])).await?;
+            // A cluster may yet get a worker, but nothing will come for a local run whose process is gone.
+            let is_local = matches!(self.way, Way::InProcess { .. });
+            if run.is_at_rest() || (is_local && run.state == RunState::Running && run.reason.is_some()) {
+                return Ok(run);
+            }
+            report(&run);
+            wait = interval;
+        }
     }
 
     pub async fn status(&self, run: &str) -> Result<RunStatus, Failure> {

@@ -37,7 +37,7 @@ pub async fn runs(app: &App, limit: Option<usize>) -> Outcome {
 pub async fn status(app: &App, run: &str) -> Outcome {
     let run = app.client().await?.status(run).await?;
     let exit = Exit::of(&run);
-    summary::print(app, &[run]).map(|_| exit)
+    summary::print(app.json, &[run]).map(|_| exit)
 }
 
 async fn pour(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {

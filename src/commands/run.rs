@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use evalq_coordinator::check_locally;
+use evalq_coordinator::{Ownership, check_locally};
 use evalq_shared::faults::Faults;
 use evalq_shared::plan::Plan;
 use evalq_shared::providers::split_model;
@@ -14,13 +14,13 @@ use evalq_worker::{Setback, preflight};
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use crate::Outcome;
 use crate::app::App;
 use crate::cli::{Capacity, EvalArgs, SourceArgs};
 use crate::client::{Ask, Client};
 use crate::display::{self, progress, summary};
 use crate::embedded::Embedded;
-use crate::exit::{Exit, Failure};
+use crate::exit::{Exit, Failure, Outcome};
+use crate::signals;
 
 fn options(app: &App, source: &SourceArgs) -> Result<Options, Failure> {
     // Passing over them could send the prompts to another address than they give for a provider.
@@ -115,7 +115,7 @@ pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
     if !app.has_cluster() {
         return Err(Failure::bad_input("`submit` needs a cluster: set EVALQ_SERVER, or use `evalq run`"));
     }
-    summary::print(app, &upload(&app.client().await?, &submissions).await?)
+    summary::print(app.json, &upload(&app.client().await?, &submissions).await?)
 }
 
 pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
@@ -135,13 +135,13 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
     for submission in &submissions {
         check_this_machine(app, &submission.draft_plan(), &submission.places).await?;
     }
-    let (engine, mut owned) = (Embedded::open(app).await?, Vec::new());
+    let (engine, mut owned) = (app.embedded().await?, Vec::new());
     for submission in submissions {
         let ownership = engine.own_new_run()?;
         engine.coordinator.admit(ownership.run.clone(), submission, None).await?;
         owned.push(ownership);
     }
-    conclude(app, &engine.work(app, owned, capacity).await?)
+    work(app, &engine, owned, capacity).await
 }
 
 pub async fn wait(app: &App, run: &str) -> Outcome {
@@ -170,13 +170,28 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     }
     let plan = Plan { rescores: Some(original.id.clone()), ..submission.draft_plan() };
     check_this_machine(app, &plan, &submission.places).await?;
-    let engine = Embedded::open(app).await?;
+    let engine = app.embedded().await?;
     let (ownership, original) = (engine.own_new_run()?, engine.coordinator.find(&original.id.0).await?);
     engine.coordinator.rescore(ownership.run.clone(), &original, submission, None).await?;
-    conclude(app, &engine.work(app, vec![ownership], capacity).await?)
+    work(app, &engine, vec![ownership], capacity).await
+}
+
+/// Has the embedded engine work on the runs until they are all at rest, and shows how far it is. Ctrl-C pauses them.
+pub async fn work(app: &App, engine: &Embedded, owned: Vec<Ownership>, capacity: Capacity) -> Outcome {
+    let interrupted = signals::stop_requested()?;
+    let mut work = engine.start(owned, app.worker_options(capacity, app.embedded_policy()));
+    let (client, runs) = (engine.client(), work.runs.clone());
+    let followed = work.supervise(interrupted.run_until_cancelled(progress::follow(&client, &runs))).await?;
+    if followed.is_none() {
+        display::note("Stopping: saving the trials in hand. Press Ctrl-C again to leave at once.");
+        work.interrupt().await?;
+    }
+    let runs = work.finish().await;
+    followed.transpose()?;
+    conclude(app, &runs?)
 }
 
 pub fn conclude(app: &App, runs: &[RunStatus]) -> Outcome {
-    summary::print(app, runs)?;
+    summary::print(app.json, runs)?;
     Ok(Exit::after_waiting(runs))
 }

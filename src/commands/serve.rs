@@ -168,11 +168,11 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
         }
     });
 
-    if !Embedded::is_present(app) {
+    if !Embedded::is_present(&app.settings.data_dir) {
         // An empty store stands in until some other command makes the real one.
-        let (empty, replaced) = (Embedded::open_if_present(app).await?, stop.child_token());
+        let (empty, replaced) = (app.embedded_if_present().await?, stop.child_token());
         let watching = async {
-            while !replaced.is_cancelled() && !Embedded::is_present(app) {
+            while !replaced.is_cancelled() && !Embedded::is_present(&app.settings.data_dir) {
                 tokio::time::sleep(LOOK_FOR_DATA).await;
             }
             replaced.cancel();
@@ -182,7 +182,7 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
         tokio::try_join!(watching, serve(&listener, routes, replaced.clone()))?;
     }
     if !stop.is_cancelled() {
-        let engine = Embedded::open_if_present(app).await?;
+        let engine = app.embedded_if_present().await?;
         serve(&listener, api::viewer(engine.coordinator.clone(), tokens), stop).await?;
     }
     Ok(Exit::Fine)

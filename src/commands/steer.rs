@@ -9,17 +9,16 @@ use evalq_shared::spec::Places;
 use evalq_shared::trial::RunState;
 use serde_json::json;
 
-use super::run::{check_this_machine, conclude};
+use super::run::{check_this_machine, conclude, work};
 use crate::Outcome;
 use crate::app::App;
 use crate::cli::Capacity;
 use crate::client::Ask;
 use crate::display::{self, summary};
-use crate::embedded::Embedded;
 
 /// `action` is the name of the route.
 pub async fn stop(app: &App, run: &str, action: &str) -> Outcome {
-    summary::print(app, &[app.client().await?.json(Ask::post(&["runs", run, action])).await?])
+    summary::print(app.json, &[app.client().await?.json(Ask::post(&["runs", run, action])).await?])
 }
 
 /// On a cluster the workers go on with the run. With none, this process does.
@@ -27,9 +26,9 @@ pub async fn go_on(app: &App, run: &str, action: &str, budget: Option<BudgetChan
     let path = ["runs", run, action];
     let ask = Ask::post(&path).query(budget.unwrap_or_default());
     if app.has_cluster() {
-        return summary::print(app, &[app.client().await?.json(ask).await?]);
+        return summary::print(app.json, &[app.client().await?.json(ask).await?]);
     }
-    let engine = Embedded::open_if_present(app).await?;
+    let engine = app.embedded_if_present().await?;
     let (client, row) = (engine.client(), engine.coordinator.find(run).await?);
     if row.state != RunState::Cancelled && row.trials.completed < row.trials.total {
         check_this_machine(app, &engine.coordinator.store().plan(&row.id).await?, &Places::default()).await?;
@@ -40,7 +39,7 @@ pub async fn go_on(app: &App, run: &str, action: &str, budget: Option<BudgetChan
             break;
         }
         if let Some(ownership) = engine.take_over(&run.id).await? {
-            return conclude(app, &engine.work(app, vec![ownership], capacity).await?);
+            return work(app, &engine, vec![ownership], capacity).await;
         }
         if round == 1 {
             display::note("Another process is working on this run. Waiting for it.");

@@ -9,7 +9,6 @@ use crate::Outcome;
 use crate::app::App;
 use crate::client::Ask;
 use crate::display::lists;
-use crate::embedded::Embedded;
 
 pub async fn push(app: &App, file: &Path) -> Outcome {
     let (mut tools, mut scripts) = (Map::new(), Map::new());
@@ -17,7 +16,7 @@ pub async fn push(app: &App, file: &Path) -> Outcome {
         scripts.extend(tool.entry.script.clone().zip(tool.script.map(Into::into)));
         tools.insert(key, json!(tool.entry));
     }
-    let client = if app.has_cluster() { app.client().await? } else { Embedded::open(app).await?.client() };
+    let client = if app.has_cluster() { app.client().await? } else { app.embedded().await?.client() };
     let pushed: Vec<_> = client.json(Ask::post(&["tools"]).json(&json!({"tools": tools, "scripts": scripts}))).await?;
     app.print(&pushed, |tools| lists::tools(tools))
 }

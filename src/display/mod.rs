@@ -12,8 +12,7 @@ use comfy_table::{Table, presets};
 use evalq_shared::words::{count, duration, interval, number, visible};
 use serde::Serialize;
 
-use crate::Outcome;
-use crate::exit::{Exit, Failure};
+use crate::exit::{Exit, Failure, Outcome};
 
 /// For text that must stay within its line or cell.
 fn one_line(text: &str) -> String {
@@ -45,6 +44,11 @@ pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -
 /// To standard error.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", visible(text));
+}
+
+pub fn report(failure: &Failure) -> Exit {
+    failure.message.lines().for_each(|line| note(&format!("error: {line}")));
+    failure.exit
 }
 
 pub fn table<R: IntoIterator<Item = String>>(

@@ -3,12 +3,12 @@
 use std::io::IsTerminal;
 
 use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{RunId, RunState};
+use evalq_shared::trial::RunId;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::Instant;
 
 use super::{count, duration, note, number, one_line};
-use crate::client::{Ask, Client};
+use crate::client::Client;
 use crate::exit::Failure;
 
 /// Seconds between updates.
@@ -16,14 +16,14 @@ const ON_A_TERMINAL: f64 = 0.25;
 const IN_A_LOG: f64 = 10.0;
 
 pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, Failure> {
-    let (client, bars) = (client.following(), std::io::stderr().is_terminal().then(MultiProgress::new));
+    let bars = std::io::stderr().is_terminal().then(MultiProgress::new);
     let style = ProgressStyle::with_template("{prefix} {bar:12.cyan/dim} {wide_msg}").map_err(Failure::service)?;
     let following = runs.iter().map(|run| {
         let bar = ProgressBar::new(1)
             .with_style(style.clone())
             .with_prefix(run.0.clone())
             .with_finish(ProgressFinish::AndClear);
-        follow_one(&client, run, bars.as_ref().map(|bars| bars.add(bar)))
+        follow_one(client, run, bars.as_ref().map(|bars| bars.add(bar)))
     });
     futures::future::try_join_all(following).await
 }
@@ -31,19 +31,11 @@ pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, F
 async fn follow_one(client: &Client, id: &RunId, bar: Option<ProgressBar>) -> Result<RunStatus, Failure> {
     let interval = if bar.is_some() { ON_A_TERMINAL } else { IN_A_LOG };
     let mut first = None;
-    loop {
-        // The first look comes early, to tell the user if nothing can take the run.
-        let wait = if first.is_some() { interval } else { interval.min(2.0) };
-        let run: RunStatus = client.json(Ask::get(&["runs", &id.0]).query([("wait", wait)])).await?;
-        // A cluster may yet get a worker, but nothing will come for a local run whose process is gone.
-        let abandoned = run.state == RunState::Running && run.reason.is_some() && client.is_in_process();
-        if run.is_at_rest() || abandoned {
-            return Ok(run);
-        }
+    let show = |run: &RunStatus| {
         let done = run.trials.completed + run.trials.errored;
         let (since, done_before) = *first.get_or_insert((Instant::now(), done));
         let pace = (done > done_before).then(|| since.elapsed().as_secs_f64() / (done - done_before) as f64);
-        let line = describe(&run, pace.map(|pace| pace * (run.trials.total - done) as f64));
+        let line = describe(run, pace.map(|pace| pace * (run.trials.total - done) as f64));
         match &bar {
             Some(bar) => {
                 bar.set_length(run.trials.total);
@@ -52,7 +44,8 @@ async fn follow_one(client: &Client, id: &RunId, bar: Option<ProgressBar>) -> Re
             }
             None => note(&format!("{id}: {line}")),
         }
-    }
+    };
+    client.follow(id, interval, show).await
 }
 
 fn describe(run: &RunStatus, seconds_left: Option<f64>) -> String {

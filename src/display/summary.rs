@@ -4,17 +4,16 @@ use evalq_shared::report::{RunStatus, ScoreSummary};
 use evalq_shared::trial::{EndedBy, RunState};
 use evalq_shared::words::{is_replay, plain};
 
-use super::{count, counted, duration, interval, lists, number, one_line, table};
-use crate::Outcome;
-use crate::app::App;
+use super::{count, counted, duration, interval, lists, number, one_line, print_as, table};
+use crate::exit::Outcome;
 
 const GROUPS_SHOWN: usize = 100;
 
 /// As JSON, one run is an object and several are a list.
-pub fn print(app: &App, runs: &[RunStatus]) -> Outcome {
+pub fn print(json: bool, runs: &[RunStatus]) -> Outcome {
     match runs {
-        [run] => app.print(run, one),
-        _ => app.print(&runs, |runs| sweep(runs)),
+        [run] => print_as(json, run, one),
+        _ => print_as(json, &runs, |runs| sweep(runs)),
     }
 }
 
