@@ -28,11 +28,18 @@ fn setting(name: &str, default: usize) -> usize {
     std::env::var(format!("EVALQ_CHAOS_{name}")).map_or(default, |value| value.parse().unwrap())
 }
 
+/// The answers that are held until this fault, counted from 1, is dealt. Those behind gate 0 are never held.
+fn gate(fault: usize) -> String {
+    format!("fault {fault}")
+}
+
 /// One trial in a hundred works in a container, and it and nine more ask for more scores than they may have.
-fn eval(trials: usize, random: &mut StdRng) -> Value {
+fn eval(trials: usize, faults: usize, random: &mut StdRng) -> Value {
     let row = |n: usize| {
         let answer = say(if random.random_bool(0.7) { "yes" } else { "no" });
         let answer = answer.after(Duration::from_millis(random.random_range(100..700)));
+        // An equal share for each gate, and the last trial behind the last.
+        let answer = answer.behind(&gate(((n + 1) * (faults + 1) - 1) / trials));
         let score = || call("run_scorer", json!({"name": "right"}));
         let work = || bash(&format!("echo {n} >> notes; cat notes")).and(score());
         match n % 100 {
@@ -90,11 +97,12 @@ fn finish(lab: &Lab, fleet: &mut Fleet, run: &RunStatus) -> RunStatus {
 fn faults_change_no_result() {
     let (trials, fault_count, seed) = (setting("TRIALS", 1000), setting("FAULTS", 10), setting("SEED", 1));
     let mut random = StdRng::seed_from_u64(seed as u64);
-    let eval = eval(trials, &mut random);
+    let eval = eval(trials, fault_count, &mut random);
     let mut faults: Vec<_> = Fault::ALL.into_iter().cycle().take(fault_count).collect();
     faults.shuffle(&mut random);
 
     let calm_lab = Lab::with_settings(SETTINGS);
+    (0..=fault_count).for_each(|fault| calm_lab.model.open(&gate(fault)));
     let mut calm = calm_lab.start_run(eval.clone(), &["--concurrency", "128", "--sandboxes", "128"]);
 
     let services = Services::start();
@@ -103,12 +111,14 @@ fn faults_change_no_result() {
     cluster.sql(include_str!("chaos/audit.sql"));
     let (run, began) = (lab.submit(eval), Instant::now());
     let mut fleet = Fleet::new(cluster, &services, (trials / 200).max(16));
+    lab.model.open(&gate(0));
     for (step, fault) in (1..).zip(faults) {
-        // Faults are spaced by the run's progress, so that they fall within it on a machine of any speed.
-        let due = trials * step / fault_count * 9 / 10;
-        tend(&lab, &mut fleet, |_| lab.model.requests() - lab.model.repeats() >= due);
-        assert_eq!(fleet.cluster.sql("SELECT state FROM runs"), "running", "too few trials for this many faults");
+        // A fault is due when a trial has to wait for it, or for a later one. So the run neither ends before its last
+        // fault nor waits for one that is not due, however long each takes.
+        tend(&lab, &mut fleet, |_| (step..=fault_count).any(|later| lab.model.arrivals(&gate(later)) > 0));
+        assert_eq!(fleet.cluster.sql("SELECT state FROM runs"), "running");
         println!("{:4} s: {fault:?}", began.elapsed().as_secs());
+        lab.model.open(&gate(step));
         fleet.deal(fault, &mut random);
     }
     let mut run = finish(&lab, &mut fleet, &run);
