@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-pub const DOCKER: &str = "docker";
-pub const BUBBLEWRAP: &str = "bubblewrap";
 /// Not a means that a worker may lack: it marks trials that keep a sandbox from start to end.
 const AGENT: &str = "agent";
 

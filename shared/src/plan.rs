@@ -55,8 +55,7 @@ impl Plan {
     pub fn lane(&self) -> Lane {
         let providers = self.models().into_iter().filter_map(split_model).map(|(provider, _)| lane::provider(provider));
         let mut needs: BTreeSet<_> = providers.collect();
-        let kind = |sandbox: &SandboxSpec| if sandbox.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
-        needs.extend(self.sandboxes().into_iter().map(|sandbox| kind(sandbox).into()));
+        needs.extend(self.sandboxes().into_iter().map(|sandbox| sandbox.kind().name().into()));
         needs.extend(self.scorers().filter_map(|scorer| match scorer {
             ScorerSpec::Custom { name } => Some(lane::scorer(name)),
             _ => None,

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Deserializer};
 
-use crate::spec::{Network, SandboxSpec, Size};
+use crate::spec::{Network, SandboxKind, SandboxSpec, Size};
 
 const ANY: &str = "*";
 const DEFAULT_REGISTRY: &str = "docker.io";
@@ -107,7 +107,7 @@ impl Policy {
             Some(
                 "the policy does not allow `network: public`; the operator can set `networks = [\"public\"]` under [policy]",
             )
-        } else if !spec.needs_docker() && !self.share_host_network {
+        } else if spec.kind() == SandboxKind::NoImage && !self.share_host_network {
             Some(
                 "`network: public` with no image would open this host's loopback services to the agent; \
                  name an `image`, or set `share_host_network = true` under [policy]",

@@ -5,6 +5,7 @@ use std::time::Duration;
 use evalq_shared::counters::RateLimiter;
 use evalq_shared::providers::REPLAY;
 use evalq_shared::report::WorkerStatus;
+use evalq_shared::spec::SandboxKind;
 use evalq_shared::store::Store;
 use evalq_worker::sandboxes::Sandboxes;
 use serde::Serialize;
@@ -63,10 +64,11 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
 async fn examine(app: &App) -> Vec<Finding> {
     let mut findings = vec![finding("settings", true, Ok("read".into()))];
     let sandboxes = Sandboxes::new("", app.embedded_policy());
-    for (check, docker, purpose) in
-        [("bubblewrap", false, "for sandboxes with no image"), ("docker", true, "for sandboxes with an image")]
+    for (kind, purpose) in
+        [(SandboxKind::NoImage, "for sandboxes with no image"), (SandboxKind::Image, "for sandboxes with an image")]
     {
-        findings.push(finding(check, false, sandboxes.check(docker).await.map(|()| purpose.into())));
+        let checked = sandboxes.check(kind).await.map_err(|error| error.to_string());
+        findings.push(finding(kind.name(), false, checked.map(|()| purpose.into())));
     }
     let providers = Vec::from_iter(app.catalogue.usable().into_iter().filter(|name| name != REPLAY)).join(", ");
     findings.push(finding(

@@ -44,7 +44,7 @@ impl From<SandboxError> for Setback {
     fn from(error: SandboxError) -> Self {
         match error {
             SandboxError::Broken(why) => Self::Ended(EndedBy::Sandbox, why),
-            SandboxError::Fault(why) => Self::Fault(why),
+            SandboxError::Infrastructure(_) => Self::Fault(error.to_string()),
             SandboxError::Refused(why) => Self::Fatal(why),
         }
     }

@@ -10,7 +10,7 @@ use super::options::Options;
 use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, literal, messages, text_of};
 use crate::faults::{Faults, excerpt};
 use crate::sample::{Input, Sample, Target};
-use crate::spec::{Eval, FewshotSettings, Places, ScorerSpec};
+use crate::spec::{Eval, FewshotSettings, Places, SandboxKind, ScorerSpec};
 use crate::submission::MAX_SAMPLE_BYTES;
 
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
@@ -253,7 +253,10 @@ impl<'a> Maker<'a> {
 fn has_bare_sandbox(eval: &Eval) -> bool {
     let has_shell = eval.agent.is_some() || eval.tools.values().any(|tool| tool.builtin.as_deref() == Some("bash"));
     let mut sandboxes = eval.tasks().map(|task| task.sandbox);
-    has_shell && sandboxes.all(|sandbox| sandbox.files.is_empty() && sandbox.setup.is_none() && !sandbox.needs_docker())
+    has_shell
+        && sandboxes.all(|sandbox| {
+            sandbox.files.is_empty() && sandbox.setup.is_none() && sandbox.kind() == SandboxKind::NoImage
+        })
 }
 
 fn target_of(value: Value) -> Target {

@@ -57,9 +57,28 @@ pub struct SandboxSpec {
     pub services: IndexMap<String, Service>,
 }
 
+/// What a sandbox needs of a worker. The worker chooses the backend for each kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SandboxKind {
+    /// It has an `image` or a `build`.
+    Image,
+    /// It sees the worker's own programs, and has one user and no services.
+    NoImage,
+}
+
+impl SandboxKind {
+    /// As lanes, metrics and `evalq workers` have it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Image => "docker",
+            Self::NoImage => "bubblewrap",
+        }
+    }
+}
+
 impl SandboxSpec {
-    pub fn needs_docker(&self) -> bool {
-        self.image.is_some() || self.build.is_some()
+    pub fn kind(&self) -> SandboxKind {
+        if self.image.is_some() || self.build.is_some() { SandboxKind::Image } else { SandboxKind::NoImage }
     }
 }
 

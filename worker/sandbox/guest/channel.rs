@@ -51,7 +51,7 @@ pub fn failure(error: &io::Error, why: String) -> Failure {
         StorageFull => !sys::host_disk_is_full(),
         _ => sys::is_bad_program_or_link(error),
     };
-    if is_own { Failure::Broken(why) } else { Failure::Fault(why) }
+    if is_own { Failure::Broken(why) } else { Failure::Infrastructure(why) }
 }
 
 impl Write for Call {

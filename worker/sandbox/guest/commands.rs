@@ -137,7 +137,7 @@ impl Runner {
         }
         call.finish(Err(match processes::any() {
             true => Failure::Broken("the sandbox stays at its limit of processes".into()),
-            false => Failure::Fault("the host cannot start more processes".into()),
+            false => Failure::Infrastructure("the host cannot start more processes".into()),
         }));
     }
 
@@ -168,9 +168,9 @@ impl Runner {
     /// What the host may have done to a command's result.
     fn host_failure(&mut self) -> Option<Failure> {
         if self.oom.host_has_killed() {
-            return Some(Failure::Fault(HOST_OUT_OF_MEMORY.into()));
+            return Some(Failure::Infrastructure(HOST_OUT_OF_MEMORY.into()));
         }
-        sys::host_disk_is_full().then(|| Failure::Fault("the host's disk is full".into()))
+        sys::host_disk_is_full().then(|| Failure::Infrastructure("the host's disk is full".into()))
     }
 
     fn overrun(&self) -> Option<Failure> {

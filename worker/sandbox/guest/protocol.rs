@@ -63,7 +63,7 @@ wire! {
     enum Failure {
         0 => Broken(why: String),
         1 => Refused(why: String),
-        2 => Fault(why: String),
+        2 => Infrastructure(why: String),
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::protocol::{Launch, Run};
+use crate::protocol::{Launch, Run};
 
 #[derive(Clone, Debug)]
 pub enum Program {
@@ -35,7 +35,7 @@ pub struct Command {
     pub max_output: usize,
     /// A variable, and the content of the file that it names while the command runs.
     pub attachment: Option<(String, Bytes)>,
-    /// Set by [`super::Sandbox::give_folder`].
+    /// Set by [`crate::Sandbox::give_folder`].
     pub private_folder: Option<(PathBuf, PathBuf)>,
 }
 

@@ -2,36 +2,38 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::archive::{Content, Snapshot, Source, replay_snapshot};
-use super::cpu::{CpuMonitor, CpuWait, Expiry, MAX_SLOWDOWN};
-use super::guest::Guest;
-use super::limits::Limits;
-use super::protocol::{Exit, HOST_OUT_OF_MEMORY, Request, SCRATCH};
-use super::secrets::Secrets;
-use super::services::Daemon;
-use super::teardown::Teardown;
-use super::{Command, Output, SandboxError, host, proxy};
+use crate::backends::teardown::Teardown;
+use crate::backends::{MAIN, Started, StartedService};
+use crate::command::Command;
+use crate::error::SandboxError;
+use crate::guest::archive::{Content, Snapshot, Source, replay_snapshot};
+use crate::guest::{Guest, proxy};
+use crate::protocol::{Exit, HOST_OUT_OF_MEMORY, Output, Request, SCRATCH};
+use crate::resources::cpu::{CpuMonitor, CpuWait, Expiry, MAX_SLOWDOWN};
+use crate::resources::host;
+use crate::resources::limits::Limits;
+use crate::secrets::Secrets;
 
-/// The main container's name among its services.
-pub const MAIN: &str = "main";
+/// A service's program, which runs for as long as this is held.
+pub type Daemon = AbortOnDropHandle<Result<Output, SandboxError>>;
 
 /// Dropping it ends it, in the background. Its methods may run at the same time.
 pub struct Sandbox {
     main: Guest,
-    pub(super) services: HashMap<String, Arc<Guest>>,
-    pub(super) daemons: Vec<Daemon>,
-    pub(super) warnings: Vec<String>,
+    pub(crate) services: HashMap<String, StartedService>,
+    pub(crate) daemons: Vec<Daemon>,
+    warnings: Vec<String>,
     pub secrets: Secrets,
     /// The count at the start, if the sandbox is in the worker's own cgroup.
-    pub(super) worker_oom_kills: Option<u64>,
-    pub(super) cpu: CpuMonitor,
+    worker_oom_kills: Option<u64>,
+    pub(crate) cpu: CpuMonitor,
     limits: Limits,
     interruption: Mutex<CancellationToken>,
     /// Last, so that the channels close before it runs. The lock only makes it `Sync`.
@@ -39,14 +41,15 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    pub(super) fn new(main: Guest, limits: Limits, cpu: CpuMonitor, teardown: Teardown) -> Self {
+    pub(crate) fn new(started: Started, limits: Limits, cpu: CpuMonitor, secrets: Secrets) -> Self {
+        let Started { main, services, warnings, in_worker_cgroup, teardown } = started;
         Self {
             main,
-            services: HashMap::new(),
+            services,
             daemons: Vec::new(),
-            warnings: Vec::new(),
-            secrets: Secrets::default(),
-            worker_oom_kills: None,
+            warnings,
+            secrets,
+            worker_oom_kills: in_worker_cgroup.then(host::oom_kills),
             cpu,
             limits,
             interruption: Mutex::default(),
@@ -75,11 +78,11 @@ impl Sandbox {
         let stop = async { expiry = interruption.run_until_cancelled(timer.expired(&self.guests())).await };
         let output = guest.run(command.into(), stop).await?;
         if self.worker_oom_kills.is_some_and(|at_start| host::oom_kills() > at_start) {
-            return Err(SandboxError::Fault(HOST_OUT_OF_MEMORY.into()));
+            return Err(SandboxError::infrastructure(HOST_OUT_OF_MEMORY));
         }
         if expiry == Some(Expiry::Starved) && output.exit == Exit::TimedOut {
             let why = format!("a command was waiting for CPU after {MAX_SLOWDOWN} times its timeout of {timeout:?}");
-            return Err(SandboxError::Fault(format!("the host is overloaded: {why}")));
+            return Err(SandboxError::infrastructure(format!("the host is overloaded: {why}")));
         }
         Ok(self.secrets.hide_in(output))
     }
@@ -174,14 +177,14 @@ impl Sandbox {
         guest.unpack(request, SandboxError::Refused, move |out| source.write(&destination, out)).await
     }
 
-    pub(super) fn guests(&self) -> Vec<&Guest> {
-        self.services.values().map(Arc::as_ref).chain([&self.main]).collect()
+    pub(crate) fn guests(&self) -> Vec<&Guest> {
+        self.services.values().map(|service| &*service.guest).chain([&self.main]).collect()
     }
 
-    pub(super) fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {
+    pub(crate) fn guest(&self, service: Option<&str>) -> Result<&Guest, SandboxError> {
         let name = service.unwrap_or(MAIN);
         match self.services.get(name) {
-            Some(guest) => Ok(guest),
+            Some(service) => Ok(&service.guest),
             None if name == MAIN => Ok(&self.main),
             None => Err(SandboxError::Refused(format!("the sandbox has no service `{name}`"))),
         }

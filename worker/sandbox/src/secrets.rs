@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use regex::bytes::Regex;
 
-use super::{Output, SandboxError};
+use crate::error::SandboxError;
+use crate::protocol::Output;
 
 /// A shorter value, such as `1` or `true`, is no secret, and hiding it would garble all output.
 const SHORTEST: usize = 8;
@@ -45,9 +46,14 @@ impl Secrets {
     }
 
     /// The failure of a service quotes its output.
-    pub fn hide_in_error(&self, mut error: SandboxError) -> SandboxError {
-        let (SandboxError::Broken(why) | SandboxError::Fault(why) | SandboxError::Refused(why)) = &mut error;
-        *why = String::from_utf8_lossy(&self.hide(why.as_bytes())).into();
-        error
+    pub fn hide_in_error(&self, error: SandboxError) -> SandboxError {
+        let text = error.to_string();
+        let Cow::Owned(hidden) = self.hide(text.as_bytes()) else { return error };
+        let hidden = String::from_utf8_lossy(&hidden).into();
+        match error {
+            SandboxError::Broken(_) => SandboxError::Broken(hidden),
+            SandboxError::Refused(_) => SandboxError::Refused(hidden),
+            SandboxError::Infrastructure(_) => SandboxError::infrastructure(hidden),
+        }
     }
 }

@@ -1,7 +1,6 @@
-//! Starts the services' own programs, each once those that it depends on are healthy.
+//! Starts the services' own programs, each once those that it depends on are healthy, and runs health checks.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::collections::HashSet;
 use std::time::Duration;
 
 use evalq_shared::spec::{Healthcheck, Service};
@@ -10,9 +9,11 @@ use indexmap::IndexMap;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::guest::Guest;
-use super::protocol::{Launch, Run};
-use super::{Command, Exit, Output, Program, Sandbox, SandboxError};
+use crate::backends::StartedService;
+use crate::command::{Command, Program};
+use crate::error::SandboxError;
+use crate::protocol::{Exit, Launch, Output, Run};
+use crate::sandbox::{Daemon, Sandbox};
 
 const DEFAULT_HEALTH_TIMEOUT: Duration = Duration::from_secs(60);
 const SHORTEST_HEALTH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -20,14 +21,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const KEPT_OUTPUT: u64 = 2000;
 
-/// A service's program, which runs for as long as this is held.
-pub type Daemon = AbortOnDropHandle<Result<Output, SandboxError>>;
-
-pub async fn start(
-    sandbox: &mut Sandbox,
-    services: &IndexMap<String, Service>,
-    programs: &HashMap<String, Vec<String>>,
-) -> Result<(), SandboxError> {
+pub async fn start(sandbox: &mut Sandbox, services: &IndexMap<String, Service>) -> Result<(), SandboxError> {
     let mut healthy = HashSet::new();
     while healthy.len() < services.len() {
         let is_next = |(name, service): &(&String, &Service)| {
@@ -37,12 +31,7 @@ pub async fn start(
         if next.is_empty() {
             return Err(SandboxError::Refused("`depends_on` goes in a circle, or names no service".into()));
         }
-        let starts: Vec<_> = next
-            .iter()
-            .filter_map(|&(name, service)| {
-                Some(start_one(sandbox, name, service, sandbox.services.get(name)?.clone(), programs.get(name)?))
-            })
-            .collect();
+        let starts = next.iter().map(|&(name, service)| start_one(sandbox, name, service));
         let daemons = try_join_all(starts).await?;
         sandbox.daemons.extend(daemons.into_iter().flatten());
         healthy.extend(next.into_iter().map(|(name, _)| name));
@@ -50,24 +39,19 @@ pub async fn start(
     Ok(())
 }
 
-async fn start_one(
-    sandbox: &Sandbox,
-    name: &str,
-    service: &Service,
-    guest: Arc<Guest>,
-    words: &[String],
-) -> Result<Option<Daemon>, SandboxError> {
-    if words.is_empty() {
+async fn start_one(sandbox: &Sandbox, name: &str, service: &Service) -> Result<Option<Daemon>, SandboxError> {
+    let StartedService { guest, program } = &sandbox.services[name];
+    if program.is_empty() {
         return Err(SandboxError::Refused(format!("service `{name}` needs a `command`, since its image has none")));
     }
-    let run = request(Launch::Words(words.to_vec()));
+    let (guest, run) = (guest.clone(), request(Launch::Words(program.clone())));
     let mut daemon = AbortOnDropHandle::new(tokio::spawn(async move { guest.run(run, std::future::pending()).await }));
     let Some(healthcheck) = &service.healthcheck else { return Ok(Some(daemon)) };
 
     let mut health = std::pin::pin!(sandbox.wait_until_healthy(Some(name), healthcheck));
     let ended = tokio::select! {
         healthy = &mut health => return healthy.map(|()| Some(daemon)),
-        ended = &mut daemon => ended.map_err(|error| SandboxError::fault("run a service", error))??,
+        ended = &mut daemon => ended.map_err(|error| SandboxError::cannot("run a service", error))??,
     };
     match ended.exit {
         // It may have put itself in the background.
@@ -105,7 +89,9 @@ impl Sandbox {
             _ = timer.expired(&guests) => {}
         }
         let said = describe(&self.secrets.hide_in(last));
-        Err(SandboxError::Fault(format!("{name} did not become healthy; its healthcheck never passed: {said}")))
+        Err(SandboxError::infrastructure(format!(
+            "{name} did not become healthy; its healthcheck never passed: {said}"
+        )))
     }
 }
 

@@ -143,10 +143,9 @@ impl Host {
 /// Checks that this host can start a plan's sandboxes, so that a missing image costs no model call.
 pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), Setback> {
     let sandboxes = Sandboxes::new("", policy);
-    let needed: BTreeSet<_> =
-        plan.sandboxes().iter().map(|spec| (spec.needs_docker(), spec.image.as_deref())).collect();
-    for (docker, image) in needed {
-        sandboxes.check(docker).await.map_err(Setback::Fault)?;
+    let needed: BTreeSet<_> = plan.sandboxes().iter().map(|spec| (spec.kind(), spec.image.as_deref())).collect();
+    for (kind, image) in needed {
+        sandboxes.check(kind).await.map_err(|error| Setback::Fault(error.to_string()))?;
         if let Some(image) = image.filter(|image| !image.contains('{')) {
             sandboxes.pin(image).await?;
         }

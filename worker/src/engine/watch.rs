@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use evalq_shared::lane::{self, Lane};
 use evalq_shared::report::WorkerStatus;
+use evalq_shared::spec::SandboxKind;
 use evalq_shared::store::{self, ActiveRun, patiently};
 use evalq_shared::trial::{RunId, RunState};
 use tokio::time::{sleep, timeout};
@@ -30,12 +31,12 @@ impl Host {
     /// Whether this worker can still do a lane's work, after a fault. One whose Docker has gone would otherwise fail
     /// every trial in the queue three times over. The next survey that finds Docker lets it go on.
     pub(super) async fn still_suits(&self, lane: &Lane) -> bool {
-        if lane.needs().any(|need| need == lane::DOCKER)
+        if lane.needs().any(|need| need == SandboxKind::Image.name())
             && self.suits(lane)
-            && let Ok(Err(why)) = timeout(DOCKER_CHECK, self.sandboxes.check(true)).await
+            && let Ok(Err(why)) = timeout(DOCKER_CHECK, self.sandboxes.check(SandboxKind::Image)).await
         {
             tracing::warn!("Docker has gone: {why}");
-            self.means.send_modify(|means| means.retain(|have| have != lane::DOCKER));
+            self.means.send_modify(|means| means.retain(|have| have != SandboxKind::Image.name()));
         }
         self.suits(lane)
     }
@@ -143,10 +144,10 @@ async fn announce(host: &Host) {
 async fn survey(host: &Host, first: bool) -> Vec<String> {
     let mut means: Vec<_> = host.catalogue.usable().iter().map(|name| lane::provider(name)).collect();
     means.extend(host.registry.means());
-    for (kind, docker) in [(lane::DOCKER, true), (lane::BUBBLEWRAP, false)] {
-        match host.sandboxes.check(docker).await {
-            Ok(()) => means.push(kind.into()),
-            Err(why) if first => tracing::info!("taking no trials that need {kind}: {why}"),
+    for kind in [SandboxKind::Image, SandboxKind::NoImage] {
+        match host.sandboxes.check(kind).await {
+            Ok(()) => means.push(kind.name().into()),
+            Err(why) if first => tracing::info!("taking no trials that need {}: {why}", kind.name()),
             Err(_) => {}
         }
     }

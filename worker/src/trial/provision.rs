@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use evalq_shared::lane;
-use evalq_shared::spec::{FileSource, Files, SandboxSpec, Template};
+use evalq_shared::spec::{FileSource, Files, SandboxKind, SandboxSpec, Template};
 use evalq_shared::submission::{AssetKind, gap_in};
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::template::{Context, is_template};
@@ -29,10 +28,10 @@ impl Trial {
     pub(super) async fn pin_images(&self) -> Result<(), Setback> {
         let spec = self.task().sandbox;
         spec.pass_env.iter().try_for_each(|name| self.passed(name).map(drop))?;
-        if spec.memory.is_some() || spec.needs_docker() {
+        if spec.memory.is_some() || spec.kind() == SandboxKind::Image {
             Box::pin(self.host.sandboxes.check_memory(spec)).await?;
         }
-        if spec.needs_docker() {
+        if spec.kind() == SandboxKind::Image {
             Box::pin(self.resolve(spec)).await?;
         }
         Ok(())
@@ -92,7 +91,7 @@ impl Trial {
 
     /// A sandbox that holds only its image.
     pub(super) async fn start_bare(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
-        let kind = if spec.needs_docker() { lane::DOCKER } else { lane::BUBBLEWRAP };
+        let kind = spec.kind().name();
         self.take_sandbox_seat().await;
         let began = Instant::now();
         let start = async {

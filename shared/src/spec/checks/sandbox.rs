@@ -8,7 +8,7 @@ use super::{Checks, Part};
 use crate::faults::{excerpt, suggest};
 use crate::policy::MAX_SERVICES;
 use crate::spec::findings::Key;
-use crate::spec::{FileSource, Files, Healthcheck, SandboxSpec, Service, Size};
+use crate::spec::{FileSource, Files, Healthcheck, SandboxKind, SandboxSpec, Service, Size};
 
 /// Anything less is a number that has lost its unit.
 const MIN_SIZE: Size = Size(1 << 20);
@@ -26,7 +26,7 @@ impl Checks<'_> {
         if sandbox.build_timeout.is_some() && !builds && !self.findings.is_excused(&key.join("build").0) {
             self.findings.refuse(&key.join("build_timeout"), "this key goes only with `build`");
         }
-        if !sandbox.services.is_empty() && !sandbox.needs_docker() {
+        if !sandbox.services.is_empty() && sandbox.kind() == SandboxKind::NoImage {
             let message = "`services` run in Docker, so the sandbox needs an `image` or a `build` too";
             self.findings.refuse_lack(key, &["image", "build"], message);
         }
@@ -85,7 +85,7 @@ impl Checks<'_> {
         let only = name(sandbox.value.user.as_deref().unwrap_or("root"));
         let is_in_doubt =
             ["image", "build", "user"].iter().any(|key| self.findings.is_excused(&sandbox.key.join(key).0));
-        if !sandbox.value.needs_docker() && !is_in_doubt && user.is_some_and(|user| name(user) != only) {
+        if sandbox.value.kind() == SandboxKind::NoImage && !is_in_doubt && user.is_some_and(|user| name(user) != only) {
             let message = format!(
                 "a sandbox with no image has only the user `{}`; give it an `image`, or set `sandbox.user` instead",
                 excerpt(&only)

@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
 use evalq_shared::policy::Policy;
+use evalq_shared::spec::SandboxKind;
 use serde_json::json;
 
 use crate::lab::{Lab, sh, shell};
@@ -12,7 +13,7 @@ use crate::snapshots::copy_of;
 #[tokio::test]
 async fn only_the_system_folders_are_visible_and_root_is_not_the_hosts() {
     let test = async |lab: &Lab| {
-        lab.sandboxes.check(false).await.unwrap();
+        lab.sandboxes.check(SandboxKind::NoImage).await.unwrap();
         let sandbox = lab.start().await;
         let seen =
             sh(&sandbox, "ls -A /root; ls /home /etc/shadow || true; touch /usr/new || unshare -U true || id -u").await;

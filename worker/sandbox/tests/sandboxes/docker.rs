@@ -72,7 +72,8 @@ async fn an_agent_that_gets_the_guest_killed_for_memory_breaks_the_sandbox() {
         let sandbox = lab.start_with(json!({"memory": 32 * MIB})).await;
         sh(&sandbox, "! prlimit --pid 1 --cpu=0").await;
         let hog = "echo 1000 > /proc/1/oom_score_adj; echo 0 > /proc/self/oom_score_adj; head -c 60000000 /dev/zero > /dev/shm/fill";
-        assert_eq!(sandbox.exec(shell(hog)).await, Err(SandboxError::Broken("the sandbox ran out of memory".into())));
+        let ended = sandbox.exec(shell(hog)).await;
+        assert!(matches!(&ended, Err(SandboxError::Broken(why)) if why.contains("out of memory")), "{ended:?}");
     };
     Lab::docker().test(test).await;
 }
@@ -88,8 +89,8 @@ async fn a_container_removed_from_outside_is_a_fault() {
             docker(&["rm", "--force", &lab.containers().await[0]]).await;
         };
         let running = tokio::join!(sandbox.exec(shell("touch begun; sleep 987")), remove).0;
-        assert!(matches!(running, Err(SandboxError::Fault(_))), "{running:?}");
-        assert!(matches!(sandbox.snapshot().await, Err(SandboxError::Fault(_))));
+        assert!(matches!(running, Err(SandboxError::Infrastructure(_))), "{running:?}");
+        assert!(matches!(sandbox.snapshot().await, Err(SandboxError::Infrastructure(_))));
     };
     Lab::docker().test(test).await;
 }

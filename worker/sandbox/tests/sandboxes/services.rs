@@ -51,7 +51,10 @@ async fn a_service_that_fails_says_why() {
         let mut slow = service("sleep 987", "false");
         slow["healthcheck"]["timeout"] = json!(0.3);
         let unhealthy = lab.try_start(json!({"services": {"db": slow}})).await.err();
-        assert!(matches!(&unhealthy, Some(SandboxError::Fault(why)) if why.contains("healthy")), "{unhealthy:?}");
+        assert!(
+            matches!(&unhealthy, Some(SandboxError::Infrastructure(why)) if why.to_string().contains("healthy")),
+            "{unhealthy:?}"
+        );
     };
     Lab::docker().test(test).await;
 }

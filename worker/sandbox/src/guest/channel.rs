@@ -12,9 +12,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::SandboxError;
-use super::protocol::{CHUNK, Failure, Reply, Request};
-use super::wire::{decode, frame, frame_length};
+use crate::error::SandboxError;
+use crate::protocol::{CHUNK, Failure, Reply, Request};
+use crate::wire::{decode, frame, frame_length};
 
 /// The longest frame that a guest may send.
 pub const MAX_REPLY: usize = CHUNK + 1024;
@@ -22,15 +22,15 @@ pub const MAX_REPLY: usize = CHUNK + 1024;
 const WINDOW: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Symptom {
+pub enum Disconnect {
     Closed,
-    Silent,
+    TimedOut,
 }
 
-/// What holds a guest. Only it can tell whether the agent or the infrastructure ended the guest.
+/// A backend's handle on a guest's process. Only the backend can tell whether the agent ended it.
 #[async_trait]
-pub trait Enclosure: Send + Sync + 'static {
-    async fn explain(&self, symptom: Symptom) -> SandboxError;
+pub trait GuestProcess: Send + Sync + 'static {
+    async fn diagnose(&self, disconnect: Disconnect) -> SandboxError;
 }
 
 /// Dropping it closes the stream, which makes the guest exit.
@@ -48,16 +48,16 @@ struct Shared {
     upload_window: Arc<Semaphore>,
     calls: Mutex<HashMap<u64, mpsc::Sender<Reply>>>,
     next_id: AtomicU64,
-    silent: CancellationToken,
+    timed_out: CancellationToken,
     /// Why the channel ended, once it has.
-    verdict: watch::Sender<Option<SandboxError>>,
+    error: watch::Sender<Option<SandboxError>>,
 }
 
 impl Channel {
     pub fn open(
         input: impl AsyncRead + Send + Unpin + 'static,
         mut output: impl AsyncWrite + Send + Unpin + 'static,
-        enclosure: impl Enclosure,
+        process: impl GuestProcess,
     ) -> Self {
         let (outgoing, mut queued) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
@@ -65,8 +65,8 @@ impl Channel {
             upload_window: Arc::new(Semaphore::new(WINDOW)),
             calls: Mutex::default(),
             next_id: AtomicU64::default(),
-            silent: CancellationToken::new(),
-            verdict: watch::Sender::default(),
+            timed_out: CancellationToken::new(),
+            error: watch::Sender::default(),
         });
         let state = shared.clone();
         let task = tokio::spawn(async move {
@@ -77,15 +77,15 @@ impl Channel {
                 }
                 io::Result::Ok(())
             };
-            let verdict = tokio::select! {
+            let error = tokio::select! {
                 error = state.deliver(input) => match error.kind() {
-                    io::ErrorKind::InvalidData => SandboxError::Fault(format!("the sandbox's channel is garbled: {error}")),
-                    _ => enclosure.explain(Symptom::Closed).await,
+                    io::ErrorKind::InvalidData => SandboxError::cannot("read the sandbox's channel", error),
+                    _ => process.diagnose(Disconnect::Closed).await,
                 },
-                _ = write => enclosure.explain(Symptom::Closed).await,
-                () = state.silent.cancelled() => enclosure.explain(Symptom::Silent).await,
+                _ = write => process.diagnose(Disconnect::Closed).await,
+                () = state.timed_out.cancelled() => process.diagnose(Disconnect::TimedOut).await,
             };
-            state.verdict.send_replace(Some(verdict));
+            state.error.send_replace(Some(error));
         });
         Self { shared, _task: AbortOnDropHandle::new(task) }
     }
@@ -97,7 +97,7 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.shared.verdict.send_replace(Some(SandboxError::Fault("the sandbox has ended".into())));
+        self.shared.error.send_replace(Some(SandboxError::infrastructure("the sandbox has ended")));
     }
 }
 
@@ -117,13 +117,13 @@ impl Shared {
         }
     }
 
-    async fn verdict(&self) -> SandboxError {
-        let mut verdicts = self.verdict.subscribe();
+    async fn ended(&self) -> SandboxError {
+        let mut errors = self.error.subscribe();
         loop {
-            if let Some(verdict) = verdicts.borrow_and_update().clone() {
-                return verdict;
+            if let Some(error) = errors.borrow_and_update().clone() {
+                return error;
             }
-            let _ = verdicts.changed().await;
+            let _ = errors.changed().await;
         }
     }
 }
@@ -146,10 +146,10 @@ impl Caller {
         call
     }
 
-    /// Ends the channel because the guest has missed a deadline, and says who is to blame.
+    /// Ends the channel because the guest has missed a deadline, and gives the backend's diagnosis.
     pub async fn give_up(&self) -> SandboxError {
-        self.0.silent.cancel();
-        self.0.verdict().await
+        self.0.timed_out.cancel();
+        self.0.ended().await
     }
 }
 
@@ -177,7 +177,7 @@ impl Call {
         let reply = tokio::select! {
             biased;
             Some(reply) = self.replies.recv() => reply,
-            verdict = self.sender.shared.verdict() => return Err(verdict),
+            error = self.sender.shared.ended() => return Err(error),
         };
         self.finished = matches!(reply, Reply::Done(_) | Reply::Failed(_));
         match reply {
@@ -185,7 +185,7 @@ impl Call {
             Reply::Ack => Ok(Answer::Ack),
             Reply::Done(value) => Ok(Answer::Done(value)),
             Reply::Failed(Failure::Broken(why)) => Err(SandboxError::Broken(why)),
-            Reply::Failed(Failure::Fault(why)) => Err(SandboxError::Fault(why)),
+            Reply::Failed(Failure::Infrastructure(why)) => Err(SandboxError::infrastructure(why)),
             Reply::Failed(Failure::Refused(why)) => Err(SandboxError::Refused(why)),
         }
     }
@@ -197,7 +197,7 @@ impl Call {
             match self.next().await? {
                 Answer::Data(bytes) if (data.len() + bytes.len()) as u64 <= max => data.extend(bytes),
                 Answer::Done(value) => return Ok((data, value)),
-                _ => return Err(SandboxError::Fault("the sandbox sent more than it was asked for".into())),
+                _ => return Err(SandboxError::infrastructure("the sandbox sent more than it was asked for")),
             }
         }
     }
@@ -212,7 +212,7 @@ impl Drop for Call {
     }
 }
 
-// A send to a channel that has ended is dropped here, and shows as the verdict in `Call::next`.
+// A send to a channel that has ended is dropped here, and shows as an error in `Call::next`.
 impl CallSender {
     pub fn send(&self, request: Request) {
         let _ = self.shared.outgoing.send((frame(&(self.id, request)), None));

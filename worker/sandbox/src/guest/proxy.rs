@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::channel::{Answer, Call, Caller};
-use super::protocol::{CHUNK, Request};
+use crate::protocol::{CHUNK, Request};
 
 /// Further connections wait in the sandbox until one closes.
 const MAX_CONNECTIONS: usize = 64;

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use tar::EntryType;
 use tempfile::{NamedTempFile, TempPath};
 
-use super::protocol::{CHUNK, Entry, Kind, Record};
-use super::wire::{frame, malformed};
+use crate::protocol::{CHUNK, Entry, Kind, Record};
+use crate::wire::{frame, malformed};
 
 /// Starts a snapshot's file. A zstd stream of records follows.
 const SNAPSHOT_HEADER: &[u8] = b"evalq snapshot 1\n";

@@ -1,12 +1,12 @@
 //! A sandbox's limits: what its spec asks for, else the defaults, under the policy's ceilings.
 
 use evalq_shared::policy::Policy;
-use evalq_shared::spec::{SandboxSpec, Size};
+use evalq_shared::spec::{SandboxKind, SandboxSpec, Size};
 
 const DEFAULT_MEMORY: Size = Size(4 << 30);
-const DEFAULT_DOCKER_DISK: Size = Size(10 << 30);
-/// Less, because bubblewrap's files are held in memory.
-const DEFAULT_BUBBLEWRAP_DISK: Size = Size(2 << 30);
+const DEFAULT_DISK: Size = Size(10 << 30);
+/// Less, because these files are held in memory.
+const DEFAULT_DISK_WITHOUT_IMAGE: Size = Size(2 << 30);
 const DEFAULT_PROCESSES: u32 = 1024;
 /// The guest's threads count as processes, and should not use up a small limit.
 const GUEST_THREADS: u64 = 4;
@@ -21,7 +21,10 @@ pub struct Limits {
 
 impl Limits {
     pub fn new(spec: &SandboxSpec, policy: &Policy) -> Self {
-        let disk = if spec.needs_docker() { DEFAULT_DOCKER_DISK } else { DEFAULT_BUBBLEWRAP_DISK };
+        let disk = match spec.kind() {
+            SandboxKind::Image => DEFAULT_DISK,
+            SandboxKind::NoImage => DEFAULT_DISK_WITHOUT_IMAGE,
+        };
         Self {
             cpus: spec.cpus.or(policy.max_cpus),
             memory: capped(spec.memory.unwrap_or(DEFAULT_MEMORY), policy.max_memory).0,

@@ -9,11 +9,12 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tokio::io::{AsyncWriteExt, DuplexStream};
 
-use super::channel::{Channel, Enclosure, MAX_REPLY, Symptom, read_reply};
-use super::guest::Guest;
-use super::protocol::{CHUNK, Failure, Launch, Output, Record, Reply, Request, Run, Setup};
-use super::wire::{decode, frame, read_frame};
-use super::{Command, Program, SandboxError};
+use super::Guest;
+use super::channel::{Channel, Disconnect, GuestProcess, MAX_REPLY, read_reply};
+use crate::command::{Command, Program};
+use crate::error::SandboxError;
+use crate::protocol::{CHUNK, Failure, Launch, Output, Record, Reply, Request, Run, Setup};
+use crate::wire::{decode, frame, read_frame};
 
 fn bytes() -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..200)
@@ -94,12 +95,12 @@ proptest! {
     }
 }
 
-struct NamesTheSymptom;
+struct NamesTheDisconnect;
 
 #[async_trait]
-impl Enclosure for NamesTheSymptom {
-    async fn explain(&self, symptom: Symptom) -> SandboxError {
-        SandboxError::Fault(format!("{symptom:?}"))
+impl GuestProcess for NamesTheDisconnect {
+    async fn diagnose(&self, disconnect: Disconnect) -> SandboxError {
+        SandboxError::infrastructure(format!("{disconnect:?}"))
     }
 }
 
@@ -108,26 +109,26 @@ async fn run_against(misbehave: impl AsyncFnOnce(&mut DuplexStream)) -> SandboxE
     let (ours, mut theirs) = tokio::io::duplex(4 * CHUNK);
     let (input, output) = tokio::io::split(ours);
     theirs.write_all(&frame(&(0u64, Reply::Done(0)))).await.unwrap();
-    let guest = Guest::start(Channel::open(input, output, NamesTheSymptom), Setup::default(), 1.0).await.unwrap();
+    let guest = Guest::start(Channel::open(input, output, NamesTheDisconnect), Setup::default(), 1.0).await.unwrap();
     let run = guest.run(Command::new(Program::Shell("true".into())).into(), tokio::time::sleep(Duration::from_secs(1)));
     tokio::join!(run, misbehave(&mut theirs)).0.unwrap_err()
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_worker_keeps_the_deadline() {
-    assert_eq!(run_against(async |_| {}).await, SandboxError::Fault("Silent".into()));
+    assert_eq!(run_against(async |_| {}).await.to_string(), "TimedOut");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_closed_channel_is_explained_by_the_backend() {
     let error = run_against(async |stream| stream.shutdown().await.unwrap()).await;
-    assert_eq!(error, SandboxError::Fault("Closed".into()));
+    assert_eq!(error.to_string(), "Closed");
 }
 
 #[tokio::test(start_paused = true)]
 async fn garbage_and_floods_are_not_the_agents_doing() {
     for sent in [vec![0xff; 16], frame(&(1u64, Reply::Data(vec![0; CHUNK]))), frame(&(1u64, Reply::Done(0)))] {
         let error = run_against(async |stream| stream.write_all(&sent).await.unwrap()).await;
-        assert!(matches!(&error, SandboxError::Fault(why) if why != "Silent"), "{error:?}");
+        assert!(matches!(&error, SandboxError::Infrastructure(why) if why.to_string() != "TimedOut"), "{error:?}");
     }
 }

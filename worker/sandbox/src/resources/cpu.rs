@@ -12,8 +12,8 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::guest::Guest;
-use super::protocol::CpuSample;
+use crate::guest::Guest;
+use crate::protocol::CpuSample;
 
 /// A command that takes this many times its timeout in wall time is given up.
 pub const MAX_SLOWDOWN: u32 = 10;

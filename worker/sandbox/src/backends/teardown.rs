@@ -1,4 +1,4 @@
-//! Ends dropped sandboxes in the background, without letting that work pile up.
+//! Removes dropped sandboxes in the background, a bounded number at a time.
 
 use std::sync::Arc;
 
@@ -7,28 +7,28 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-use super::memory::Reservation;
+use crate::resources::memory::Reservation;
 
 const REMOVALS_AT_ONCE: usize = 16;
 
 #[derive(Clone)]
-pub struct Janitor {
+pub struct TeardownQueue {
     tasks: TaskTracker,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
-impl Janitor {
+impl TeardownQueue {
     pub fn new() -> Self {
         let tasks = TaskTracker::new();
         // A closed tracker still takes tasks. Closing only lets `wait` return whenever there are none.
         tasks.close();
-        Self { tasks, turns: Arc::new(Semaphore::new(REMOVALS_AT_ONCE)) }
+        Self { tasks, permits: Arc::new(Semaphore::new(REMOVALS_AT_ONCE)) }
     }
 
     /// Queues behind the removals that are waiting, so that sandboxes never start faster than they end.
     pub async fn admit(&self, memory: Option<Reservation>) -> Teardown {
-        drop(self.turns.acquire().await);
-        Teardown { janitor: self.clone(), runtime: Handle::current(), first: Vec::new(), last: None, memory }
+        drop(self.permits.acquire().await);
+        Teardown { queue: self.clone(), runtime: Handle::current(), first: Vec::new(), last: None, memory }
     }
 
     pub async fn drain(&self) {
@@ -38,7 +38,7 @@ impl Janitor {
 
 /// The steps that end one sandbox. They run when this is dropped, even if the sandbox is only half started.
 pub struct Teardown {
-    janitor: Janitor,
+    queue: TeardownQueue,
     runtime: Handle,
     first: Vec<BoxFuture<'static, ()>>,
     last: Option<BoxFuture<'static, ()>>,
@@ -56,20 +56,20 @@ impl Teardown {
 
     /// For work that must not stop halfway, and that `drain` has to wait for.
     pub fn tasks(&self) -> TaskTracker {
-        self.janitor.tasks.clone()
+        self.queue.tasks.clone()
     }
 }
 
 impl Drop for Teardown {
     fn drop(&mut self) {
-        let (first, last, turns) = (std::mem::take(&mut self.first), self.last.take(), self.janitor.turns.clone());
+        let (first, last, permits) = (std::mem::take(&mut self.first), self.last.take(), self.queue.permits.clone());
         let memory = self.memory.take().inspect(Reservation::end);
         let steps = async move {
-            let _turn = turns.acquire().await;
+            let _permit = permits.acquire().await;
             join_all(first).await;
             join_all(last).await;
             drop(memory);
         };
-        self.janitor.tasks.spawn_on(steps, &self.runtime);
+        self.queue.tasks.spawn_on(steps, &self.runtime);
     }
 }

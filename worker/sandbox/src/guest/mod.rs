@@ -1,5 +1,11 @@
 //! One running guest, and the calls that it takes. The deadlines are kept here, outside the sandbox.
 
+pub mod archive;
+pub mod channel;
+pub mod proxy;
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, BufWriter, Write};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -8,24 +14,22 @@ use evalq_shared::awake;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::spawn_blocking;
 
-use super::SandboxError;
-use super::archive::{Snapshot, SnapshotWriter};
-use super::channel::{Answer, Call, Caller, Channel};
-use super::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
-use super::wire::{Wire, frame, read_frame};
+use self::archive::{Snapshot, SnapshotWriter};
+use self::channel::{Answer, Call, Caller, Channel};
+use crate::error::SandboxError;
+use crate::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
+use crate::wire::{Wire, frame, read_frame};
 
 pub const DEFAULT_WORKDIR: &str = "/workspace";
 pub const HOSTNAME: &str = "sandbox";
 /// Where the guest's program is mounted. Under `/dev`, it is in nobody's way and changes nothing in the image.
 pub const GUEST_FOLDER: &str = "/dev/.evalq-guest";
 pub const SCRATCH_SIZE: usize = MAX_REQUEST;
-/// The guest's exit code after SIGKILL.
-pub const KILLED: i32 = 137;
 
-/// How long a guest may take over something small, on a host that is very busy.
-const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a guest may take to answer, on a host that is very busy.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a guest may go without progress in work on files.
-const FILE_PATIENCE: Duration = Duration::from_secs(300);
+const FILE_TIMEOUT: Duration = Duration::from_secs(300);
 /// Room in a frame for what surrounds its content.
 const OVERHEAD: usize = 64 << 10;
 
@@ -49,16 +53,16 @@ pub struct Guest {
     /// The most CPU that its processes can use together.
     pub cores: f64,
     /// The guest works on files one call at a time, so a second upload would block the first.
-    file_turn: Mutex<()>,
+    file_lock: Mutex<()>,
 }
 
 impl Guest {
     pub async fn start(channel: Channel, setup: Setup, cores: f64) -> Result<Self, SandboxError> {
-        let guest = Self { channel, cores, workdir: setup.workdir.clone(), file_turn: Mutex::default() };
-        match guest.ask(Request::Start(setup), FILE_PATIENCE).await {
+        let guest = Self { channel, cores, workdir: setup.workdir.clone(), file_lock: Mutex::default() };
+        match guest.ask(Request::Start(setup), FILE_TIMEOUT).await {
             Ok(_) => Ok(guest),
             // No agent has run yet.
-            Err(SandboxError::Broken(why)) => Err(SandboxError::Fault(why)),
+            Err(SandboxError::Broken(why)) => Err(SandboxError::infrastructure(why)),
             Err(other) => Err(other),
         }
     }
@@ -92,7 +96,7 @@ impl Guest {
         let overdue = async {
             stop.await;
             sender.send(Request::Cancel);
-            awake::sleep(PATIENCE).await;
+            awake::sleep(REPLY_TIMEOUT).await;
             self.caller().give_up().await
         };
         let (data, _) = tokio::select! {
@@ -108,29 +112,29 @@ impl Guest {
     }
 
     pub async fn has_background(&self) -> Result<bool, SandboxError> {
-        Ok(self.ask(Request::Background, FILE_PATIENCE).await? != 0)
+        Ok(self.ask(Request::Background, FILE_TIMEOUT).await? != 0)
     }
 
     pub async fn listen(&self) -> Result<u32, SandboxError> {
-        self.ask(Request::Listen, PATIENCE).await
+        self.ask(Request::Listen, REPLY_TIMEOUT).await
     }
 
     pub async fn read(&self, path: &str, max: usize) -> Result<Option<Vec<u8>>, SandboxError> {
-        let _turn = self.file_turn.lock().await;
+        let _lock = self.file_lock.lock().await;
         let mut call = self.caller().call(Request::Read(self.absolute(path), max as u64));
-        let (data, found) = self.within(FILE_PATIENCE, call.collect(max as u64)).await??;
+        let (data, found) = self.within(FILE_TIMEOUT, call.collect(max as u64)).await??;
         Ok((found != 0).then_some(data))
     }
 
-    /// Streams in the archive that `write` makes, on a thread where it may block. `request` is an `Unpack`. `blame` says
-    /// whose fault it is if the guest has no place for something in it.
+    /// Streams in the archive that `write` makes, on a thread where it may block. `request` is an `Unpack`. `refusal`
+    /// makes the error for an entry that the guest cannot write.
     pub async fn unpack(
         &self,
         request: Request,
-        blame: fn(String) -> SandboxError,
+        refusal: fn(String) -> SandboxError,
         write: impl FnOnce(&mut dyn Write) -> io::Result<()> + Send + 'static,
     ) -> Result<(), SandboxError> {
-        let _turn = self.file_turn.lock().await;
+        let _lock = self.file_lock.lock().await;
         let mut call = self.caller().call(request);
         let sender = call.sender.clone();
         let (chunks, mut received) = mpsc::channel(1);
@@ -140,19 +144,19 @@ impl Guest {
         });
         let upload = async {
             while let Some(chunk) = received.recv().await {
-                self.within(FILE_PATIENCE, sender.upload(chunk)).await?;
+                self.within(FILE_TIMEOUT, sender.upload(chunk)).await?;
             }
             joined(writing.await).map_err(|error| match error.kind() {
                 io::ErrorKind::InvalidData => SandboxError::Refused(format!("cannot copy files in: {error}")),
-                _ => SandboxError::fault("read the files to copy in", error),
+                _ => SandboxError::cannot("read the files to copy in", error),
             })?;
             sender.upload(Vec::new()).await;
-            self.within(FILE_PATIENCE, std::future::pending()).await
+            self.within(FILE_TIMEOUT, std::future::pending()).await
         };
         tokio::select! {
             biased;
             done = call.collect(0) => match done {
-                Err(SandboxError::Refused(why)) => Err(blame(why)),
+                Err(SandboxError::Refused(why)) => Err(refusal(why)),
                 done => done.map(drop),
             },
             failed = upload => failed,
@@ -160,7 +164,7 @@ impl Guest {
     }
 
     pub async fn snapshot(&self, max: u64) -> Result<Snapshot, SandboxError> {
-        let _turn = self.file_turn.lock().await;
+        let _lock = self.file_lock.lock().await;
         let mut call = self.caller().call(Request::Snapshot);
         let (chunks, mut received) = mpsc::channel::<Vec<u8>>(1);
         let saving = spawn_blocking(move || {
@@ -171,18 +175,18 @@ impl Guest {
             writer.finish()
         });
         let exact = self.download(&mut call, max, chunks).await.map_err(|error| match error {
-            // Nothing but what was done to the files can be in the way.
+            // Only the agent's changes to the files can cause this.
             SandboxError::Refused(why) => SandboxError::Broken(why),
             other => other,
         })?;
-        let snapshot = joined(saving.await).map_err(|error| SandboxError::fault("save a snapshot", error))?;
+        let snapshot = joined(saving.await).map_err(|error| SandboxError::cannot("save a snapshot", error))?;
         Ok(Snapshot { exact, ..snapshot })
     }
 
     async fn download(&self, call: &mut Call, max: u64, chunks: mpsc::Sender<Vec<u8>>) -> Result<bool, SandboxError> {
         let mut total = 0;
         loop {
-            let chunk = match self.within(FILE_PATIENCE, call.next()).await?? {
+            let chunk = match self.within(FILE_TIMEOUT, call.next()).await?? {
                 Answer::Data(chunk) => chunk,
                 Answer::Ack => continue,
                 Answer::Done(exact) => return Ok(exact != 0),
@@ -198,12 +202,12 @@ impl Guest {
         }
     }
 
-    async fn ask(&self, request: Request, patience: Duration) -> Result<u32, SandboxError> {
-        Ok(self.within(patience, self.caller().call(request).collect(0)).await??.1)
+    async fn ask(&self, request: Request, timeout: Duration) -> Result<u32, SandboxError> {
+        Ok(self.within(timeout, self.caller().call(request).collect(0)).await??.1)
     }
 
-    async fn within<T>(&self, patience: Duration, work: impl Future<Output = T>) -> Result<T, SandboxError> {
-        match awake::timeout(patience, work).await {
+    async fn within<T>(&self, timeout: Duration, work: impl Future<Output = T>) -> Result<T, SandboxError> {
+        match awake::timeout(timeout, work).await {
             Some(value) => Ok(value),
             None => Err(self.caller().give_up().await),
         }
@@ -212,7 +216,7 @@ impl Guest {
 
 fn decoded<T: Wire>(mut data: &[u8]) -> Result<T, SandboxError> {
     let length = data.len();
-    read_frame(&mut data, length).map_err(|error| SandboxError::fault("read the sandbox's answer", error))
+    read_frame(&mut data, length).map_err(|error| SandboxError::cannot("read the sandbox's answer", error))
 }
 
 pub fn joined<T>(result: Result<io::Result<T>, tokio::task::JoinError>) -> io::Result<T> {

@@ -10,21 +10,22 @@ use std::time::Duration;
 use bollard::errors::Error;
 use bollard::models::ImageConfig;
 use bollard::query_parameters::{BuildImageOptions, CreateImageOptions, InspectImageOptions};
+use evalq_shared::awake::timeout;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tokio_util::io::ReaderStream;
 
 use super::context::without_ignored;
 use super::{Docker, status, unreachable};
-use crate::SandboxError;
+use crate::error::SandboxError;
 use crate::guest::joined;
 
 const BUILD_REPOSITORY: &str = "evalq-build";
 const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(1800);
-const PULL_SILENCE: Duration = Duration::from_secs(600);
+const PULL_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const PROGRESS_PERIOD: Duration = Duration::from_secs(5);
 /// A failed pull or build stands for this long, so that the trials queued behind it do not each repeat it.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(60);
@@ -38,13 +39,13 @@ pub struct Image {
 }
 
 /// Held while an image is fetched. It keeps the last refusal, and when that was.
-type Turn = Arc<tokio::sync::Mutex<Option<(Instant, SandboxError)>>>;
+type FetchLock = Arc<tokio::sync::Mutex<Option<(Instant, SandboxError)>>>;
 
 #[derive(Default)]
 pub struct Images {
     /// Only by names that cannot come to mean another image.
     known: Mutex<HashMap<String, Arc<Image>>>,
-    turns: Mutex<HashMap<String, Turn>>,
+    fetching: Mutex<HashMap<String, FetchLock>>,
 }
 
 impl Images {
@@ -54,21 +55,29 @@ impl Images {
     }
 }
 
-impl Docker {
-    pub async fn pin(&self, name: &str) -> Result<String, SandboxError> {
-        let image = self.image(name).await?;
+impl Image {
+    /// Its digest in the repository of `name`, else its id.
+    pub fn pinned_name(&self, name: &str) -> String {
         let is_same_repository = |digest: &&String| short_name(repository(digest)) == short_name(repository(name));
-        Ok(image.digests.iter().find(is_same_repository).unwrap_or(&image.id).clone())
+        self.digests.iter().find(is_same_repository).unwrap_or(&self.id).clone()
     }
+}
 
+impl Docker {
     pub(super) async fn image(&self, name: &str) -> Result<Arc<Image>, SandboxError> {
         self.find_or(name, self.pull(name)).await
     }
 
-    pub async fn build(&self, hash: &str, context: &Path, limit: Option<Duration>) -> Result<String, SandboxError> {
+    pub(super) async fn built_image(
+        &self,
+        hash: &str,
+        context: &Path,
+        limit: Option<Duration>,
+    ) -> Result<String, SandboxError> {
         let (name, limit) = (format!("{BUILD_REPOSITORY}:{hash}"), limit.unwrap_or(DEFAULT_BUILD_TIMEOUT));
-        let too_slow = |_| SandboxError::Refused(format!("the build took more than {} s", limit.as_secs_f64()));
-        self.find_or(&name, async { timeout(limit, self.run_build(&name, context)).await.map_err(too_slow)? }).await?;
+        let too_slow = || SandboxError::Refused(format!("the build took more than {} s", limit.as_secs_f64()));
+        self.find_or(&name, async { timeout(limit, self.run_build(&name, context)).await.ok_or_else(too_slow)? })
+            .await?;
         Ok(name)
     }
 
@@ -80,9 +89,9 @@ impl Docker {
         if let Some(image) = self.find(name).await? {
             return Ok(image);
         }
-        let turn = self.images.turns.lock().entry(name.into()).or_default().clone();
-        let mut last_refusal = turn.lock().await;
-        let _host_turn = lock_on_host(name).await;
+        let lock = self.images.fetching.lock().entry(name.into()).or_default().clone();
+        let mut last_refusal = lock.lock().await;
+        let _host_lock = lock_on_host(name).await;
         if let Some(image) = self.find(name).await? {
             return Ok(image);
         }
@@ -92,7 +101,9 @@ impl Docker {
         fetch.await.inspect_err(|error| {
             *last_refusal = matches!(error, SandboxError::Refused(_)).then(|| (Instant::now(), error.clone()));
         })?;
-        self.find(name).await?.ok_or_else(|| SandboxError::Fault(format!("the image {name} vanished as it arrived")))
+        self.find(name)
+            .await?
+            .ok_or_else(|| SandboxError::infrastructure(format!("the image {name} vanished as it arrived")))
     }
 
     async fn find(&self, name: &str) -> Result<Option<Arc<Image>>, SandboxError> {
@@ -135,14 +146,16 @@ impl Docker {
             if matches!(status(&error), Some(400 | 401 | 403 | 404)) || error.to_string().contains("manifest unknown") {
                 missing(&format!("cannot be pulled: {error}"))
             } else {
-                SandboxError::fault(&format!("pull {name}, which is not on this host"), error)
+                SandboxError::cannot(&format!("pull {name}, which is not on this host"), error)
             }
         };
 
         tracing::info!("pulling {name}");
         let (mut layers, mut reported) = (HashMap::new(), Instant::now());
-        let stalled = |_| SandboxError::Fault(format!("the pull of {name} has stalled"));
-        while let Some(update) = timeout(PULL_SILENCE, updates.try_next()).await.map_err(stalled)?.map_err(failed)? {
+        let stalled = || SandboxError::infrastructure(format!("the pull of {name} has stalled"));
+        while let Some(update) =
+            timeout(PULL_IDLE_TIMEOUT, updates.try_next()).await.ok_or_else(stalled)?.map_err(failed)?
+        {
             if let (Some("Downloading"), Some(progress)) = (update.status.as_deref(), update.progress_detail) {
                 layers.insert(update.id, (progress.current.unwrap_or(0), progress.total.unwrap_or(0)));
             }
@@ -160,7 +173,7 @@ impl Docker {
         let context =
             joined(spawn_blocking(move || without_ignored(&context)).await).map_err(|error| match error.kind() {
                 ErrorKind::InvalidData => SandboxError::Refused(error.to_string()),
-                _ => SandboxError::fault("read a build context", error),
+                _ => SandboxError::cannot("read a build context", error),
             })?;
         let body = bollard::body_try_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(context), 128 << 10));
         let options = BuildImageOptions {
@@ -190,7 +203,7 @@ impl Docker {
                 ) => {
                     return Err(SandboxError::Refused(format!("the build failed: {why}\n{log}").trim_end().into()));
                 }
-                Err(error) => return Err(SandboxError::fault("build an image", error)),
+                Err(error) => return Err(SandboxError::cannot("build an image", error)),
             }
         }
     }

@@ -9,20 +9,22 @@ mod owner;
 mod sweep;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
+use async_trait::async_trait;
 use bollard::errors::Error;
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{Network, SandboxSpec, Service};
 use evalq_shared::trial::RunId;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
-use super::cpu::CpuMonitor;
-use super::host::{self, Resources};
-use super::limits::Limits;
-use super::sandbox::MAIN;
 use super::teardown::Teardown;
-use super::{Sandbox, SandboxError, services};
+use super::{Backend, ImageBackend, MAIN, Started, StartedService};
+use crate::error::SandboxError;
+use crate::resources::host::{self, Resources};
+use crate::resources::limits::Limits;
 use container::Plan;
 use guest_volume::GuestVolume;
 use images::Images;
@@ -66,54 +68,6 @@ impl Docker {
         self.client.get_or_try_init(connect).await.map_err(unreachable)
     }
 
-    pub async fn check(&self) -> Result<(), SandboxError> {
-        self.client().await?.ping().await.map(drop).map_err(unreachable)
-    }
-
-    pub async fn resources(&self) -> Result<Resources, SandboxError> {
-        let ask = async || {
-            let info = self.client().await?.info().await.map_err(unreachable)?;
-            let memory = info.mem_total.filter(|&bytes| bytes > 0).map_or(u64::MAX, |bytes| bytes as u64);
-            let cores = info.ncpu.map_or(host::resources().cores, |cores| cores as f64);
-            Ok(Resources { cores, memory, is_local: host::total_memory() == Some(memory) })
-        };
-        self.resources.get_or_try_init(ask).await.copied()
-    }
-
-    pub async fn start(
-        self: &Arc<Self>,
-        run: &RunId,
-        spec: &SandboxSpec,
-        cpu: CpuMonitor,
-        teardown: Teardown,
-    ) -> Result<Sandbox, SandboxError> {
-        let main = Service {
-            image: spec.image.clone(),
-            env: spec.env.clone(),
-            workdir: spec.workdir.clone(),
-            user: spec.user.clone(),
-            cpus: spec.cpus,
-            memory: spec.memory,
-            ..Service::default()
-        };
-        let main = self.plan(MAIN, &main, spec).await?;
-        let mut plans = Vec::new();
-        for (name, service) in &spec.services {
-            plans.push(self.plan(name, service, spec).await?);
-        }
-        let programs = plans.iter().map(|plan| (plan.name.clone(), plan.program.clone())).collect();
-
-        // In a task of its own: a caller that gave up between a request and its answer would leave a container behind.
-        let (docker, run, network) = (self.clone(), run.clone(), spec.network);
-        let (sender, created) = oneshot::channel();
-        teardown
-            .tasks()
-            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, network, cpu, teardown).await)) });
-        let mut sandbox = created.await.map_err(|error| SandboxError::fault("start a container", error))??;
-        services::start(&mut sandbox, &spec.services, &programs).await?;
-        Ok(sandbox)
-    }
-
     async fn plan(&self, name: &str, service: &Service, spec: &SandboxSpec) -> Result<Plan, SandboxError> {
         let no_image = || SandboxError::Refused(format!("`{name}` has no image"));
         let image = self.image(service.image.as_deref().ok_or_else(no_image)?).await?;
@@ -130,10 +84,9 @@ impl Docker {
         services: Vec<Plan>,
         run: &RunId,
         mode: Network,
-        cpu: CpuMonitor,
         mut teardown: Teardown,
-    ) -> Result<Sandbox, SandboxError> {
-        let _turn = self.starts.acquire().await;
+    ) -> Result<Started, SandboxError> {
+        let _permit = self.starts.acquire().await;
         let labels = self.labels(run);
         let network = if mode == Network::None && services.is_empty() {
             None
@@ -145,13 +98,11 @@ impl Docker {
         for plan in services {
             let (guest, more) = self.run_container(&plan, &labels, network.as_ref(), &mut teardown).await?;
             warnings.extend(more);
-            guests.insert(plan.name, Arc::new(guest));
+            guests.insert(plan.name, StartedService { guest: Arc::new(guest), program: plan.program });
         }
         warnings.sort();
         warnings.dedup();
-        let mut sandbox = Sandbox::new(main_guest, main.limits, cpu, teardown);
-        (sandbox.services, sandbox.warnings) = (guests, warnings);
-        Ok(sandbox)
+        Ok(Started { main: main_guest, services: guests, warnings, in_worker_cgroup: false, teardown })
     }
 
     fn labels(&self, run: &RunId) -> Labels {
@@ -166,6 +117,68 @@ impl Docker {
     }
 }
 
+#[async_trait]
+impl Backend for Docker {
+    async fn resources(&self) -> Result<Resources, SandboxError> {
+        let ask = async || {
+            let info = self.client().await?.info().await.map_err(unreachable)?;
+            let memory = info.mem_total.filter(|&bytes| bytes > 0).map_or(u64::MAX, |bytes| bytes as u64);
+            let cores = info.ncpu.map_or(host::resources().cores, |cores| cores as f64);
+            Ok(Resources { cores, memory, is_local: host::total_memory() == Some(memory) })
+        };
+        self.resources.get_or_try_init(ask).await.copied()
+    }
+
+    async fn start(
+        self: Arc<Self>,
+        run: &RunId,
+        spec: &SandboxSpec,
+        teardown: Teardown,
+    ) -> Result<Started, SandboxError> {
+        let main = Service {
+            image: spec.image.clone(),
+            env: spec.env.clone(),
+            workdir: spec.workdir.clone(),
+            user: spec.user.clone(),
+            cpus: spec.cpus,
+            memory: spec.memory,
+            ..Service::default()
+        };
+        let main = self.plan(MAIN, &main, spec).await?;
+        let mut plans = Vec::new();
+        for (name, service) in &spec.services {
+            plans.push(self.plan(name, service, spec).await?);
+        }
+
+        // In a task of its own: a caller that gave up between a request and its answer would leave a container behind.
+        let (docker, run, network) = (self, run.clone(), spec.network);
+        let (sender, created) = oneshot::channel();
+        teardown
+            .tasks()
+            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, network, teardown).await)) });
+        created.await.map_err(|error| SandboxError::cannot("start a container", error))?
+    }
+}
+
+#[async_trait]
+impl ImageBackend for Docker {
+    async fn check(&self) -> Result<(), SandboxError> {
+        self.client().await?.ping().await.map(drop).map_err(unreachable)
+    }
+
+    async fn pin(&self, image: &str) -> Result<String, SandboxError> {
+        Ok(self.image(image).await?.pinned_name(image))
+    }
+
+    async fn build(&self, hash: &str, context: &Path, timeout: Option<Duration>) -> Result<String, SandboxError> {
+        self.built_image(hash, context, timeout).await
+    }
+
+    async fn sweep(&self) -> Result<(), SandboxError> {
+        sweep::sweep(self.client().await?).await
+    }
+}
+
 fn status(error: &Error) -> Option<u16> {
     match error {
         Error::DockerResponseServerError { status_code, .. } => Some(*status_code),
@@ -176,5 +189,5 @@ fn status(error: &Error) -> Option<u16> {
 fn unreachable(error: Error) -> SandboxError {
     let advice = "Install it (`sudo apt install docker.io`), start it (`sudo systemctl start docker`) and let this user \
         use it (`sudo usermod -aG docker $USER`), or set DOCKER_HOST";
-    SandboxError::Fault(format!("{}. {advice}", SandboxError::fault("reach Docker", error)))
+    SandboxError::cannot("reach Docker", error).with_advice(advice)
 }

@@ -1,4 +1,4 @@
-//! One container: its settings, its start, the cause of its death, and its removal.
+//! One container: its settings, its start, why it ended, and its removal.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,23 +19,25 @@ use tokio_util::io::StreamReader;
 use super::images::Image;
 use super::network::PrivateNetwork;
 use super::{Docker, Labels, guest_volume, status};
-use crate::SandboxError;
-use crate::channel::{Channel, Enclosure, Symptom};
+use crate::backends::MAIN;
+use crate::backends::teardown::Teardown;
+use crate::error::SandboxError;
+use crate::guest::channel::{Channel, Disconnect, GuestProcess};
 use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use crate::limits::Limits;
 use crate::protocol::{BADGE, SCRATCH, Setup};
-use crate::sandbox::MAIN;
-use crate::teardown::Teardown;
+use crate::resources::limits::Limits;
 
 /// The main container's entrypoint is not run. This holds it, quoted for a shell, so that `setup` can run it.
 const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
 /// The guest's volume may have been pruned, or be half filled by another evalq.
 const START_ATTEMPTS: usize = 3;
 /// How long a container gets to go by itself once its channel has closed.
-const EXIT_PATIENCE: Duration = Duration::from_secs(3);
-/// An earlier shortage of memory does not explain a container's death.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The guest's exit code after SIGKILL.
+const KILLED: i32 = 137;
+/// An earlier shortage of memory does not explain a container's exit.
 const OOM_SECONDS: i64 = 10;
-const DAEMON_PATIENCE: Duration = Duration::from_secs(30);
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What an eval asks of one container, with the gaps filled from its image.
 pub struct Plan {
@@ -141,7 +143,7 @@ impl Docker {
                 self.images.forget(&plan.image);
                 match status(&error) {
                     Some(400) => SandboxError::Refused(error.to_string()),
-                    _ => SandboxError::fault("create a container", error),
+                    _ => SandboxError::cannot("create a container", error),
                 }
             })?;
             let container = Container { client: client.clone(), id: created.id };
@@ -157,7 +159,7 @@ impl Docker {
                 }
                 Err(error) => {
                     remove(container.client, container.id).await;
-                    if attempts == START_ATTEMPTS || !matches!(error, SandboxError::Fault(_)) {
+                    if attempts == START_ATTEMPTS || !matches!(error, SandboxError::Infrastructure(_)) {
                         return Err(error);
                     }
                     failed = Some(generation);
@@ -175,7 +177,7 @@ struct Container {
 
 impl Container {
     async fn start(self, setup: Setup, cores: f64) -> Result<Guest, SandboxError> {
-        let failed = |error| SandboxError::fault("start a container", error);
+        let failed = |error| SandboxError::cannot("start a container", error);
         let options = AttachContainerOptions { stream: true, stdin: true, stdout: true, ..Default::default() };
         let attached = self.client.attach_container(&self.id, Some(options)).await.map_err(failed)?;
         self.client.start_container(&self.id, None).await.map_err(failed)?;
@@ -184,50 +186,52 @@ impl Container {
     }
 
     async fn end(self) {
-        if timeout(EXIT_PATIENCE, removed(&self.client, &self.id)).await != Ok(true) {
+        if timeout(EXIT_TIMEOUT, removed(&self.client, &self.id)).await != Ok(true) {
             remove(self.client, self.id).await;
         }
     }
 
     /// The container is removed as it dies, so only the daemon's recent events can say why.
-    async fn cause_of_death(&self) -> SandboxError {
+    async fn exit_cause(&self) -> SandboxError {
         let filters = Some(HashMap::from([("container".into(), vec![self.id.clone()])]));
         let mut events = self.client.events(Some(EventsOptions { since: Some("1".into()), until: None, filters }));
-        let (mut last_oom, mut death, mut code) = (None, None, None);
-        while let Ok(Some(Ok(event))) = timeout(DAEMON_PATIENCE / 3, events.next()).await {
+        let (mut last_oom, mut died_at, mut code) = (None, None, None);
+        while let Ok(Some(Ok(event))) = timeout(DAEMON_TIMEOUT / 3, events.next()).await {
             match event.action.as_deref() {
-                Some("kill") => return SandboxError::Fault("the sandbox's container was stopped from outside".into()),
+                Some("kill") => {
+                    return SandboxError::infrastructure("the sandbox's container was stopped from outside");
+                }
                 Some("oom") => last_oom = event.time,
                 Some("die") => {
-                    death = event.time;
+                    died_at = event.time;
                     code = event.actor.and_then(|actor| actor.attributes?.get("exitCode")?.parse().ok());
                 }
                 Some("destroy") => break,
                 _ => {}
             }
         }
-        let out_of_memory = last_oom.zip(death).is_some_and(|(oom, death)| death - oom <= OOM_SECONDS);
+        let out_of_memory = last_oom.zip(died_at).is_some_and(|(oom, died_at)| died_at - oom <= OOM_SECONDS);
         match code {
-            Some(guest::KILLED) if out_of_memory => SandboxError::Broken("the sandbox ran out of memory".into()),
+            Some(KILLED) if out_of_memory => SandboxError::Broken("the sandbox ran out of memory".into()),
             // The daemon records 255 for a container that it has lost track of.
-            None | Some(0 | 255 | guest::KILLED) => SandboxError::Fault("the sandbox's container was lost".into()),
-            Some(code) => SandboxError::Fault(format!("the sandbox crashed with exit code {code}")),
+            None | Some(0 | 255 | KILLED) => SandboxError::infrastructure("the sandbox's container was lost"),
+            Some(code) => SandboxError::infrastructure(format!("the sandbox crashed with exit code {code}")),
         }
     }
 }
 
 #[async_trait]
-impl Enclosure for Container {
-    async fn explain(&self, symptom: Symptom) -> SandboxError {
-        if symptom == Symptom::Closed {
-            return self.cause_of_death().await;
+impl GuestProcess for Container {
+    async fn diagnose(&self, disconnect: Disconnect) -> SandboxError {
+        if disconnect == Disconnect::Closed {
+            return self.exit_cause().await;
         }
-        let inspected = timeout(DAEMON_PATIENCE, self.client.inspect_container(&self.id, None)).await;
+        let inspected = timeout(DAEMON_TIMEOUT, self.client.inspect_container(&self.id, None)).await;
         match inspected.ok().and_then(|inspected| inspected.ok()?.state) {
             Some(state) if state.running == Some(true) && state.paused != Some(true) => {
-                SandboxError::Fault("the sandbox stopped answering".into())
+                SandboxError::infrastructure("the sandbox stopped answering")
             }
-            _ => SandboxError::Fault("the sandbox's container is paused or gone, or Docker is not answering".into()),
+            _ => SandboxError::infrastructure("the sandbox's container is paused or gone, or Docker is not answering"),
         }
     }
 }
@@ -236,7 +240,7 @@ pub async fn remove(client: bollard::Docker, id: String) {
     let options = RemoveContainerOptions { force: true, v: true, link: false };
     match client.remove_container(&id, Some(options)).await {
         // The daemon is at it already.
-        Err(error) if status(&error) == Some(409) => drop(timeout(DAEMON_PATIENCE, removed(&client, &id)).await),
+        Err(error) if status(&error) == Some(409) => drop(timeout(DAEMON_TIMEOUT, removed(&client, &id)).await),
         Err(error) if status(&error) != Some(404) => {
             tracing::warn!(%error, container = id, "cannot remove a container")
         }

@@ -10,7 +10,8 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 
 use super::{Labels, container};
-use crate::{SandboxError, guest};
+use crate::error::SandboxError;
+use crate::guest;
 
 const INSTALLER_FOLDER: &str = "/evalq-guest";
 
@@ -55,7 +56,7 @@ impl GuestVolume {
 
 /// Docker copies files only into containers, so this goes through one that never starts.
 async fn install(client: &Docker, image: &str, labels: &Labels) -> Result<(), SandboxError> {
-    let archive = archive(guest::program()?).map_err(|error| SandboxError::fault("pack the guest", error))?;
+    let archive = archive(guest::program()?).map_err(|error| SandboxError::cannot("pack the guest", error))?;
     let body = ContainerCreateBody {
         image: Some(image.into()),
         entrypoint: Some(vec!["unused".into()]),
@@ -64,7 +65,7 @@ async fn install(client: &Docker, image: &str, labels: &Labels) -> Result<(), Sa
         host_config: Some(HostConfig { mounts: Some(vec![mount(INSTALLER_FOLDER, false)]), ..Default::default() }),
         ..Default::default()
     };
-    let failed = |error| SandboxError::fault("copy the guest into its volume", error);
+    let failed = |error| SandboxError::cannot("copy the guest into its volume", error);
     let id = client.create_container(None, body).await.map_err(failed)?.id;
     let options = UploadToContainerOptions { path: INSTALLER_FOLDER.into(), ..Default::default() };
     let uploaded = client.upload_to_container(&id, Some(options), bollard::body_full(archive.into())).await;

@@ -12,9 +12,9 @@ use evalq_shared::spec::Network;
 use ipnet::Ipv4Net;
 
 use super::{Labels, status};
-use crate::SandboxError;
+use crate::backends::teardown::Teardown;
+use crate::error::SandboxError;
 use crate::protocol::RoutingRule;
-use crate::teardown::Teardown;
 
 const DEFAULT_POOL: Ipv4Addr = Ipv4Addr::new(10, 213, 0, 0);
 const PREFIX_LENGTH: u8 = 27;
@@ -76,7 +76,7 @@ pub async fn create(
                 return Ok(PrivateNetwork { name, is_closed, rules });
             }
             Err(error) if picks < PICKS && error.to_string().contains("overlap") => {}
-            Err(error) => return Err(SandboxError::fault("create the sandbox's network", error)),
+            Err(error) => return Err(SandboxError::cannot("create the sandbox's network", error)),
         }
     }
 }

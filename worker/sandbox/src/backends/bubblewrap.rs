@@ -1,4 +1,4 @@
-//! The sandbox for evals with no image: the host's `/usr`, read-only, under a root that lives in memory.
+//! The sandbox for evals with no image: the host's `/usr`, read-only, under a tmpfs root.
 
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
@@ -11,24 +11,26 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{Network, SandboxSpec};
+use evalq_shared::trial::RunId;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
-use super::channel::{Channel, Enclosure, Symptom};
-use super::cpu::CpuMonitor;
-use super::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use super::limits::Limits;
-use super::protocol::{BADGE, DUPLEX_FLAG, SCRATCH, Setup};
 use super::teardown::Teardown;
-use super::{Sandbox, SandboxError, host};
+use super::{Backend, Started};
+use crate::error::SandboxError;
+use crate::guest::channel::{Channel, Disconnect, GuestProcess};
+use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
+use crate::protocol::{BADGE, DUPLEX_FLAG, SCRATCH, Setup};
+use crate::resources::host::{self, Resources};
+use crate::resources::limits::Limits;
 
 /// Who runs the sandbox when the worker is root, so that root inside is nobody outside.
 const NOBODY: u32 = 65534;
 const ORDINARY_USER: u32 = 1000;
 const SHARED_MEMORY: u64 = 64 << 20;
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Links into `/usr` on most systems, and folders of their own on older ones.
 const SYSTEM_FOLDERS: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
 /// `/usr` has links that go through the first, and finds some libraries through the second.
@@ -38,45 +40,55 @@ const ADVICE: &str = "A sandbox with no image needs Linux, bubblewrap 0.8 or lat
     and unprivileged user namespaces, which a container forbids, as does Ubuntu until \
     `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. Or name a Docker `image`";
 
-pub async fn start(
-    spec: &SandboxSpec,
-    policy: &Policy,
-    cpu: CpuMonitor,
-    mut teardown: Teardown,
-) -> Result<Sandbox, SandboxError> {
-    if !spec.services.is_empty() {
-        return Err(SandboxError::Refused("a sandbox with `services` needs an `image` or a `build`".into()));
-    }
-    let limits = Limits::new(spec, policy);
-    let user = User::named(spec.user.as_deref().unwrap_or("root"));
-    let (socket, child) = spawn(guest::program()?, arguments(spec, limits, &user))
-        .map_err(|error| SandboxError::Fault(format!("cannot start bwrap: {error}. {ADVICE}")))?;
-    let process = Process(Arc::new(Mutex::new(child)));
-    teardown.add(process.clone().end());
+pub struct Bubblewrap {
+    policy: Policy,
+}
 
-    let setup = Setup {
-        files: user.etc(),
-        env: [("LANG".into(), "C.UTF-8".into())].into_iter().chain(spec.env.clone()).collect(),
-        workdir: Path::new("/").join(spec.workdir.as_deref().unwrap_or(DEFAULT_WORKDIR)),
-        user: user.id.to_string(),
-        single_user: true,
-        needs_shell: true,
-        memory: Some(limits.memory),
-        processes: Some(limits.processes),
-        ..Setup::default()
-    };
-    let (input, output) = socket.into_split();
-    let guest =
-        Guest::start(Channel::open(input, output, process), setup, host::resources().cores).await.map_err(|error| {
-            match error {
-                SandboxError::Fault(why) => SandboxError::Fault(format!("{why}. {ADVICE}")),
-                other => other,
-            }
-        })?;
-    let mut sandbox = Sandbox::new(guest, limits, cpu, teardown);
-    sandbox.worker_oom_kills = Some(host::oom_kills());
-    sandbox.warnings.extend(limits.cpus.map(|_| "`cpus` is not enforced in a sandbox with no image".into()));
-    Ok(sandbox)
+impl Bubblewrap {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy }
+    }
+}
+
+#[async_trait]
+impl Backend for Bubblewrap {
+    async fn resources(&self) -> Result<Resources, SandboxError> {
+        Ok(host::resources())
+    }
+
+    async fn start(
+        self: Arc<Self>,
+        _: &RunId,
+        spec: &SandboxSpec,
+        mut teardown: Teardown,
+    ) -> Result<Started, SandboxError> {
+        if !spec.services.is_empty() {
+            return Err(SandboxError::Refused("a sandbox with `services` needs an `image` or a `build`".into()));
+        }
+        let limits = Limits::new(spec, &self.policy);
+        let user = User::named(spec.user.as_deref().unwrap_or("root"));
+        let (socket, child) = spawn(guest::program()?, arguments(spec, limits, &user))
+            .map_err(|error| SandboxError::cannot("start bwrap", error).with_advice(ADVICE))?;
+        let process = Process(Arc::new(Mutex::new(child)));
+        teardown.add(process.clone().end());
+
+        let setup = Setup {
+            files: user.etc(),
+            env: [("LANG".into(), "C.UTF-8".into())].into_iter().chain(spec.env.clone()).collect(),
+            workdir: Path::new("/").join(spec.workdir.as_deref().unwrap_or(DEFAULT_WORKDIR)),
+            user: user.id.to_string(),
+            single_user: true,
+            needs_shell: true,
+            memory: Some(limits.memory),
+            processes: Some(limits.processes),
+            ..Setup::default()
+        };
+        let (input, output) = socket.into_split();
+        let started = Guest::start(Channel::open(input, output, process), setup, host::resources().cores).await;
+        let main = started.map_err(|error| error.with_advice(ADVICE))?;
+        let warnings = Vec::from_iter(limits.cpus.map(|_| "`cpus` is not enforced in a sandbox with no image".into()));
+        Ok(Started { main, services: Default::default(), warnings, in_worker_cgroup: true, teardown })
+    }
 }
 
 /// Bubblewrap copies the guest from its stdin, so the channel is a socket on its stdout.
@@ -164,25 +176,25 @@ struct Process(Arc<Mutex<Child>>);
 impl Process {
     async fn end(self) {
         let mut child = self.0.lock().await;
-        if timeout(EXIT_PATIENCE, child.wait()).await.is_err() {
+        if timeout(EXIT_TIMEOUT, child.wait()).await.is_err() {
             let _ = child.kill().await;
         }
     }
 }
 
 #[async_trait]
-impl Enclosure for Process {
-    async fn explain(&self, symptom: Symptom) -> SandboxError {
+impl GuestProcess for Process {
+    async fn diagnose(&self, disconnect: Disconnect) -> SandboxError {
         let mut child = self.0.lock().await;
-        let (Symptom::Closed, Ok(Ok(status))) = (symptom, timeout(EXIT_PATIENCE, child.wait()).await) else {
-            return SandboxError::Fault("the sandbox stopped answering".into());
+        let (Disconnect::Closed, Ok(Ok(status))) = (disconnect, timeout(EXIT_TIMEOUT, child.wait()).await) else {
+            return SandboxError::infrastructure("the sandbox stopped answering");
         };
-        let mut said = Vec::new();
+        let mut printed = Vec::new();
         if let Some(stderr) = child.stderr.take() {
-            let _ = timeout(EXIT_PATIENCE, stderr.take(2000).read_to_end(&mut said)).await;
+            let _ = timeout(EXIT_TIMEOUT, stderr.take(2000).read_to_end(&mut printed)).await;
         }
-        SandboxError::Fault(
-            format!("the sandbox ended ({status}) {}", String::from_utf8_lossy(&said)).trim_end().into(),
+        SandboxError::infrastructure(
+            format!("the sandbox ended ({status}) {}", String::from_utf8_lossy(&printed)).trim_end().to_owned(),
         )
     }
 }

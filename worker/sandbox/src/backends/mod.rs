@@ -1,0 +1,68 @@
+//! The ways to start a sandbox's guests. A new one is a module here, and a line in `Sandboxes::new`.
+
+pub mod bubblewrap;
+pub mod docker;
+pub mod teardown;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use evalq_shared::spec::SandboxSpec;
+use evalq_shared::trial::RunId;
+
+use self::teardown::Teardown;
+use crate::error::SandboxError;
+use crate::guest::Guest;
+use crate::resources::host::Resources;
+
+/// The main container's name among its services.
+pub const MAIN: &str = "main";
+
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Of the machine that its sandboxes run on.
+    async fn resources(&self) -> Result<Resources, SandboxError>;
+
+    /// Starts a guest in the main container and in each service, and runs nothing in them. Whatever it creates must be
+    /// in `teardown`, even if the future is dropped.
+    async fn start(
+        self: Arc<Self>,
+        run: &RunId,
+        spec: &SandboxSpec,
+        teardown: Teardown,
+    ) -> Result<Started, SandboxError>;
+}
+
+/// A backend for sandboxes that have an image.
+#[async_trait]
+pub trait ImageBackend: Backend {
+    /// Whether it can be reached.
+    async fn check(&self) -> Result<(), SandboxError>;
+
+    async fn pin(&self, image: &str) -> Result<String, SandboxError>;
+
+    async fn build(&self, hash: &str, context: &Path, timeout: Option<Duration>) -> Result<String, SandboxError>;
+
+    /// Removes what dead workers have left.
+    async fn sweep(&self) -> Result<(), SandboxError>;
+}
+
+pub struct Started {
+    pub main: Guest,
+    pub services: HashMap<String, StartedService>,
+    /// The limits that this host cannot enforce.
+    pub warnings: Vec<String>,
+    /// If so, the guest has no cgroup of its own in which to see that the host has killed a process.
+    pub in_worker_cgroup: bool,
+    /// Last, so that the channels close before it runs.
+    pub teardown: Teardown,
+}
+
+pub struct StartedService {
+    pub guest: Arc<Guest>,
+    /// What the service runs, with the gaps filled from its image.
+    pub program: Vec<String>,
+}
