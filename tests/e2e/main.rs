@@ -21,6 +21,7 @@ mod manual;
 mod outcomes;
 mod recovery;
 mod released;
+mod replies;
 mod reports;
 mod runs;
 mod scoring;
