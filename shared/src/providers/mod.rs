@@ -123,19 +123,34 @@ pub struct Endpoint {
     pub headers: HeaderMap,
     /// The limit to send when the eval sets none, where the API requires one or its own default is low.
     pub default_max_tokens: Option<u64>,
-    /// The server rejects an earlier turn that has no `reasoning_content`.
-    pub needs_reasoning_content: bool,
+    pub vendor: Option<Vendor>,
 }
 
-fn is_under(url: &Url, domain: &str) -> bool {
-    url.host_str().and_then(|host| host.strip_suffix(domain)).is_some_and(|rest| rest.ends_with('.'))
+/// The servers that need requests or checks of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    OpenAi,
+    DeepSeek,
+    OpenRouter,
+    Ollama,
+}
+
+impl Vendor {
+    fn of(name: &str, url: &Url) -> Option<Self> {
+        let is_at = |domain| url.host_str().is_some_and(|host| format!(".{host}").ends_with(domain));
+        // Not by name for OpenAI, since `openai` at another address is a compatible server.
+        [
+            (Self::OpenAi, is_at(".openai.com")),
+            (Self::DeepSeek, name == "deepseek" || is_at(".deepseek.com")),
+            (Self::OpenRouter, name == "openrouter" || is_at(".openrouter.ai")),
+            (Self::Ollama, name == "ollama" || url.port() == Some(11434)),
+        ]
+        .into_iter()
+        .find_map(|(vendor, is)| is.then_some(vendor))
+    }
 }
 
 impl Endpoint {
-    pub fn is_openai(&self) -> bool {
-        is_under(&self.base_url, "openai.com")
-    }
-
     /// What must be removed from anything that the server sends back.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {
         self.key.iter().flatten().map(Key::reveal).chain(headers::secrets(&self.headers))
@@ -150,8 +165,8 @@ impl Endpoint {
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https") && url.password().is_none())
             .ok_or("its base URL must start with http:// or https://, and hold no password")?;
-        let is_openai = is_under(&base_url, "openai.com");
-        let is_deepseek = name == "deepseek" || is_under(&base_url, "deepseek.com");
+        let vendor = Vendor::of(name, &base_url);
+        let is_openai = vendor == Some(Vendor::OpenAi);
 
         let api = settings.api.unwrap_or(match known {
             // `openai` at another address is a compatible server, and few of those have the Responses API.
@@ -177,9 +192,9 @@ impl Endpoint {
             stream: settings.stream.unwrap_or(true),
             read_timeout: settings.read_timeout.map_or(DEFAULT_READ_TIMEOUT, |wait| Duration::from_secs(wait.get())),
             headers: settings.headers.0.clone(),
-            default_max_tokens: (is_deepseek.then_some(DEEPSEEK_MAX_TOKENS))
+            default_max_tokens: ((vendor == Some(Vendor::DeepSeek)).then_some(DEEPSEEK_MAX_TOKENS))
                 .or((api == Api::Anthropic).then_some(ANTHROPIC_MAX_TOKENS)),
-            needs_reasoning_content: is_deepseek,
+            vendor,
         })
     }
 }

@@ -106,7 +106,7 @@ impl AgentRequest {
         let mut body = self.body.clone().map_err(refuse)?;
         let wants_stream = body.get("stream") == Some(&Value::Bool(true));
         self.apply_settings(generate, &mut body, &gateway.endpoint);
-        providers::set_own_fields(&mut body, self.api, model_name(model), gateway.endpoint.stream);
+        providers::set_own_fields(&mut body, self.api, model_name(model), &gateway.endpoint);
         let asked = Asked { by_agent: true, ..Asked::new(&self.messages, &body) };
         let (headers, body) = (self.headers.clone(), Value::Object(body).to_string().into());
         let call = Call { model, asked, api: self.provider, headers, body };

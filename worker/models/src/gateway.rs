@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use evalq_shared::awake::Instant;
 use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::{Endpoint, split_model};
+use evalq_shared::providers::{Endpoint, Vendor, split_model};
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::transcript::{Reply, Usage};
 use reqwest::header::HeaderMap;
@@ -93,7 +93,7 @@ impl Gateway {
         providers::check_generate(request.generate)?;
         let mut settings = request.generate.clone();
         settings.extend(limit.map(|limit| ("max_tokens".into(), limit.tokens().into())));
-        providers::set_own_fields(&mut settings, self.endpoint.api, model_name(request.model), self.endpoint.stream);
+        providers::set_own_fields(&mut settings, self.endpoint.api, model_name(request.model), &self.endpoint);
         let asked = Asked::new(request.messages, &settings);
         let body = self.provider.request(request, settings, &self.endpoint);
         let body = body.map_err(|error| RequestError::new(ErrorKind::Rejected, error))?.into();
@@ -212,6 +212,7 @@ impl Gateway {
         let reply = error.map_or_else(|| call.api.reply(&mut response, &call.asked), Err);
 
         let reported = call.api.usage(&response["usage"]);
+        let reply = reply.and_then(|reply| self.check_whole_prompt_was_read(call, &reported).map(|()| reply));
         let generated = match &reply {
             Ok(_) if reported.output_tokens > 0 => Some(0),
             Ok(reply) => Some(estimated_output(reply)),
@@ -245,6 +246,18 @@ impl Gateway {
             Answer { reply, response }
         });
         (outcome, (usage.tokens() > 0).then_some(usage))
+    }
+
+    /// Ollama drops what its context cannot hold and says nothing. A prompt has at least a token for each word.
+    fn check_whole_prompt_was_read(&self, call: &Call, reported: &Usage) -> Result<(), RequestError> {
+        let words = || call.asked.messages.iter().flat_map(|message| message.content().split_whitespace()).count();
+        let read = reported.input_tokens;
+        if self.endpoint.vendor != Some(Vendor::Ollama) || read == 0 || read >= words() as u64 {
+            return Ok(());
+        }
+        let message =
+            format!("the server read {read} tokens of a prompt of {} words; raise OLLAMA_CONTEXT_LENGTH", words());
+        Err(RequestError::new(ErrorKind::Rejected, message))
     }
 
     async fn account(&self, call: &Call<'_>, usage: Option<Usage>, caller: &dyn Caller) {

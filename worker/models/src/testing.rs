@@ -41,7 +41,12 @@ impl StandIn {
         Self::with(json!({"api": api}), Arc::new(MemoryCounters::default())).await
     }
 
-    pub async fn with(mut settings: Value, limiter: Arc<dyn RateLimiter>) -> Self {
+    pub async fn with(settings: Value, limiter: Arc<dyn RateLimiter>) -> Self {
+        Self::named("test", settings, limiter).await
+    }
+
+    /// As the provider `name`, for a test that makes its own [`Request`].
+    pub async fn named(name: &str, mut settings: Value, limiter: Arc<dyn RateLimiter>) -> Self {
         let (queued, seen) = (Arc::new(Mutex::new(VecDeque::new())), Arc::new(Mutex::new(Vec::new())));
         let serve = {
             let (queued, seen) = (queued.clone(), seen.clone());
@@ -55,7 +60,7 @@ impl StandIn {
         settings["api_key_env"] = "TEST_KEY".into();
         tokio::spawn(axum::serve(listener, axum::Router::new().fallback(serve)).into_future());
 
-        let settings = serde_json::from_value(json!({"test": settings})).unwrap();
+        let settings = serde_json::from_value(json!({name: settings})).unwrap();
         let catalogue = Catalogue::with_variables(&settings, |name| (name == "TEST_KEY").then(|| KEY.into())).unwrap();
         Self { models: Models::new(catalogue, limiter), trial: Trial::default(), queued, seen }
     }

@@ -13,7 +13,7 @@ mod reasoning;
 mod responses;
 mod schema;
 
-use evalq_shared::providers::{Api, reserved_key};
+use evalq_shared::providers::{Api, Endpoint, Vendor, reserved_key};
 use serde_json::json;
 
 use self::anthropic::Anthropic;
@@ -40,14 +40,18 @@ pub fn check_generate(generate: &Object) -> Result<(), ModelError> {
 }
 
 /// Sets what evalq decides in every request, its own or an agent's.
-pub fn set_own_fields(body: &mut Object, api: Api, model: &str, stream: bool) {
+pub fn set_own_fields(body: &mut Object, api: Api, model: &str, endpoint: &Endpoint) {
     body.insert("model".into(), model.into());
-    body.insert("stream".into(), stream.into());
+    body.insert("stream".into(), endpoint.stream.into());
     body.shift_remove("stream_options");
-    if api == Api::OpenAiChat && stream {
+    if api == Api::OpenAiChat && endpoint.stream {
         body.insert("stream_options".into(), json!({"include_usage": true}));
     }
     if api == Api::OpenAiResponses {
         body.entry("store").or_insert(false.into());
+    }
+    // By default OpenRouter cuts the middle out of a prompt that a small context cannot hold.
+    if endpoint.vendor == Some(Vendor::OpenRouter) && api == Api::OpenAiChat && !body.contains_key("transforms") {
+        body.entry("plugins").or_insert(json!([{"id": "context-compression", "enabled": false}]));
     }
 }

@@ -1,6 +1,6 @@
 //! What is particular to one API, or to the servers that imitate it.
 
-use evalq_shared::providers::Catalogue;
+use evalq_shared::counters::MemoryCounters;
 use evalq_shared::transcript::Stop;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -89,24 +89,34 @@ async fn what_anthropic_would_reject_does_not_go_back() {
     }
 }
 
-#[test]
-fn each_server_gets_the_fields_that_it_needs() {
-    let settings = serde_json::from_value(json!({"vllm": {"api": "openai-responses"}})).unwrap();
-    let catalogue = Catalogue::with_variables(&settings, |_| None).unwrap();
-    let sent = |name: &str| {
-        let endpoint = catalogue.endpoints().find(|found| found.0 == name).unwrap().1;
-        let (messages, mut generate) = (&[Message::Assistant(Reply::default())], Default::default());
-        providers::set_own_fields(&mut generate, endpoint.api, "m", true);
-        let request = Request { model: "", messages, tools: &[], generate: &generate, row: &Value::Null };
-        let body = providers::of(endpoint.api).unwrap().request(&request, generate.clone(), endpoint).unwrap();
-        serde_json::from_slice::<Value>(&body).unwrap()
-    };
-    let reasoning = ["deepseek", "groq"].map(|name| sent(name)["messages"][0]["reasoning_content"].clone());
-    assert_eq!(json!(reasoning), json!(["", null]));
-    assert_eq!(
-        json!(["vllm", "openai"].map(|name| sent(name)["include"].clone())),
-        json!([["reasoning.encrypted_content"], null])
-    );
+/// What came of one call to a well-known provider that reports 3 tokens of input, and the request that it got.
+async fn call(name: &str, api: Api, messages: &[Message]) -> (Result<Reply, ModelError>, Value) {
+    let server = StandIn::named(name, json!({"api": api}), Arc::new(MemoryCounters::default())).await;
+    server.queue(respond(200, r#"{"choices": [{"message": {}}], "output": [], "usage": {"prompt_tokens": 3}}"#));
+    let (model, generate) = (&format!("{name}/m"), &Default::default());
+    let request = Request { model, messages, tools: &[], generate, row: &Value::Null };
+    (server.models.generate(request, &server.trial).await, server.last_body())
+}
+
+#[tokio::test]
+async fn each_server_gets_the_fields_that_it_needs() {
+    let messages = [Message::Assistant(Reply::default())];
+    for (name, api, field, value) in [
+        ("deepseek", Api::OpenAiChat, "/messages/0/reasoning_content", json!("")),
+        ("deepseek", Api::OpenAiChat, "/max_tokens", json!(393_216)),
+        ("openrouter", Api::OpenAiChat, "/plugins/0/enabled", json!(false)),
+        ("vllm", Api::OpenAiResponses, "/include", json!(["reasoning.encrypted_content"])),
+    ] {
+        assert_eq!(call(name, api, &messages).await.1.pointer(field), Some(&value), "{name}");
+        assert_eq!(call("groq", Api::OpenAiChat, &messages).await.1.pointer(field), None);
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_that_ollama_cut_is_an_error() {
+    let ask = async |prompt: &str| call("ollama", Api::OpenAiChat, &[Message::user(prompt)]).await.0;
+    assert!(ask("one two three").await.is_ok());
+    assert!(ask("one two three four").await.unwrap_err().to_string().contains("OLLAMA_CONTEXT_LENGTH"));
 }
 
 #[tokio::test]

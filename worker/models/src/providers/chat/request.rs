@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::providers::Endpoint;
+use evalq_shared::providers::{Endpoint, Vendor};
 use evalq_shared::transcript::{Message, ToolCall};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -133,7 +133,8 @@ fn entry<'a>(message: &'a Message, endpoint: &Endpoint) -> Entry<'a> {
         Message::System { content } => Entry::System { content },
         Message::User { content, images } => Entry::User { content: Content::new(content, images, part) },
         Message::Assistant(reply) => {
-            let reasoning_content = endpoint.needs_reasoning_content.then_some("");
+            // DeepSeek rejects an earlier turn without it.
+            let reasoning_content = (endpoint.vendor == Some(Vendor::DeepSeek)).then_some("");
             if let Some(fields) = reply.raw.as_ref().and_then(|raw| raw.get(RAW)?.as_object()) {
                 let reasoning_content = reasoning_content.filter(|_| !fields.contains_key("reasoning_content"));
                 return Entry::Raw { fields, reasoning_content };

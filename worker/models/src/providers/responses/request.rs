@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::providers::Endpoint;
+use evalq_shared::providers::{Endpoint, Vendor};
 use evalq_shared::transcript::{Message, Reply};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -66,7 +66,7 @@ enum Tool<'a> {
 pub fn encode(request: &Request, mut settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
     rename_max_tokens(&mut settings, "max_output_tokens");
     // Without it, a server that stores nothing may send reasoning that cannot go back. OpenAI includes it unasked.
-    if !endpoint.is_openai() && settings.get("store").is_some_and(|store| *store == false) {
+    if endpoint.vendor != Some(Vendor::OpenAi) && settings.get("store").is_some_and(|store| *store == false) {
         settings.entry("include").or_insert(json!(["reasoning.encrypted_content"]));
     }
     let mut input = Vec::with_capacity(request.messages.len());
