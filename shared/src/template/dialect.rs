@@ -145,7 +145,12 @@ fn of_number(filter: Value) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -
 }
 
 fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
-    pay_for(state, value, true).map(drop)
+    // The engine has counted a text already.
+    if value.as_object().is_some() || value.is_undefined() {
+        pay_for(state, value, true).map(drop)
+    } else {
+        check_clock()
+    }
 }
 
 /// Jinja's own writes `<` and `'` as `\u003c` and `\u0027`, which suits a web page and spoils a prompt.

@@ -85,6 +85,7 @@ impl Guards {
         self.operands(code, matches!(keyword, "if" | "elif"), has_comma(code));
     }
 
+    /// With `is_collection`, the operands become the items of a list, a tuple or a map.
     fn operands(&mut self, tokens: &[Token<'_>], is_condition: bool, is_collection: bool) {
         let (operands, mut in_condition) = (split(tokens), is_condition);
         for operand @ &Operand { before, tokens, after } in &operands {
@@ -116,16 +117,14 @@ impl Guards {
             if operator == "+" && !is_constant(left.tokens) && !is_constant(right.tokens) {
                 sides.iter().for_each(|(side, _)| self.append(side, PAID));
             }
-            let compares =
-                COMPARISONS.contains(&operator) && (operator != "in" || text(right.tokens, 0).starts_with(['[', '(']));
-            for (side, other) in
-                sides.into_iter().filter(|_| compares && !left.is_beside(&SUMS) && !right.is_beside(&SUMS))
-            {
+            let is_in_value = operator == "in" && !text(right.tokens, 0).starts_with(['[', '(']);
+            if !COMPARISONS.contains(&operator) || is_in_value || left.is_beside(&SUMS) || right.is_beside(&SUMS) {
+                continue;
+            }
+            let is_ordered = operator.starts_with(['<', '>']);
+            for (side, other) in sides {
                 if let Some((name, other)) = cell(bare(side)).zip(specimen(other)) {
-                    self.append(
-                        side,
-                        &format!("{COMPARED}({}, {other}, {})", json!(name), operator.starts_with(['<', '>'])),
-                    );
+                    self.append(side, &format!("{COMPARED}({}, {other}, {is_ordered})", json!(name)));
                 }
             }
         }
@@ -147,10 +146,12 @@ impl Guards {
                 [_, "is"] if token.text != "not" => self.require("test", token.text),
                 _ => {}
             }
-            let is_round = token.text.starts_with('(');
-            let is_call = is_round && previous(1).is_some_and(Token::is_atom);
-            let is_collection = token.text.starts_with('{') || !is_call && has_comma(&token.inner);
-            self.operands(&token.inner, is_round && is_tested && tokens.len() == 1, is_collection);
+            let (follows_value, has_comma) = (previous(1).is_some_and(Token::is_atom), has_comma(&token.inner));
+            match token.text.bytes().next() {
+                Some(b'(') => self.operands(&token.inner, is_tested && tokens.len() == 1, has_comma && !follows_value),
+                Some(b'[') => self.operands(&token.inner, false, has_comma || !follows_value),
+                _ => self.operands(&token.inner, false, true),
+            }
             root = if matches!(token.text, "row" | "params") { index } else { root };
             if let Some(name) = cell(&tokens[root..=index]) {
                 *self.uses.entry(name).or_default() += 1;

@@ -50,8 +50,8 @@ pub(super) fn check_clock() -> Result<(), Error> {
 /// undefined in it is an error, which the engine's strict mode lets through inside a list or a map.
 pub(super) fn pay_for(state: &State, value: &Value, is_strict: bool) -> Result<u64, Error> {
     check_clock()?;
-    let (mut whole, mut pending, mut paid) = (Some((value.clone(), 0)), Vec::new(), 0);
-    while let Some((value, depth)) = whole.take().or_else(|| pending.pop()) {
+    let (mut pending, mut paid) = (vec![(value.clone(), 0)], 0);
+    while let Some((value, depth)) = pending.pop() {
         let (known, below) = (pending.len(), |item| (item, depth + 1));
         match value.kind() {
             // The engine's own refusal is the one that knows the name.

@@ -262,6 +262,8 @@ fn no_chain_overflows_the_stack() {
     }
     let wrap = format!("{{% set a = {}a{} %}}", "[".repeat(30), "]".repeat(30)).repeat(28);
     assert!(render(&format!("{{% macro m(a) %}}{wrap}{{{{ m(a) }}}}{{% endmacro %}}{{{{ m(1) }}}}")).is_err());
+    let deep = format!("{{% for a in [1] recursive %}}{wrap}{{% set b = a ~ '' %}}{{{{ loop([a]) }}}}{{% endfor %}}");
+    assert!(render(&deep).unwrap_err().to_string().contains("128 MiB"));
     assert!(render("{% set n = namespace(x=1) %}").is_err());
     for open in ["(", "[", "{1:"] {
         assert!(render(&format!("{{{{ {} }}}}", open.repeat(250))).is_err());
