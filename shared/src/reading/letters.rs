@@ -71,6 +71,12 @@ impl Options {
         same.next().is_none().then(|| [letter].into())
     }
 
+    /// As in `Paris (B)`.
+    fn named_before_letter(&self, text: &str) -> Option<Letters> {
+        let found = re!(r"^(.+?) \((?i-u:option )?([A-Z])\)").captures(text)?;
+        self.named(&found[1]).filter(|letters| found[2].starts_with(|letter| letters.contains(&letter)))
+    }
+
     /// What follows the option's own text, if that comes next: it may well name other letters.
     fn after_own_text<'a>(&self, letter: char, rest: &'a str) -> Option<&'a str> {
         let own = self.text_of(letter)?;
@@ -85,14 +91,18 @@ impl Options {
         if named.is_some() && !is_only_letters {
             return named.map(Ok);
         }
-        let Some((mut letters, mut rest)) = self.letter(text, is_labelled) else { return named.map(Ok) };
+        let Some((mut letters, mut rest)) = self.letter(text, is_labelled) else {
+            return named.or_else(|| self.named_before_letter(text)).map(Ok);
+        };
         // `A, B or C` is undecided too, so this goes on to the end of the list.
         while let Some((link, next)) = self.link(rest) {
             let Some((more, after)) = self.letter(next, false) else { break };
             if re!(r"^ (?:is|are|was|were|would|does) ").is_match(after) {
                 break;
             }
-            if !more.is_subset(&letters) && (link.contains("or") || link.contains(['/', '-', '.'])) {
+            if !more.is_subset(&letters)
+                && (["or", "Or", "OR", "vs"].iter().any(|word| link.contains(word)) || link.contains(['/', '-', '.']))
+            {
                 return Some(Err(UNDECIDED));
             }
             letters.extend(more);
@@ -104,7 +114,7 @@ impl Options {
     /// What joins another letter to the last, and the text from that letter on.
     fn link<'a>(&self, rest: &'a str) -> Option<(&'a str, &'a str)> {
         let link = re!(r"(?x) ^ (?:
-                [)*\x22]? (?<near> ,?\ \(? (?i-u: or | and | and/or ) \ (?: possibly\ | maybe\ )? | \ ?[,&/、和+]\ ? | - )
+                [)*\x22]? (?<near> [.,]?\ \(? (?i-u: or | and | and/or | vs\.? ) \ (?: possibly\ | maybe\ )? | \ ?[,&/、和+]\ ? | - )
               | (?<spaced> \.?\  ) \(?[A-Z]\)? (?: \.?$ | \ \(?[A-Z]\)?(?-u:\b) )
               | \.? (?: \ [^\ ,.()]+ ){1,3}? (?<far> ,\  | \ or\  | \ and\  ) \(?[A-Z]\) )");
         let found = link.captures(rest)?;
@@ -133,9 +143,9 @@ impl Options {
         }
         let is_lower = written != written.to_ascii_uppercase();
         let stands_alone = re!(
-            r#"(?x) ^ [*_"']* (?: $ | \ ?[.,:;!] (?: [\ *_"'] | $ ) | [,/&+-] \(?[A-Z] (?-u:\b) | [。、] | \ ?\( [^a-z)] | \ \( | \ ?-\ | -[a-z]{2,}\ | \ &\ | \ [A-Z] (?: \ |\.?$ )
+            r#"(?x) ^ [*_"']* (?: $ | \ ?\} | </ | \ ?[.,:;!] (?: [\ *_"'] | $ ) | [,/&+-] \(?[A-Z] (?-u:\b) | [。、] | \ ?\( [^a-z)] | \ \( | \ ?-\ | -[a-z]{2,}\ | \ &\ | \ [A-Z] (?: \ |\.?$ )
               | \ ?[\p{Han}\p{Hiragana}\p{Hangul}] | ,[^\x00-\x7f]
-              | \ (?i-u: because | since | as | which | given | due | based | and | or | is\ (?: correct | right | the ) ) (?-u:\b) )"#
+              | \ (?i-u: because | since | as | which | given | due | based | and | or | but | here | vs | is\ (?: correct | right | the ) ) (?-u:\b) )"#
         );
         let is_letter = if found.name("close").is_some() {
             exists || (!is_lower && first != 'X')
@@ -170,7 +180,7 @@ impl Options {
         let is_just_letters = |text: &str| {
             re!(r"^(?:[ (\[]*(?:[A-Z]+|[a-z]|(?i-u:option [a-z])|and)(?:[ ,.)\]]+|$))+$").is_match(bare(text))
         };
-        if is_just_letters(text) || self.named(text).is_some() {
+        if is_just_letters(text) || re!(r"^[A-Z],? because ").is_match(text) || self.named(text).is_some() {
             return self.leading(text, false);
         }
         let is_option = |text: &&str| {
@@ -179,7 +189,13 @@ impl Options {
         };
         let read = |text: &str| self.leading(text, false)?.ok();
         let labelled: Vec<&str> = text.lines().filter(|line| is_label(line)).collect();
-        let opens = |line: &&str| text.starts_with(*line) && re!(r"^\(?[A-Z]\) ").is_match(line);
+        // `A. Lincoln` is no option, so a letter with a dot needs its own text or the start of a sentence after it.
+        let opens = |line: &&str| {
+            let has_own_text = line.starts_with(|c: char| c.is_ascii_uppercase())
+                && line.chars().next().is_some_and(|letter| self.after_own_text(letter, &line[1..]).is_some());
+            text.starts_with(*line)
+                && (has_own_text || re!(r"^\(?[A-Z](?:\) |\. (?:Because|The|This|It) )").is_match(line))
+        };
         let line = match labelled.as_slice() {
             [line] if is_option(line) || opens(line) => self.leading(line, false),
             _ => None,

@@ -8,11 +8,11 @@ use super::{re, tail};
 /// A mark beats those of lower ranks, wherever they are.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
-    /// "The answer would be".
+    /// "The answer would be", or "if so, the answer is".
     Tentative,
     /// "The answer is".
     Stated,
-    /// `ANSWER:`, `####`, a box, or "the final answer is".
+    /// `ANSWER:`, `####`, a box, "the final answer is", or "wait, the answer is".
     Firm,
 }
 
@@ -68,17 +68,23 @@ fn in_words(text: &str) -> Vec<Mark<'_>> {
     let marker = re!(r#"(?xim)
         (?: (?-u:\b) (?: answers? | (?: correct | best ) \ (?: option | choice ) | respuesta | resposta | risposta | réponse | antwort )
             | ответ | 答案 | 答え | 정답 ) (?: \ finale? )? ["'*]? \ ? [:=]
+        | ^ answer \ -\x20
         | ^ [\#\ ]* (?: final\ )? answer \ * \r? $
         | \#\#\#\# \ * -? [0-9] [0-9.,/]* \ * \r? $
-        | (?-u:\b) (?: answers? | options? | choices? ) (?: \ (?: here | choice | option | letter | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
+        | (?-u:\b) (?: answers? | options? | choices? | one ) (?: \ (?: here | choice | option | letter | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
             \ (?: is | are | (?: must | should | would | will ) \ be ) (?-u:\b)
         | (?-u:\b) (?: i | we ) (?: \ will | \ would | 'll | 'd )? \ (?: choose | select | pick | go\ with ) (?-u:\b)
         | 答案 [是为為] | [故以应] 选 | 答えは | 정답은 | respuesta\ es | réponse\ est | antwort\ (?: ist | lautet )"#);
     let found: Vec<_> = marker.find_iter(text).collect();
     let limits = found.iter().skip(1).map(regex::Match::start).chain([text.len()]);
+    let (mut previous_end, mut is_corrected) = (0, false);
     let marks = found.iter().zip(limits).filter_map(|(marker, limit)| {
         let before = &text[..marker.start()];
+        let since_previous = &before[std::mem::replace(&mut previous_end, marker.end())..];
+        is_corrected |= re!(r"(?i-u)\b(?:wait|actually|mistake|correction)\b").is_match(since_previous);
         let (rank, form) = classify(tail(before), marker.as_str())?;
+        is_corrected &= rank != Rank::Firm;
+        let rank = if rank == Rank::Stated && is_corrected { Rank::Firm } else { rank };
         let start =
             if marker.as_str().contains(|c: char| c.is_ascii_digit()) { marker.start() + 4 } else { marker.end() };
         let rest = text[start..limit]
@@ -107,18 +113,19 @@ fn classify(before: &str, marker: &str) -> Option<(Rank, Form)> {
     let is_correct = ["final", "correct", "right", "best"].contains(&previous.as_str());
     let is_fitting = ["closest", "likely", "appropriate", "accurate", "suitable"].contains(&previous.as_str());
     let is_own = ["", "the", "my", "our", "so", "thus", "hence", "therefore"].contains(&previous.as_str());
-    if words.ends_with([':', '=']) || words.starts_with('#') || words.ends_with("answer") {
+    if words.ends_with([':', '=', '-']) || words.starts_with('#') || words.ends_with("answer") {
         let is_anothers = ["this", "that", "your", "wrong", "incorrect", "other"].contains(&previous.as_str());
         let is_firm = is_correct || previous.is_empty() || marker.starts_with(['#', 'A']);
         let rank = if is_firm && !words.ends_with('=') { Rank::Firm } else { Rank::Stated };
         return (!is_anothers).then_some((rank, Form::Label));
     }
+    let is_supposed = re!(r"(?i-u:\b(?:if|whether|suppose|assume)\b)[^.\n]*$").is_match(before);
     let rank = match words.split(['\'', ' ']).next() {
         Some("i" | "we") => Rank::Tentative,
         Some("answer" | "answers") if !(is_correct || is_fitting || is_own) => return None,
         Some("option") if words.contains("letter") => Rank::Stated,
-        Some("option" | "options" | "choice" | "choices") if !(is_correct || is_fitting) => return None,
-        _ if words.ends_with("would be") => Rank::Tentative,
+        Some("option" | "options" | "choice" | "choices" | "one") if !(is_correct || is_fitting) => return None,
+        _ if is_supposed || words.ends_with("would be") => Rank::Tentative,
         _ if previous == "final" => Rank::Firm,
         _ => Rank::Stated,
     };

@@ -34,7 +34,11 @@ pub fn strip(reply: &str) -> Stripped {
         | \^ \ ? (?: \\+circ | \{ \\+circ \} ) | \\+ [a-zA-Z]+ (?: \ ?\{ )?
         | \\+ [(\[] \ * | \ * \\+ [)\]] | [\ \t]{2,} | \t
         | \\+ [!,;:\ %$&{}] | \{,\} | \*\* | __ | [{}$`&~\n] | </? (?i-u:answer) >");
-    let reply = plain(reply);
+    // Once plain, these would look like a subtraction, a decimal comma and a bullet.
+    let reply = re!(r" — ").replace_all(reply, "; ");
+    let reply = re!(r"([0-9])，([0-9]{1,2}(?-u:\b))").replace_all(&reply, "$1, $2");
+    let reply = re!(r"(\$|\\\( ?|boxed\{ ?)- ([0-9]|\\[dt]?frac)").replace_all(&reply, "$1-$2");
+    let reply = plain(&reply);
     let (mut stripper, mut at) = (Stripper::default(), 0);
     for token in token.find_iter(&reply) {
         stripper.push(&reply[at..token.start()]);

@@ -99,7 +99,9 @@ impl<'a> Numeral<'a> {
 
     /// Whether it is no quantity at all: part of a name (`CO2`, `GPT-4`), a unit's power (`cm^2`) or an index (`x_1`).
     pub fn is_part_of_name(&self) -> bool {
-        let name = re!(r"(?x) (?: [a-zA-Z] | [A-Z]{2} - | [A-Z][a-z]? \) | [a-zA-Z)] _ \{?
+        let name =
+            re!(r"(?x) (?: [a-zA-Z] | [A-Z]{2} - | [A-Z][a-z]?[0-9]* \) | [A-Z][a-z]?[0-9]+ \^ \{? | [a-z] \ [LKms] -
+              | [a-zA-Z)] _ \{?
               | (?: [a-zA-Z]{2} | [cdf-hj-mo-wA-Z] \}? ) \^ [{(]? -? ) $");
         let before = tail(&self.text[..self.range.start]);
         name.is_match(before) && !re!(r"\\[a-zA-Z]+\^?[{(]?-?$|(?:Rs|USD|EUR|GBP)$").is_match(before)
@@ -109,15 +111,16 @@ impl<'a> Numeral<'a> {
     pub fn is_part_of_expression(&self) -> bool {
         let continues = re!(r"(?x) (?:
                 (?: (?: [0-9)\]}%°π] | (?: ^ | [^a-zA-Z'] ) [a-z] ) \ ? [-+*/<>≤≥·⋅] \ ? | [0-9] (?: [:_] | \ x\  )
-                  | (?: [\^×÷±√∛] | \\[a-zA-Z]+ | sqrt ) \ ? | (?: square | cube ) \ root\ of\  ) [({]? -? \ ?
+                  | (?: [\^×÷±√∛] | \\[a-zA-Z]+ | sqrt | (?-u:\b) (?: ln | log | sin | cos | tan ) ) \ ?
+                  | (?: square | cube ) \ root\ of\  ) [({]? -? \ ?
               | [a-zA-Z0-9)}] [({]
-              | [(\[{] [-0-9./,\ ]+ , \ ? ) $");
+              | [(\[{] (?: [-0-9./,\ ]+ | [a-z] ) , \ ? | \\[a-z]+ , \ ? ) $");
         let goes_on = re!(r"(?x) ^ (?:
                 \)? \ ? (?: [\^×÷±√∛π] | \\[a-zA-Z] | (?: pi | sqrt | squared | cubed ) (?-u:\b) )
               | \.\\ | _[{0-9] | :[0-9] | \( [-0-9\\] | \( [a-z] [-+\ ] | \ x\ [0-9]
-              | [abiknxyz] (?-u:\b) | \ [xyz] (?: [\^.] | $ ) | [a-z] \ ? \+
+              | (?: [eikn] | [abxyz]{1,3} ) (?-u:\b) | (?: \ [ixyz] | \ -\ a ) (?: [\^.] | $ ) | [a-z] \ ? \+
               | [%°)]? \ ? [-+*/<>≤≥·⋅] \ ? -? [0-9(\\√π]
-              | (?: \ ?\+\ ?[a-z] | \ \*\ [a-z] | [-*][a-z] | \ -\ [b-z] | \ ?/\ ?[nxyz] ) (?-u:\b) )");
+              | (?: \ ?\+\ ?[a-z] | \ \*\ [a-z] | [-*][a-z] | \ -\ [b-z] | \ ?/\ ?[enxyz] ) (?-u:\b) )");
         let (before, after) = (tail(self.before()), self.after());
         let is_pair =
             before.ends_with(['(', '[', '{']) && (re!(r"^ ?, ?-?[0-9]").is_match(after) || self.has_decimal_comma());

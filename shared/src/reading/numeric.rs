@@ -29,7 +29,11 @@ impl Reading {
 
 pub fn answer(reply: &str) -> Read {
     let reply = strip(reply);
-    marked(&reply).or_else(|| in_bold(&reply)).or_else(|| last(&reply.text)).unwrap_or(Err(NO_NUMBER))
+    marked(&reply)
+        .or_else(|| in_bold(&reply))
+        .or_else(|| on_first_line(&reply.text))
+        .or_else(|| last(&reply.text))
+        .unwrap_or(Err(NO_NUMBER))
 }
 
 /// A target is one number, with any unit, or a worked solution that firmly marks one.
@@ -49,16 +53,23 @@ fn quantities(text: &str) -> impl Iterator<Item = Numeral<'_>> {
 fn marked(reply: &Stripped) -> Option<Read> {
     let last_digit = reply.text.rfind(|character: char| character.is_ascii_digit());
     let marks = marks::find(reply);
-    let mut marks = marks.iter().filter(|mark| mark.rank > Rank::Tentative);
+    let retraction = re!(r"(?i-u)\b(?:wait,? no|(?:that|this)(?:'s| is) (?:wrong|incorrect)|I made a mistake)\b");
+    // A mark that the reply takes back does not beat the numbers after that.
+    let retractions = retraction.find_iter(&reply.text).map(|words| words.start());
+    let retracted = retractions.take_while(|at| Some(*at) < last_digit).last().unwrap_or(0);
+    let mut marks = marks.iter().filter(|mark| mark.rank > Rank::Tentative && mark.end - mark.text.len() >= retracted);
     marks.find_map(|mark| read_mark(mark, last_digit.is_some_and(|at| at >= mark.end)))
 }
 
 /// `None` where the mark turns out to introduce something else than the answer.
 fn read_mark(mark: &Mark, numbers_follow: bool) -> Option<Read> {
     if mark.form == Form::Box {
-        // Outside a box this is a bullet.
-        let text = mark.text.strip_prefix("- ").map_or_else(|| mark.text.into(), |rest| format!("-{rest}"));
-        return leading(&text).or_else(|| last(&text)).or(Some(Err(NO_NUMBER)));
+        // Here `!` is a factorial, and a second number is no explanation, as in "3 hours 20 minutes".
+        let result = clause(mark.text).rsplit(['=', '≈']).next().unwrap_or_default();
+        if result.ends_with('!') || (quantities(result).count() > 1 && !result.contains(" or ")) {
+            return Some(Err(NOT_ONE));
+        }
+        return leading(mark.text).or_else(|| last(mark.text)).or(Some(Err(NO_NUMBER)));
     }
     if mark.opens_reply && numbers_follow && clause(mark.text).contains('=') {
         return None;
@@ -72,7 +83,7 @@ fn read_mark(mark: &Mark, numbers_follow: bool) -> Option<Read> {
     })
 }
 
-/// The last bold text with a number, if it starts with that number and is neither a heading nor a step of the working.
+/// The last bold text with a number, if it starts with that number or is a sentence, and is no heading or step.
 fn in_bold(reply: &Stripped) -> Option<Read> {
     let has_digit = |text: &str| text.contains(|character: char| character.is_ascii_digit());
     let range = reply.bold.iter().rfind(|range| has_digit(&reply.text[(*range).clone()]))?;
@@ -85,8 +96,16 @@ fn in_bold(reply: &Stripped) -> Option<Read> {
     if is_heading || is_step {
         return None;
     }
+    if bold.strip_suffix('.').is_some_and(|words| !words.contains(':') && sentence(words) == words) {
+        return last(bold).filter(Result::is_ok);
+    }
     leading(bold)?.ok()?;
     leading(reply.text[range.start..].lines().next()?).filter(Result::is_ok)
+}
+
+/// A number alone on the first line, with a paragraph or a labelled line after it.
+fn on_first_line(text: &str) -> Option<Read> {
+    leading(&re!(r"^\s*(-?[0-9](?:[0-9.,/]*[0-9])?)%? *\r?\n(?:\r?\n\s*[A-Za-z(]|[A-Za-z]+:)").captures(text)?[1])
 }
 
 fn sentence(text: &str) -> &str {
@@ -120,13 +139,14 @@ fn leading(text: &str) -> Option<Read> {
     Some(if is_listed { Err(NOT_ONE) } else { read(&numerals, index) })
 }
 
-/// The last number, apart from citations, denials and a closing remark in brackets.
+/// The last number, apart from citations, denials, a confidence and a closing remark in brackets.
 fn last(text: &str) -> Option<Read> {
     let numerals: Vec<Numeral> = numeral::all(text).collect();
     let last_of = |numerals: &[Numeral]| {
         let is_aside = |numeral: &Numeral| {
             let before = numeral.before();
-            before.ends_with(" not ") || (before.len() > 1 && before.ends_with('[') && numeral.after().starts_with(']'))
+            [" not ", " out of ", "onfidence: "].iter().any(|words| before.ends_with(words))
+                || (before.len() > 1 && before.ends_with('[') && numeral.after().starts_with(']'))
         };
         let is_quantity = |numeral: &Numeral| !numeral.is_part_of_name();
         numerals.iter().rposition(|numeral| is_quantity(numeral) && !is_aside(numeral))
@@ -135,7 +155,8 @@ fn last(text: &str) -> Option<Read> {
     let outside = remark_start(&numerals[index]).and_then(|open| {
         let earlier = last_of(&numerals[..numerals.partition_point(|numeral| numeral.range.start < open)])?;
         let gap = text.get(numerals[earlier].range.end..open)?;
-        (!gap.contains(['\n', '=']) && sentence(gap) == gap && !numerals[earlier].is_part_of_expression())
+        let is_outside = remark_start(&numerals[earlier]).is_none();
+        (is_outside && !gap.contains(['\n', '=']) && sentence(gap) == gap && !numerals[earlier].is_part_of_expression())
             .then_some(earlier)
     });
     let index = outside.unwrap_or(index);
