@@ -1,37 +1,47 @@
-//! Compiles `guest/` into the static Linux program that evalq carries inside itself and starts in every sandbox.
+//! Compiles `evalq-guest` into the static Linux program that evalq embeds. Stable Cargo cannot depend on a program for
+//! another target, so this runs a second Cargo.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, error::Error, fs};
 
-fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed=guest");
-    let program = PathBuf::from(env::var("OUT_DIR")?).join("guest");
-    let rustc = env::var("RUSTC")?;
-    let musl = format!("{}-unknown-linux-musl", env::var("CARGO_CFG_TARGET_ARCH")?);
+const PROFILE: [&str; 6] =
+    ["inherits='release'", "opt-level='s'", "lto=true", "codegen-units=1", "panic='abort'", "strip='symbols'"];
 
-    let mut compile = Command::new(&rustc);
-    compile.args(["guest/main.rs", "--edition=2024", "--crate-name=evalq_guest", "-o"]).arg(&program);
-    compile.args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols", "-Ccodegen-units=1"]);
-    compile.args(["-Ctarget-feature=+crt-static", "-Crelocation-model=static"]);
-    if is_installed(&rustc, &musl)? {
-        compile.args(["--target", &musl, "-Clinker=rust-lld"]);
+fn main() -> Result<(), Box<dyn Error>> {
+    let (source, out) = (PathBuf::from(env::var("DEP_EVALQ_GUEST_FOLDER")?), PathBuf::from(env::var("OUT_DIR")?));
+    for input in ["Cargo.toml", "src", "program"] {
+        println!("cargo::rerun-if-changed={}", source.join(input).display());
+    }
+    let musl = format!("{}-unknown-linux-musl", env::var("CARGO_CFG_TARGET_ARCH")?);
+    let (target, linker) = if is_installed(&musl)? {
+        (musl.clone(), Some("rust-lld".into()))
     } else if env::var("CARGO_CFG_TARGET_OS")? == "linux" {
-        compile.args(["--target", &env::var("TARGET")?]);
-        compile.args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
+        (env::var("TARGET")?, env::var("RUSTC_LINKER").ok())
     } else {
         // Evals with no sandbox still work, and starting a sandbox says what to install.
-        return Ok(fs::write(program, [])?);
-    }
-    if !compile.status()?.success() {
+        return Ok(fs::write(out.join("guest"), [])?);
+    };
+    let mut flags = vec!["-Ctarget-feature=+crt-static".to_owned(), "-Crelocation-model=static".to_owned()];
+    flags.extend(linker.map(|linker| format!("-Clinker={linker}")));
+
+    let build = out.join("target");
+    let mut cargo = Command::new(env::var("CARGO")?);
+    cargo.current_dir(source).args(["build", "--locked", "--example=guest", "--profile=guest", "--target", &target]);
+    cargo.args(PROFILE.map(|setting| format!("--config=profile.guest.{setting}")));
+    // The outer Cargo has locked its own folders, and its flags and linter are for another program.
+    cargo.env("CARGO_TARGET_DIR", &build).env("CARGO_BUILD_BUILD_DIR", &build);
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env_remove("RUSTC_WORKSPACE_WRAPPER");
+    if !cargo.status()?.success() {
         return Err(
             format!("cannot build the sandbox guest; with no static libc, run `rustup target add {musl}`").into()
         );
     }
+    fs::copy(build.join(target).join("guest/examples/guest"), out.join("guest"))?;
     Ok(())
 }
 
-fn is_installed(rustc: &str, target: &str) -> Result<bool, Box<dyn Error>> {
-    let folder = Command::new(rustc).args(["--print=target-libdir", "--target", target]).output()?.stdout;
+fn is_installed(target: &str) -> Result<bool, Box<dyn Error>> {
+    let folder = Command::new(env::var("RUSTC")?).args(["--print=target-libdir", "--target", target]).output()?.stdout;
     Ok(Path::new(String::from_utf8(folder)?.trim()).is_dir())
 }

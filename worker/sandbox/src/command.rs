@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use crate::protocol::{Launch, Run};
+use evalq_guest::protocol::{Launch, Run};
 
 #[derive(Clone, Debug)]
 pub enum Program {
@@ -73,7 +72,7 @@ impl From<Command> for Run {
             user: command.user,
             max_output: command.max_output as u64,
             attachment: command.attachment.map(|(variable, content)| (variable, content.into())),
-            private_folder: command.private_folder,
+            private_folder: command.private_folder.map(|(link, folder)| (link.into(), folder.into())),
         }
     }
 }

@@ -7,20 +7,17 @@ mod backends;
 mod command;
 mod error;
 mod guest;
-#[path = "../guest/protocol.rs"]
-mod protocol;
 mod resources;
 mod sandbox;
 mod sandboxes;
 mod secrets;
 mod services;
-#[path = "../guest/wire.rs"]
-mod wire;
+
+pub use evalq_guest::protocol::{Captured, Exit, Output};
 
 pub use self::command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Program, fits_in_a_variable};
 pub use self::error::SandboxError;
 pub use self::guest::archive::{Content, Snapshot};
-pub use self::protocol::{Captured, Exit, Output};
 pub use self::resources::cpu::CpuWait;
 pub use self::resources::memory::MemoryAccount;
 pub use self::sandbox::Sandbox;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use evalq_guest::protocol::{Exit, HOST_OUT_OF_MEMORY, Output, Request, SCRATCH};
 use parking_lot::Mutex;
 use tokio::io::DuplexStream;
 use tokio::sync::mpsc;
@@ -15,7 +16,6 @@ use crate::command::Command;
 use crate::error::SandboxError;
 use crate::guest::archive::{Content, Snapshot, Source, replay_snapshot};
 use crate::guest::{Guest, proxy};
-use crate::protocol::{Exit, HOST_OUT_OF_MEMORY, Output, Request, SCRATCH};
 use crate::resources::cpu::{CpuMonitor, CpuWait, Expiry, MAX_SLOWDOWN};
 use crate::resources::host;
 use crate::resources::limits::Limits;
@@ -149,7 +149,7 @@ impl Sandbox {
     /// Applies a snapshot to a fresh sandbox of the same spec. With `only`, just those paths become as the snapshot
     /// has them, less any link that leads somewhere else than into them or to one of the image's programs.
     pub async fn restore(&self, snapshot: &Path, only: Option<&[String]>) -> Result<(), SandboxError> {
-        let only = only.map(|paths| paths.iter().map(|path| self.main.absolute(path)).collect());
+        let only = only.map(|paths| paths.iter().map(|path| self.main.absolute(path).into()).collect());
         let snapshot = snapshot.to_owned();
         self.main
             .unpack(Request::Unpack(only, None), SandboxError::Broken, move |out| replay_snapshot(&snapshot, out))

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use evalq_guest::protocol::Output;
 use regex::bytes::Regex;
 
 use crate::error::SandboxError;
-use crate::protocol::Output;
 
 /// A shorter value, such as `1` or `true`, is no secret, and hiding it would garble all output.
 const SHORTEST: usize = 8;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use evalq_guest::protocol::{Exit, Launch, Output, Run};
 use evalq_shared::spec::{Healthcheck, Service};
 use futures::future::try_join_all;
 use indexmap::IndexMap;
@@ -12,7 +13,6 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::backends::StartedService;
 use crate::command::{Command, Program};
 use crate::error::SandboxError;
-use crate::protocol::{Exit, Launch, Output, Run};
 use crate::sandbox::{Daemon, Sandbox};
 
 const DEFAULT_HEALTH_TIMEOUT: Duration = Duration::from_secs(60);

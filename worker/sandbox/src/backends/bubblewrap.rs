@@ -3,12 +3,14 @@
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use evalq_guest::protocol::{DUPLEX_FLAG, PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
+use evalq_guest::wire::WirePath;
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{Network, SandboxSpec};
 use evalq_shared::trial::RunId;
@@ -22,7 +24,6 @@ use super::{Backend, Started};
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
 use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use crate::protocol::{BADGE, DUPLEX_FLAG, SCRATCH, Setup};
 use crate::resources::host::{self, Resources};
 use crate::resources::limits::Limits;
 
@@ -75,7 +76,7 @@ impl Backend for Bubblewrap {
         let setup = Setup {
             files: user.etc(),
             env: [("LANG".into(), "C.UTF-8".into())].into_iter().chain(spec.env.clone()).collect(),
-            workdir: Path::new("/").join(spec.workdir.as_deref().unwrap_or(DEFAULT_WORKDIR)),
+            workdir: Path::new("/").join(spec.workdir.as_deref().unwrap_or(DEFAULT_WORKDIR)).into(),
             user: user.id.to_string(),
             single_user: true,
             needs_shell: true,
@@ -120,7 +121,7 @@ fn arguments(spec: &SandboxSpec, limits: Limits, user: &User) -> Vec<String> {
     // Lets the guest read what a command has made unreadable. It reaches no further than the sandbox's own files.
     add(&["--cap-add", "CAP_DAC_OVERRIDE"]);
     // The second lets the guest take the first from a command.
-    add(&["--cap-add", BADGE.0, "--cap-add", "CAP_SETPCAP"]);
+    add(&["--cap-add", PRIVATE_FOLDER_CAPABILITY, "--cap-add", "CAP_SETPCAP"]);
     add(&["--size", &limits.disk.to_string(), "--tmpfs", "/", "--ro-bind", "/usr", "/usr", "--proc", "/proc"]);
     for folder in SYSTEM_FOLDERS {
         match std::fs::read_link(folder) {
@@ -158,7 +159,7 @@ impl User {
         Self { name: name.into(), id, home: format!("/home/{name}") }
     }
 
-    fn etc(&self) -> Vec<(PathBuf, String)> {
+    fn etc(&self) -> Vec<(WirePath, String)> {
         let Self { name, id, home } = self;
         vec![
             guest::hosts_file(),

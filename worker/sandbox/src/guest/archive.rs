@@ -5,11 +5,11 @@ use std::io::{self, Read, Write};
 use std::path::{Component, Path, PathBuf};
 
 use bytes::Bytes;
+use evalq_guest::archive::{Entry, Kind, Record};
+use evalq_guest::protocol::CHUNK;
+use evalq_guest::wire::{frame, malformed};
 use tar::EntryType;
 use tempfile::{NamedTempFile, TempPath};
-
-use crate::protocol::{CHUNK, Entry, Kind, Record};
-use crate::wire::{frame, malformed};
 
 /// Starts a snapshot's file. A zstd stream of records follows.
 const SNAPSHOT_HEADER: &[u8] = b"evalq snapshot 1\n";

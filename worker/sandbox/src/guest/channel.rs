@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
+use evalq_guest::protocol::{CHUNK, Failure, Reply, Request};
+use evalq_guest::wire::{decode, frame, frame_length};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
@@ -13,8 +15,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::SandboxError;
-use crate::protocol::{CHUNK, Failure, Reply, Request};
-use crate::wire::{decode, frame, frame_length};
 
 /// The longest frame that a guest may send.
 pub const MAX_REPLY: usize = CHUNK + 1024;

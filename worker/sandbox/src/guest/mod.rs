@@ -10,6 +10,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
+use evalq_guest::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
+use evalq_guest::wire::{WirePath, frame, read_frame};
 use evalq_shared::awake;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::spawn_blocking;
@@ -17,8 +19,6 @@ use tokio::task::spawn_blocking;
 use self::archive::{Snapshot, SnapshotWriter};
 use self::channel::{Answer, Call, Caller, Channel};
 use crate::error::SandboxError;
-use crate::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
-use crate::wire::{Wire, frame, read_frame};
 
 pub const DEFAULT_WORKDIR: &str = "/workspace";
 pub const HOSTNAME: &str = "sandbox";
@@ -43,7 +43,7 @@ pub fn program() -> Result<&'static [u8], SandboxError> {
     Ok(PROGRAM)
 }
 
-pub fn hosts_file() -> (PathBuf, String) {
+pub fn hosts_file() -> (WirePath, String) {
     ("/etc/hosts".into(), format!("127.0.0.1\tlocalhost {HOSTNAME}\n::1\tip6-localhost\n"))
 }
 
@@ -58,7 +58,7 @@ pub struct Guest {
 
 impl Guest {
     pub async fn start(channel: Channel, setup: Setup, cores: f64) -> Result<Self, SandboxError> {
-        let guest = Self { channel, cores, workdir: setup.workdir.clone(), file_lock: Mutex::default() };
+        let guest = Self { channel, cores, workdir: setup.workdir.0.clone(), file_lock: Mutex::default() };
         match guest.ask(Request::Start(setup), FILE_TIMEOUT).await {
             Ok(_) => Ok(guest),
             // No agent has run yet.
@@ -121,7 +121,7 @@ impl Guest {
 
     pub async fn read(&self, path: &str, max: usize) -> Result<Option<Vec<u8>>, SandboxError> {
         let _lock = self.file_lock.lock().await;
-        let mut call = self.caller().call(Request::Read(self.absolute(path), max as u64));
+        let mut call = self.caller().call(Request::Read(self.absolute(path).into(), max as u64));
         let (data, found) = self.within(FILE_TIMEOUT, call.collect(max as u64)).await??;
         Ok((found != 0).then_some(data))
     }
@@ -214,7 +214,7 @@ impl Guest {
     }
 }
 
-fn decoded<T: Wire>(mut data: &[u8]) -> Result<T, SandboxError> {
+fn decoded<T: borsh::BorshDeserialize>(mut data: &[u8]) -> Result<T, SandboxError> {
     let length = data.len();
     read_frame(&mut data, length).map_err(|error| SandboxError::cannot("read the sandbox's answer", error))
 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use evalq_guest::protocol::{CHUNK, Request};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::sync::{Notify, Semaphore, mpsc};
 
 use super::channel::{Answer, Call, Caller};
-use crate::protocol::{CHUNK, Request};
 
 /// Further connections wait in the sandbox until one closes.
 const MAX_CONNECTIONS: usize = 64;

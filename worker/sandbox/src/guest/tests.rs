@@ -4,6 +4,9 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use evalq_guest::archive::Record;
+use evalq_guest::protocol::{CHUNK, Failure, Launch, Output, Reply, Request, Run, Setup};
+use evalq_guest::wire::{decode, frame, read_frame};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -13,8 +16,6 @@ use super::Guest;
 use super::channel::{Channel, Disconnect, GuestProcess, MAX_REPLY, read_reply};
 use crate::command::{Command, Program};
 use crate::error::SandboxError;
-use crate::protocol::{CHUNK, Failure, Launch, Output, Record, Reply, Request, Run, Setup};
-use crate::wire::{decode, frame, read_frame};
 
 fn bytes() -> impl Strategy<Value = Vec<u8>> {
     vec(any::<u8>(), 0..200)

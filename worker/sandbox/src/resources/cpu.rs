@@ -7,13 +7,13 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use evalq_guest::protocol::CpuSample;
 use evalq_shared::awake::{self, Instant};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::guest::Guest;
-use crate::protocol::CpuSample;
 
 /// A command that takes this many times its timeout in wall time is given up.
 pub const MAX_SLOWDOWN: u32 = 10;

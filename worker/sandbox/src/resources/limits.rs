@@ -1,5 +1,6 @@
 //! A sandbox's limits: what its spec asks for, else the defaults, under the policy's ceilings.
 
+use evalq_guest::protocol::GUEST_THREADS;
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::{SandboxKind, SandboxSpec, Size};
 
@@ -8,8 +9,6 @@ const DEFAULT_DISK: Size = Size(10 << 30);
 /// Less, because these files are held in memory.
 const DEFAULT_DISK_WITHOUT_IMAGE: Size = Size(2 << 30);
 const DEFAULT_PROCESSES: u32 = 1024;
-/// The guest's threads count as processes, and should not use up a small limit.
-const GUEST_THREADS: u64 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Limits {

@@ -55,6 +55,10 @@ async fn the_guest_cannot_be_killed_read_or_rewritten(lab: &Lab) {
     let attempts = "for target in /proc/1/fd/{0,1,3} /proc/1/mem /proc/1/exe /dev/.evalq-guest/guest; do
         (exec 9>> $target) && echo $target; done; rm /dev/.evalq-guest/guest || echo safe";
     assert_eq!(sh(&sandbox, attempts).await, "safe\n");
+
+    let limits = "for limit in cpu nofile as; do prlimit --pid 1 --$limit=0 || echo safe; done
+        prlimit --pid $$ --nofile=99; ulimit -n";
+    assert_eq!(sh(&sandbox, limits).await, "safe\nsafe\nsafe\n99\n");
 }
 
 async fn a_memory_hog_only_fails_its_command(lab: &Lab) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,6 +11,7 @@ use bollard::models::{
     ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig, NetworkingConfig,
 };
 use bollard::query_parameters::{AttachContainerOptions, EventsOptions, RemoveContainerOptions, WaitContainerOptions};
+use evalq_guest::protocol::{PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
 use evalq_shared::spec::Service;
 use futures::StreamExt;
 use tokio::time::timeout;
@@ -24,7 +25,6 @@ use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
 use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use crate::protocol::{BADGE, SCRATCH, Setup};
 use crate::resources::limits::Limits;
 
 /// The main container's entrypoint is not run. This holds it, quoted for a shell, so that `setup` can run it.
@@ -64,7 +64,8 @@ impl Plan {
                 .join(image_workdir)
                 .join(service.workdir.as_deref().unwrap_or("."))
                 .iter()
-                .collect(),
+                .collect::<PathBuf>()
+                .into(),
             user: service.user.iter().chain(&config.user).find(|user| !user.is_empty()).map_or("0", |user| user).into(),
             needs_shell: name == MAIN,
             disk: Some(limits.disk),
@@ -88,7 +89,7 @@ impl Plan {
             mounts: Some(vec![guest_volume::mount(GUEST_FOLDER, true)]),
             tmpfs: Some(HashMap::from([(SCRATCH.into(), format!("exec,mode=711,size={SCRATCH_SIZE}"))])),
             security_opt: Some(vec!["no-new-privileges".into()]),
-            cap_add: Some(sets_rules.into_iter().chain([BADGE.0]).map(String::from).collect()),
+            cap_add: Some(sets_rules.into_iter().chain([PRIVATE_FOLDER_CAPABILITY]).map(String::from).collect()),
             cap_drop: Some(vec!["NET_RAW".into(), "MKNOD".into()]),
             // The guest is the init, and has to be process 1.
             init: Some(false),

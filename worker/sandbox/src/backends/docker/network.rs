@@ -7,6 +7,7 @@ use std::net::Ipv4Addr;
 
 use bollard::Docker;
 use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
+use evalq_guest::protocol::RoutingRule;
 use evalq_shared::policy::Policy;
 use evalq_shared::spec::Network;
 use ipnet::Ipv4Net;
@@ -14,7 +15,6 @@ use ipnet::Ipv4Net;
 use super::{Labels, status};
 use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
-use crate::protocol::RoutingRule;
 
 const DEFAULT_POOL: Ipv4Addr = Ipv4Addr::new(10, 213, 0, 0);
 const PREFIX_LENGTH: u8 = 27;

@@ -6,10 +6,12 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use rustix::fs::FileType;
+
 use crate::folder::open_regular;
 use crate::processes;
 use crate::sandbox::Sandbox;
-use crate::sys::{self, Type};
+use crate::sys::{self};
 
 const PERIOD: Duration = Duration::from_millis(200);
 /// Others can free space as fast as this sandbox takes it, so a busy sandbox is also measured this often.
@@ -93,8 +95,8 @@ pub fn check_disk(sandbox: &Sandbox, recount: Recount) {
 fn measure(sandbox: &Sandbox, mut count: impl FnMut(u64, &Path)) {
     // A walk that fails has still counted what it saw.
     let _ = sandbox.baseline.changes(&mut |change| {
-        let names = if change.stat.kind() == Type::File { change.stat.links.max(1) } else { 1 };
-        count(ENTRY_BYTES + change.stat.bytes_on_disk() / u64::from(names), change.path);
+        let names = if change.stat.kind == FileType::RegularFile { change.stat.links.max(1) } else { 1 };
+        count(ENTRY_BYTES + change.stat.bytes_on_disk / u64::from(names), change.path);
         Ok(())
     });
 }

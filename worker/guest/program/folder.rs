@@ -1,4 +1,4 @@
-//! An open folder. Working through one leaves a background process no moment to swap a parent for a link.
+//! An open folder. Paths that go through it cannot be redirected by a background process that swaps a parent for a link.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::sys::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
+use libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK};
 
 pub struct Folder(pub File);
 

@@ -1,7 +1,7 @@
 //! The guest: process 1 of every sandbox, which runs commands and moves files for the worker.
 //!
 //! As process 1 it cannot be signalled from inside, and everything in the sandbox dies when it exits, which it
-//! does as soon as the channel closes. It uses only `std`, so that `build.rs` can compile it with plain `rustc`.
+//! does as soon as the channel closes.
 
 #![cfg_attr(not(target_os = "linux"), no_main)]
 #![cfg(target_os = "linux")]
@@ -10,20 +10,20 @@ mod carry;
 mod changes;
 mod channel;
 mod commands;
+mod confine;
 mod folder;
 mod launch;
 mod limits;
 mod pack;
 mod processes;
-mod protocol;
 mod proxy;
 mod routing;
 mod sandbox;
+mod seccomp;
 mod sys;
 mod unpack;
 mod usage;
 mod users;
-mod wire;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -32,9 +32,11 @@ use std::os::fd::AsFd;
 use std::sync::mpsc;
 use std::thread;
 
+use evalq_guest::protocol::{CHUNK, DUPLEX_FLAG, Failure, MAX_REQUEST, Request};
+use evalq_guest::wire;
+
 use channel::{Call, Upload};
 use commands::Commands;
-use protocol::{CHUNK, DUPLEX_FLAG, MAX_REQUEST, Request};
 use sandbox::Sandbox;
 
 type FileJob = Box<dyn FnOnce() + Send>;
@@ -46,8 +48,8 @@ fn main() -> io::Result<()> {
     if std::process::id() != 1 {
         return Err(io::Error::other("this program runs only as the first process of a sandbox"));
     }
-    sys::close_inherited()?;
-    sys::guard_self()?;
+    confine::close_inherited()?;
+    confine::protect_guest()?;
     let duplex = std::env::args().any(|argument| argument == DUPLEX_FLAG);
     let input =
         if duplex { io::stdout().as_fd().try_clone_to_owned() } else { io::stdin().as_fd().try_clone_to_owned() };
@@ -63,7 +65,7 @@ fn serve(mut input: impl Read) -> io::Result<()> {
     let sandbox: &Sandbox = match Sandbox::prepare(setup) {
         Ok(sandbox) => Box::leak(Box::new(sandbox)),
         Err(error) => {
-            Call(id).finish(Err(protocol::Failure::Refused(error.to_string())));
+            Call(id).finish(Err(Failure::Refused(error.to_string())));
             return next().map(drop);
         }
     };

@@ -7,11 +7,12 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use evalq_guest::protocol::{Failure, Launch, Run, SCRATCH, Setup};
+
 use crate::channel::failure;
+use crate::confine::{confine, link_through_process};
 use crate::folder::{Folder, remove};
-use crate::protocol::{Failure, Launch, Run, SCRATCH, Setup};
 use crate::sandbox::{Missing, Sandbox, split};
-use crate::sys;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no argument of 128 KiB, so a longer command is read from a file.
@@ -30,7 +31,7 @@ pub struct Started {
 
 pub enum NotLaunched {
     ProcessLimit,
-    /// The fault is in this one command.
+    /// Only this command is affected.
     Command(String),
     Sandbox(Failure),
 }
@@ -99,11 +100,11 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
     if !setup.workdir.is_dir() {
         sandbox.resolve(&setup.workdir, Missing::Create)?;
     }
-    command.current_dir(&setup.workdir);
+    command.current_dir(&*setup.workdir);
 
     let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
     for pipe in [&stdout, &stderr] {
-        sys::set_nonblocking(pipe)?;
+        rustix::io::ioctl_fionbio(pipe, true).map_err(io::Error::from)?;
         // Only a pipe's owner can open it again as /dev/stderr.
         fchown(pipe, Some(user.uid), Some(user.gid))?;
     }
@@ -112,9 +113,9 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
         let (parent, name) = split(link);
         let (parent, _) = sandbox.resolve(parent, Missing::Create)?;
         remove(&parent.at(name))?;
-        sys::link_through_process(&mut command, parent, name, Folder::open(folder)?)?;
+        link_through_process(&mut command, parent, name, Folder::open(folder)?)?;
     }
-    sys::confine(&mut command, user, setup.memory, run.private_folder.is_some());
+    confine(&mut command, user, setup.memory, run.private_folder.is_some());
 
     match command.spawn() {
         Ok(child) => Ok(Started { pid: child.id() as i32, pipes: [stdout, stderr], scratch }),

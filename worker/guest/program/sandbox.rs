@@ -7,11 +7,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
+use evalq_guest::protocol::Setup;
+use rustix::fs::FileType;
+use rustix::process::Resource;
+
 use crate::changes::Baseline;
 use crate::folder::{Folder, about, remove};
 use crate::limits::DiskWatch;
-use crate::protocol::Setup;
-use crate::sys::{self, Stat, Type};
+use crate::sys::Stat;
 use crate::users::{Accounts, User};
 
 const MAX_LINKS: usize = 40;
@@ -37,16 +40,17 @@ pub enum Missing {
 impl Sandbox {
     pub fn prepare(setup: Setup) -> io::Result<Self> {
         for (path, text) in &setup.files {
-            fs::write(path, text).map_err(about(path))?;
+            fs::write(&**path, text).map_err(about(path))?;
         }
         if !setup.rules.is_empty() {
             let advice = "to do without, set `private_addresses = [\"0.0.0.0/0\"]` under [policy]";
             crate::routing::restrict(&setup.rules)
                 .map_err(|error| io::Error::other(format!("cannot close off private addresses: {error}; {advice}")))?;
         }
-        setup.processes.into_iter().for_each(sys::limit_processes);
+        // In a user namespace, only that namespace's processes count.
+        setup.processes.inspect(|&count| crate::confine::limit(Resource::Nproc, count));
         if setup.single_user {
-            sys::forbid_foreign_cpu_limits()?;
+            crate::seccomp::protect_limits().map_err(io::Error::other)?;
         }
         let accounts = Accounts::read();
         let user = accounts.find(&setup.user);
@@ -105,7 +109,7 @@ impl Sandbox {
     }
 
     fn is_image_link(&self, path: &Path) -> bool {
-        Stat::of(path).is_ok_and(|stat| stat.kind() == Type::Symlink && !self.baseline.is_changed(&stat))
+        Stat::of(path).is_ok_and(|stat| stat.kind == FileType::Symlink && !self.baseline.is_changed(&stat))
     }
 }
 

@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use evalq_guest::protocol::{CHUNK, Captured, Exit, Failure, HOST_OUT_OF_MEMORY, Output, Run};
+
 use crate::channel::Call;
 use crate::launch::{NotLaunched, Scratch, Started, launch};
-use crate::protocol::{CHUNK, Captured, Exit, Failure, HOST_OUT_OF_MEMORY, Output, Run};
 use crate::sandbox::Sandbox;
 use crate::usage::OomCounters;
 use crate::{limits, processes, sys};
@@ -17,53 +18,53 @@ use crate::{limits, processes, sys};
 /// How long output may trail its command, as that of `> >(tee log)` does.
 const LINGER: Duration = Duration::from_millis(50);
 /// How long a killed command may take to die before it is reported anyway.
-const DYING: Duration = Duration::from_secs(3);
+const KILL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The most that a pipe can hold.
 const PIPE_CAPACITY: usize = 1 << 20;
-const ROOM_ATTEMPTS: usize = 50;
-const ROOM_NOTE: &[u8] = b"[the process limit was reached, so earlier background processes were killed]\n";
+const LAUNCH_ATTEMPTS: usize = 50;
+const PROCESS_LIMIT_NOTE: &[u8] = b"[the process limit was reached, so earlier background processes were killed]\n";
 
-enum Order {
+enum Message {
     Run(Call, Box<Run>),
     Kill(Call),
 }
 
 pub struct Commands {
-    orders: Sender<Order>,
-    bell: UnixStream,
+    messages: Sender<Message>,
+    waker: UnixStream,
 }
 
 impl Commands {
     pub fn start(sandbox: &'static Sandbox) -> io::Result<Self> {
-        let (orders, received) = mpsc::channel();
-        let (bell, rung) = UnixStream::pair()?;
-        bell.set_nonblocking(true)?;
-        rung.set_nonblocking(true)?;
-        sys::ring_on_child_exit(bell.try_clone()?);
+        let (messages, received) = mpsc::channel();
+        let (waker, wakeups) = UnixStream::pair()?;
+        waker.set_nonblocking(true)?;
+        wakeups.set_nonblocking(true)?;
+        signal_hook::low_level::pipe::register(libc::SIGCHLD, waker.try_clone()?)?;
         let runner = Runner { sandbox, running: Vec::new(), ignored: Vec::new(), oom: OomCounters::default() };
-        std::thread::Builder::new().spawn(move || runner.serve(&received, rung))?;
-        Ok(Self { orders, bell })
+        std::thread::Builder::new().spawn(move || runner.serve(&received, wakeups))?;
+        Ok(Self { messages, waker })
     }
 
     pub fn run(&self, call: Call, run: Run) {
-        self.order(Order::Run(call, Box::new(run)));
+        self.send(Message::Run(call, Box::new(run)));
     }
 
     pub fn kill(&self, call: Call) {
-        self.order(Order::Kill(call));
+        self.send(Message::Kill(call));
     }
 
-    fn order(&self, order: Order) {
-        // The thread never ends, and a bell that is full is ringing already.
-        let _ = self.orders.send(order);
-        let _ = (&self.bell).write(&[0]);
+    fn send(&self, message: Message) {
+        // The thread never ends, and a full socket wakes it anyway.
+        let _ = self.messages.send(message);
+        let _ = (&self.waker).write(&[0]);
     }
 }
 
 struct Runner {
     sandbox: &'static Sandbox,
     running: Vec<Running>,
-    /// Pipes that background processes still hold. Reading on spares those a full pipe and SIGPIPE.
+    /// Pipes that background processes still hold. They are still read, or those would block or get SIGPIPE.
     ignored: Vec<Stream>,
     oom: OomCounters,
 }
@@ -78,20 +79,20 @@ struct Running {
 }
 
 impl Runner {
-    fn serve(mut self, orders: &Receiver<Order>, mut bell: UnixStream) {
+    fn serve(mut self, messages: &Receiver<Message>, mut wakeups: UnixStream) {
         let mut buffer = vec![0; CHUNK];
         loop {
             let streams = self.running.iter().flat_map(|command| &command.streams).chain(&self.ignored);
-            let pipes = streams.filter_map(|stream| stream.pipe.as_ref().map(AsRawFd::as_raw_fd));
+            let pipes = streams.filter_map(|stream| stream.pipe.as_ref().map(AsFd::as_fd));
             let deadline = self.running.iter().filter_map(|command| Some(command.ending.as_ref()?.1)).min();
-            sys::wait_readable(pipes.chain([bell.as_raw_fd()]), deadline.map(|at| at.duration_since(Instant::now())));
-            let _ = bell.read(&mut buffer);
+            sys::wait_readable(pipes.chain([wakeups.as_fd()]), deadline.map(|at| at.duration_since(Instant::now())));
+            let _ = wakeups.read(&mut buffer);
 
             self.reap();
-            for order in orders.try_iter() {
-                match order {
-                    Order::Run(call, run) => self.start(call, &run),
-                    Order::Kill(call) => self.kill(call),
+            for message in messages.try_iter() {
+                match message {
+                    Message::Run(call, run) => self.start(call, &run),
+                    Message::Kill(call) => self.kill(call),
                 }
             }
             for stream in self.running.iter_mut().flat_map(|command| &mut command.streams).chain(&mut self.ignored) {
@@ -118,11 +119,11 @@ impl Runner {
         if let Some(overrun) = self.overrun() {
             return call.finish(Err(overrun));
         }
-        for attempt in 0..ROOM_ATTEMPTS {
+        for attempt in 0..LAUNCH_ATTEMPTS {
             match launch(self.sandbox, run) {
                 Ok(Started { pid, pipes, scratch }) => {
                     let mut streams = pipes.map(|pipe| Stream::new(Some(pipe), run.max_output as usize));
-                    streams[1].keep(if attempt > 0 { ROOM_NOTE } else { &[] });
+                    streams[1].keep(if attempt > 0 { PROCESS_LIMIT_NOTE } else { &[] });
                     return self.running.push(Running { call, pid, streams, scratch, ending: None });
                 }
                 Err(NotLaunched::Command(why)) => return call.answer(&Output::silent(Exit::NotStarted(why))),
@@ -145,7 +146,7 @@ impl Runner {
         if let Some(command) = self.running.iter_mut().find(|command| command.call == call && command.ending.is_none())
         {
             processes::kill_session(command.pid);
-            command.ending = Some((Exit::TimedOut, Instant::now() + DYING));
+            command.ending = Some((Exit::TimedOut, Instant::now() + KILL_TIMEOUT));
         }
     }
 
@@ -167,7 +168,7 @@ impl Runner {
 
     /// What the host may have done to a command's result.
     fn host_failure(&mut self) -> Option<Failure> {
-        if self.oom.host_has_killed() {
+        if self.oom.host_has_killed("/sys/fs/cgroup".as_ref()) {
             return Some(Failure::Infrastructure(HOST_OUT_OF_MEMORY.into()));
         }
         sys::host_disk_is_full().then(|| Failure::Infrastructure("the host's disk is full".into()))

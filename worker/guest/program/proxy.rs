@@ -5,8 +5,9 @@ use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 
+use evalq_guest::protocol::{CHUNK, Reply};
+
 use crate::channel::Call;
-use crate::protocol::{CHUNK, Reply};
 
 type Wanted = (Call, Receiver<Vec<u8>>, Receiver<()>);
 

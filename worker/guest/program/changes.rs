@@ -11,10 +11,12 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use evalq_guest::protocol::SCRATCH;
+use rustix::fs::FileType;
+
 use crate::folder::{Folder, about};
-use crate::protocol::SCRATCH;
 use crate::sandbox::{is_no_folder, split};
-use crate::sys::{Stat, Time, Type};
+use crate::sys::{Stat, Time};
 
 /// Each level holds a file descriptor and a stack frame.
 const MAX_DEPTH: usize = 512;
@@ -83,7 +85,7 @@ impl Walk<'_> {
     fn enter(&mut self, at: &Path, path: &Path, in_moved_folder: bool) -> io::Result<()> {
         let Some(stat) = unless_gone(Stat::of(at)).map_err(about(path))? else { return Ok(()) };
         let changed = in_moved_folder || self.baseline.is_changed(&stat);
-        if stat.kind() != Type::Folder {
+        if stat.kind != FileType::Directory {
             return if changed { (self.visit)(Change { path, at, stat: &stat, names: &[] }) } else { Ok(()) };
         }
         // The folders above a mount point were copied up before the start, so their age proves nothing.

@@ -4,15 +4,18 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+
+use evalq_guest::archive::{Entry, Kind, Record};
+use evalq_guest::protocol::CHUNK;
+use evalq_guest::wire::{WirePath, frame};
+use rustix::fs::FileType;
 
 use crate::changes::{Change, unless_gone};
 use crate::channel::Call;
 use crate::folder::{about, open_regular};
-use crate::protocol::{CHUNK, Entry, Kind, Record};
 use crate::sandbox::{Missing, Sandbox, split};
-use crate::sys::{self, Stat, Type};
-use crate::wire::frame;
+use crate::sys::{self, Stat};
 use crate::{limits, processes};
 
 /// fuse-overlayfs cannot say where the holes in a sparse file are, so there they have to be read.
@@ -47,20 +50,18 @@ pub fn snapshot(sandbox: &Sandbox, call: Call) -> io::Result<bool> {
 struct Packer {
     out: BufWriter<Call>,
     /// Where each file with several names was first seen, by device and inode.
-    first_names: HashMap<(u64, u64), PathBuf>,
+    first_names: HashMap<((u32, u32), u64), WirePath>,
     holes_read: u64,
 }
 
 impl Packer {
     fn add(&mut self, change: &Change) -> io::Result<()> {
         let Change { path, at, stat, names } = *change;
-        match stat.kind() {
-            Type::Folder => self.entry(change, Kind::Folder(names.to_vec())),
-            Type::Symlink => self.entry(change, Kind::Symlink(fs::read_link(at)?)),
-            Type::Fifo => self.entry(change, Kind::Fifo),
-            // A socket means nothing without its process.
-            Type::Other => Ok(()),
-            Type::File => {
+        match stat.kind {
+            FileType::Directory => self.entry(change, Kind::Folder(names.iter().map(WirePath::from).collect())),
+            FileType::Symlink => self.entry(change, Kind::Symlink(fs::read_link(at)?.into())),
+            FileType::Fifo => self.entry(change, Kind::Fifo),
+            FileType::RegularFile => {
                 if let Some(original) = self.first_names.get(&(stat.device, stat.inode)) {
                     return self.entry(change, Kind::HardLink(original.clone()));
                 }
@@ -71,17 +72,19 @@ impl Packer {
                 self.entry(change, Kind::File(stat.size, stat.links > 1))?;
                 self.content(&file, stat)
             }
+            // A socket is of no use without its process.
+            _ => Ok(()),
         }
     }
 
     fn entry(&mut self, &Change { path, stat, .. }: &Change, kind: Kind) -> io::Result<()> {
-        let (owner, modified) = (Some((stat.uid, stat.gid)), (stat.modified.seconds, stat.modified.nanoseconds));
-        self.write(&Record::Entry(Entry { path: path.into(), kind, mode: stat.permissions(), owner, modified }))
+        let (owner, modified) = (Some(stat.owner), stat.modified);
+        self.write(&Record::Entry(Entry { path: path.into(), kind, mode: stat.permissions, owner, modified }))
     }
 
     fn content(&mut self, file: &File, stat: &Stat) -> io::Result<()> {
-        let is_sparse = stat.size > stat.bytes_on_disk() + CHUNK as u64;
-        if is_sparse && stat.bytes_on_disk() == 0 {
+        let is_sparse = stat.size > stat.bytes_on_disk + CHUNK as u64;
+        if is_sparse && stat.bytes_on_disk == 0 {
             return Ok(());
         }
         let mut offset = 0;

@@ -3,9 +3,12 @@
 use std::io::{self, Cursor, ErrorKind, Read, Write};
 use std::sync::mpsc::Receiver;
 
-use crate::protocol::{CHUNK, Failure, Reply};
+use borsh::BorshSerialize;
+use evalq_guest::protocol::{CHUNK, Failure, Reply};
+use evalq_guest::wire::{frame, malformed};
+use rustix::io::Errno;
+
 use crate::sys;
-use crate::wire::{Wire, frame};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Call(pub u64);
@@ -14,7 +17,7 @@ impl Call {
     pub fn reply(self, reply: Reply) {
         let mut out = io::stdout().lock();
         if out.write_all(&frame(&(self.0, reply))).and_then(|()| out.flush()).is_err() {
-            // The worker is gone, and the sandbox goes with it.
+            // The worker is gone. Exiting ends the sandbox.
             std::process::exit(0);
         }
     }
@@ -27,7 +30,7 @@ impl Call {
         self.reply(result.map_or_else(Reply::Failed, Reply::Done));
     }
 
-    pub fn answer(self, value: &impl Wire) {
+    pub fn answer(self, value: &impl BorshSerialize) {
         self.send(&frame(value));
         self.finish(Ok(0));
     }
@@ -49,7 +52,10 @@ pub fn failure(error: &io::Error, why: String) -> Failure {
         NotFound | AlreadyExists | NotADirectory | IsADirectory | DirectoryNotEmpty | PermissionDenied => true,
         ResourceBusy | ExecutableFileBusy | CrossesDevices | TooManyLinks | FileTooLarge => true,
         StorageFull => !sys::host_disk_is_full(),
-        _ => sys::is_bad_program_or_link(error),
+        // A loop of links has a kind that stable Rust cannot name.
+        kind => {
+            kind == Errno::LOOP.kind() || matches!(Errno::from_io_error(error), Some(Errno::NOEXEC | Errno::LIBBAD))
+        }
     };
     if is_own { Failure::Broken(why) } else { Failure::Infrastructure(why) }
 }
@@ -83,7 +89,7 @@ impl Read for Upload {
             self.current = Cursor::new(self.chunks.recv().unwrap_or_default());
         }
         if self.current.get_ref().is_empty() {
-            return Err(crate::wire::malformed("the archive is cut short"));
+            return Err(malformed("the archive is cut short"));
         }
         self.current.read(buffer)
     }

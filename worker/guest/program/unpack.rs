@@ -6,17 +6,19 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use evalq_guest::archive::{Entry, Kind, Record};
+use evalq_guest::protocol::MAX_REQUEST;
+use evalq_guest::wire::{WirePath, read_frame};
+
 use crate::carry::Carry;
 use crate::folder::{Folder, about, open_regular, remove};
-use crate::protocol::{Entry, Kind, MAX_REQUEST, Record};
 use crate::sandbox::{Missing, Sandbox, split};
 use crate::sys;
-use crate::wire::read_frame;
 
 pub fn unpack(
     sandbox: &Sandbox,
     mut input: impl Read,
-    only: Option<Vec<PathBuf>>,
+    only: Option<Vec<WirePath>>,
     user: Option<&str>,
 ) -> io::Result<()> {
     let user = sandbox.user_named(user).map_err(|why| io::Error::new(ErrorKind::InvalidInput, why))?;
@@ -56,7 +58,7 @@ struct Writer<'a> {
     usual_owner: (u32, u32),
     /// The last entry's folder, which is usually the next one's too.
     parent: Option<(PathBuf, Folder)>,
-    folder_times: Vec<(PathBuf, (i64, u32))>,
+    folder_times: Vec<(WirePath, sys::Time)>,
 }
 
 impl Writer<'_> {
@@ -118,7 +120,7 @@ impl Writer<'_> {
             }
             Kind::Symlink(target) => {
                 remove(&at)?;
-                symlink(target, &at)?;
+                symlink(&target.0, &at)?;
                 let (uid, gid) = entry.owner.unwrap_or(self.usual_owner);
                 lchown(&at, Some(uid), Some(gid))?;
             }
@@ -154,13 +156,13 @@ fn create_file(at: &Path) -> io::Result<File> {
 }
 
 /// Leaves a real folder that holds nothing but `names`.
-fn create_folder(at: &Path, names: &[PathBuf]) -> io::Result<Folder> {
+fn create_folder(at: &Path, names: &[WirePath]) -> io::Result<Folder> {
     let Ok(folder) = Folder::open(at) else {
         remove(at)?;
         fs::create_dir(at)?;
         return Folder::open(at);
     };
-    let keep: HashSet<_> = names.iter().collect();
+    let keep: HashSet<_> = names.iter().map(|name| &name.0).collect();
     for name in folder.names()?.iter().filter(|name| !keep.contains(name)) {
         match remove(&folder.at(name)) {
             // A mount point has to stay.

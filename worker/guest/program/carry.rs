@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use evalq_guest::archive::{Entry, Kind};
+use evalq_guest::wire::WirePath;
+use rustix::fs::FileType;
+
 use crate::changes::unless_gone;
 use crate::folder::{about, remove};
-use crate::protocol::{Entry, Kind};
 use crate::sandbox::{Missing, Sandbox, split};
-use crate::sys::{Stat, Type};
+use crate::sys::Stat;
 
 /// Holds files that are not carried, in case a carried path is another name for one. Gone by the end.
 const STASH: &str = "/.evalq-links";
@@ -21,9 +24,9 @@ pub struct Carry<'a> {
 }
 
 impl<'a> Carry<'a> {
-    pub fn new(sandbox: &'a Sandbox, paths: &[PathBuf]) -> Self {
+    pub fn new(sandbox: &'a Sandbox, paths: &[WirePath]) -> Self {
         // An archive holds real paths, so /bin/tool has to become /usr/bin/tool.
-        let real = |path: &PathBuf| {
+        let real = |path: &WirePath| {
             let through =
                 |folder| Some(sandbox.resolve(folder, Missing::Fail).ok()?.1.join(path.strip_prefix(folder).ok()?));
             path.ancestors().find_map(through).map(|real| real.components().collect())
@@ -38,23 +41,23 @@ impl<'a> Carry<'a> {
     pub fn select(&mut self, mut entry: Entry) -> io::Result<Option<Entry>> {
         if self.covers(&entry.path) {
             match &mut entry.kind {
-                Kind::Symlink(_) => self.links.push(entry.path.clone()),
-                Kind::HardLink(original) => *original = self.stashed.get(original).unwrap_or(original).clone(),
+                Kind::Symlink(_) => self.links.push(entry.path.0.clone()),
+                Kind::HardLink(original) => original.0 = self.stashed.get(&original.0).unwrap_or(&original.0).clone(),
                 _ => {}
             }
             return Ok(Some(entry));
         }
         for carried in &self.paths {
-            let Some(next) = carried.strip_prefix(&entry.path).ok().and_then(|below| below.iter().next()) else {
+            let Some(next) = carried.strip_prefix(&*entry.path).ok().and_then(|below| below.iter().next()) else {
                 continue;
             };
-            if !matches!(&entry.kind, Kind::Folder(names) if names.iter().any(|name| name == next)) {
+            if !matches!(&entry.kind, Kind::Folder(names) if names.iter().any(|name| name.0 == next)) {
                 self.remove(carried)?;
             }
         }
         if let Kind::File(_, true) = entry.kind {
             let stash = Path::new(STASH).join(self.stashed.len().to_string());
-            self.stashed.insert(std::mem::replace(&mut entry.path, stash.clone()), stash);
+            self.stashed.insert(std::mem::replace(&mut entry.path.0, stash.clone()), stash);
             return Ok(Some(entry));
         }
         Ok(None)
@@ -70,7 +73,9 @@ impl<'a> Carry<'a> {
     /// carried, or to a program of the image, as a virtual environment's `python` does.
     pub fn finish(self) -> io::Result<()> {
         let is_image_program = |stat: Stat| {
-            stat.kind() == Type::File && stat.permissions() & 0o111 != 0 && !self.sandbox.baseline.is_changed(&stat)
+            stat.kind == FileType::RegularFile
+                && stat.permissions & 0o111 != 0
+                && !self.sandbox.baseline.is_changed(&stat)
         };
         for link in &self.links {
             let is_harmless = |target: PathBuf| self.covers(&target) || Stat::of(&target).is_ok_and(is_image_program);

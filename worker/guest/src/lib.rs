@@ -1,0 +1,5 @@
+//! What the worker and the guest share. The guest itself, which is process 1 of every sandbox, is in `program/`.
+
+pub mod archive;
+pub mod protocol;
+pub mod wire;
