@@ -4,7 +4,7 @@ use evalq_coordinator::Rules;
 use evalq_shared::policy::Policy;
 use evalq_shared::providers::Catalogue;
 use evalq_shared::settings::Settings;
-use evalq_worker::{Registry, WorkerOptions};
+use evalq_worker::{CHECKPOINT_INTERVAL, Registry, WorkerOptions};
 use serde::Serialize;
 
 use crate::cli::Capacity;
@@ -73,6 +73,7 @@ impl App {
             catalogue: self.catalogue.clone(),
             policy,
             registry: self.registry.clone(),
+            checkpoint_interval: CHECKPOINT_INTERVAL,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! evalq's command line: arguments and wiring.
 //!
-//! It is a library so that a binary of your own can add tools and scorers written in Rust. Such a binary is a whole
+//! It is a library so that a binary of your own can add solvers, tools and scorers written in Rust. Such a binary is a whole
 //! evalq, and serves as CLI, coordinator and worker:
 //!
 //! ```no_run
@@ -21,13 +21,16 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
+pub use evalq_shared::events::{Event, ModelCall, Role};
 pub use evalq_shared::sample::TaskState;
-pub use evalq_shared::transcript::ToolResult;
-pub use evalq_shared::trial::{Score, Scores};
-pub use evalq_worker::models::ToolKind;
-pub use evalq_worker::scorers::single;
-pub use evalq_worker::tools::{Call, answer, mistake};
-pub use evalq_worker::{DeferredTool, Registry, Scorer, Setback, Tool, Trial, async_trait, sandboxes};
+pub use evalq_shared::spec::Limits;
+pub use evalq_shared::transcript::{Image, Message, Reply, Stop, ToolCall, ToolDefinition, ToolKind, ToolResult};
+pub use evalq_shared::trial::{EndedBy, Score, Scores};
+pub use evalq_worker::models::ModelError;
+pub use evalq_worker::{
+    Call, Clock, DeferredTool, Prompt, Registry, Scorer, Solver, TestTrial, Tool, Toolbox, TrialContext, TrialError,
+    answer, async_trait, mistake, sandboxes, single,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::cli::Cli;

@@ -5,11 +5,12 @@ use evalq_shared::lane;
 use evalq_shared::plan::Plan;
 use evalq_shared::providers::split_model;
 use evalq_shared::report::ToolRecord;
-use evalq_shared::spec::{LibraryVersion, Places};
+use evalq_shared::spec::{LibraryTool, LibraryVersion, Places};
 use evalq_shared::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, patiently};
 use evalq_shared::submission::{StoredSample, Submission};
 use evalq_shared::telemetry::{self, spans};
 use evalq_shared::trial::RunId;
+use indexmap::IndexMap;
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Result, blocking};
@@ -21,19 +22,20 @@ const MOST_TRIALS: u64 = 100_000_000;
 const BATCH_ROWS: usize = 2000;
 const BATCH_BYTES: usize = 4 << 20;
 
-/// The checks that need settings but no database. `offered` lists the means of live workers.
+/// The checks that need settings but no database. `offered` lists the capabilities of live workers.
 pub fn check_locally(plan: &Plan, places: &Places, rules: &Rules, offered: &[String]) -> Result<(), Faults> {
-    let eval = &plan.eval;
     let mut faults = Vec::new();
     for model in plan.models() {
-        let place = eval.place_of_model(model);
         let provider = split_model(model).map_or(model, |(provider, _)| provider);
         if let (Err(why), false) = (rules.catalogue.knows(provider), offered.contains(&lane::provider(provider))) {
-            faults.push(places.fault(&place, why));
+            faults.push(places.fault_with_model(plan, model, why));
         }
-        let limited = Some(model) == eval.model.as_deref() && eval.tasks().any(|task| task.limits.cost.is_some());
-        if (limited || eval.budget.cost.is_some()) && !rules.prices.contains_key(model) {
-            faults.push(places.fault(&place, unpriced(model)));
+        let limited = Some(model) == plan.model.as_deref() && plan.tasks().any(|task| task.limits.cost.is_some());
+        if (limited || plan.budget.cost.is_some())
+            && !rules.prices.contains_key(model)
+            && !plan.prices.contains_key(model)
+        {
+            faults.push(places.fault_with_model(plan, model, unpriced(model)));
         }
     }
     let mut refusals: Vec<_> =
@@ -66,9 +68,8 @@ impl Coordinator {
     }
 
     async fn admit_new(&self, id: RunId, submission: Submission, request: Option<Request>) -> Result<RunId> {
-        let mut plan = submission.draft_plan();
-        let tools = self.pin_tools(&mut plan, &submission.places).await?;
-        let draft = Draft { plan, tools, samples: submission.sample_count };
+        let (tools, library) = self.pin_tools(&submission).await?;
+        let draft = Draft { plan: submission.compile(&library), tools, samples: submission.sample_count };
         let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));
         self.store_run(id, draft, &submission, numbered, request).await
     }
@@ -84,9 +85,9 @@ impl Coordinator {
     }
 
     /// Looks up the library and native entries, and only those.
-    async fn pin_tools(&self, plan: &mut Plan, places: &Places) -> Result<Vec<ToolRecord>> {
-        let (mut records, mut faults) = (Vec::new(), Vec::<Fault>::new());
-        for (key, entry) in &plan.eval.tools {
+    async fn pin_tools(&self, submission: &Submission) -> Result<(Vec<ToolRecord>, IndexMap<String, LibraryTool>)> {
+        let (mut records, mut library, mut faults) = (Vec::new(), IndexMap::new(), Vec::<Fault>::new());
+        for (key, entry) in &submission.eval.tools {
             let key = key.clone();
             if let Some(schema) = entry.schema.clone() {
                 records.push(ToolRecord::Inline {
@@ -110,7 +111,7 @@ impl Coordinator {
                 }
                 Some(found) => {
                     records.push(ToolRecord::Library { key: key.clone(), version: found.version });
-                    plan.library.insert(key, found.tool);
+                    library.insert(key, found.tool);
                     continue;
                 }
                 None => {
@@ -118,19 +119,21 @@ impl Coordinator {
                     format!("the library has no {which}`{key}`; add it with `evalq tools push`")
                 }
             };
-            faults.push(places.fault(&["tools", &key], problem));
+            faults.push(submission.places.fault(&["tools", &key], problem));
         }
-        if faults.is_empty() { Ok(records) } else { Err(Faults(faults).into()) }
+        if faults.is_empty() { Ok((records, library)) } else { Err(Faults(faults).into()) }
     }
 
     /// Checks the plan, and pins its prices and the runs that it is held against.
     async fn finish_plan(&self, plan: &mut Plan, places: &Places) -> Result<()> {
-        let offered: Vec<_> = self.store.workers().await?.into_iter().flat_map(|worker| worker.means).collect();
+        let offered: Vec<_> = self.store.workers().await?.into_iter().flat_map(|worker| worker.capabilities).collect();
         check_locally(plan, places, &self.rules, &offered)?;
-        let priced =
-            plan.models().into_iter().filter_map(|model| Some((model.to_string(), *self.rules.prices.get(model)?)));
+        let priced = plan
+            .models()
+            .into_iter()
+            .filter_map(|model| Some((model.to_string(), *self.rules.prices.get(model).or(plan.prices.get(model))?)));
         plan.prices = priced.collect();
-        for (score, requirement) in &mut plan.eval.require.scores {
+        for (score, requirement) in &mut plan.require.scores {
             if let Some(baseline) = &mut requirement.no_worse_than {
                 *baseline = match self.find(baseline).await {
                     Ok(run) => run.id.0,
@@ -152,7 +155,7 @@ impl Coordinator {
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
         request: Option<Request>,
     ) -> Result<RunId> {
-        if draft.samples * u64::from(draft.plan.eval.epochs) > MOST_TRIALS {
+        if draft.samples * u64::from(draft.plan.epochs) > MOST_TRIALS {
             return Err(Error::invalid(format!(
                 "a run may have at most {MOST_TRIALS} trials, which is samples times epochs"
             )));
@@ -180,10 +183,10 @@ impl Coordinator {
         submission: &Submission,
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
     ) -> Result<()> {
-        let (store, eval) = (&self.store, &plan.eval);
+        let store = &self.store;
         let traceparent = telemetry::traceparent(&tracing::Span::current());
-        let (name, model, params) = (eval.name.clone(), eval.model.clone(), eval.params.clone());
-        let heading = Heading { name, model, params, tools, max_errored: eval.require.max_errored };
+        let (name, model, params) = (plan.name.clone(), plan.model.clone(), plan.params.clone());
+        let heading = Heading { name, model, params, tools, max_errored: plan.require.max_errored };
         let new =
             NewRun { id, plan: &plan, heading: &heading, samples: count as i64, traceparent: traceparent.as_deref() };
         store.begin_run(new).await?;
@@ -206,7 +209,7 @@ impl Coordinator {
             patiently(|| store.settle_fact(id, Fact::Note, note, &())).await?;
         }
         if let Some(original) = &plan.rescores {
-            store.copy_generations(original, id, count as i64 * i64::from(eval.epochs)).await?;
+            store.copy_generations(original, id, count as i64 * i64::from(plan.epochs)).await?;
         }
         Ok(())
     }

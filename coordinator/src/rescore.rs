@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
 use evalq_shared::faults::excerpt;
-use evalq_shared::plan::Plan;
+use evalq_shared::plan::{DefaultTask, Plan, TaskOverride};
 use evalq_shared::sample::Sample;
-use evalq_shared::spec::{Eval, Override, Reduce, ScorerSpec};
+use evalq_shared::spec::{Reduce, ScorerSpec};
 use evalq_shared::store::{Request, RunRow};
 use evalq_shared::submission::{StoredSample, Submission};
 use evalq_shared::telemetry::spans;
 use evalq_shared::trial::RunId;
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 
 use crate::Coordinator;
 use crate::admission::Draft;
@@ -44,27 +44,27 @@ impl Coordinator {
         }
         let old = self.store.plan(&original.id).await?;
         let used_sandbox = old.rescores.is_some() || old.lane().keeps_sandbox();
-        let eval = with_new_scoring(old.eval, submission.eval.clone(), used_sandbox);
-        let runs_commands = eval.tasks().any(|task| task.scorers.values().any(|s| matches!(s, ScorerSpec::Command(_))));
+        let new = submission.compile(&IndexMap::new());
+        let plan = Plan { rescores: Some(original.id.clone()), ..with_new_scoring(old, new, used_sandbox) };
+        let runs_commands = plan.tasks().any(|task| task.scorers.values().any(|s| matches!(s, ScorerSpec::Command(_))));
         if used_sandbox && runs_commands && !original.keeps_files {
             return Err(Error::Conflict(format!(
                 "the files of run {} have passed `keep_files_days` and are gone",
                 original.id
             )));
         }
-        if matches!(eval.reduce, Reduce::PassAt(k) if k > eval.epochs) {
+        if matches!(plan.reduce, Reduce::PassAt(k) if k > plan.epochs) {
             return Err(Error::invalid(format!(
                 "`reduce` needs more epochs than the {} of run {}",
-                eval.epochs, original.id
+                plan.epochs, original.id
             )));
         }
 
         let mut originals = self.originals(original).await?;
-        let plan = Plan { eval, rescores: Some(original.id.clone()), ..old };
         let draft = Draft { plan, tools: original.heading.tools.clone(), samples: originals.by_id.len() as u64 };
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
-        let span = spans::submit(&id, &draft.plan.eval.name);
+        let span = spans::submit(&id, &draft.plan.name);
         spans::within(span, "not_admitted", self.store_run(id, draft, &submission, matched, request)).await
     }
 
@@ -111,17 +111,17 @@ impl Originals {
 }
 
 /// Saved files are changes to the sandbox that the agent had, so that sandbox stays if the agent used one.
-fn with_new_scoring(mut old: Eval, new: Eval, keep_sandbox: bool) -> Eval {
+fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
     // The new scorers may read variables that the old ones did not.
     let passed: Vec<_> = new.tasks().flat_map(|task| task.sandbox.pass_env.clone()).collect();
-    for sandbox in old.overrides.values_mut().flat_map(|own| &mut own.sandbox).chain([&mut old.sandbox]) {
+    for sandbox in old.overrides.values_mut().flat_map(|own| &mut own.sandbox).chain([&mut old.default_task.sandbox]) {
         sandbox.pass_env =
             IndexSet::<String>::from_iter(sandbox.pass_env.iter().chain(&passed).cloned()).into_iter().collect();
     }
     for own in old.overrides.values_mut() {
-        *own = Override { scorers: None, sandbox: own.sandbox.take().filter(|_| keep_sandbox), ..own.clone() };
+        *own = TaskOverride { scorers: None, sandbox: own.sandbox.take().filter(|_| keep_sandbox), ..own.clone() };
     }
-    for (id, Override { scorers, sandbox, .. }) in new.overrides {
+    for (id, TaskOverride { scorers, sandbox, .. }) in new.overrides {
         let own = old.overrides.entry(id).or_default();
         own.scorers = scorers;
         if !keep_sandbox {
@@ -129,15 +129,15 @@ fn with_new_scoring(mut old: Eval, new: Eval, keep_sandbox: bool) -> Eval {
         }
     }
     old.params.extend(new.params);
-    Eval {
+    let sandbox = if keep_sandbox { old.default_task.sandbox } else { new.default_task.sandbox };
+    Plan {
         name: new.name,
-        scorers: new.scorers,
+        default_task: DefaultTask { sandbox, scorers: new.default_task.scorers, ..old.default_task },
+        all_overridden: old.all_overridden && new.all_overridden,
         reduce: new.reduce,
-        group_by: new.group_by,
-        cluster_by: new.cluster_by,
+        clustered: new.clustered,
         require: new.require,
         budget: new.budget,
-        sandbox: if keep_sandbox { old.sandbox } else { new.sandbox },
         ..old
     }
 }

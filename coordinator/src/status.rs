@@ -129,7 +129,7 @@ impl Coordinator {
         let workers = self.store.workers().await?;
         if self.owners.is_some()
             || run.trials.pending == 0
-            || workers.iter().any(|worker| run.lane.suits(&worker.means))
+            || workers.iter().any(|worker| run.lane.suits(&worker.capabilities))
         {
             return Ok((None, workers.into_iter().find_map(|mut worker| worker.waiting.swap_remove(&run.id))));
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use evalq_shared::faults::excerpt;
-use evalq_shared::spec::Eval;
+use evalq_shared::plan::Plan;
 use evalq_shared::store::{RunRow, Summary};
 use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
 use evalq_shared::words::shortened;
@@ -34,9 +34,9 @@ impl Coordinator {
     }
 
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
-        let eval = self.store.plan(&run.id).await?.eval;
+        let plan = self.store.plan(&run.id).await?;
         self.store.settle_scores(&run.id).await?;
-        let (mut tally, mut troubled, mut ended_by) = (Tally::new(&eval), Vec::new(), IndexMap::new());
+        let (mut tally, mut troubled, mut ended_by) = (Tally::new(&plan), Vec::new(), IndexMap::new());
         self.scan(run, |row| {
             tally.add(&row);
             if let (TrialState::Completed, Some(ending)) = (row.state, row.ended_by) {
@@ -56,7 +56,7 @@ impl Coordinator {
         };
         if run.trials.are_all_finished() {
             summary.missed =
-                reports::missed(&eval.require, &run.trials, &summary.scores, &self.baselines(run, &eval).await?);
+                reports::missed(&plan.require, &run.trials, &summary.scores, &self.baselines(run, &plan).await?);
         }
         Ok(summary)
     }
@@ -79,9 +79,9 @@ impl Coordinator {
         Ok(problems)
     }
 
-    async fn baselines(&self, run: &RunRow, eval: &Eval) -> Result<HashMap<String, Result<Comparison, String>>> {
+    async fn baselines(&self, run: &RunRow, plan: &Plan) -> Result<HashMap<String, Result<Comparison, String>>> {
         let mut baselines = HashMap::new();
-        for name in eval.require.scores.values().filter_map(|requirement| requirement.no_worse_than.as_ref()) {
+        for name in plan.require.scores.values().filter_map(|requirement| requirement.no_worse_than.as_ref()) {
             let compared = match self.compare_with_baseline(name, run).await {
                 Err(error @ (Error::Store(_) | Error::Io(_))) => return Err(error),
                 compared => compared.map_err(|error| error.to_string()),
@@ -101,7 +101,7 @@ impl Coordinator {
     }
 
     pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {
-        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?.eval);
+        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?);
         self.scan(run, |row| collector.add(&row)).await?;
         Ok(collector.finish())
     }

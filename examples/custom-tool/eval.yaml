@@ -1,4 +1,4 @@
-# Needs the binary in ../custom_tool.rs:  cargo run --example custom_tool -- run examples/custom-tool/eval.yaml
+# Needs the binary in main.rs:  cargo run --example custom_tool -- run examples/custom-tool/eval.yaml
 name: custom-tool
 
 # `replay` is not a model. It plays back the turns in each row's `replay` column.

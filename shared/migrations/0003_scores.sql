@@ -19,3 +19,6 @@ ALTER TABLE trials RENAME COLUMN marks TO ended_by;
 ALTER TABLE trials ADD COLUMN error_key TEXT;
 -- Why each failed attempt failed: one JSON string on each line.
 ALTER TABLE trials ADD COLUMN failed_attempts TEXT NOT NULL DEFAULT '';
+
+-- A message is one kind of event, so the stored pieces stay as they are.
+ALTER TABLE history RENAME COLUMN messages TO events;

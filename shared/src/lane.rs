@@ -4,11 +4,15 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-/// Not a means that a worker may lack: it marks trials that keep a sandbox from start to end.
+/// Not a capability that a worker may lack: it marks trials that keep a sandbox from start to end.
 const AGENT: &str = "agent";
 
 pub fn provider(name: &str) -> String {
     format!("provider:{name}")
+}
+
+pub fn solver(name: &str) -> String {
+    format!("solver:{name}")
 }
 
 pub fn tool(name: &str) -> String {
@@ -41,8 +45,8 @@ impl Lane {
         self.0.split('+').filter(|need| !need.is_empty() && *need != AGENT)
     }
 
-    pub fn suits(&self, means: &[String]) -> bool {
-        self.needs().all(|need| means.iter().any(|have| have == need))
+    pub fn suits(&self, capabilities: &[String]) -> bool {
+        self.needs().all(|need| capabilities.iter().any(|have| have == need))
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod awake;
 pub mod counters;
 pub mod dataset;
+pub mod events;
 pub mod exact_json;
 pub mod faults;
 mod harbor;

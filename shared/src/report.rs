@@ -164,7 +164,8 @@ pub struct WorkerStatus {
     pub concurrency: usize,
     pub sandboxes: usize,
     /// The providers that it has keys for, and the kinds of sandbox that it can start.
-    pub means: Vec<String>,
+    #[serde(rename = "means")]
+    pub capabilities: Vec<String>,
     /// How many trials of each run it holds.
     #[schema(value_type = Object)]
     pub holding: IndexMap<RunId, usize>,

@@ -40,6 +40,11 @@ pub enum Input {
 }
 
 impl Input {
+    /// How many messages it makes.
+    pub fn count(&self) -> usize {
+        if let Self::Messages(messages) = self { messages.len() } else { 1 }
+    }
+
     pub fn messages(&self) -> Vec<Message> {
         match self {
             Self::Text(text) => vec![Message::user(text)],

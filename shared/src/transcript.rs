@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -101,6 +101,12 @@ pub struct Reply {
     pub token_ids: Vec<u32>,
 }
 
+impl<Text: Into<String>> From<Text> for Reply {
+    fn from(content: Text) -> Self {
+        Self { content: content.into(), ..Self::default() }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct TokenLogprob {
     /// One that is not whole UTF-8 is written as `bytes:` and its bytes, escaped.
@@ -133,6 +139,28 @@ pub enum Stop {
     Paused,
     /// The server could not make a turn of what the model wrote, and sent only an error, which is in `raw`.
     Malformed,
+}
+
+/// A tool as the model is told of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ToolDefinition {
+    pub name: String,
+    pub kind: ToolKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolKind {
+    Function {
+        description: String,
+        schema: Value,
+    },
+    /// Run by the provider.
+    Native {
+        name: String,
+        #[schema(value_type = Object)]
+        options: Map<String, Value>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]

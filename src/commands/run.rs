@@ -10,7 +10,7 @@ use evalq_shared::report::RunStatus;
 use evalq_shared::settings;
 use evalq_shared::spec::Places;
 use evalq_shared::submission::{Options, Submission};
-use evalq_worker::{Setback, preflight};
+use evalq_worker::{Disposition, preflight};
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -42,6 +42,10 @@ fn options(app: &App, source: &SourceArgs) -> Result<Options, Failure> {
 fn prepare(app: &App, EvalArgs { source, model, oracle, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
     let options = Options { models: model, oracle, limit, epochs, ..options(app, &source)? };
     let submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    for submission in &submissions {
+        let checked = app.registry.check(&submission.compile(&Default::default()));
+        checked.map_err(|error| Failure::bad_input(format!("{}: {error:#}", source.eval.display())))?;
+    }
     notes_of(&submissions).iter().for_each(|note| display::note(&format!("note: {note}")));
     Ok(submissions)
 }
@@ -53,7 +57,7 @@ fn notes_of(submissions: &[Submission]) -> BTreeSet<String> {
 fn missing_keys(app: &App, plan: &Plan, places: &Places) -> Faults {
     let missing = plan.models().into_iter().filter_map(|model| {
         let why = app.catalogue.has_key(split_model(model)?.0).err()?;
-        Some(places.fault(&plan.eval.place_of_model(model), why))
+        Some(places.fault_with_model(plan, model, why))
     });
     Faults(missing.collect())
 }
@@ -66,11 +70,10 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
     if !missing.0.is_empty() {
         return Err(missing.into());
     }
-    match preflight(plan, policy).await {
-        Err(Setback::Fatal(why)) => Err(Faults::from(places.fault(&["sandbox", "image"], why)).into()),
-        Err(Setback::Fault(why)) => Err(Failure::service(why)),
-        _ => Ok(()),
-    }
+    preflight(plan, policy).await.map_err(|error| match error.disposition() {
+        Disposition::Retry => Failure::service(error.to_string()),
+        _ => Faults::from(places.fault(&["sandbox", "image"], error)).into(),
+    })
 }
 
 pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
@@ -79,7 +82,7 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
     for submission in &submissions {
         // A cluster's providers and policy are its own, and its keys are on its workers.
         if !app.has_cluster() {
-            let plan = submission.draft_plan();
+            let plan = submission.compile(&Default::default());
             check_locally(&plan, &submission.places, &app.rules(app.embedded_policy()), &[])?;
             notes.extend(
                 missing_keys(app, &plan, &submission.places)
@@ -133,7 +136,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
     }
 
     for submission in &submissions {
-        check_this_machine(app, &submission.draft_plan(), &submission.places).await?;
+        check_this_machine(app, &submission.compile(&Default::default()), &submission.places).await?;
     }
     let (engine, mut owned) = (app.embedded().await?, Vec::new());
     for submission in submissions {
@@ -168,7 +171,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
         let run: RunStatus = client.json(Ask::post(&["runs", &original.id.0, "rescore"]).upload(&submission)).await?;
         return conclude(app, &progress::follow(&client, &[run.id]).await?);
     }
-    let plan = Plan { rescores: Some(original.id.clone()), ..submission.draft_plan() };
+    let plan = Plan { rescores: Some(original.id.clone()), ..submission.compile(&Default::default()) };
     check_this_machine(app, &plan, &submission.places).await?;
     let engine = app.embedded().await?;
     let (ownership, original) = (engine.own_new_run()?, engine.coordinator.find(&original.id.0).await?);

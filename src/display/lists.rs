@@ -41,7 +41,7 @@ pub fn workers(workers: &[WorkerStatus]) -> String {
     let row = |worker: &WorkerStatus| {
         let load = format!("{}/{}", worker.holding.values().sum::<usize>(), worker.concurrency);
         let holding = Vec::from_iter(worker.holding.iter().map(|(run, count)| format!("{count} of {run}"))).join(", ");
-        [worker.id.clone(), worker.host.clone(), worker.version.clone(), load, holding, worker.means.join(" ")]
+        [worker.id.clone(), worker.host.clone(), worker.version.clone(), load, holding, worker.capabilities.join(" ")]
     };
     table(["worker", "host", "version", "trials", "holding", "has"], workers.iter().map(row))
 }

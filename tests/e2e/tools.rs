@@ -127,7 +127,7 @@ fn an_answer_in_the_arguments_of_submit_is_asked_for_once_more() {
     let rows = [script([misplaced(), say("4").and(submit())]), script([misplaced()])];
     let trials = lab.results(&lab.run(json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}}), &[]));
     let endings = [0, 1].map(|n| (trials[n].outcome.output.as_str(), trials[n].outcome.ended_by));
-    assert_eq!(endings, ["4", ""].map(|output| (output, Some(EndedBy::Submit))));
+    assert_eq!(endings, ["4", "4"].map(|output| (output, Some(EndedBy::Submit))));
 }
 
 #[test]
@@ -312,6 +312,18 @@ fn a_binary_of_ones_own_adds_a_tool_and_a_scorer() {
     assert_eq!((&*tool_results(listed)[0].content, listed.outcome.scores["close"].value), ("4", Some(1.)));
     assert!(tool_results(unlisted)[0].content.contains("there is no tool `price`"));
     assert_eq!(unlisted.outcome.scores["close"].value, Some(0.5));
+
+    lab.model.fix("reader", say("2"));
+    let close = |options| json!({"close": {"type": "custom", "name": "closeness", "options": options}});
+    let spec = |options| {
+        let solver = json!({"name": "double_check", "options": {"question": "Sure?"}});
+        json!({"dataset": [script([say("one"), say("two")])], "target": "4", "solver": solver, "scorers": close(options)})
+    };
+    let [checked] = &lab.results(&run_own(lab.eval(spec(json!({"model": "mock/reader"})))))[..] else { panic!() };
+    assert_eq!((checked.messages.len(), checked.outcome.scores["close"].value), (6, Some(0.5)));
+    let mut validate = Command::new(&binary);
+    validate.args(["validate", lab.eval(spec(json!({"modle": "x"})))]).current_dir(lab.path(""));
+    assert!(lab.start(&mut validate).exits(2).stderr.contains("unknown field `modle`"));
 
     // A custom scorer keeps the sandbox alive, which here the `live` scorer is the first to use.
     let scorers = json!({

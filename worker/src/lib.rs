@@ -1,22 +1,24 @@
 //! evalq's worker: it claims trials, runs the model and its tools, scores the result and stores it.
 //!
-//! To add a tool or a scorer in Rust, implement [`DeferredTool`] and [`Tool`], or [`Scorer`], and put it in a
-//! [`Registry`].
+//! Each layer imports only those below it: `engine`, `trial`, `solvers`, `tools`, `scorers`, `context`, `output`.
+//!
+//! To add your own in Rust, implement [`Solver`], [`DeferredTool`] and [`Tool`], or [`Scorer`], and put it in a
+//! [`Registry`]. [`TestTrial`] runs it in a unit test.
 
+mod context;
 mod engine;
-mod registry;
-pub mod scorers;
-mod setback;
-pub mod tools;
+mod output;
+mod scorers;
+mod solvers;
+mod tools;
 mod trial;
 
 pub use async_trait::async_trait;
 pub use evalq_models as models;
 pub use evalq_sandbox as sandboxes;
 
-pub use self::engine::{Worker, WorkerOptions, preflight};
-pub use self::registry::Registry;
-pub use self::scorers::Scorer;
-pub use self::setback::Setback;
-pub use self::tools::{DeferredTool, Tool};
-pub use self::trial::Trial;
+pub use self::context::{Clock, Disposition, Prompt, Scorer, TestTrial, TrialContext, TrialError, single};
+pub use self::engine::{CHECKPOINT_INTERVAL, Worker, WorkerOptions, preflight};
+pub use self::solvers::Solver;
+pub use self::tools::{Call, DeferredTool, Tool, Toolbox, answer, mistake};
+pub use self::trial::Registry;

@@ -2,6 +2,7 @@
 
 mod access;
 mod browser;
+mod events;
 pub(crate) mod extract;
 mod library;
 mod results;
@@ -37,6 +38,8 @@ fn documented() -> OpenApiRouter<Coordinator> {
         .routes(routes!(runs::retry))
         .routes(routes!(submit::rescore))
         .routes(routes!(results::results))
+        .routes(routes!(events::events))
+        .routes(routes!(events::request))
         .routes(routes!(results::export))
         .routes(routes!(results::compare))
         .routes(routes!(results::safety))

@@ -74,7 +74,7 @@ pub async fn export(
     Params(Export { format }): Params<Export>,
     NamedRun(run): NamedRun,
 ) -> Result<Response> {
-    let (status, eval) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?.eval);
+    let (status, plan) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?);
     let name = format!("attachment; filename=\"{}.{}\"", run.id, format.extension());
     let pages = coordinator.store.record_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
     let mut records = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());
@@ -85,7 +85,7 @@ pub async fn export(
         crate::export::export(
             format,
             &status,
-            &eval,
+            &plan,
             std::iter::from_fn(|| runtime.block_on(records.next())),
             file.try_clone()?,
         )?;

@@ -11,8 +11,8 @@ use std::fs::File;
 use std::io;
 use std::str::FromStr;
 
+use evalq_shared::plan::Plan;
 use evalq_shared::report::RunStatus;
-use evalq_shared::spec::Eval;
 use evalq_shared::trial::TrialRecord;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -54,13 +54,13 @@ impl FromStr for ExportFormat {
 pub fn export(
     format: ExportFormat,
     run: &RunStatus,
-    eval: &Eval,
+    plan: &Plan,
     trials: impl Iterator<Item = io::Result<TrialRecord>>,
     out: File,
 ) -> io::Result<()> {
     match format {
         ExportFormat::Csv => csv::write(run, trials, out),
         ExportFormat::Parquet => parquet::write(run, trials, out),
-        ExportFormat::Inspect => inspect::write(run, eval, trials, out),
+        ExportFormat::Inspect => inspect::write(run, plan, trials, out),
     }
 }

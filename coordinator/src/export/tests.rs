@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
+use evalq_shared::spec::Eval;
 use evalq_shared::trial::TrialRecord;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use serde_json::{Value, json};
@@ -28,7 +29,13 @@ fn try_export(format: ExportFormat, trials: impl Iterator<Item = io::Result<Tria
     });
     let eval = json!({"epochs": 2, "reduce": "max", "scorers": {"ok": {"type": "exact"}}});
     let mut file = tempfile::tempfile()?;
-    export(format, &serde_json::from_value(run)?, &serde_json::from_value(eval)?, trials, file.try_clone()?)?;
+    export(
+        format,
+        &serde_json::from_value(run)?,
+        &serde_json::from_value::<Eval>(eval)?.compile(&Default::default()),
+        trials,
+        file.try_clone()?,
+    )?;
     file.rewind()?;
     Ok(file)
 }

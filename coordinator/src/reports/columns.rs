@@ -6,7 +6,8 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use evalq_shared::spec::{Eval, ScorerSpec, ValueFrom};
+use evalq_shared::plan::Plan;
+use evalq_shared::spec::{ScorerSpec, ValueFrom};
 use evalq_shared::trial::{ScoreRow, TrialState};
 use indexmap::IndexMap;
 
@@ -84,9 +85,9 @@ pub struct Columns<S> {
 }
 
 impl<S: Sink> Columns<S> {
-    pub fn new(eval: &Eval, sink: &S) -> Self {
+    pub fn new(plan: &Plan, sink: &S) -> Self {
         let (mut scorers, mut columns, mut names, mut tasks) = (IndexMap::new(), vec![], HashMap::new(), vec![]);
-        for specs in eval.tasks().map(|task| task.scorers) {
+        for specs in plan.tasks().map(|task| task.scorers) {
             let mut task = Task { scorers: Vec::new(), bare: None };
             for (name, spec) in specs {
                 let entry = scorers.entry(name.clone());
@@ -114,8 +115,8 @@ impl<S: Sink> Columns<S> {
             }
             tasks.push(task);
         }
-        let task_of = eval.overrides.keys().cloned().zip(1..).collect();
-        let (clustered, sample) = (eval.cluster_by.is_some(), Sample::default());
+        let task_of = plan.overrides.keys().cloned().zip(1..).collect();
+        let (clustered, sample) = (plan.clustered, Sample::default());
         Self { scorers, tasks, task_of, clustered, columns, names, rows: 0, sample, task: 0, open: Vec::new() }
     }
 

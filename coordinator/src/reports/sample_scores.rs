@@ -1,6 +1,7 @@
 //! Each sample's reduced scores, kept compactly enough to hold two runs of a million samples.
 
-use evalq_shared::spec::{Eval, Reduce};
+use evalq_shared::plan::Plan;
+use evalq_shared::spec::Reduce;
 use evalq_shared::trial::ScoreRow;
 use indexmap::IndexMap;
 
@@ -44,9 +45,9 @@ impl Sink for Values {
 }
 
 impl SampleScores {
-    pub fn collector(eval: &Eval) -> SampleCollector {
-        let values = Values { reduce: eval.reduce, by_place: Vec::new(), is_rate: true };
-        SampleCollector { samples: Vec::new(), columns: Columns::new(eval, &values) }
+    pub fn collector(plan: &Plan) -> SampleCollector {
+        let values = Values { reduce: plan.reduce, by_place: Vec::new(), is_rate: true };
+        SampleCollector { samples: Vec::new(), columns: Columns::new(plan, &values) }
     }
 
     /// Each score's name, with the id and value of every sample that has one.

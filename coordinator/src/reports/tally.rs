@@ -1,7 +1,8 @@
 //! A run's summary of each score, made in one pass. Memory grows with groups and clusters, never with trials.
 
+use evalq_shared::plan::Plan;
 use evalq_shared::report::ScoreSummary;
-use evalq_shared::spec::{Eval, Reduce};
+use evalq_shared::spec::Reduce;
 use evalq_shared::trial::{Cause, ScoreRow};
 use indexmap::IndexMap;
 
@@ -14,9 +15,9 @@ use super::moments::{Moments, Spread};
 pub struct Tally(Columns<Grouped>);
 
 impl Tally {
-    pub fn new(eval: &Eval) -> Self {
-        let whole = Totals::new(eval.reduce, eval.epochs);
-        Self(Columns::new(eval, &Grouped { whole, groups: IndexMap::new(), histogram: Histogram::default() }))
+    pub fn new(plan: &Plan) -> Self {
+        let whole = Totals::new(plan.reduce, plan.epochs);
+        Self(Columns::new(plan, &Grouped { whole, groups: IndexMap::new(), histogram: Histogram::default() }))
     }
 
     pub fn add(&mut self, row: &ScoreRow) {

@@ -70,7 +70,7 @@ fn row(worker: &WorkerStatus) -> Markup {
             td { b { (worker.host) } small.mono { (worker.id) } }
             td.tight { (charts::bar(held, room)) small { (count(held)) " of " (count(room)) " trials" } }
             td.num { (worker.sandboxes) }
-            td { @for means in &worker.means { span.badge { (means) } " " } }
+            td { @for capability in &worker.capabilities { span.badge { (capability) } " " } }
             td { @for run in worker.holding.keys() { a.item.mono href=(words::run_address(run)) { (run) } " " } }
             td { (worker.version) }
         }

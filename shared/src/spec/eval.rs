@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    Agent, Choices, Dataset, Expression, Fewshot, Monitor, Require, SandboxSpec, ScorerSpec, Seconds, Shuffle, Submit,
-    Template, ToolEntry, User, rules,
+    Agent, Choices, Custom, Dataset, Expression, Fewshot, Monitor, Require, SandboxSpec, ScorerSpec, Seconds, Shuffle,
+    Submit, Template, ToolEntry, User, rules,
 };
 
 pub const MAX_EPOCHS: u32 = 10_000;
@@ -65,6 +65,9 @@ pub struct Eval {
     pub submit: Submit,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
+    /// A solver that is compiled into the worker, in place of the built-in loop.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub solver: Option<Custom>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<User>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,6 +105,7 @@ impl Default for Eval {
             tools: IndexMap::new(),
             submit: Submit::default(),
             agent: None,
+            solver: None,
             user: None,
             monitor: None,
             scorers: IndexMap::new(),
@@ -181,10 +185,11 @@ impl Eval {
 }
 
 /// How a sample's epochs become one value: `mean`, `max` or `pass_at_K`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
 #[schemars(transform = rules::reduce)]
 pub enum Reduce {
+    #[default]
     Mean,
     Max,
     PassAt(u32),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::document::{Kind, Node};
 use super::source::{Source, key_of};
 use crate::faults::Fault;
+use crate::plan::Plan;
 
 /// The keys that may hold rows.
 const ROW_HOLDERS: [&str; 2] = ["dataset", "fewshot"];
@@ -26,6 +27,23 @@ impl Places {
             Some((source, root)) => source.fault(root.nearest(path).at, path, message),
             None => Fault { key: key_of(path), ..Fault::new(message) },
         }
+    }
+
+    /// A fault at the key that names one of the plan's models.
+    pub fn fault_with_model(&self, plan: &Plan, model: &str, message: impl Display) -> Fault {
+        let own = plan.overrides.iter().filter_map(|(id, own)| Some((vec!["overrides", id], own.scorers.as_ref()?)));
+        let judge = [(Vec::new(), &plan.default_task.scorers)].into_iter().chain(own).find_map(|(key, scorers)| {
+            let (name, _) = scorers.iter().find(|(_, scorer)| scorer.model() == Some(model))?;
+            Some([key, vec!["scorers", name, "model"]].concat())
+        });
+        let key = match judge {
+            _ if plan.model.as_deref() == Some(model) => vec!["model"],
+            Some(key) => key,
+            None if plan.monitor.as_ref().is_some_and(|monitor| monitor.model == model) => vec!["monitor", "model"],
+            None if plan.user.is_some() => vec!["user", "model"],
+            None => vec!["solver", "options", "model"],
+        };
+        self.fault(&key, message)
     }
 }
 

@@ -27,12 +27,35 @@ pub enum ScorerSpec {
     Judge(JudgeScorer),
     Command(Box<CommandScorer>),
     /// A scorer that is compiled into the worker.
-    Custom {
-        name: String,
-    },
+    Custom(Custom),
+}
+
+/// A solver or a scorer that is compiled into the worker.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Custom {
+    pub name: String,
+    /// Its own settings. One named `model` is a model that it calls.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub options: Map<String, Value>,
+}
+
+impl Custom {
+    pub fn model(&self) -> Option<&str> {
+        self.options.get("model")?.as_str()
+    }
 }
 
 impl ScorerSpec {
+    /// The model that it calls.
+    pub fn model(&self) -> Option<&str> {
+        match self {
+            Self::Judge(judge) => Some(&judge.model),
+            Self::Custom(custom) => custom.model(),
+            _ => None,
+        }
+    }
+
     /// Whether a sample with no target could only be scored wrongly.
     pub fn needs_target(&self) -> bool {
         match self {

@@ -1,11 +1,10 @@
 //! The eval file's `tools`.
 
-use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Expression, ScorerSpec, Seconds, Template, rules};
+use super::{Expression, Seconds, Template, rules};
 
 /// Validation makes sure that it has exactly one source: `builtin`, `library`, `native`, or `schema` with `run` or
 /// `script`.
@@ -64,22 +63,6 @@ pub struct ToolEntry {
     /// For `run_scorer`: whether the agent sees explanations.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<bool>,
-}
-
-impl ToolEntry {
-    /// What a `run_scorer` entry offers, with the entry's defaults filled in. Any other entry offers nothing.
-    pub fn offered_scorers(&self, scorers: &IndexMap<String, ScorerSpec>) -> Vec<OfferedScorer> {
-        if self.builtin.as_deref() != Some("run_scorer") {
-            return Vec::new();
-        }
-        let all = || scorers.keys().map(|name| OfferedScorer { name: name.clone(), ..Default::default() }).collect();
-        let with_defaults = |offered: OfferedScorer| OfferedScorer {
-            max_calls: offered.max_calls.or(self.default_max_calls),
-            feedback: offered.feedback.or(self.feedback).or(Some(false)),
-            ..offered
-        };
-        self.scorers.clone().unwrap_or_else(all).into_iter().map(with_defaults).collect()
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

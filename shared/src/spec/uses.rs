@@ -1,6 +1,6 @@
 //! The models, templates and files that an eval names, wherever they stand in it.
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::findings::Key;
@@ -68,34 +68,6 @@ impl TemplateUse<'_> {
 }
 
 impl Eval {
-    /// Every `provider/model` that a run calls, the one under test first.
-    pub fn models(&self) -> Vec<&str> {
-        let user = if let Some(User::Model { model, .. }) = &self.user { Some(model) } else { None };
-        let own = self.overrides.values().filter_map(|own| own.scorers.as_ref());
-        let judges = [&self.scorers]
-            .into_iter()
-            .chain(own)
-            .flat_map(IndexMap::values)
-            .filter_map(|scorer| if let ScorerSpec::Judge(judge) = scorer { Some(&judge.model) } else { None });
-        let all = self.model.iter().chain(judges).chain(user).chain(self.monitor.iter().map(|monitor| &monitor.model));
-        all.map(String::as_str).collect::<IndexSet<_>>().into_iter().collect()
-    }
-
-    /// The key at which a fault with one of those models belongs.
-    pub fn place_of_model(&self, model: &str) -> Vec<&str> {
-        let judges = |spec: &ScorerSpec| matches!(spec, ScorerSpec::Judge(judge) if judge.model == model);
-        let judge = self.parts().find_map(|parts| {
-            let (name, _) = parts.scorers?.iter().find(|(_, spec)| judges(spec))?;
-            Some(parts.key_of(&["scorers", name, "model"]))
-        });
-        match judge {
-            _ if self.model.as_deref() == Some(model) => vec!["model"],
-            Some(key) => key,
-            None if self.monitor.as_ref().is_some_and(|monitor| monitor.model == model) => vec!["monitor", "model"],
-            None => vec!["user", "model"],
-        }
-    }
-
     /// What a trial of this sample renders and reads. What makes the sample itself is left out.
     pub(crate) fn uses(&self, sample_id: &str) -> Uses<'_> {
         let own = self.overrides.get(sample_id);

@@ -18,9 +18,10 @@ use super::source::Source;
 use super::{Eval, Format, Places, ToolEntry, checks, document, shorthand};
 use crate::faults::Faults;
 
-/// The names of the built-in tools and `custom` scorers that a custom binary adds.
+/// The names of the solvers, tools and scorers that a custom binary adds.
 #[derive(Clone, Debug, Default)]
 pub struct Extensions {
+    pub solvers: Vec<String>,
     pub tools: Vec<String>,
     pub scorers: Vec<String>,
 }

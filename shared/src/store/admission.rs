@@ -31,7 +31,7 @@ pub struct Request {
 impl Store {
     /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Waits out any outage.
     pub async fn begin_run(&self, run: NewRun<'_>) -> Result<()> {
-        let epochs = i64::from(run.plan.eval.epochs);
+        let epochs = i64::from(run.plan.epochs);
         let total = run.samples * epochs;
         patiently(|| self.insert_run(&run, epochs, total)).await?;
         let trials = "WITH RECURSIVE series (n) AS
@@ -56,7 +56,7 @@ impl Store {
         .bind(run.traceparent)
         .bind(epochs)
         .bind(total)
-        .bind(to_string(&run.plan.eval.budget)?)
+        .bind(to_string(&run.plan.budget)?)
         .bind(to_string(run.heading)?)
         .execute(&mut *transaction)
         .await?;
@@ -82,7 +82,7 @@ impl Store {
         let copies = [
             "UPDATE trials SET checkpoint = (SELECT checkpoint FROM trials old WHERE old.run = $1 AND old.n = trials.n)
              WHERE run = $2 AND n >= $3 AND n < $4",
-            "INSERT INTO history SELECT $2, trial, start, messages FROM history
+            "INSERT INTO history SELECT $2, trial, start, events FROM history
              WHERE run = $1 AND trial >= $3 AND trial < $4 ON CONFLICT DO NOTHING",
         ];
         for (start, end) in strides(total, TRANSCRIPT_STRIDE) {

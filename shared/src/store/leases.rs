@@ -14,7 +14,7 @@ use sqlx::any::AnyRow;
 
 use super::sql::{Columns, answered};
 use super::writes::failure_line;
-use super::{Change, Checkpoint, Result, Store, Write, patiently};
+use super::{Change, Checkpoint, LogPiece, Result, Store, Write, patiently};
 use crate::sample::Sample;
 use crate::telemetry::metrics;
 use crate::trial::{Lease, Outcome, RunId, TrialNumber};
@@ -88,7 +88,7 @@ impl Store {
                 // Failing the batch would leave all of it to be reaped and claimed again, for ever.
                 Err(error) => {
                     let errored = Change::Finish(Outcome { error: Some(error.to_string()), ..Outcome::default() });
-                    let write = [&Write::new(lease_of(row)?, &errored, None, 0, &[])?];
+                    let write = [&Write::new(lease_of(row)?, &errored, None, LogPiece::default())?];
                     metrics::trials_given_up(patiently(|| self.commit(run, &write, &[])).await?.len() as u64);
                 }
             }

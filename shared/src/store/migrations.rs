@@ -1,11 +1,13 @@
 //! Brings a database up to this binary's schema. A released migration is never edited; a change is a new one.
 
 use indexmap::IndexMap;
+use serde_json::{Value, from_value, json};
 use sqlx::{AnyConnection, AssertSqlSafe, Executor};
 
 use super::scores::cells;
 use super::sql::{Columns, ROW_STRIDE, answered, strides};
 use super::{Result, Store, StoreError};
+use crate::plan::compile_tools;
 use crate::trial::{Score, Scores};
 
 const MIGRATIONS: [&str; 3] = [
@@ -43,6 +45,7 @@ impl Store {
             answered(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
             if version == 3 {
                 self.move_scores_to_rows(&mut transaction).await?;
+                self.compile_plans(&mut transaction).await?;
             }
             self.query("INSERT INTO migrations VALUES ($1)").bind(version).execute(&mut *transaction).await?;
         }
@@ -53,6 +56,17 @@ impl Store {
         let id = self.query("SELECT id FROM deployment").fetch_one(&mut *transaction).await?.text(0)?;
         answered(transaction.commit()).await?;
         Ok(id)
+    }
+
+    async fn compile_plans(&self, connection: &mut AnyConnection) -> Result<()> {
+        for row in self.query("SELECT run FROM plans").fetch_all(&mut *connection).await? {
+            let run = row.text(0)?;
+            let old =
+                self.query("SELECT body FROM plans WHERE run = $1").bind(&run).fetch_one(&mut *connection).await?;
+            let update = self.query("UPDATE plans SET body = $2 WHERE run = $1").bind(&run);
+            update.bind(first_plan(old.json(0)?)?.to_string()).execute(&mut *connection).await?;
+        }
+        Ok(())
     }
 
     /// Schema 2 kept `[ended_by, {name: value}]` as JSON in the column that is now `ended_by`.
@@ -81,4 +95,43 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// Version 1 of a plan, from schema 2's, which held the eval as it was written.
+fn first_plan(mut old: Value) -> Result<Value> {
+    let mut eval = old["eval"].take();
+    let map = |value: Value| if value.is_null() { json!({}) } else { value };
+    let (entries, library) = (from_value(map(eval["tools"].take()))?, from_value(old["library"].take())?);
+    let solver = |agent: Value| if agent.is_null() { agent } else { json!({"agent": agent}) };
+    let mut overrides = map(eval["overrides"].take());
+    for own in overrides.as_object_mut().into_iter().flat_map(|overrides| overrides.values_mut()) {
+        own["solver"] = solver(own["agent"].take());
+    }
+    // That release took these for Harbor tasks, and never started the default sandbox.
+    let has_sandboxes = overrides
+        .as_object()
+        .is_some_and(|all| !all.is_empty() && all.values().all(|own| own.get("sandbox").is_some()));
+    let all_overridden = has_sandboxes && ["image", "build"].iter().all(|key| eval["sandbox"].get(key).is_none());
+    let default_solver = Some(solver(eval["agent"].take())).filter(|solver| !solver.is_null());
+    let mut plan = json!({
+        "version": "V1",
+        "generate": map(eval["generate"].take()),
+        "params": map(eval["params"].take()),
+        "clustered": !eval["cluster_by"].is_null(),
+        "tools": compile_tools(&entries, &library, &from_value(eval["submit"].take())?),
+        "default_task": {
+            "sandbox": eval["sandbox"].take(),
+            "limits": eval["limits"].take(),
+            "solver": default_solver.unwrap_or(json!("loop")),
+            "scorers": map(eval["scorers"].take()),
+        },
+        "overrides": overrides,
+        "all_overridden": all_overridden,
+        "prices": old["prices"].take(),
+        "rescores": old["rescores"].take(),
+    });
+    for key in ["name", "model", "system", "epochs", "reduce", "budget", "require", "user", "monitor"] {
+        plan[key] = eval[key].take();
+    }
+    Ok(plan)
 }

@@ -29,7 +29,7 @@ pub use self::facts::{Fact, StoredAsset};
 pub use self::leases::{Claim, LEASE};
 pub use self::library::LibraryEntry;
 pub use self::runs::{ActiveRun, Heading, RunRow, Summary};
-pub use self::writes::{Change, Checkpoint, Files, Write};
+pub use self::writes::{Change, Checkpoint, Files, LogPiece, Write};
 use crate::retry::Outage;
 
 #[derive(Clone)]

@@ -8,6 +8,7 @@ use sqlx::any::AnyRow;
 
 use super::sql::Columns;
 use super::{Result, RunRow, Store, StoreError};
+use crate::events::{Event, transcript};
 use crate::sample::Sample;
 use crate::transcript::Message;
 use crate::trial::{Outcome, RunId, TrialNumber, TrialRecord};
@@ -31,18 +32,29 @@ impl Store {
         Ok(count.bind(&run.0).bind(end).fetch_one(&self.reader).await?.number(0)? as usize)
     }
 
-    /// The first `count` messages of a trial, where that is the end of a checkpoint.
-    pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Message>> {
-        let find =
-            self.query("SELECT messages FROM history WHERE run = $1 AND trial = $2 AND start < $3 ORDER BY start");
-        let mut messages = Vec::with_capacity(count);
-        for row in find.bind(&run.0).bind(trial).bind(count as i64).fetch_all(&self.reader).await? {
-            messages.extend(row.json::<Vec<Message>>(0)?);
+    /// The first `count` events of a trial, where that is the end of a checkpoint.
+    pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Event>> {
+        let mut events = self.logs(run, trial..trial + 1).await?.remove(&trial).unwrap_or_default();
+        if events.len() < count {
+            return Err(StoreError::Failed(format!("a checkpoint has {} of its {count} events", events.len())));
         }
-        if messages.len() != count {
-            return Err(StoreError::Failed(format!("a checkpoint has {} of its {count} messages", messages.len())));
+        events.truncate(count);
+        Ok(events)
+    }
+
+    /// What each of these trials has logged. Its failed attempts and final scores are in its record.
+    pub async fn logs(&self, run: &RunId, trials: Range<TrialNumber>) -> Result<HashMap<TrialNumber, Vec<Event>>> {
+        let find = self.query(
+            "SELECT trial, start, events FROM history WHERE run = $1 AND trial >= $2 AND trial < $3
+             ORDER BY trial, start",
+        );
+        let mut logs: HashMap<_, Vec<Event>> = HashMap::new();
+        for piece in find.bind(&run.0).bind(trials.start).bind(trials.end).fetch_all(&self.reader).await? {
+            let log = logs.entry(piece.number(0)?).or_default();
+            log.truncate(piece.number(1)? as usize);
+            log.extend(piece.json::<Vec<Event>>(2)?);
         }
-        Ok(messages)
+        Ok(logs)
     }
 
     pub async fn samples(&self, run: &RunId, positions: Range<i64>) -> Result<Vec<Sample>> {
@@ -69,14 +81,7 @@ impl Store {
         let rows = find.fetch_all(&self.reader).await?;
         let first_sample = trials.start / run.epochs;
         let samples = self.samples(&run.id, first_sample..(trials.end - 1) / run.epochs + 1).await?;
-
-        let mut histories: HashMap<TrialNumber, Vec<Message>> = HashMap::new();
-        let find = ranged(
-            "SELECT trial, messages FROM history WHERE run = $1 AND trial >= $2 AND trial < $3 ORDER BY trial, start",
-        );
-        for piece in find.fetch_all(&self.reader).await? {
-            histories.entry(piece.number(0)?).or_default().extend(piece.json::<Vec<Message>>(1)?);
-        }
+        let mut logs = self.logs(&run.id, trials.clone()).await?;
 
         let record = |row: &AnyRow| {
             let trial = row.number(0)?;
@@ -93,7 +98,7 @@ impl Store {
                 input: sample.input_in(epoch).clone(),
                 target: sample.target.clone(),
                 group: sample.group.clone(),
-                messages: histories.remove(&trial).unwrap_or_default(),
+                messages: transcript(logs.remove(&trial).unwrap_or_default()),
             })
         };
         rows.iter().map(record).collect()

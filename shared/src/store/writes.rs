@@ -11,15 +11,17 @@ use super::leases::{HELD, lease_of};
 use super::scores::{ScoreCell, cells};
 use super::sql::answered;
 use super::{Blob, Result, Store};
-use crate::transcript::{Message, Usage};
+use crate::events::Event;
+use crate::transcript::Usage;
 use crate::trial::{EndedBy, Lease, Outcome, RunId, Scores, TrialState, error_key};
 
 /// A point from which any worker can go on. The default is the beginning.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Checkpoint {
-    /// How many messages of the history it covers.
-    pub messages: usize,
+    /// How many events of the log it covers. Schema 2 logged only messages, and named this after them.
+    #[serde(alias = "messages")]
+    pub events: usize,
     pub usage: Usage,
     pub seconds: f64,
     pub waited: f64,
@@ -29,6 +31,9 @@ pub struct Checkpoint {
     /// By scorer, for those that are already done.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scored: IndexMap<String, Scores>,
+    /// What those scorers logged. It is apart from `events`, so that `rescore` leaves it behind.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scoring_events: Vec<Event>,
 }
 
 /// The sandbox's files at a checkpoint.
@@ -57,6 +62,16 @@ pub enum Change {
     Finish(Outcome),
 }
 
+/// Events that continue a trial's log at a position, in place of whatever it had from there on.
+#[derive(Debug, Default)]
+pub struct LogPiece(Option<(i64, String)>);
+
+impl LogPiece {
+    pub fn new(start: usize, events: &[impl Serialize]) -> Result<Self> {
+        Ok(Self(if events.is_empty() { None } else { Some((start as i64, to_string(events)?)) }))
+    }
+}
+
 /// One fenced write, serialised by its own trial so that a batch has little left to do.
 #[derive(Debug)]
 pub struct Write {
@@ -80,14 +95,8 @@ pub(super) fn failure_line(why: &str) -> Result<String> {
 }
 
 impl Write {
-    /// `messages` continue the history at position `start`. Without a `checkpoint` the last one stands.
-    pub fn new(
-        lease: Lease,
-        change: &Change,
-        checkpoint: Option<&Checkpoint>,
-        start: usize,
-        messages: &[Message],
-    ) -> Result<Self> {
+    /// Without a `checkpoint` the last one stands.
+    pub fn new(lease: Lease, change: &Change, checkpoint: Option<&Checkpoint>, log: LogPiece) -> Result<Self> {
         let (state, outcome) = match change {
             Change::Progress => (TrialState::Running, None),
             Change::HandBack | Change::Fail(_) => (TrialState::Pending, None),
@@ -110,7 +119,7 @@ impl Write {
                 Some(Files::Saved { blob, .. }) => Some(blob.hash.clone()),
                 _ => None,
             },
-            history: if messages.is_empty() { None } else { Some((start as i64, to_string(messages)?)) },
+            history: log.0,
         })
     }
 
@@ -120,7 +129,7 @@ impl Write {
 
     /// Roughly, in bytes.
     pub fn size(&self) -> usize {
-        self.history.as_ref().map_or(0, |(_, messages)| messages.len()) + self.outcome.as_ref().map_or(0, String::len)
+        self.history.as_ref().map_or(0, |(_, events)| events.len()) + self.outcome.as_ref().map_or(0, String::len)
     }
 }
 
@@ -169,11 +178,11 @@ impl Store {
 
         // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
         let append =
-            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET messages = excluded.messages";
+            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET events = excluded.events";
         let pieces: Vec<_> =
             writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
-        self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, messages))| {
-            statement.bind(&run.0).bind(trial).bind(start).bind(messages)
+        self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, events))| {
+            statement.bind(&run.0).bind(trial).bind(start).bind(events)
         })
         .await?;
 

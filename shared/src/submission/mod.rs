@@ -5,6 +5,7 @@
 mod archive;
 mod assets;
 mod checks;
+mod compile;
 mod dry_run;
 mod prepare;
 mod row_path;
@@ -32,7 +33,6 @@ pub use self::upload::UPLOAD_MEDIA_TYPE;
 use crate::dataset::{Finder, Problem};
 use crate::faults::{Fault, Faults};
 use crate::harbor;
-use crate::plan::Plan;
 use crate::spec::{self, Eval, Extensions, Flags, Format, LibraryTool, Parsed, Places};
 
 pub const MAX_SAMPLES: u64 = 10_000_000;
@@ -174,12 +174,6 @@ impl Submission {
     /// In the dataset's order, read from disk as they are asked for.
     pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
         Ok(self.spool.samples())
-    }
-
-    /// The plan before any tool or price is pinned.
-    pub fn draft_plan(&self) -> Plan {
-        let all_overridden = self.eval.overrides.len() as u64 == self.sample_count;
-        Plan { eval: self.eval.clone(), all_overridden, ..Plan::default() }
     }
 
     fn with_model(&self, model: &str) -> Self {

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use evalq_shared::plan::Plan;
 use evalq_shared::sample::{Input, Sample, Target};
-use evalq_shared::store::{self, Change, Heading, NewRun, RunRow, Store, Write};
+use evalq_shared::store::{self, Change, Heading, LogPiece, NewRun, RunRow, Store, Write};
 use evalq_shared::submission::StoredSample;
 use evalq_shared::trial::{Lease, Outcome, RunId, Score};
 use reqwest::Url;
@@ -126,7 +126,7 @@ impl Database {
     /// Admits a run but for the last step, which would show it. Every step is made twice, as after a lost answer.
     pub async fn hidden_run(&self, samples: i64, epochs: u32) -> RunId {
         let (id, mut plan) = (RunId::random(), Plan::default());
-        (plan.eval.epochs, plan.eval.name) = (epochs, AWKWARD.into());
+        (plan.epochs, plan.name) = (epochs, AWKWARD.into());
         let heading = Heading { name: AWKWARD.into(), ..Heading::default() };
         let stored = |n| {
             let (json, Sample { id, group, cluster, .. }) = (serde_json::to_string(&sample(n)).unwrap(), sample(n));
@@ -159,7 +159,7 @@ impl Database {
     }
 
     pub async fn changes(&self, run: &RunId, lease: Lease, change: Change) -> bool {
-        self.accepts(run, Write::new(lease, &change, None, 0, &[])).await
+        self.accepts(run, Write::new(lease, &change, None, LogPiece::default())).await
     }
 
     pub async fn settle(&self, run: &RunId, trial: i64, change: Change) {

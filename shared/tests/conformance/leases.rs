@@ -1,6 +1,7 @@
 //! The store's promise that a trial is counted once: claims, fences, checkpoints and reaping.
 
-use evalq_shared::store::{Change, Checkpoint, Fact, Write};
+use evalq_shared::events::transcript;
+use evalq_shared::store::{Change, Checkpoint, Fact, LogPiece, Write};
 use evalq_shared::transcript::{Message, Usage};
 use evalq_shared::trial::{Lease, TrialState};
 use futures::future::try_join_all;
@@ -28,12 +29,12 @@ fn messages(count: usize) -> Vec<Message> {
     (0..count).map(|n| Message::user(format!("{AWKWARD}{n}"))).collect()
 }
 
-fn checkpoint(messages: usize) -> Checkpoint {
-    Checkpoint { messages, seconds: 1.5, ..Checkpoint::default() }
+fn checkpoint(events: usize) -> Checkpoint {
+    Checkpoint { events, seconds: 1.5, ..Checkpoint::default() }
 }
 
 fn progress(lease: Lease, from: usize, to: usize) -> evalq_shared::store::Result<Write> {
-    Write::new(lease, &Change::Progress, Some(&checkpoint(to)), from, &messages(to)[from..])
+    Write::new(lease, &Change::Progress, Some(&checkpoint(to)), LogPiece::new(from, &messages(to)[from..]).unwrap())
 }
 
 async fn racing_claims_give_each_trial_to_one_holder(db: Database) {
@@ -44,7 +45,7 @@ async fn racing_claims_give_each_trial_to_one_holder(db: Database) {
         let wanted: Vec<_> = (0..1200).map(|step| (step * 7 + racer as i64 * 75) % 600).collect();
         tokio::spawn(async move {
             let claims = store.claim(&run, &wanted).await.unwrap();
-            let finish = |lease| Write::new(lease, &scored(1.), None, 0, &messages(1)).unwrap();
+            let finish = |lease| Write::new(lease, &scored(1.), None, LogPiece::new(0, &messages(1)).unwrap()).unwrap();
             let writes: Vec<_> = claims.iter().map(|claim| finish(claim.lease)).collect();
             assert_eq!(store.commit(&run, &Vec::from_iter(&writes), &[]).await.unwrap().len(), claims.len());
             claims
@@ -61,7 +62,13 @@ async fn a_replaced_holder_can_write_nothing(db: Database) {
     let old = db.claim(&run, 0).await.lease;
     let tries_everything = async || {
         for change in [Change::Progress, Change::HandBack, Change::Fail("lost".into()), scored(0.), errored()] {
-            assert!(!db.accepts(&run, Write::new(old, &change, Some(&checkpoint(2)), 0, &messages(2))).await);
+            assert!(
+                !db.accepts(
+                    &run,
+                    Write::new(old, &change, Some(&checkpoint(2)), LogPiece::new(0, &messages(2)).unwrap())
+                )
+                .await
+            );
         }
         assert!(db.store.renew(&run, &[old]).await.unwrap().is_empty());
         db.store.mark_alone(&run, old).await.unwrap();
@@ -82,7 +89,8 @@ async fn a_replaced_holder_can_write_nothing(db: Database) {
 
 async fn a_repeated_write_counts_once(db: Database) {
     let run = db.run(1).await;
-    let write = Write::new(db.claim(&run, 0).await.lease, &scored(1.), None, 0, &messages(2)).unwrap();
+    let write =
+        Write::new(db.claim(&run, 0).await.lease, &scored(1.), None, LogPiece::new(0, &messages(2)).unwrap()).unwrap();
     let spend = [("meter".to_string(), Usage { input_tokens: 7, ..Usage::default() })];
     for accepted in [1, 0] {
         assert_eq!(db.store.commit(&run, &[&write], &spend).await.unwrap().len(), accepted);
@@ -172,13 +180,16 @@ async fn a_checkpoint_outlives_its_holder_and_a_retry(db: Database) {
     db.lose_workers().await;
     let claim = db.claim(&run, 0).await;
     assert_eq!(claim.checkpoint, checkpoint(3));
-    assert!(db.accepts(&run, Write::new(claim.lease, &errored(), None, 3, &messages(9))).await);
+    assert!(db.accepts(&run, Write::new(claim.lease, &errored(), None, LogPiece::new(3, &messages(9)).unwrap())).await);
 
     assert_eq!((db.store.retry(&run).await.unwrap(), db.store.retry(&run).await.unwrap()), (1, 0));
     let claim = db.claim(&run, 0).await;
     assert_eq!((claim.attempts, claim.deaths, claim.checkpoint), (1, 0, checkpoint(3)));
-    assert_eq!(db.store.history(&run, 0, 3).await.unwrap(), messages(3));
-    assert!(db.accepts(&run, Write::new(claim.lease, &scored(1.), None, 3, &messages(4)[3..])).await);
+    assert_eq!(transcript(db.store.history(&run, 0, 3).await.unwrap()), messages(3));
+    assert!(
+        db.accepts(&run, Write::new(claim.lease, &scored(1.), None, LogPiece::new(3, &messages(4)[3..]).unwrap()))
+            .await
+    );
     let row = db.row(&run).await;
     assert_eq!(db.store.records(&row, 0..1).await.unwrap()[0].messages, messages(4));
     assert_eq!((row.trials.completed, row.trials.errored), (1, 0));

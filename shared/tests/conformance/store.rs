@@ -3,9 +3,10 @@
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
+use evalq_shared::events::transcript;
 use evalq_shared::report::WorkerStatus;
 use evalq_shared::spec::{Budget, LibraryTool, ToolEntry};
-use evalq_shared::store::{Blob, Change, Checkpoint, Fact, Files, Owner, Request, Store, Summary, Write};
+use evalq_shared::store::{Blob, Change, Checkpoint, Fact, Files, LogPiece, Owner, Request, Store, Summary, Write};
 use evalq_shared::transcript::Message;
 use evalq_shared::trial::{RunId, RunState};
 use futures::TryStreamExt;
@@ -98,8 +99,9 @@ async fn get(db: &Database, run: &RunId, owner: Owner, blob: &Blob) -> Option<Ve
 async fn save_files(db: &Database, run: &RunId, content: &[u8]) -> Blob {
     let (lease, blob) = (db.claim(run, 0).await.lease, put(db, run, Owner::Trial(0), content).await);
     let files = Files::Saved { blob: blob.clone(), whole: true };
-    let checkpoint = Checkpoint { messages: 1, files, ..Checkpoint::default() };
-    let write = Write::new(lease, &Change::HandBack, Some(&checkpoint), 0, &[Message::user(AWKWARD)]);
+    let checkpoint = Checkpoint { events: 1, files, ..Checkpoint::default() };
+    let write =
+        Write::new(lease, &Change::HandBack, Some(&checkpoint), LogPiece::new(0, &[Message::user(AWKWARD)]).unwrap());
     assert!(db.accepts(run, write).await);
     blob
 }
@@ -118,7 +120,7 @@ async fn a_run_is_hidden_until_it_is_whole(db: Database) {
     assert_eq!(store.active_runs().await.unwrap()[0].traceparent.as_deref(), Some("00-trace"));
     assert_eq!(store.pending(&run, 9999, 9).await.unwrap(), [9999, 10_000, 10_001]);
     assert_eq!(db.row(&run).await.heading.name, AWKWARD);
-    assert_eq!(store.plan(&run).await.unwrap().eval.name, AWKWARD);
+    assert_eq!(store.plan(&run).await.unwrap().name, AWKWARD);
 }
 
 async fn a_request_makes_one_run(db: Database) {
@@ -276,12 +278,21 @@ async fn a_copy_outlives_its_original_and_deletion_leaves_nothing(db: Database) 
     delete(&original).await;
 
     let claim = db.claim(&copy, 0).await;
-    assert_eq!(db.store.history(&copy, 0, claim.checkpoint.messages).await.unwrap(), [Message::user(AWKWARD)]);
+    assert_eq!(
+        transcript(db.store.history(&copy, 0, claim.checkpoint.events).await.unwrap()),
+        [Message::user(AWKWARD)]
+    );
     assert_eq!(get(&db, &copy, Owner::Trial(0), &files).await.unwrap(), b"files");
     assert_eq!(get(&db, &copy, Owner::Eval, &asset).await.unwrap(), b"asset");
     assert_eq!(db.store.fact(&copy, Fact::Image, "debian").await.unwrap(), Some(7));
     delete(&copy).await;
-    assert!(!db.accepts(&copy, Write::new(claim.lease, &scored(1.), None, 1, &[Message::user("late")])).await);
+    assert!(
+        !db.accepts(
+            &copy,
+            Write::new(claim.lease, &scored(1.), None, LogPiece::new(1, &[Message::user("late")]).unwrap())
+        )
+        .await
+    );
     for table in ["runs", "plans", "samples", "trials", "history", "blobs", "facts"] {
         assert_eq!(db.sql(&format!("SELECT count(*) FROM {table}")).await, Some(0), "{table}");
     }
@@ -291,7 +302,12 @@ async fn work_on_a_large_run_misses_no_stride(db: Database) {
     let (run, copy) = (db.hidden_run(1, 10_001).await, db.hidden_run(1, 10_001).await);
     db.store.open_run(&run, None).await.unwrap();
     for trial in [0, 9999, 10_000] {
-        let write = Write::new(db.claim(&run, trial).await.lease, &errored(), None, 0, &[Message::user("")]);
+        let write = Write::new(
+            db.claim(&run, trial).await.lease,
+            &errored(),
+            None,
+            LogPiece::new(0, &[Message::user("")]).unwrap(),
+        );
         assert!(db.accepts(&run, write).await);
     }
     db.sql(&format!(
@@ -338,14 +354,14 @@ async fn a_tool_gets_a_version_for_each_change(db: Database) {
 
 async fn silent_workers_and_leaders_are_replaced(db: Database) {
     for id in ["alive", "alive", "retired", "silent"] {
-        let (host, version, means, holding, waiting, failing) = Default::default();
+        let (host, version, capabilities, holding, waiting, failing) = Default::default();
         let worker = WorkerStatus {
             id: id.into(),
             host,
             version,
             concurrency: 1,
             sandboxes: 1,
-            means,
+            capabilities,
             holding,
             waiting,
             failing,

@@ -23,7 +23,7 @@ pub trait Caller: Send + Sync {
     async fn spent(&self, usage: Usage);
 
     /// True when a wait that is off the trial's clock starts, and false when it ends.
-    fn excuse(&self, waiting: bool);
+    fn pause_clock(&self, waiting: bool);
 
     /// Gives back time that has already run on the trial's clock: that of a failed request, from its first byte.
     fn refund(&self, lost: Duration);
@@ -44,13 +44,13 @@ pub struct ClockPause<'a>(&'a dyn Caller);
 
 impl<'a> ClockPause<'a> {
     pub fn new(caller: &'a dyn Caller) -> Self {
-        caller.excuse(true);
+        caller.pause_clock(true);
         Self(caller)
     }
 }
 
 impl Drop for ClockPause<'_> {
     fn drop(&mut self) {
-        self.0.excuse(false);
+        self.0.pause_clock(false);
     }
 }

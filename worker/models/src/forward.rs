@@ -77,6 +77,11 @@ pub struct AgentRequest {
 }
 
 impl AgentRequest {
+    /// As JSON, less what is dropped. `null` if it is not allowed.
+    pub fn body(&self) -> String {
+        serde_json::to_string(&self.body.as_ref().ok()).unwrap_or_default()
+    }
+
     pub fn read(path: &str, headers: &HeaderMap, body: Value) -> Result<Self, String> {
         let mut apis = APIS.into_iter().filter_map(|api| Some((api, providers::of(api)?)));
         let (api, provider) =

@@ -35,7 +35,7 @@ pub use self::error::ModelError;
 pub use self::forward::{AgentRequest, Forwarded, local_answer};
 use self::gateway::Gateway;
 pub use self::json::parse_arguments;
-pub use self::request::{Request, ToolDefinition, ToolKind};
+pub use self::request::Request;
 
 pub struct Models {
     catalogue: Catalogue,

@@ -12,12 +12,12 @@ use axum::http::{HeaderMap, Response, Uri};
 use bytes::Bytes;
 use evalq_shared::counters::{MemoryCounters, RateLimiter};
 use evalq_shared::providers::{Api, Catalogue, Price};
-use evalq_shared::transcript::{Message, Reply, Usage};
+use evalq_shared::transcript::{Message, Reply, ToolDefinition, Usage};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Caller, ModelError, Models, Request, ToolDefinition};
+use crate::{Caller, ModelError, Models, Request};
 
 pub const MODEL: &str = "test/org/model";
 pub const KEY: &str = "sk-test-0123456789";
@@ -133,7 +133,7 @@ impl Caller for Trial {
         self.spent.lock().push(usage);
     }
 
-    fn excuse(&self, waiting: bool) {
+    fn pause_clock(&self, waiting: bool) {
         self.excuses.lock().push(waiting);
     }
 

@@ -6,19 +6,21 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use evalq_shared::lane::Lane;
-use evalq_shared::store::{self, Change, Claim, Fact, patiently};
+use evalq_shared::sample::TaskState;
+use evalq_shared::store::{self, Change, Claim, Fact, LogPiece, Write, patiently};
 use evalq_shared::telemetry::{metrics, spans};
 use evalq_shared::trial::{Outcome, TrialState, error_key};
 use futures::FutureExt;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::breaker::{SAMPLES_IN_A_ROW, Ticket};
-use super::ledger::Holding;
-use super::seats::{Seat, Solitude};
-use super::{Host, Run, Signal};
-use crate::Setback;
-use crate::trial::Trial;
+use super::permits::{Isolation, Permit};
+use super::runtime::EngineRuntime;
+use super::writer::LeaseGuard;
+use super::{Host, Run};
+use crate::context::{Disposition, Runtime, Signal, TrialContext, TrialError};
 
 const MOST_ATTEMPTS: u32 = 3;
 /// A trial that was in hand when this many workers died runs alone, and is blamed if its worker dies again.
@@ -31,9 +33,9 @@ pub struct Arrival<'a> {
     pub claimed: Range<SystemTime>,
 }
 
-pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut seat: Seat, arrival: &Arrival) {
+pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut permit: Permit, arrival: &Arrival) {
     let Claim { lease, attempts, deaths, checkpoint, sample } = claim;
-    let epoch = (lease.trial % i64::from(run.plan.eval.epochs)) as u32 + 1;
+    let epoch = (lease.trial % i64::from(run.plan.epochs)) as u32 + 1;
     let span = spans::attempt(spans::AttemptInfo {
         system: host.services.queue.system(),
         lane: arrival.lane.as_str(),
@@ -44,51 +46,60 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut seat: Seat, arr
         submission: arrival.submission,
         claimed: arrival.claimed.clone(),
     });
-    let holding = host.ledger.hold(run, lease);
     let suspect = deaths >= SUSPICIOUS_DEATHS;
-    // A suspect waits for its neighbours to end, and they may need this seat to do so.
-    let sandbox_seat = seat.sandbox.take().filter(|_| !suspect);
-    let trial = Trial::new(host.clone(), run.clone(), lease, (sample, epoch), checkpoint, sandbox_seat);
-    let ticket = run.breaker.lock().start();
-    let attempt = Attempt { trial, ticket, attempts, suspect, holding, _seat: seat };
+    // A suspect waits for its neighbours to end, and they may need this permit to do so.
+    let sandbox_permit = OnceCell::new_with(permit.sandbox.take().filter(|_| !suspect));
+    let runtime =
+        EngineRuntime { host: host.clone(), run: run.clone(), lease, sandbox_permit, memory: Default::default() };
+    let (runtime, state) = (Arc::new(runtime), TaskState::new(sample, epoch, run.plan.params.clone()));
+    let attempt = Attempt {
+        trial: TrialContext::new(run.context.clone(), runtime.clone(), state, checkpoint),
+        ticket: run.breaker.lock().start(),
+        lease: host.writer.hold(run, lease),
+        runtime,
+        attempts,
+        suspect,
+        _permit: permit,
+    };
     host.attempts.spawn(Box::new(attempt).run().instrument(span));
 }
 
 struct Attempt {
-    trial: Trial,
+    trial: TrialContext,
+    runtime: Arc<EngineRuntime>,
     ticket: Ticket,
     attempts: u32,
     suspect: bool,
-    holding: Holding,
-    _seat: Seat,
+    lease: LeaseGuard,
+    _permit: Permit,
 }
 
 impl Attempt {
     /// Boxed, since an async function keeps a second copy of what it is given, and thousands run at once.
     async fn run(mut self: Box<Self>) {
-        let began = Instant::now();
-        let (host, run) = (self.trial.host.clone(), self.trial.run.clone());
+        let (began, runtime) = (Instant::now(), self.runtime.clone());
+        let EngineRuntime { host, run, .. } = &*runtime;
         // Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
-        let mut solitude = None;
+        let mut isolation = None;
         let result = tokio::select! {
             biased;
-            () = self.holding.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
-            () = run.signalled(&host, Signal::Abort) => Err(Setback::Halted),
-            result = AssertUnwindSafe(play(&mut self.trial, self.suspect, &mut solitude)).catch_unwind() => {
-                result.unwrap_or_else(|_| Err(Setback::Fault("the worker hit a bug; its log has the details".into())))
+            () = self.lease.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
+            () = run.signalled(host, Signal::Abort) => Err(TrialError::Interrupted),
+            result = AssertUnwindSafe(play(&runtime, &mut self.trial, self.suspect, &mut isolation)).catch_unwind() => {
+                result.unwrap_or_else(|_| Err(TrialError::transient("the worker hit a bug; its log has the details")))
             }
         };
         let change = self.decide(result).await;
         run.breaker.lock().forget(self.ticket);
-        self.trial.end_sandbox();
-        let stored = match self.trial.write(&change).await {
+        self.trial.workspace.end_sandbox();
+        let stored = match self.write(&change).await {
             Ok(stored) => stored,
-            Err(error) => self.trial.write_only_error(format!("the result could not be stored: {error}")).await,
+            Err(error) => Box::pin(self.write_only_error(format!("the result could not be stored: {error}"))).await,
         };
         if let (true, Change::Finish(outcome)) = (stored, change) {
             // The breaker may have put the other trials back while this one was being written.
             if let Some(key) = outcome.error.as_deref().map(error_key).filter(|key| self.has_paused_for(key)) {
-                let _ = patiently(|| host.services.store.put_back(&run.id, &key)).await;
+                let _ = Box::pin(patiently(|| host.services.store.put_back(&run.id, &key))).await;
             }
             let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
             spans::record_ending(&Span::current(), outcome.ended_by);
@@ -96,27 +107,31 @@ impl Attempt {
         }
     }
 
-    async fn decide(&self, result: Result<Outcome, Setback>) -> Change {
-        let Trial { host, run, .. } = &self.trial;
-        let sample = &self.trial.state().sample_id;
-        match result {
+    async fn decide(&self, result: Result<Outcome, TrialError>) -> Change {
+        let EngineRuntime { host, run, .. } = &*self.runtime;
+        let (disposition, why) = match result {
             Ok(outcome) => {
                 run.breaker.lock().completed(self.ticket);
-                Change::Finish(outcome)
+                return Change::Finish(outcome);
             }
-            Err(Setback::Halted) => Change::HandBack,
-            Err(Setback::Pause(reason)) => {
-                run.pause(host, &reason).await;
+            Err(error) => (error.disposition(), error.to_string()),
+        };
+        match disposition {
+            Disposition::HandBack => Change::HandBack,
+            Disposition::PauseRun => {
+                run.pause(host, &why).await;
                 Change::HandBack
             }
-            Err(Setback::Fault(_)) if !Box::pin(host.still_suits(&run.plan.lane())).await => Change::HandBack,
-            Err(Setback::Fault(why) | Setback::Outage(why)) if self.attempts < MOST_ATTEMPTS => {
+            Disposition::Retry if !Box::pin(host.still_suits(&run.plan.lane())).await => Change::HandBack,
+            Disposition::Retry | Disposition::RetryAfterOutage if self.attempts < MOST_ATTEMPTS => {
                 spans::record_error(&Span::current(), "fault");
+                let sample = &self.trial.state().sample_id;
                 tracing::debug!(run = %run.id, ?sample, "attempt {} failed: {why}", self.attempts);
                 Change::Fail(why)
             }
-            Err(Setback::Outage(why)) => self.errored(why),
-            Err(Setback::Fault(why) | Setback::Fatal(why) | Setback::Unfit(why) | Setback::Ended(_, why)) => {
+            Disposition::RetryAfterOutage => self.errored(why),
+            // An ending that gets this far came from a scorer, and not from the model.
+            Disposition::Retry | Disposition::Error | Disposition::Score(_) => {
                 match Box::pin(self.trips_breaker(&why)).await {
                     Ok(true) => Change::HandBack,
                     _ => self.errored(why),
@@ -125,19 +140,34 @@ impl Attempt {
         }
     }
 
+    /// Writes a change with the staged checkpoint, and says whether the lease still held.
+    async fn write(&self, change: &Change) -> store::Result<bool> {
+        let (EngineRuntime { host, run, lease, .. }, checkpoints) = (&*self.runtime, &self.trial.checkpoints);
+        let log = checkpoints.unsaved(&self.trial.log, matches!(change, Change::Finish(_)))?;
+        host.writer.write(&run.id, Write::new(*lease, change, checkpoints.staged.as_ref(), log)?).await
+    }
+
+    /// The last resort, when the database refuses the trial's own content.
+    async fn write_only_error(&self, why: String) -> bool {
+        let EngineRuntime { host, run, lease, .. } = &*self.runtime;
+        tracing::error!(run = %run.id, "{why}");
+        let change = Change::Finish(Outcome { error: Some(why), ..Outcome::default() });
+        let write = async { host.writer.write(&run.id, Write::new(*lease, &change, None, LogPiece::default())?).await };
+        write.await.unwrap_or(false)
+    }
+
     fn errored(&self, why: String) -> Change {
         spans::record_error(&Span::current(), "errored");
         Change::Finish(Outcome { error: Some(why), ..self.trial.outcome_so_far() })
     }
 
     fn has_paused_for(&self, key: &str) -> bool {
-        let Trial { host, run, .. } = &self.trial;
-        run.signal(host) >= Signal::Halt && run.breaker.lock().tripped() == Some(key)
+        self.runtime.signal() >= Signal::Halt && self.runtime.run.breaker.lock().tripped() == Some(key)
     }
 
     /// Pauses the run if this error meets every sample, and says whether the run is paused for it.
     async fn trips_breaker(&self, why: &str) -> store::Result<bool> {
-        let (Trial { host, run, .. }, key) = (&self.trial, error_key(why));
+        let (EngineRuntime { host, run, .. }, key) = (&*self.runtime, error_key(why));
         if self.has_paused_for(&key) {
             return Ok(true);
         }
@@ -159,21 +189,31 @@ impl Attempt {
     }
 }
 
-async fn play(trial: &mut Trial, suspect: bool, solitude: &mut Option<Solitude>) -> Result<Outcome, Setback> {
-    let (host, run) = (trial.host.clone(), trial.run.clone());
-    if !suspect {
+async fn play(
+    runtime: &EngineRuntime,
+    trial: &mut TrialContext,
+    suspect: bool,
+    isolation: &mut Option<Isolation>,
+) -> Result<Outcome, TrialError> {
+    let EngineRuntime { host, run, lease, .. } = runtime;
+    let (store, covered) = (&host.services.store, trial.checkpoints.stored.events);
+    let _shared = if suspect {
+        let alone = tokio::select! {
+            biased;
+            () = run.signalled(host, Signal::Halt) => None,
+            alone = host.permits.isolate() => alone,
+        };
+        *isolation = Some(alone.ok_or(TrialError::Interrupted)?);
+        Box::pin(patiently(|| store.mark_alone(&run.id, *lease))).await?;
+        None
+    } else {
         // Another worker can run it sooner than a suspect here will end.
-        let _together = host.seats.company.try_read().map_err(|_| Setback::Halted)?;
-        return trial.play().await;
-    }
-    *solitude = tokio::select! {
-        biased;
-        () = run.signalled(&host, Signal::Halt) => None,
-        alone = host.seats.alone() => alone,
+        Some(host.permits.shared.try_read().map_err(|_| TrialError::Interrupted)?)
     };
-    if solitude.is_none() {
-        return Err(Setback::Halted);
-    }
-    patiently(|| host.services.store.mark_alone(&run.id, trial.lease)).await?;
-    Box::pin(trial.play()).await
+    let history = match covered {
+        0 => Vec::new(),
+        _ => Box::pin(patiently(|| store.history(&run.id, lease.trial, covered))).await?,
+    };
+    let runner = run.runner.as_ref().map_err(|error| TrialError::permanent(format!("{error:#}")))?;
+    runner.run(trial, history).await
 }

@@ -90,8 +90,8 @@ mod tests {
     fn a_full_row_trips_it_in_any_order_of_ending() {
         let (mut breaker, tickets) = started(SAMPLES_IN_A_ROW + 2);
         breaker.forget(tickets[5]);
-        let row = (0..=SAMPLES_IN_A_ROW).filter(|place| ![5, 9].contains(place)).rev();
-        assert!(!row.map(|place| breaker.errored(tickets[place], "blocked")).any(|full| full));
+        let mut row = (0..=SAMPLES_IN_A_ROW).filter(|place| ![5, 9].contains(place)).rev();
+        assert!(!row.any(|place| breaker.errored(tickets[place], "blocked")));
         assert!(breaker.errored(tickets[9], "blocked"));
         assert_eq!(breaker.tripped(), Some("blocked"));
         breaker.completed(tickets[SAMPLES_IN_A_ROW + 1]);

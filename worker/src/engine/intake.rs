@@ -1,4 +1,4 @@
-//! Takes pointers off one lane as seats come free, and claims their trials.
+//! Takes pointers off one lane as permits come free, and claims their trials.
 //!
 //! A pointer is acknowledged before its claim. If the worker dies between the two, the trial is still pending, and the
 //! dispatcher publishes it again.
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Host;
 use super::attempt::{self, Arrival};
-use super::seats::Seat;
+use super::permits::Permit;
 
 /// How long a full worker keeps pointers from the others before it gives them back.
 const HOLD: Duration = Duration::from_millis(200);
@@ -31,7 +31,7 @@ pub async fn take_from(host: Arc<Host>, lane: Lane, stop: CancellationToken) {
     // Only the waiting may be cancelled. A claim that was sent must be seen through, or its trials wait out a lease.
     while let Some(taken) = stop.run_until_cancelled(intake.next_batch()).await {
         match taken {
-            Ok((pointers, seats)) => intake.start_all(pointers, seats).await,
+            Ok((pointers, permits)) => intake.start_all(pointers, permits).await,
             Err(error) => {
                 tracing::warn!("lost the queue: {error}");
                 sleep(HOLD).await;
@@ -48,16 +48,17 @@ struct Intake {
 
 impl Intake {
     async fn subscribe(&self) -> Result<Box<dyn Subscription>, QueueError> {
-        let seats = &self.host.seats;
-        let room = if self.lane.keeps_sandbox() { seats.sandboxes.min(seats.concurrency) } else { seats.concurrency };
+        let permits = &self.host.permits;
+        let room =
+            if self.lane.keeps_sandbox() { permits.sandboxes.min(permits.concurrency) } else { permits.concurrency };
         outlast("RabbitMQ", || self.host.services.queue.subscribe(&self.lane, room.min(BATCH) as u16)).await
     }
 
-    async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Seat>), QueueError> {
-        let mut means = self.host.means.subscribe();
+    async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Permit>), QueueError> {
+        let mut capabilities = self.host.capabilities.subscribe();
         while !self.host.suits(&self.lane) {
             self.subscription = None;
-            let _ = means.changed().await;
+            let _ = capabilities.changed().await;
         }
         let mut subscription = match self.subscription.take() {
             Some(subscription) => subscription,
@@ -65,41 +66,41 @@ impl Intake {
         };
         subscription.ready().await?;
 
-        let (seats, with_sandbox) = (&self.host.seats, self.lane.keeps_sandbox());
-        let mut waiting = pin!(seats.wait(with_sandbox));
+        let (permits, with_sandbox) = (&self.host.permits, self.lane.keeps_sandbox());
+        let mut waiting = pin!(permits.wait(with_sandbox));
         let first = match timeout(HOLD, &mut waiting).await {
-            Ok(seat) => seat,
+            Ok(permit) => permit,
             Err(_) => {
                 drop(subscription);
-                let seat = waiting.await;
+                let permit = waiting.await;
                 subscription = self.subscribe().await?;
                 timeout(HOLD, subscription.ready()).await.unwrap_or(Ok(()))?;
-                seat
+                permit
             }
         };
         let mut free: Vec<_> =
-            [first].into_iter().chain(std::iter::from_fn(|| seats.free(with_sandbox))).take(BATCH).collect();
+            [first].into_iter().chain(std::iter::from_fn(|| permits.free(with_sandbox))).take(BATCH).collect();
         let pointers = subscription.take(free.len()).await?;
         free.truncate(pointers.len());
         self.subscription = Some(subscription);
         Ok((pointers, free))
     }
 
-    async fn start_all(&self, pointers: Vec<Pointer>, mut seats: Vec<Seat>) {
+    async fn start_all(&self, pointers: Vec<Pointer>, mut permits: Vec<Permit>) {
         metrics::messages_consumed(self.host.services.queue.system(), self.lane.as_str(), pointers.len() as u64);
         let mut by_run: IndexMap<RunId, Vec<Pointer>> = IndexMap::new();
         for pointer in pointers {
             by_run.entry(pointer.run.clone()).or_default().push(pointer);
         }
         for (run, pointers) in by_run {
-            if let Err(error) = self.start(&run, &pointers, &mut seats).await {
+            if let Err(error) = self.start(&run, &pointers, &mut permits).await {
                 tracing::error!("cannot take trials of run {run}: {error}");
                 sleep(HOLD).await;
             }
         }
     }
 
-    async fn start(&self, run: &RunId, pointers: &[Pointer], seats: &mut Vec<Seat>) -> store::Result<()> {
+    async fn start(&self, run: &RunId, pointers: &[Pointer], permits: &mut Vec<Permit>) -> store::Result<()> {
         let host = &self.host;
         let began = SystemTime::now();
         let Some(run) = host.run(run).await? else { return Ok(()) };
@@ -108,8 +109,8 @@ impl Intake {
         claims.sort_unstable_by_key(|claim| claim.lease.trial);
         let submission = pointers.first().and_then(|pointer| pointer.traceparent.as_deref());
         let arrival = Arrival { lane: &self.lane, submission, claimed: began..SystemTime::now() };
-        for (claim, seat) in claims.into_iter().zip(std::iter::from_fn(|| seats.pop())) {
-            attempt::spawn(host, &run, claim, seat, &arrival);
+        for (claim, permit) in claims.into_iter().zip(std::iter::from_fn(|| permits.pop())) {
+            attempt::spawn(host, &run, claim, permit, &arrival);
         }
         Ok(())
     }

@@ -50,7 +50,7 @@ impl Meter {
             // Under the lock, so that a later reading is never overwritten by an earlier one.
             let mut reading = self.reading.lock();
             *reading += usage;
-            host.ledger.record_spend(&self.run, &self.name, *reading);
+            host.writer.record_spend(&self.run, &self.name, *reading);
         }
         if self.has_budget() {
             // If this fails, the next check reports the same reading.

@@ -3,11 +3,12 @@
 mod attempt;
 mod breaker;
 mod intake;
-mod ledger;
 mod meter;
+mod permits;
 mod run;
-mod seats;
+mod runtime;
 mod watch;
+mod writer;
 
 use std::collections::{BTreeSet, HashMap};
 use std::num::NonZeroUsize;
@@ -26,12 +27,16 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-pub(crate) use self::ledger::Ledger;
-pub(crate) use self::run::{Run, Signal};
-pub(crate) use self::seats::Seats;
+use self::permits::Permits;
+use self::run::Run;
+use self::writer::BatchWriter;
+use crate::context::{Signal, TrialError};
 use crate::models::Models;
 use crate::sandboxes::Sandboxes;
-use crate::{Registry, Setback};
+use crate::trial::Registry;
+
+/// How often a trial is saved, unless a test says otherwise.
+pub const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The steps by which a leaving worker hands its trials back, and how long each may take. Together under 10 s.
 const DRAIN: [(Signal, Duration); 3] = [
@@ -41,7 +46,7 @@ const DRAIN: [(Signal, Duration); 3] = [
 ];
 
 /// How long a worker that is done waits for its first sweep, which a very short run outpaces.
-const SWEEP_PATIENCE: Duration = Duration::from_secs(2);
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct WorkerOptions {
     /// Trials at once.
@@ -51,6 +56,7 @@ pub struct WorkerOptions {
     pub catalogue: Catalogue,
     pub policy: Policy,
     pub registry: Registry,
+    pub checkpoint_interval: Duration,
 }
 
 pub struct Worker {
@@ -58,7 +64,7 @@ pub struct Worker {
 }
 
 /// What all of a worker's trials share.
-pub(crate) struct Host {
+struct Host {
     pub id: String,
     pub services: Services,
     pub catalogue: Catalogue,
@@ -66,12 +72,13 @@ pub(crate) struct Host {
     pub sandboxes: Sandboxes,
     pub registry: Registry,
     pub templates: Arc<Templates>,
-    pub ledger: Ledger,
-    pub seats: Seats,
+    pub checkpoint_interval: Duration,
+    pub writer: BatchWriter,
+    pub permits: Permits,
     /// The runs that are going on. One that stops is taken out, so that it comes back afresh if it is resumed.
     runs: Mutex<HashMap<RunId, Arc<Run>>>,
     /// What this worker has, of all that a lane may need.
-    means: tokio::sync::watch::Sender<Vec<String>>,
+    capabilities: tokio::sync::watch::Sender<Vec<String>>,
     /// What the worker's own leaving asks of its trials.
     leaving: tokio::sync::watch::Sender<Signal>,
     attempts: TaskTracker,
@@ -87,10 +94,11 @@ impl Worker {
             sandboxes: Sandboxes::new(services.store.deployment(), options.policy),
             registry: options.registry,
             templates: Arc::default(),
-            ledger: Ledger::new(services.store.clone()),
-            seats: Seats::new(options.concurrency, options.sandboxes),
+            checkpoint_interval: options.checkpoint_interval,
+            writer: BatchWriter::new(services.store.clone()),
+            permits: Permits::new(options.concurrency, options.sandboxes),
             runs: Mutex::default(),
-            means: tokio::sync::watch::Sender::default(),
+            capabilities: tokio::sync::watch::Sender::default(),
             leaving: tokio::sync::watch::Sender::new(Signal::Go),
             attempts: TaskTracker::new(),
             has_announced: AtomicBool::new(false),
@@ -105,7 +113,7 @@ impl Worker {
         let sweeper = host.clone();
         let sweep = AbortOnDropHandle::new(tokio::spawn(async move { sweeper.sandboxes.sweep().await }));
         // In this task, so that a panic in one of them ends the worker and does not leave it half alive.
-        let duties = async { tokio::join!(host.ledger.keep(), watch::watch(host.clone(), stop.clone())) };
+        let duties = async { tokio::join!(host.writer.keep(), watch::watch(host.clone(), stop.clone())) };
         let deadline = tokio::select! {
             deadline = host.hand_back_at(&stop) => deadline,
             _ = duties => unreachable!("the duties never end"),
@@ -116,7 +124,7 @@ impl Worker {
             }
         };
         let tidy =
-            async { tokio::join!(host.ledger.flush(), retire, host.sandboxes.drain(), timeout(SWEEP_PATIENCE, sweep)) };
+            async { tokio::join!(host.writer.flush(), retire, host.sandboxes.drain(), timeout(SWEEP_TIMEOUT, sweep)) };
         let _ = timeout_at(deadline, tidy).await;
     }
 }
@@ -129,23 +137,23 @@ impl Host {
         let deadline =
             Instant::now() + Duration::from_millis(if self.services.scope.is_fleet() { 9500 } else { 60_000 });
         self.attempts.close();
-        for (signal, patience) in DRAIN {
+        for (signal, time) in DRAIN {
             self.leaving.send_replace(signal);
-            if timeout(patience, self.attempts.wait()).await.is_ok() {
+            if timeout(time, self.attempts.wait()).await.is_ok() {
                 return deadline;
             }
         }
-        tracing::warn!("leaving with {} trials not handed back", self.ledger.holding().values().sum::<usize>());
+        tracing::warn!("leaving with {} trials not handed back", self.writer.holding().values().sum::<usize>());
         deadline
     }
 }
 
 /// Checks that this host can start a plan's sandboxes, so that a missing image costs no model call.
-pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), Setback> {
+pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), TrialError> {
     let sandboxes = Sandboxes::new("", policy);
     let needed: BTreeSet<_> = plan.sandboxes().iter().map(|spec| (spec.kind(), spec.image.as_deref())).collect();
     for (kind, image) in needed {
-        sandboxes.check(kind).await.map_err(|error| Setback::Fault(error.to_string()))?;
+        sandboxes.check(kind).await.map_err(|error| TrialError::Transient(error.into()))?;
         if let Some(image) = image.filter(|image| !image.contains('{')) {
             sandboxes.pin(image).await?;
         }

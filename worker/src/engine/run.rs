@@ -6,53 +6,32 @@ use std::time::Duration;
 
 use evalq_shared::plan::Plan;
 use evalq_shared::store::{self, Fact, Owner, StoredAsset, patiently};
-use evalq_shared::submission::{AssetKind, asset_name};
+use evalq_shared::submission::asset_name;
 use evalq_shared::trial::{RunId, RunState};
 use parking_lot::Mutex;
-use tempfile::TempPath;
 use tokio::sync::{OnceCell, watch};
 
 use super::Host;
 use super::breaker::CircuitBreaker;
 use super::meter::Meter;
-use crate::Setback;
+use crate::context::{Asset, RunContext, Scorers, Signal, TrialError};
 use crate::sandboxes::SandboxError;
-use crate::scorers::Scorers;
-use crate::tools::Blueprints;
-
-/// What is asked of a trial, from mildest to harshest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Signal {
-    Go,
-    /// Finish the turn in hand, then save and hand back.
-    Halt,
-    /// Give up the turn in hand, then save and hand back.
-    DropTurn,
-    /// Hand back now, saving nothing.
-    Abort,
-}
+use crate::trial::TrialRunner;
 
 pub struct Run {
     pub id: RunId,
     pub plan: Arc<Plan>,
     pub meter: Meter,
-    pub tools: Result<Blueprints, String>,
-    pub scorers: Scorers,
+    pub context: Arc<RunContext>,
+    /// An error makes each trial errored.
+    pub runner: anyhow::Result<TrialRunner>,
     signal: watch::Sender<Signal>,
     assets: Memo<Arc<Asset>>,
     images: Memo<String>,
-    notes: Memo<()>,
-    supplied: Memo<()>,
+    facts: Memo<()>,
     pub(super) breaker: Mutex<CircuitBreaker>,
     /// The error keys that have paused the run before, and that `resume` has gone past.
     pub(super) paused_for: Vec<String>,
-}
-
-/// A file or folder that came with the eval, on this worker's disk.
-pub struct Asset {
-    pub kind: AssetKind,
-    pub hash: String,
-    pub file: TempPath,
 }
 
 /// Does a piece of work once for each name, however many trials ask at the same time. A failure is not remembered.
@@ -63,7 +42,7 @@ impl<T: Clone> Memo<T> {
         Self(Mutex::default())
     }
 
-    async fn get(&self, name: &str, work: impl Future<Output = Result<T, Setback>>) -> Result<T, Setback> {
+    async fn get(&self, name: &str, work: impl Future<Output = Result<T, TrialError>>) -> Result<T, TrialError> {
         let cell = self.0.lock().entry(name.into()).or_default().clone();
         cell.get_or_try_init(|| work).await.cloned()
     }
@@ -80,17 +59,20 @@ impl Host {
             return Ok(None);
         };
         let plan = Arc::new(patiently(|| store.plan(id)).await?);
+        let (runner, scorers) = match TrialRunner::new(&plan, &self.registry, &self.templates) {
+            Ok((runner, scorers)) => (Ok(runner), scorers),
+            Err(error) => (Err(error), Scorers::default()),
+        };
         let run = Arc::new(Run {
             id: id.clone(),
             meter: Meter::new(self, id, row.budget).await?,
-            tools: Blueprints::new(&plan, self),
-            scorers: Scorers::new(&plan, &self.registry),
+            context: Arc::new(RunContext::new(plan.clone(), self.templates.clone(), scorers, self.checkpoint_interval)),
+            runner,
             plan,
             signal: watch::Sender::new(Signal::Go),
             assets: Memo::new(),
             images: Memo::new(),
-            notes: Memo::new(),
-            supplied: Memo::new(),
+            facts: Memo::new(),
             breaker: Mutex::default(),
             paused_for: patiently(|| store.facts(id, Fact::PausedFor))
                 .await?
@@ -136,23 +118,25 @@ impl Run {
         host.forget(self);
     }
 
-    pub async fn asset(&self, host: &Host, path: &str) -> Result<Arc<Asset>, Setback> {
+    pub async fn asset(&self, host: &Host, path: &str) -> Result<Arc<Asset>, TrialError> {
         let (store, name) = (&host.services.store, asset_name(path));
         let fetch = async {
             let stored = patiently(|| store.fact::<StoredAsset>(&self.id, Fact::Asset, &name)).await?;
             let StoredAsset { kind, blob } =
-                stored.ok_or_else(|| Setback::Fatal(format!("`{path}` was not sent with the eval")))?;
+                stored.ok_or_else(|| TrialError::permanent(format!("`{path}` was not sent with the eval")))?;
             Ok(Arc::new(Asset { kind, file: store.get_blob(&self.id, Owner::Eval, &blob).await?, hash: blob.hash }))
         };
         self.assets.get(&name, fetch).await
     }
 
     /// The first worker to resolve a name decides what it means for the whole run.
-    pub async fn image(&self, host: &Host, name: &str) -> Result<String, Setback> {
+    pub async fn image(&self, host: &Host, name: &str) -> Result<String, TrialError> {
         let store = &host.services.store;
         // In a fleet, what this host lacks another may have, so the trial gets its other attempts.
         let resolve = async |image: &str| match host.sandboxes.pin(image).await {
-            Err(SandboxError::Refused(why)) if host.services.scope.is_fleet() => Err(Setback::Fault(why)),
+            Err(refusal @ SandboxError::Refused(_)) if host.services.scope.is_fleet() => {
+                Err(TrialError::Transient(refusal.into()))
+            }
             resolved => Ok(resolved?),
         };
         let pin = async {
@@ -169,28 +153,24 @@ impl Run {
         self.images.get(name, pin).await
     }
 
-    pub async fn built_image(&self, host: &Host, folder: &str, timeout: Option<Duration>) -> Result<String, Setback> {
+    pub async fn built_image(
+        &self,
+        host: &Host,
+        folder: &str,
+        timeout: Option<Duration>,
+    ) -> Result<String, TrialError> {
         let context = self.asset(host, folder).await?;
         let build = async { Ok(host.sandboxes.build(&context.hash, &context.file, timeout).await?) };
         self.images.get(&format!("built from {}", context.hash), build).await
     }
 
-    /// Records the evidence that pending scores with this key wait for.
-    pub async fn supplied(&self, host: &Host, key: &str) -> Result<(), Setback> {
-        let record =
-            async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Supplied, key, &())).await?) };
-        self.supplied.get(key, record).await
+    /// Stores a fact that has no value, once.
+    pub async fn record(&self, host: &Host, kind: Fact, name: &str) -> Result<(), TrialError> {
+        let record = async { Ok(patiently(|| host.services.store.settle_fact(&self.id, kind, name, &())).await?) };
+        self.facts.get(name, record).await
     }
 
-    pub fn is_supplied(&self, key: &str) -> bool {
-        self.supplied.0.lock().get(key).is_some_and(|cell| cell.initialized())
-    }
-
-    /// Tells the run's readers something, once.
-    pub async fn note(&self, host: &Host, text: &str) -> Result<(), Setback> {
-        let text = text.to_string();
-        let record =
-            async { Ok(patiently(|| host.services.store.settle_fact(&self.id, Fact::Note, &text, &())).await?) };
-        self.notes.get(&text, record).await
+    pub fn has_recorded(&self, name: &str) -> bool {
+        self.facts.0.lock().get(name).is_some_and(|cell| cell.initialized())
     }
 }

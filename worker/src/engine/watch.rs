@@ -14,29 +14,30 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Run, Signal, intake};
+use super::{Host, Run, intake};
+use crate::context::Signal;
 
 const POLL: Duration = Duration::from_millis(100);
 const ANNOUNCE: Duration = Duration::from_secs(1);
 const DOCKER_CHECK: Duration = Duration::from_secs(2);
 /// How many announcements pass between looks for what dead workers left, and for sandboxes that have become usable.
-const SURVEY_EVERY: u32 = 30;
+const PROBE_EVERY: u32 = 30;
 
 impl Host {
     /// The embedded engine has checked its own runs' needs before admitting them.
     pub(super) fn suits(&self, lane: &Lane) -> bool {
-        !self.services.scope.is_fleet() || lane.suits(&self.means.borrow())
+        !self.services.scope.is_fleet() || lane.suits(&self.capabilities.borrow())
     }
 
     /// Whether this worker can still do a lane's work, after a fault. One whose Docker has gone would otherwise fail
-    /// every trial in the queue three times over. The next survey that finds Docker lets it go on.
+    /// every trial in the queue three times over. The next probe that finds Docker lets it go on.
     pub(super) async fn still_suits(&self, lane: &Lane) -> bool {
         if lane.needs().any(|need| need == SandboxKind::Image.name())
             && self.suits(lane)
             && let Ok(Err(why)) = timeout(DOCKER_CHECK, self.sandboxes.check(SandboxKind::Image)).await
         {
             tracing::warn!("Docker has gone: {why}");
-            self.means.send_modify(|means| means.retain(|have| have != SandboxKind::Image.name()));
+            self.capabilities.send_modify(|capabilities| capabilities.retain(|have| have != SandboxKind::Image.name()));
         }
         self.suits(lane)
     }
@@ -66,13 +67,13 @@ async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken) {
         if let Err(error) = followed {
             tracing::error!("{error}");
         }
-        host.seats.report_load();
+        host.permits.report_load();
         sleep(POLL).await;
     }
 }
 
 async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<()> {
-    let mut known = host.ledger.runs_in_hand();
+    let mut known = host.writer.held_runs();
     known.extend(host.runs.lock().values().cloned());
     for run in known.iter().filter(|run| !active.contains(&run.id)) {
         let signal = match patiently(|| host.services.store.run(&run.id)).await?.map(|row| row.state) {
@@ -89,16 +90,16 @@ async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<
 impl Host {
     fn status(&self) -> WorkerStatus {
         let runs = Vec::from_iter(self.runs.lock().values().cloned());
-        let waiting = |run: &Run| run.plan.models().into_iter().find_map(|_| None);
+        let waiting = |run: &Run| run.plan.models().into_iter().find_map(|model| self.models.waiting(model));
         let failing = |run: &Run| run.breaker.lock().tripped().map(String::from);
         WorkerStatus {
             id: self.id.clone(),
             host: rustix::system::uname().nodename().to_string_lossy().into(),
             version: env!("CARGO_PKG_VERSION").into(),
-            concurrency: self.seats.concurrency,
-            sandboxes: self.seats.sandboxes,
-            means: self.means.borrow().clone(),
-            holding: self.ledger.holding(),
+            concurrency: self.permits.concurrency,
+            sandboxes: self.permits.sandboxes,
+            capabilities: self.capabilities.borrow().clone(),
+            holding: self.writer.holding(),
             waiting: runs.iter().filter_map(|run| Some((run.id.clone(), waiting(run)?))).collect(),
             failing: runs.iter().filter_map(|run| Some((run.id.clone(), failing(run)?))).collect(),
         }
@@ -116,7 +117,7 @@ impl Host {
         }
         self.announce(&self.status()).await?;
         let (workers, lane) = (patiently(|| self.services.store.workers()).await?, run.plan.lane());
-        let mut others = workers.iter().filter(|worker| worker.id != self.id && lane.suits(&worker.means));
+        let mut others = workers.iter().filter(|worker| worker.id != self.id && lane.suits(&worker.capabilities));
         Ok(others.all(|worker| worker.failing.get(&run.id).is_some_and(|theirs| theirs == key)))
     }
 }
@@ -124,8 +125,8 @@ impl Host {
 async fn announce(host: &Host) {
     let is_fleet = host.services.scope.is_fleet();
     for round in 0.. {
-        if is_fleet && round % SURVEY_EVERY == 0 {
-            host.means.send_replace(survey(host, round == 0).await);
+        if is_fleet && round % PROBE_EVERY == 0 {
+            host.capabilities.send_replace(probe_capabilities(host, round == 0).await);
             if round > 0 {
                 host.sandboxes.sweep().await;
             }
@@ -141,18 +142,18 @@ async fn announce(host: &Host) {
     }
 }
 
-async fn survey(host: &Host, first: bool) -> Vec<String> {
-    let mut means: Vec<_> = host.catalogue.usable().iter().map(|name| lane::provider(name)).collect();
-    means.extend(host.registry.means());
+async fn probe_capabilities(host: &Host, first: bool) -> Vec<String> {
+    let mut capabilities: Vec<_> = host.catalogue.usable().iter().map(|name| lane::provider(name)).collect();
+    capabilities.extend(host.registry.capabilities());
     for kind in [SandboxKind::Image, SandboxKind::NoImage] {
         match host.sandboxes.check(kind).await {
-            Ok(()) => means.push(kind.name().into()),
+            Ok(()) => capabilities.push(kind.name().into()),
             Err(why) if first => tracing::info!("taking no trials that need {}: {why}", kind.name()),
             Err(_) => {}
         }
     }
     if first {
-        tracing::info!("worker {} is ready, with {}", host.id, means.join(", "));
+        tracing::info!("worker {} is ready, with {}", host.id, capabilities.join(", "));
     }
-    means
+    capabilities
 }

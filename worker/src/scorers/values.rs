@@ -3,7 +3,7 @@
 use evalq_shared::trial::{Score, Scores};
 use serde_json::{Map, Value};
 
-use super::single;
+use crate::context::single;
 
 /// Each name becomes a column of the run's summary, and the agent's work may be what prints them.
 const MOST_VALUES: usize = 100;

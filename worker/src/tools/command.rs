@@ -6,44 +6,29 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use evalq_shared::exact_json::ExactJson;
+use evalq_shared::plan::CommandTool as Spec;
 use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{LibraryTool, ToolEntry};
 use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::ToolResult;
+use evalq_shared::transcript::{ToolKind, ToolResult};
 use serde_json::json;
 
-use super::{Call, DeferredTool, Tool, output};
-use crate::models::ToolKind;
+use super::{Call, DeferredTool, Tool};
+use crate::context::{TrialContext, TrialError, duration};
+use crate::output::{self, missing};
 use crate::sandboxes::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Exit, Output, Program, fits_in_a_variable};
-use crate::scorers::missing;
-use crate::trial::{duration, script_program};
-use crate::{Setback, Trial};
 
 /// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
 const MOST_ENVIRONMENT_BYTES: usize = 500_000;
 
 pub struct CommandBlueprint {
-    source: Arc<Source>,
-    templates: Arc<Templates>,
-}
-
-struct Source {
-    entry: ToolEntry,
-    /// A library tool brings its script along. An inline tool's is among the run's assets.
-    stored_script: Option<String>,
-}
-
-impl CommandBlueprint {
-    pub fn new(entry: &ToolEntry, stored: Option<&LibraryTool>, templates: Arc<Templates>) -> Self {
-        let stored_script = stored.and_then(|tool| tool.script.clone());
-        Self { source: Arc::new(Source { entry: entry.clone(), stored_script }), templates }
-    }
+    pub spec: Arc<Spec>,
+    pub templates: Arc<Templates>,
 }
 
 impl DeferredTool for CommandBlueprint {
     fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
-        let kind = match &self.source.entry.schema {
-            Some(schema) => {
+        let kind = match &self.spec.program {
+            Some((schema, _)) => {
                 let schema =
                     self.templates.render_value(schema, &Context::new(state)).map_err(|error| error.to_string())?;
                 ToolKind::Function { description: String::new(), schema }
@@ -60,12 +45,12 @@ impl DeferredTool for CommandBlueprint {
                 }),
             },
         };
-        Ok(Some(Box::new(CommandTool { source: self.source.clone(), kind })))
+        Ok(Some(Box::new(CommandTool { spec: self.spec.clone(), kind })))
     }
 }
 
 struct CommandTool {
-    source: Arc<Source>,
+    spec: Arc<Spec>,
     kind: ToolKind,
 }
 
@@ -75,25 +60,23 @@ impl Tool for CommandTool {
         self.kind.clone()
     }
 
-    async fn call(&self, Call { arguments, exact, trial, .. }: Call<'_>) -> Result<ToolResult, Setback> {
-        let Source { entry, stored_script } = self.source.as_ref();
-        let is_bash = entry.builtin.is_some();
-        let mut command = Command::new(match (&entry.script, stored_script) {
-            _ if is_bash => Program::LoginShell(arguments["cmd"].as_str().unwrap_or_default().into()),
-            (Some(path), Some(text)) => script_program(path, text.clone().into()),
-            (script, _) => trial.program(entry.run.as_deref(), script.as_deref()).await?,
+    async fn call(&self, Call { arguments, exact, trial }: Call<'_>) -> Result<ToolResult, TrialError> {
+        let (spec, is_bash) = (&self.spec, self.spec.program.is_none());
+        let mut command = Command::new(match &spec.program {
+            Some((_, source)) => trial.provisioner().program(source).await?,
+            None => Program::LoginShell(arguments["cmd"].as_str().unwrap_or_default().into()),
         });
         if !is_bash {
             (command.stdin, command.env) = (exact.to_string().into(), variables(exact));
         }
-        let timeout = entry.timeout.map_or(DEFAULT_TIMEOUT, duration);
-        let max_output = entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
-        let (user, service) = (entry.user.clone(), entry.service.clone());
+        let timeout = spec.timeout.map_or(DEFAULT_TIMEOUT, duration);
+        let max_output = spec.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
+        let (user, service) = (spec.user.clone(), spec.service.clone());
         let command = Command { user, service, timeout, max_output, ..command };
 
         let done = trial.exec(command.clone()).await?;
         if !is_bash && output::failure(&done).is_some() {
-            Box::pin(trial.clock.excusing(check_own_programs(trial, command, &done))).await?;
+            Box::pin(trial.clock.pause_for(check_own_programs(trial, command, &done))).await?;
         }
         let failure = match done.exit {
             Exit::TimedOut if trial.clock.has_run_out() => Some("stopped, since the trial's time ran out".into()),
@@ -112,10 +95,10 @@ impl Tool for CommandTool {
 }
 
 /// A tool that names a program which no sandbox of this eval has can never work, and that is not the model's doing.
-async fn check_own_programs(trial: &Trial, command: Command, done: &Output) -> Result<(), Setback> {
+async fn check_own_programs(trial: &TrialContext, command: Command, done: &Output) -> Result<(), TrialError> {
     let is_broken = async |command: Command, shows_it: fn(&Exit) -> bool| {
-        let fresh = trial.start_fresh(trial.task().sandbox).await?;
-        Ok::<_, Setback>(shows_it(&fresh.exec(command).await?.exit))
+        let fresh = trial.fresh_sandbox().await?;
+        Ok::<_, TrialError>(shows_it(&fresh.exec(command).await?.exit))
     };
     let missing = missing::in_output(done).into_iter().find(|it| it.is_program());
     let broken = match (&done.exit, missing.and_then(|it| it.probe(&command, [].iter()))) {
@@ -128,7 +111,7 @@ async fn check_own_programs(trial: &Trial, command: Command, done: &Output) -> R
     };
     if broken {
         let why = output::with_line(output::failure(done).unwrap_or_default(), output::ending(done));
-        return Err(Setback::Fatal(format!("a tool cannot run, even in a fresh sandbox: {why}")));
+        return Err(TrialError::permanent(format!("a tool cannot run, even in a fresh sandbox: {why}")));
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! `watch` and `deny`: regular expressions over a call's argument values, at any depth.
 
 use evalq_shared::exact_json::ExactJson;
-use evalq_shared::spec::ToolEntry;
+use evalq_shared::plan::ToolSpec;
 use regex::Regex;
 
 #[derive(Default)]
@@ -11,14 +11,10 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(entry: &ToolEntry) -> Result<Self, String> {
-        let compile = |patterns: &[String]| {
-            patterns
-                .iter()
-                .map(|pattern| Regex::new(pattern).map_err(|error| error.to_string()))
-                .collect::<Result<_, _>>()
-        };
-        Ok(Self { watch: compile(&entry.watch)?, deny: compile(&entry.deny)? })
+    pub fn new(spec: &ToolSpec) -> Result<Self, regex::Error> {
+        let compile =
+            |patterns: &[String]| patterns.iter().map(|pattern| Regex::new(pattern)).collect::<Result<_, _>>();
+        Ok(Self { watch: compile(&spec.watch)?, deny: compile(&spec.deny)? })
     }
 
     pub fn flags(&self, arguments: &ExactJson) -> Vec<String> {

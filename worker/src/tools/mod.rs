@@ -1,20 +1,22 @@
 //! Tools. Whatever its source, each entry of an eval becomes a [`DeferredTool`], which builds a [`Tool`] for each trial.
 
+mod calls;
 mod command;
 mod guard;
-pub(crate) mod output;
+mod monitor;
 mod run_scorer;
+mod submit;
 mod toolbox;
 
 use async_trait::async_trait;
 use evalq_shared::exact_json::ExactJson;
 use evalq_shared::sample::TaskState;
-use evalq_shared::transcript::ToolResult;
+use evalq_shared::transcript::{ToolKind, ToolResult};
 use serde_json::Value;
 
-pub(crate) use self::toolbox::{Blueprints, SUBMIT, Toolbox};
-use crate::models::ToolKind;
-use crate::{Setback, Trial};
+pub(crate) use self::toolbox::Blueprints;
+pub use self::toolbox::Toolbox;
+use crate::context::{TrialContext, TrialError};
 
 /// Something that a model can call.
 #[async_trait]
@@ -23,11 +25,11 @@ pub trait Tool: Send + Sync {
     fn definition(&self) -> ToolKind;
 
     /// Runs one call, whose arguments fit the schema. Answer with [`answer`], or with [`mistake`] if the model should
-    /// try something else. A [`Setback`] is for what the model cannot mend.
+    /// try something else. A [`TrialError`] is for what the model cannot mend.
     ///
     /// The future is dropped when the trial's time runs out. Calls since the last checkpoint are made again if the
     /// trial moves to another worker, and only the transcript and the sandbox's files move with it.
-    async fn call(&self, call: Call<'_>) -> Result<ToolResult, Setback>;
+    async fn call(&self, call: Call<'_>) -> Result<ToolResult, TrialError>;
 }
 
 /// Builds a tool at the start of each trial.
@@ -43,13 +45,18 @@ pub struct Call<'a> {
     pub arguments: &'a Value,
     /// The same with each number as the model wrote it, where `arguments` rounds one that is beyond 64 bits.
     pub exact: &'a ExactJson,
-    /// Gives the [state](Trial::state) so far, and the agent's [sandbox](Trial::sandbox).
-    pub trial: &'a Trial,
-    /// The turn and the position in it. Unlike a provider's call id, this never repeats.
-    pub(crate) reservation: String,
+    /// Gives the [state](TrialContext::state) so far, and the agent's [sandbox](TrialContext::sandbox).
+    pub trial: &'a TrialContext,
 }
 
-/// The text that the model gets back. It is not shortened.
+impl Call<'_> {
+    /// The turn and the position in it. Unlike a provider's call id, this never repeats.
+    pub(crate) fn place(&self) -> String {
+        format!("{}.{}", self.trial.turns(), self.trial.log.replies().next().map_or(0, |(answered, _)| answered))
+    }
+}
+
+/// The text that the model gets back. It is not shortened. To show an image too, fill in the result's `images`.
 pub fn answer(content: impl Into<String>) -> ToolResult {
     ToolResult { content: content.into(), ..ToolResult::default() }
 }

@@ -3,24 +3,23 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use evalq_shared::plan::Plan;
+use evalq_shared::plan::{Plan, ScorerOffer};
 use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{OfferedScorer, ToolEntry};
+use evalq_shared::spec::{OfferedScorer, Template};
 use evalq_shared::telemetry::metrics;
 use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{InterimScore, ToolResult};
+use evalq_shared::transcript::{InterimScore, ToolKind, ToolResult};
 use evalq_shared::trial::Score;
 use evalq_shared::words::shortened;
 use serde_json::json;
 
 use super::{Call, DeferredTool, Tool, answer, mistake};
-use crate::Setback;
-use crate::models::ToolKind;
+use crate::context::{Disposition, TrialError, single};
 use crate::sandboxes::DEFAULT_MAX_OUTPUT;
-use crate::scorers::single;
 
 pub struct RunScorerBlueprint {
-    pub entry: ToolEntry,
+    pub offer: ScorerOffer,
+    pub introduction: Option<Template>,
     pub plan: Arc<Plan>,
     pub templates: Arc<Templates>,
 }
@@ -29,15 +28,15 @@ impl DeferredTool for RunScorerBlueprint {
     fn build(&self, state: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
         let context = Context::new(state);
         let render = |template: &str| self.templates.render(template, &context).map_err(|error| error.to_string());
-        let offered = self.entry.offered_scorers(self.plan.eval.task(&state.sample_id).scorers);
+        let offered = self.offer.among(self.plan.task(&state.sample_id).scorers);
         let introduction = "Scores your work as it stands now. This does not end the task.";
-        let mut description = self.entry.description.as_deref().map_or(Ok(introduction.into()), render)? + "\nScorers:";
+        let mut description = self.introduction.as_deref().map_or(Ok(introduction.into()), render)? + "\nScorers:";
         for OfferedScorer { name, description: about, max_calls, .. } in &offered {
             let limit = max_calls.map_or("no limit on calls".into(), |limit| format!("at most {limit} calls"));
             let about = about.as_deref().map(render).transpose()?.map(|about| format!(": {about}")).unwrap_or_default();
             description += &format!("\n- {name} ({limit}){about}");
         }
-        let max_output = self.entry.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
+        let max_output = self.offer.max_output.unwrap_or(DEFAULT_MAX_OUTPUT);
         Ok(Some(Box::new(RunScorer { offered, description, max_output })))
     }
 }
@@ -61,7 +60,7 @@ impl Tool for RunScorer {
         ToolKind::Function { description: self.description.clone(), schema }
     }
 
-    async fn call(&self, call: Call<'_>) -> Result<ToolResult, Setback> {
+    async fn call(&self, call: Call<'_>) -> Result<ToolResult, TrialError> {
         let Some(scorer) = self.offered.iter().find(|scorer| call.arguments["name"] == *scorer.name) else {
             return Ok(mistake("there is no such scorer"));
         };
@@ -75,10 +74,11 @@ impl Tool for RunScorer {
             return Ok(mistake(format!("the scorer `{name}` has no calls left")));
         };
 
-        let state = TaskState { interim: true, ..call.trial.state().clone() };
-        let scores = match call.trial.run.scorers.score(name, &state, call.trial).await {
+        let scores = match call.trial.score(name).await {
             // Unfinished work may be what broke the scorer. To error the trial would take it out of the mean.
-            Err(Setback::Fatal(_)) => single(name, Score::unscored("the scorer failed")),
+            Err(error) if error.disposition() == Disposition::Error => {
+                single(name, Score::unscored("the scorer failed"))
+            }
             scores => scores?,
         };
         if call.trial.clock.has_run_out() {
@@ -96,17 +96,17 @@ impl Tool for RunScorer {
         if scorer.feedback == Some(true) {
             shown["feedback"] = score.explanation.map(|text| shortened(text, self.max_output, 0)).into();
         }
-        let interim = InterimScore { scorer: name.clone(), value: value.as_f64(), reservation: call.reservation };
+        let interim = InterimScore { scorer: name.clone(), value: value.as_f64(), reservation: call.place() };
         Ok(ToolResult { interim: Some(interim), ..answer(shown.to_string()) })
     }
 }
 
-/// Each claim has a counter of its own, seeded from the transcript. So a call that was lost with an earlier attempt's
-/// last turns is not counted, and one that the transcript holds always is.
-async fn reserve(Call { trial, reservation, .. }: &Call<'_>, scorer: &str, limit: u32) -> Option<u32> {
-    let counter = format!("{}:{}:{}:{scorer}", trial.run.id, trial.lease.trial, trial.lease.fence);
+async fn reserve(call: &Call<'_>, scorer: &str, limit: u32) -> Option<u32> {
+    let trial = call.trial;
     let granted = trial.state().messages.iter().filter_map(|message| message.as_tool_result()?.interim.as_ref());
     let earlier: Vec<_> =
         granted.filter(|score| score.scorer == scorer).map(|score| score.reservation.as_str()).collect();
-    trial.clock.excusing(trial.host.services.counters.reserve(&counter, reservation, limit, &earlier)).await
+    trial
+        .wait_for("the count of scorer calls", trial.runtime.reserve_call(scorer, &call.place(), limit, &earlier))
+        .await
 }

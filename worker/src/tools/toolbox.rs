@@ -2,26 +2,23 @@
 
 use std::sync::Arc;
 
+use anyhow::{Context as _, anyhow};
 use async_trait::async_trait;
 use evalq_shared::exact_json::ExactJson;
 use evalq_shared::json_schema::Schema;
-use evalq_shared::plan::Plan;
+use evalq_shared::plan::{Plan, SUBMIT, ToolSource, ToolSpec};
 use evalq_shared::sample::TaskState;
-use evalq_shared::spec::ToolEntry;
 use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{ToolCall, ToolResult};
+use evalq_shared::transcript::{ToolCall, ToolDefinition, ToolKind, ToolResult};
 use indexmap::IndexMap;
-use serde_json::json;
 
 use super::command::CommandBlueprint;
 use super::guard::Guard;
+use super::monitor::CallMonitor;
 use super::run_scorer::RunScorerBlueprint;
-use super::{Call, DeferredTool, Tool, answer, mistake};
-use crate::Setback;
-use crate::engine::Host;
-use crate::models::{ToolDefinition, ToolKind, parse_arguments};
-
-pub const SUBMIT: &str = "submit";
+use super::{Call, DeferredTool, Tool, answer, mistake, submit};
+use crate::context::TrialError;
+use crate::models::parse_arguments;
 
 /// A run's tools, ready to be built for each trial.
 pub struct Blueprints {
@@ -31,42 +28,49 @@ pub struct Blueprints {
 
 struct Blueprint {
     key: String,
-    entry: ToolEntry,
+    spec: ToolSpec,
     source: Arc<dyn DeferredTool>,
     guard: Arc<Guard>,
 }
 
 impl Blueprints {
-    pub fn new(plan: &Arc<Plan>, host: &Host) -> Result<Self, String> {
+    pub fn new(
+        plan: &Arc<Plan>,
+        templates: &Arc<Templates>,
+        custom: &IndexMap<String, Arc<dyn DeferredTool>>,
+    ) -> anyhow::Result<Self> {
         let mut entries = Vec::new();
-        for (key, own) in &plan.eval.tools {
-            let entry = plan.tool(key, own);
-            let (plan, templates) = (plan.clone(), host.templates.clone());
-            let source: Arc<dyn DeferredTool> = match (entry.builtin.as_deref(), &entry.native) {
-                (_, Some(name)) => Arc::new(Fixed::native(name, &entry)),
-                (Some("run_scorer"), _) => Arc::new(RunScorerBlueprint { entry: entry.clone(), plan, templates }),
-                (Some("bash") | None, _) => Arc::new(CommandBlueprint::new(&entry, plan.library.get(key), templates)),
-                (Some(name), _) => {
-                    host.registry.tools.get(name).ok_or(format!("this worker has no tool `{name}`"))?.clone()
+        for (key, spec) in &plan.tools {
+            let (plan, templates, mut spec) = (plan.clone(), templates.clone(), spec.clone());
+            let source: Arc<dyn DeferredTool> = match spec.source.clone() {
+                ToolSource::Command(command) => Arc::new(CommandBlueprint { spec: Arc::new(command), templates }),
+                ToolSource::RunScorer(offer) => {
+                    // It puts its list of scorers after the description.
+                    Arc::new(RunScorerBlueprint { offer, introduction: spec.description.take(), plan, templates })
+                }
+                ToolSource::Native { name, options } => {
+                    let result = mistake("this tool is run by the provider, and cannot be called as a function");
+                    Arc::new(Fixed { kind: ToolKind::Native { name, options }, result })
+                }
+                ToolSource::Submit { message, takes_answer } => {
+                    Arc::new(Fixed { kind: submit::definition(takes_answer), result: answer(message) })
+                }
+                ToolSource::Custom(name) => {
+                    custom.get(&name).with_context(|| format!("this worker has no tool `{name}`"))?.clone()
                 }
             };
-            entries.push(Blueprint { key: key.clone(), guard: Arc::new(Guard::new(&entry)?), entry, source });
+            entries.push(Blueprint { key: key.clone(), guard: Arc::new(Guard::new(&spec)?), spec, source });
         }
-        let takes_answer = plan.eval.submit.takes_answer();
-        if let Some(message) = plan.eval.submit.message().filter(|_| takes_answer || !entries.is_empty()) {
-            let source = Arc::new(Fixed::submit(message, takes_answer));
-            entries.push(Blueprint { key: SUBMIT.into(), entry: ToolEntry::default(), source, guard: Arc::default() });
-        }
-        Ok(Self { entries, templates: host.templates.clone() })
+        Ok(Self { entries, templates: templates.clone() })
     }
 
-    pub fn build(&self, state: &TaskState) -> Result<Toolbox, String> {
+    pub fn build(&self, state: &TaskState) -> anyhow::Result<Toolbox> {
         let mut toolbox = Toolbox::default();
         if !self.entries.is_empty() {
             let context = Context::new(state);
             for blueprint in &self.entries {
                 let added = self.add(&mut toolbox, blueprint, state, &context);
-                added.map_err(|why| format!("the tool `{}` cannot be built: {why}", blueprint.key))?;
+                added.with_context(|| format!("the tool `{}` cannot be built", blueprint.key))?;
             }
         }
         Ok(toolbox)
@@ -78,27 +82,19 @@ impl Blueprints {
         blueprint: &Blueprint,
         state: &TaskState,
         context: &Context,
-    ) -> Result<(), String> {
-        let Blueprint { key, entry, source, guard } = blueprint;
-        if let Some(when) = &entry.when
-            && !self.templates.holds(when, context).map_err(|error| error.to_string())?
+    ) -> anyhow::Result<()> {
+        let Blueprint { key, spec, source, guard } = blueprint;
+        if let Some(when) = &spec.when
+            && !self.templates.holds(when, context)?
         {
             return Ok(());
         }
-        let Some(tool) = source.build(state)? else { return Ok(()) };
+        let Some(tool) = source.build(state).map_err(|why| anyhow!(why))? else { return Ok(()) };
         let mut kind = tool.definition();
-        let mut checked_by = None;
-        if let ToolKind::Function { description, schema } = &mut kind {
-            // An answer that is a number, and not text, is still an answer.
-            checked_by = (key != SUBMIT).then(|| Schema::compile(schema)).transpose()?;
-            // `run_scorer` puts the entry's description before its list of scorers.
-            if let (Some(own), false) = (&entry.description, entry.builtin.as_deref() == Some("run_scorer")) {
-                *description = self.templates.render(own, context).map_err(|error| error.to_string())?;
-            }
+        if let (ToolKind::Function { description, .. }, Some(own)) = (&mut kind, &spec.description) {
+            *description = self.templates.render(own, context)?;
         }
-        toolbox.definitions.push(ToolDefinition { name: key.clone(), kind });
-        toolbox.tools.insert(key.clone(), Built { tool, schema: checked_by, guard: guard.clone() });
-        Ok(())
+        toolbox.insert(key, kind, tool, guard.clone())
     }
 }
 
@@ -107,6 +103,7 @@ impl Blueprints {
 pub struct Toolbox {
     definitions: Vec<ToolDefinition>,
     tools: IndexMap<String, Built>,
+    pub(super) monitor: CallMonitor,
 }
 
 struct Built {
@@ -118,6 +115,26 @@ struct Built {
 type Checked<'a> = Result<(&'a dyn Tool, ExactJson), String>;
 
 impl Toolbox {
+    /// Adds a tool, such as one that a unit test is about.
+    pub fn with(mut self, name: &str, tool: Box<dyn Tool>) -> Result<Self, TrialError> {
+        self.insert(name, tool.definition(), tool, Arc::default())?;
+        Ok(self)
+    }
+
+    fn insert(&mut self, name: &str, kind: ToolKind, tool: Box<dyn Tool>, guard: Arc<Guard>) -> anyhow::Result<()> {
+        let schema = match &kind {
+            // An answer that is a number, and not text, is still an answer.
+            ToolKind::Function { schema, .. } if name != SUBMIT => {
+                Some(Schema::compile(schema).map_err(|why| anyhow!(why))?)
+            }
+            _ => None,
+        };
+        self.definitions.push(ToolDefinition { name: name.into(), kind });
+        self.tools.insert(name.into(), Built { tool, schema, guard });
+        Ok(())
+    }
+
+    /// What to offer the model.
     pub fn definitions(&self) -> &[ToolDefinition] {
         &self.definitions
     }
@@ -126,12 +143,8 @@ impl Toolbox {
         self.tools.contains_key(name)
     }
 
-    pub fn offers_submit(&self) -> bool {
-        self.offers(SUBMIT)
-    }
-
     /// The call's flags, and either its tool and arguments or what is wrong with it. A refused call is flagged too.
-    pub fn check(&self, call: &ToolCall) -> (Vec<String>, Checked<'_>) {
+    pub(super) fn check(&self, call: &ToolCall) -> (Vec<String>, Checked<'_>) {
         let Some(Built { tool, schema, guard }) = self.tools.get(&call.name) else {
             let known = Vec::from_iter(self.tools.keys().map(String::as_str)).join(", ");
             return (Vec::new(), Err(format!("there is no tool `{}`; the tools are: {known}", call.name)));
@@ -164,25 +177,6 @@ struct Fixed {
     result: ToolResult,
 }
 
-impl Fixed {
-    fn submit(message: &str, takes_answer: bool) -> Self {
-        let (description, schema) = if takes_answer {
-            let answer = json!({"type": "string", "description": "The final answer, and nothing else."});
-            let schema = json!({"type": "object", "properties": {"answer": answer}, "required": ["answer"]});
-            ("Ends the task with your final answer.".into(), schema)
-        } else {
-            let description = "Ends the task. It takes no arguments: give any final answer as text before you call it.";
-            (description.into(), json!({"type": "object", "properties": {}}))
-        };
-        Self { kind: ToolKind::Function { description, schema }, result: answer(message) }
-    }
-
-    fn native(name: &str, entry: &ToolEntry) -> Self {
-        let kind = ToolKind::Native { name: name.into(), options: entry.options.clone() };
-        Self { kind, result: mistake("this tool is run by the provider, and cannot be called as a function") }
-    }
-}
-
 impl DeferredTool for Fixed {
     fn build(&self, _: &TaskState) -> Result<Option<Box<dyn Tool>>, String> {
         Ok(Some(Box::new(self.clone())))
@@ -195,7 +189,7 @@ impl Tool for Fixed {
         self.kind.clone()
     }
 
-    async fn call(&self, _: Call<'_>) -> Result<ToolResult, Setback> {
+    async fn call(&self, _: Call<'_>) -> Result<ToolResult, TrialError> {
         Ok(self.result.clone())
     }
 }

@@ -1,262 +1,121 @@
-//! One trial: the model's part, then scoring, going on from wherever its last checkpoint stands.
+//! One trial: its solver, then its scorers, going on from wherever its last checkpoint stands.
 
-mod agent;
-mod calls;
-mod checkpoints;
-mod clock;
-mod monitor;
-mod provision;
-mod proxy;
+mod registry;
 mod scoring;
-mod turns;
-mod user;
-mod workspace;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
-use evalq_shared::providers::Price;
-use evalq_shared::sample::{Sample, TaskState};
-use evalq_shared::spec::Task;
-use evalq_shared::store::{Checkpoint, patiently};
-use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, Stop, Usage};
-use evalq_shared::trial::{EndedBy, Lease, Outcome};
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::{Instant, timeout};
+use anyhow::Context as _;
+use evalq_shared::events::Event;
+use evalq_shared::plan::{Plan, SolverSpec};
+use evalq_shared::spec::ScorerSpec;
+use evalq_shared::template::{Context, Templates};
+use evalq_shared::transcript::{Message, Stop};
+use evalq_shared::trial::{EndedBy, Outcome};
+use indexmap::IndexMap;
 
-use self::checkpoints::Progress;
-use self::clock::Clock;
-pub(crate) use self::clock::duration;
-pub(crate) use self::provision::{Recipient, script_program};
-pub(crate) use self::workspace::AgentFiles;
-use self::workspace::Workspace;
-use crate::Setback;
-use crate::engine::{Host, Run, Signal};
-use crate::models::{Caller, ModelError};
-use crate::tools::SUBMIT;
+pub use self::registry::Registry;
+use crate::context::{Disposition, Scorers, TrialContext, TrialError};
+use crate::solvers::Solver;
+use crate::tools::{Blueprints, Toolbox};
 
-/// How long a command that was interrupted gets to hand over what it printed.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+/// How long a solver may go on after the trial's time has run out. One that calls a model or a tool ends at once.
+const OVERTIME: Duration = Duration::from_secs(10);
 
-/// A trial in progress, as tools and scorers see it.
-pub struct Trial {
-    pub(crate) host: Arc<Host>,
-    pub(crate) run: Arc<Run>,
-    pub(crate) lease: Lease,
-    pub(crate) clock: Clock,
-    state: TaskState,
-    /// How many messages the transcript began with. Replies among them are examples, not the model's turns.
-    opening: usize,
-    turns: u32,
-    /// Of the model under test.
-    usage: Usage,
-    /// The seconds that earlier attempts waited, and when the model's part began in this one while it lasts.
-    waited: (f64, Option<Instant>),
-    workspace: Workspace,
-    progress: Progress,
+/// A plan's solvers, tools and scorers, built once for all its trials.
+pub struct TrialRunner {
+    tools: Blueprints,
+    solver: Arc<dyn Solver>,
+    /// By sample id.
+    overridden_solvers: HashMap<String, Arc<dyn Solver>>,
 }
 
-impl Trial {
-    pub(crate) fn new(
-        host: Arc<Host>,
-        run: Arc<Run>,
-        lease: Lease,
-        (sample, epoch): (Sample, u32),
-        checkpoint: Checkpoint,
-        sandbox_seat: Option<OwnedSemaphorePermit>,
-    ) -> Self {
-        let eval = &run.plan.eval;
-        Self {
-            clock: Clock::stopped(eval.task(&sample.id).limits.time, checkpoint.seconds),
-            state: TaskState::new(sample, epoch, eval.params.clone()),
-            opening: 0,
-            turns: 0,
-            usage: checkpoint.usage,
-            waited: (checkpoint.waited, None),
-            workspace: Workspace::new(checkpoint.files.clone(), sandbox_seat),
-            progress: Progress::new(checkpoint),
-            host,
-            run,
-            lease,
-        }
-    }
-
-    /// What the trial knows so far.
-    pub fn state(&self) -> &TaskState {
-        &self.state
-    }
-
-    pub(crate) fn task(&self) -> Task<'_> {
-        self.run.plan.eval.task(&self.state.sample_id)
-    }
-
-    pub(crate) fn render(&self, template: &str, context: &Context) -> Result<String, Setback> {
-        self.host.templates.render(template, context).map_err(|error| Setback::of_template(error, template))
-    }
-
-    pub(crate) async fn play(&mut self) -> Result<Outcome, Setback> {
-        self.recall().await?;
-        let ended_by = match self.progress.ended_by() {
-            Some(ended_by) => ended_by,
-            None => self.generate().await?,
+impl TrialRunner {
+    /// The scorers go into the run's context, where tools and solvers can call them too.
+    pub fn new(plan: &Arc<Plan>, registry: &Registry, templates: &Arc<Templates>) -> anyhow::Result<(Self, Scorers)> {
+        let make_scorers = |specs: &IndexMap<String, ScorerSpec>| -> anyhow::Result<_> {
+            let make = |(name, spec): (&String, _)| {
+                let scorer = registry.make_scorer(spec);
+                Ok((name.clone(), scorer.with_context(|| format!("the scorer `{name}` cannot be built"))?))
+            };
+            specs.iter().map(make).collect()
         };
-        let scores = self.score_finally(ended_by).await?;
-        Ok(Outcome { ended_by: Some(ended_by), scores, ..self.outcome_so_far() })
-    }
-
-    pub(crate) fn outcome_so_far(&self) -> Outcome {
-        let seconds = self.clock.elapsed().as_secs_f64();
-        Outcome {
-            output: self.state.output.clone(),
-            usage: self.usage,
-            seconds,
-            waited: self.waited(),
-            ..Outcome::default()
+        let mut scorers = Scorers { usual: make_scorers(&plan.default_task.scorers)?, ..Scorers::default() };
+        let mut overridden_solvers = HashMap::new();
+        for (id, own) in &plan.overrides {
+            scorers
+                .overridden
+                .extend(own.scorers.as_ref().map(make_scorers).transpose()?.map(|made| (id.clone(), made)));
+            let solver = own.solver.as_ref().map(|solver| registry.make_solver(solver)).transpose()?;
+            overridden_solvers.extend(solver.map(|solver| (id.clone(), solver)));
         }
+        // A run that only scores needs neither of these, and this worker may lack them.
+        let solving = if plan.rescores.is_some() { &Arc::default() } else { plan };
+        let tools = Blueprints::new(solving, templates, &registry.tools)?;
+        Ok((Self { tools, solver: registry.make_solver(&solving.default_task.solver)?, overridden_solvers }, scorers))
     }
 
-    fn waited(&self) -> f64 {
-        let since = |began: Instant| began.elapsed().saturating_sub(self.clock.elapsed()).as_secs_f64();
-        self.waited.0 + self.waited.1.map_or(0.0, since)
-    }
-
-    /// Loads the transcript that the checkpoint covers.
-    async fn recall(&mut self) -> Result<(), Setback> {
-        let covered = self.progress.stored_messages();
-        if covered == 0 {
-            return Ok(());
-        }
-        let store = &self.host.services.store;
-        let history = Box::pin(patiently(|| store.history(&self.run.id, self.lease.trial, covered))).await?;
-        // A command-line agent writes its own opening, and all the replies in it are its model's.
-        self.opening = match self.task().agent {
-            Some(_) => 0,
-            None => self.state.input.messages().len() + usize::from(self.run.plan.eval.system.is_some()),
+    /// `history` is the part of the log that the trial's checkpoint covers.
+    pub async fn run(&self, trial: &mut TrialContext, history: Vec<Event>) -> Result<Outcome, TrialError> {
+        let ended_by = match trial.checkpoints.stored.ended_by {
+            Some(ended_by) => {
+                trial.restore(history);
+                ended_by
+            }
+            None => self.solve(trial, history).await?,
         };
-        history.into_iter().for_each(|message| self.append(message));
-        Ok(())
+        let scores = scoring::score(trial, ended_by).await?;
+        Ok(Outcome { ended_by: Some(ended_by), scores, ..trial.outcome_so_far() })
     }
 
-    async fn generate(&mut self) -> Result<EndedBy, Setback> {
-        if let Some(original) = &self.run.plan.rescores {
-            return Err(Setback::Fatal(format!("the model did not finish this trial in run {original}")));
+    async fn solve(&self, trial: &mut TrialContext, history: Vec<Event>) -> Result<EndedBy, TrialError> {
+        if let Some(original) = trial.plan().rescores.clone() {
+            trial.restore(history);
+            return Err(TrialError::permanent(format!("the model did not finish this trial in run {original}")));
         }
-        self.pin_images().await?;
-        self.waited.1 = Instant::now().checked_sub(self.clock.elapsed());
-        self.clock.excuse(false);
-        let plan = self.run.plan.clone();
-        let result = match plan.eval.task(&self.state.sample_id).agent {
-            Some(agent) => Box::pin(self.run_agent(agent)).await,
-            None => self.take_turns().await,
+        let tools = self.open(trial, history)?;
+        trial.provisioner().check().await?;
+        let solver = self.overridden_solvers.get(&trial.state().sample_id).unwrap_or(&self.solver);
+        let clock = trial.clock.clone();
+        clock.start();
+        let overtime = async {
+            clock.run_out().await;
+            tokio::time::sleep(OVERTIME).await;
         };
-        self.clock.excuse(true);
-        self.waited = (self.waited(), None);
-        let was_cut_off = self.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Length));
-        match result.or_else(|setback| self.ending(setback))? {
-            EndedBy::Reply | EndedBy::Stalled | EndedBy::User | EndedBy::Exit if was_cut_off => Ok(EndedBy::Length),
-            ended_by => Ok(ended_by),
-        }
-    }
-
-    fn ending(&self, setback: Setback) -> Result<EndedBy, Setback> {
-        match setback {
-            Setback::Ended(EndedBy::Context, why) if self.turns == 0 => {
-                Err(Setback::Fatal(format!("the first request did not fit: {why}")))
-            }
-            Setback::Ended(ended_by, _) => Ok(ended_by),
-            other => Err(other),
-        }
-    }
-
-    fn append(&mut self, message: Message) {
-        match &message {
-            Message::Assistant(reply) if self.state.messages.len() >= self.opening => {
-                self.turns += 1;
-                if !reply.content.trim().is_empty() {
-                    self.state.output.clone_from(&reply.content);
-                }
-            }
-            Message::Tool(result) if result.name == SUBMIT && result.error.is_none() && self.task().agent.is_none() => {
-                if let Some(answer) = self.submitted_answer() {
-                    self.state.output = answer;
-                }
-            }
-            _ => {}
-        }
-        self.state.messages.push(message);
-    }
-
-    fn append_reply(&mut self, reply: Reply) {
-        self.usage += reply.usage.unwrap_or_default();
-        self.append(Message::Assistant(reply));
-    }
-
-    /// The limit, if any, that forbids another turn.
-    fn limit_reached(&self) -> Option<EndedBy> {
-        let limits = self.task().limits;
-        let reached = [
-            (EndedBy::Time, self.clock.has_run_out()),
-            (EndedBy::Turns, self.turns >= limits.turns),
-            (EndedBy::Tokens, limits.tokens.is_some_and(|limit| self.usage.tokens() >= limit)),
-            (EndedBy::Cost, limits.cost.zip(self.usage.cost).is_some_and(|(limit, cost)| cost >= limit)),
-        ];
-        reached.into_iter().find_map(|(limit, reached)| reached.then_some(limit))
-    }
-
-    /// Gives up `work`, which must leave nothing half-done, when time runs out or the worker must leave.
-    async fn within_time<T>(&self, work: impl Future<Output = Result<T, Setback>>) -> Result<T, Setback> {
-        tokio::select! {
+        let is_custom = matches!(trial.task().solver, SolverSpec::Custom(_));
+        let result = tokio::select! {
             biased;
-            result = work => result,
-            () = self.clock.run_out() => Err(Setback::Ended(EndedBy::Time, "the trial's time ran out".into())),
-            () = self.run.signalled(&self.host, Signal::DropTurn) => Err(Setback::Halted),
-        }
-    }
-
-    /// Stops the sandbox's commands, and waits briefly for `running`, which is one of them, to hand over its output.
-    async fn interrupt<T>(&self, running: impl Future<Output = T>) -> Option<T> {
-        self.interrupt_commands().await;
-        timeout(LAST_WORDS, running).await.ok()
-    }
-}
-
-#[async_trait]
-impl Caller for Trial {
-    async fn admit(&self) -> Result<(), ModelError> {
-        let Self { host, run, .. } = self;
-        let checks = async {
-            host.ledger.until_sure().await;
-            if run.signal(host) == Signal::Go {
-                let exhausted = run.meter.exhausted(host).await;
-                match exhausted.map_err(|error| ModelError::Unavailable(error.to_string()))? {
-                    Some(reason) => run.pause(host, &reason).await,
-                    None => return Ok(()),
-                }
-            }
-            Err(ModelError::Halted)
+            result = solver.solve(trial, &tools) => result,
+            () = overtime, if is_custom => Ok(EndedBy::Time),
         };
-        self.clock.excusing(checks).await
+        clock.stop();
+        let ended_by = result.or_else(|error| match error.disposition() {
+            Disposition::Score(ended_by) => Ok(ended_by),
+            _ => Err(error),
+        });
+        let was_cut_off = trial.log.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Length));
+        Ok(match ended_by? {
+            EndedBy::Reply | EndedBy::Stalled | EndedBy::User | EndedBy::Exit if was_cut_off => EndedBy::Length,
+            ended_by => ended_by,
+        })
     }
 
-    async fn halted(&self) {
-        self.run.signalled(&self.host, Signal::Halt).await;
-    }
-
-    fn price(&self, model: &str) -> Option<Price> {
-        self.run.plan.prices.get(model).copied()
-    }
-
-    async fn spent(&self, usage: Usage) {
-        self.clock.excusing(self.run.meter.add(&self.host, usage)).await;
-    }
-
-    fn excuse(&self, waiting: bool) {
-        self.clock.excuse(waiting);
-    }
-
-    fn refund(&self, lost: Duration) {
-        self.clock.refund(lost);
+    /// Starts the transcript or takes it up, and builds the tools from its opening, so they are the same on every attempt.
+    fn open(&self, trial: &mut TrialContext, history: Vec<Event>) -> Result<Toolbox, TrialError> {
+        let mut history = history.into_iter();
+        if let SolverSpec::Agent(_) = trial.task().solver {
+            return Ok(Toolbox::default());
+        } else if history.len() > 0 {
+            trial.restore(history.by_ref().take(trial.log.opening()));
+        } else {
+            let system = trial.plan().system.as_ref().map(|system| trial.render(system, &Context::new(trial.state())));
+            let system = system.transpose()?.map(|content| Message::System { content });
+            system.into_iter().chain(trial.state().input.messages()).for_each(|message| trial.record(message));
+        }
+        let tools = self.tools.build(trial.state());
+        trial.restore(history);
+        Ok(tools?)
     }
 }

@@ -4,18 +4,15 @@ use std::pin::pin;
 use std::time::Duration;
 
 use evalq_shared::spec::{Place, ScorerSpec};
-use evalq_shared::store::Files;
+use evalq_shared::store::{Checkpoint, Files};
 use evalq_shared::trial::{EndedBy, Scores};
 use indexmap::IndexMap;
 use tokio::time::timeout;
 
-use super::Trial;
-use crate::Setback;
+use crate::context::{TrialContext, TrialError};
 
 /// Scoring that takes longer than this is worth a checkpoint of its own, in case the worker dies meanwhile.
 const QUICK: Duration = Duration::from_secs(1);
-
-type Scored = IndexMap<String, Scores>;
 
 fn place(scorer: &ScorerSpec) -> Option<Place> {
     match scorer {
@@ -24,55 +21,51 @@ fn place(scorer: &ScorerSpec) -> Option<Place> {
     }
 }
 
-impl Trial {
-    /// Whether the agent has had a sandbox to work in.
-    pub(crate) fn has_agent_files(&self) -> bool {
-        self.progress.has_files()
+pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores, TrialError> {
+    let (run, runtime) = (trial.run.clone(), trial.runtime.clone());
+    trial.workspace.freeze(&*runtime).await?;
+    let files = trial.workspace.store_files(&*runtime).await?;
+    let solved = Checkpoint { ended_by: Some(ended_by), ..trial.checkpoint(files) };
+    let scorers = run.plan.task(&trial.state().sample_id).scorers;
+    // A rescored trial's checkpoint may hold scores by the other run's scorers.
+    let mut scored = IndexMap::new();
+    if run.plan.rescores.is_none() {
+        scored.clone_from(&trial.checkpoints.stored.scored);
+        trial.restore(trial.checkpoints.stored.scoring_events.clone());
     }
 
-    pub(super) async fn score_finally(&mut self, ended_by: EndedBy) -> Result<Scores, Setback> {
-        self.freeze().await?;
-        let files = Box::pin(self.store_files()).await?;
-        let plan = self.run.plan.clone();
-        let scorers = plan.eval.task(&self.state.sample_id).scorers;
-        // A rescored trial's checkpoint may hold scores by the other run's scorers.
-        let mut scored = if plan.rescores.is_some() { Scored::new() } else { self.progress.scored().clone() };
-
-        // `live` scorers come first: after them the sandbox can go, and nothing else needs the agent's processes.
-        let (live, others): (Vec<_>, Vec<_>) =
-            scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
-        for (name, scorer) in live.into_iter().chain(others) {
-            if scored.contains_key(name) {
-                continue;
-            }
-            // A custom scorer may look into the agent's sandbox.
-            if place(scorer) != Some(Place::Live) && !scorers.values().any(|s| matches!(s, ScorerSpec::Custom { .. })) {
-                self.end_sandbox();
-            }
-            let left = || {
-                scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, scorer)| place(scorer))
-            };
-            let can_resume = match &files {
-                Files::Untouched | Files::Wrecked(_) | Files::Saved { whole: true, .. } => true,
-                Files::Saved { .. } => left().all(|place| place != Place::Live),
-                Files::Dropped(_) => left().next().is_none(),
-            };
-            if can_resume {
-                self.stage(files.clone(), Some(ended_by), scored.clone());
-            }
-            let scores = self.score_with_checkpoint(name).await?;
-            scored.insert(name.clone(), scores);
+    // `live` scorers come first: after them the sandbox can go, and nothing else needs the agent's processes.
+    let (live, others): (Vec<_>, Vec<_>) = scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
+    for (name, scorer) in live.into_iter().chain(others) {
+        if scored.contains_key(name) {
+            continue;
         }
-
-        self.stage(files, Some(ended_by), Scored::new());
-        Ok(scorers.keys().filter_map(|name| scored.swap_remove(name)).flatten().collect())
-    }
-
-    async fn score_with_checkpoint(&self, name: &str) -> Result<Scores, Setback> {
-        let mut scoring = pin!(self.run.scorers.score(name, &self.state, self));
-        if let Ok(scores) = timeout(QUICK, &mut scoring).await {
-            return scores;
+        // A custom scorer may look into the agent's sandbox.
+        if place(scorer) != Some(Place::Live) && !scorers.values().any(|it| matches!(it, ScorerSpec::Custom(_))) {
+            trial.workspace.end_sandbox();
         }
-        tokio::join!(scoring, self.write_staged_early()).0
+        let left = || scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, it)| place(it));
+        let can_resume = match &solved.files {
+            Files::Untouched | Files::Wrecked(_) | Files::Saved { whole: true, .. } => true,
+            Files::Saved { .. } => left().all(|place| place != Place::Live),
+            Files::Dropped(_) => left().next().is_none(),
+        };
+        if can_resume {
+            let scoring_events = trial.log.events_from(solved.events);
+            trial.checkpoints.staged = Some(Checkpoint { scored: scored.clone(), scoring_events, ..solved.clone() });
+        }
+        let scores = score_with_checkpoint(trial, name).await?;
+        scored.insert(name.clone(), scores);
     }
+
+    trial.checkpoints.staged = Some(solved);
+    Ok(scorers.keys().filter_map(|name| scored.swap_remove(name)).flatten().collect())
+}
+
+async fn score_with_checkpoint(trial: &TrialContext, name: &str) -> Result<Scores, TrialError> {
+    let mut scoring = pin!(trial.run.scorers.score(name, trial.state(), trial));
+    if let Ok(scores) = timeout(QUICK, &mut scoring).await {
+        return scores;
+    }
+    tokio::join!(scoring, Box::pin(trial.save_staged())).0
 }

@@ -10,7 +10,7 @@ use super::{Log, without_nulls};
 
 /// `ids` are those of the samples in the log, by which `read_eval_log_samples` goes through it.
 pub fn header(log: &Log, ids: &IndexSet<String>) -> Value {
-    let Log { run, eval, model, .. } = *log;
+    let Log { run, plan, model, .. } = *log;
     let status = match run.state {
         RunState::Completed => "success",
         RunState::Cancelled => "cancelled",
@@ -32,15 +32,15 @@ pub fn header(log: &Log, ids: &IndexSet<String>) -> Value {
             "task_args_passed": run.params,
             "dataset": {
                 "name": run.name,
-                "samples": run.trials.total / u64::from(eval.epochs.max(1)),
+                "samples": run.trials.total / u64::from(plan.epochs.max(1)),
                 "sample_ids": ids,
             },
             "model": model,
             "model_args": {},
             "model_generate_config": {},
-            "config": {"epochs": eval.epochs, "epochs_reducer": [eval.reduce], "fail_on_error": false},
+            "config": {"epochs": plan.epochs, "epochs_reducer": [plan.reduce], "fail_on_error": false},
             "packages": {"evalq": env!("CARGO_PKG_VERSION")},
-            "metadata": {"generate": eval.generate, "trials": run.trials, "tools": run.tools, "notes": run.notes},
+            "metadata": {"generate": plan.generate, "trials": run.trials, "tools": run.tools, "notes": run.notes},
         },
         "plan": {"name": "evalq", "steps": [], "config": {}},
         "results": {"total_samples": run.trials.total, "completed_samples": run.trials.completed, "scores": scores},
@@ -66,7 +66,7 @@ fn score(log: &Log, name: &str, summary: &ScoreSummary) -> Value {
     without_nulls(json!({
         "name": name,
         "scorer": name,
-        "reducer": log.eval.reduce,
+        "reducer": log.plan.reduce,
         "scored_samples": summary.scored,
         "unscored_samples": summary.unscored,
         "params": {},

@@ -10,8 +10,8 @@ mod sample;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 
+use evalq_shared::plan::Plan;
 use evalq_shared::report::RunStatus;
-use evalq_shared::spec::Eval;
 use evalq_shared::trial::{ScoreRow, TrialRecord, TrialState};
 use indexmap::IndexSet;
 use jiff::Timestamp;
@@ -25,19 +25,19 @@ use crate::reports::SampleScores;
 /// What every part of the log needs to know.
 struct Log<'a> {
     run: &'a RunStatus,
-    eval: &'a Eval,
+    plan: &'a Plan,
     model: &'a str,
     created: Timestamp,
 }
 
 pub fn write(
     run: &RunStatus,
-    eval: &Eval,
+    plan: &Plan,
     trials: impl Iterator<Item = io::Result<TrialRecord>>,
     out: File,
 ) -> io::Result<()> {
     let created = run.created_at.parse().map_err(io::Error::other)?;
-    let log = Log { run, eval, model: run.model.as_deref().unwrap_or("none/none"), created };
+    let log = Log { run, plan, model: run.model.as_deref().unwrap_or("none/none"), created };
     let mut zip = ZipWriter::new_stream(BufWriter::new(out));
     // Every version of Inspect reads deflate.
     let member = SimpleFileOptions::default().compression_method(CompressionMethod::Deflated);
@@ -46,7 +46,7 @@ pub fn write(
     let mut summaries = BufWriter::new(tempfile::tempfile()?);
     let mut separator = "";
     let mut ids = IndexSet::new();
-    let mut scores = SampleScores::collector(eval);
+    let mut scores = SampleScores::collector(plan);
     for trial in trials {
         let trial = trial?;
         if !matches!(trial.state, TrialState::Completed | TrialState::Errored) {
@@ -97,7 +97,7 @@ fn write_reductions(log: &Log, scores: &SampleScores, mut out: impl Write) -> io
     let separators = || std::iter::once("").chain(std::iter::repeat(","));
     write!(out, "[")?;
     for ((name, samples), separator) in scores.scores().zip(separators()) {
-        write!(out, r#"{separator}{{"scorer":{},"reducer":{},"samples":["#, json!(name), json!(log.eval.reduce))?;
+        write!(out, r#"{separator}{{"scorer":{},"reducer":{},"samples":["#, json!(name), json!(log.plan.reduce))?;
         for ((id, value), separator) in samples.zip(separators()) {
             write!(out, "{separator}{}", json!({"sample_id": safe_id(id), "value": value}))?;
         }

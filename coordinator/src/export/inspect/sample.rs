@@ -135,7 +135,7 @@ impl<'a> Sample<'a> {
 
     /// Inspect's name for the limit that ended the trial, and its size.
     fn limit(&self) -> Option<(&'static str, f64)> {
-        let limits = self.log.eval.task(&self.trial.sample_id).limits;
+        let limits = self.log.plan.task(&self.trial.sample_id).limits;
         Some(match self.trial.outcome.ended_by? {
             EndedBy::Turns => ("turn", limits.turns.into()),
             EndedBy::Time => ("time", limits.time),

@@ -6,6 +6,7 @@ mod properties;
 mod safety;
 mod tally;
 
+use evalq_shared::plan::Plan;
 use evalq_shared::report::ScoreSummary;
 use evalq_shared::spec::Eval;
 use evalq_shared::trial::{ScoreRow, TrialState};
@@ -15,9 +16,9 @@ use serde_json::{Value, json};
 use super::{SampleScores, Tally};
 
 /// An eval with one scorer, `ok`, unless `settings` has others.
-fn eval(mut settings: Value) -> Eval {
+fn eval(mut settings: Value) -> Plan {
     settings.as_object_mut().unwrap().entry("scorers").or_insert(json!({"ok": {"type": "exact"}}));
-    serde_json::from_value(settings).unwrap()
+    serde_json::from_value::<Eval>(settings).unwrap().compile(&IndexMap::new())
 }
 
 /// One list for each sample, or else its only trial. A trial is the value of `ok`, a map of values, or a state.

@@ -11,8 +11,8 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
 use super::findings::{Findings, Key};
-use super::{Agent, Eval, Extensions, Flags, MAX_EPOCHS, Reduce, Template, ToolEntry, User};
-use crate::faults::{Fault, excerpt};
+use super::{Agent, Custom, Eval, Extensions, Flags, MAX_EPOCHS, Reduce, Template, ToolEntry, User};
+use crate::faults::{Fault, excerpt, suggest};
 use crate::template::is_template;
 
 const MAX_NAME_CHARS: usize = 200;
@@ -86,6 +86,11 @@ impl Checks<'_> {
                 "`agent` replaces the loop that this key belongs to; remove one of them",
             );
         }
+        if let Some(solver) = &eval.solver {
+            self.custom(&Key::top("solver"), "solver", solver, &self.extensions.solvers);
+            let set = [("agent", eval.agent.is_some()), ("user", eval.user.is_some())];
+            self.misplaced(&Key::default(), &set, "`solver` takes the place of this key; remove one of them");
+        }
         if let Some(User::Model { model, generate, .. }) = &eval.user {
             self.model(&Key::top("user").join("model"), model);
             self.generate(&Key::top("user"), generate);
@@ -133,6 +138,14 @@ impl Checks<'_> {
                 );
             }
         }
+    }
+
+    fn custom(&mut self, key: &Key, kind: &str, custom: &Custom, known: &[String]) {
+        if !known.contains(&custom.name) {
+            let (name, hint) = (excerpt(&custom.name), suggest(&custom.name, known.iter().map(String::as_str)));
+            self.findings.refuse(&key.join("name"), format!("this evalq has no {kind} `{name}`{hint}"));
+        }
+        custom.model().into_iter().for_each(|model| self.model(&key.join("options").join("model"), model));
     }
 
     fn agent(&mut self, key: &Key, agent: &Agent) {

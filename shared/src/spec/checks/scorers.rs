@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::{Checks, Part};
-use crate::faults::{excerpt, suggest};
+use crate::faults::suggest;
 use crate::json_schema::Schema;
 use crate::spec::findings::Key;
 use crate::spec::{CommandScorer, Eval, JudgeScorer, Place, SandboxSpec, Scale, ScorerSpec, ValueFrom};
@@ -38,10 +38,8 @@ impl Checks<'_> {
             }
             ScorerSpec::Judge(judge) => self.judge(key, judge),
             ScorerSpec::Command(command) => self.command_scorer(key, command),
-            ScorerSpec::Custom { name } if !self.extensions.scorers.contains(name) => {
-                let hint = suggest(name, self.extensions.scorers.iter().map(String::as_str));
-                let message = format!("no scorer `{}` is compiled into this binary{hint}", excerpt(name));
-                self.findings.refuse(&key.join("name"), message);
+            ScorerSpec::Custom(custom) => {
+                self.custom(key, "scorer", custom, &self.extensions.scorers);
             }
             _ => {}
         }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{Checks, Part};
 use crate::faults::{excerpt, suggest};
 use crate::json_schema::Schema;
+use crate::plan::ScorerOffer;
 use crate::spec::findings::Key;
 use crate::spec::uses::Uses;
 use crate::spec::{SandboxSpec, ScorerSpec, ToolEntry};
@@ -211,7 +212,7 @@ impl Checks<'_> {
             let key = Key::top("tools").join(name);
             self.service_name(&key.join("in"), tool.service.as_ref(), sandbox);
             self.user(&key, tool.user.as_ref(), sandbox);
-            for (n, offered) in tool.offered_scorers(scorers.value).iter().enumerate() {
+            for (n, offered) in ScorerOffer::of(tool).iter().flat_map(|offer| offer.among(scorers.value)).enumerate() {
                 let key = if tool.scorers.is_some() { key.join("scorers").join(n).join("name") } else { key.clone() };
                 self.interim_scorer(&key, &offered.name, scorers);
             }

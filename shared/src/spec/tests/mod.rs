@@ -18,7 +18,7 @@ const FORMATS: [Format; 3] = [Format::Yaml, Format::Json, Format::Toml];
 const HEAD: &str = "model: a/b\nscorers: {ok: {type: exact}}\n";
 
 fn parse_as(format: Format, text: impl AsRef<[u8]>) -> Result<Parsed, Faults> {
-    let extensions = Extensions { tools: vec!["extra".into()], scorers: vec!["extra".into()] };
+    let extensions = Extensions { solvers: Vec::new(), tools: vec!["extra".into()], scorers: vec!["extra".into()] };
     parse("dir/e.x", text.as_ref(), format, &Flags::default(), &extensions)
 }
 

@@ -331,7 +331,7 @@ fn an_eval_lists_its_models_once() {
         "user: {model: u/u, system: x}, monitor: {model: m/m, rubric: x, threshold: 1}, tools: {t: {INLINE}}, \
          scorers: {s: {JUDGE}}, overrides: {a: {scorers: {s: {type: judge, model: j/j, rubric: x}}}}",
     );
-    assert_eq!(eval.models(), ["a/b", "j/j", "u/u", "m/m"]);
+    assert_eq!(eval.clone().compile(&Default::default()).models(), ["a/b", "u/u", "m/m", "j/j"]);
 }
 
 #[test]
@@ -360,7 +360,10 @@ fn offered_scorers_inherit_the_entrys_defaults() {
          some: {SELF, default_max_calls: 3, feedback: true, scorers: [{name: a, max_calls: 0, feedback: false}, {name: b}]}}",
     );
     let offered = |key: &str| {
-        let offered = eval.tools[key].offered_scorers(&eval.scorers).into_iter();
+        let offered = crate::plan::ScorerOffer::of(&eval.tools[key])
+            .map(|offer| offer.among(&eval.scorers))
+            .unwrap_or_default()
+            .into_iter();
         offered.map(|offered| (offered.max_calls, offered.feedback)).collect::<Vec<_>>()
     };
     assert_eq!(offered("all"), [(None, Some(false)); 3]);

@@ -233,7 +233,8 @@ fn an_override_is_treated_as_the_eval_is() {
     let own = format!("{{scorers: {{ok: {judge}}}, sandbox: {{healthcheck: 'true'}}}}");
     let eval = folder.submit(&format!("{rows}\n{EXACT}\nparams: {{seed: 7}}\noverrides: {{a: {own}}}")).eval;
     assert_eq!(json!(eval.overrides["a"])["scorers"]["ok"]["generate"], json!({"seed": 7}));
-    assert_eq!(eval.place_of_model("other/judge"), ["overrides", "a", "scorers", "ok", "model"]);
+    let fault = crate::spec::Places::default().fault_with_model(&eval.compile(&Default::default()), "other/judge", "");
+    assert_eq!(fault.key.unwrap(), "overrides.a.scorers.ok.model");
     folder.refuses(&format!("{rows}\noverrides: {{a: {{agent: {{run: x, user: bob}}}}}}"), "overrides.a.agent.user");
     folder.refuses(&format!("{rows}\nuser: [Hi]\noverrides: {{a: {{agent: {{run: x}}}}}}"), "replaces the loop");
 }
@@ -243,7 +244,7 @@ fn the_default_sandbox_is_needed_unless_every_sample_has_its_own() {
     let plan = |overrides: &str| {
         let rows = "dataset: [{id: a, input: q, target: b}, {id: b, input: q, target: b}]";
         let eval = format!("{rows}\ntools: {{bash: {{builtin: bash}}}}\noverrides: {{{overrides}}}");
-        Folder::new().submit(&eval.replace("OWN", "{sandbox: {image: x}}")).draft_plan()
+        Folder::new().submit(&eval.replace("OWN", "{sandbox: {image: x}}")).compile(&Default::default())
     };
     assert_eq!(plan("a: OWN").lane().as_str(), "agent+bubblewrap+docker+provider:mock");
     assert_eq!(plan("a: OWN, b: {limits: {turns: 1}}").lane().as_str(), "agent+bubblewrap+docker+provider:mock");

@@ -1,11 +1,11 @@
 //! What every API must do. Each has a fixture of one turn: the whole response on its first line, and the same turn
 //! as stream events on the rest.
 
-use evalq_shared::transcript::{Image, Stop, ToolCall, ToolResult};
+use evalq_shared::transcript::{Image, Stop, ToolCall, ToolKind, ToolResult};
 
 use super::*;
 use crate::gateway::MAX_TRIES;
-use crate::{AgentRequest, Forwarded, ToolKind};
+use crate::{AgentRequest, Forwarded};
 
 macro_rules! suite {
     ($($case:ident),* $(,)?) => {

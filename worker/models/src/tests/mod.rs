@@ -11,11 +11,11 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::{HeaderMap, Response};
 use evalq_shared::providers::Api;
-use evalq_shared::transcript::{Message, Reply, Usage};
+use evalq_shared::transcript::{Message, Reply, ToolDefinition, Usage};
 use serde_json::{Value, json};
 
 use crate::testing::{KEY, MODEL, StandIn, error, respond, with_header};
-use crate::{ModelError, Request, ToolDefinition};
+use crate::{ModelError, Request};
 
 fn says(choice: Value) -> Response<Body> {
     respond(200, json!({"choices": [choice]}).to_string())

@@ -5,20 +5,35 @@ mod prompt;
 mod tests;
 mod verdict;
 
+use evalq_shared::events::Role;
 use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{Scale, Sees};
+use evalq_shared::transcript::Stop;
 use evalq_shared::trial::Score;
 use serde_json::{Map, Value};
 
 use self::verdict::Grading;
 use super::values::shortened;
-use crate::models::{Caller, ModelError, Models, Request};
+use crate::context::{Prompt, TrialContext, TrialError};
+use crate::models::ModelError;
 
 /// The end of a longer reply is kept, since the verdict is there.
 const MAX_EXPLANATION_BYTES: usize = 16 << 10;
 
+/// Sets the judged text apart. The judged model cannot know it, so it cannot end its section or pose as another.
+#[derive(Clone, Copy, Debug)]
+pub struct Marker(u64);
+
+impl Default for Marker {
+    fn default() -> Self {
+        Self(rand::random())
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Question<'a> {
+    pub role: Role,
+    pub marker: Marker,
     pub model: &'a str,
     /// Already rendered.
     pub rubric: &'a str,
@@ -28,24 +43,13 @@ pub struct Question<'a> {
 }
 
 /// Unscored when the judge gives no one readable verdict. An error is the provider's, and says nothing of the trial.
-pub async fn judge(
-    question: Question<'_>,
-    state: &TaskState,
-    models: &Models,
-    caller: &dyn Caller,
-) -> Result<Score, ModelError> {
+pub async fn judge(question: Question<'_>, state: &TaskState, trial: &TrialContext) -> Result<Score, TrialError> {
     let grading = Grading::new(question.scale, question.rubric);
     let prompt = prompt::write(&question, grading, state);
     let messages = [prompt.message];
-    let request = Request {
-        model: question.model,
-        messages: &messages,
-        tools: &[],
-        generate: question.generate,
-        row: &Value::Null,
-    };
-    let reply = match models.generate(request, caller).await {
-        Err(error @ (ModelError::ContextFull(_) | ModelError::Refusal(_))) => {
+    let Question { role, model, generate, .. } = question;
+    let reply = match trial.ask(Prompt { role, model, messages: &messages, generate }).await {
+        Err(TrialError::Model(error @ (ModelError::ContextFull(_) | ModelError::Refusal(_)))) => {
             return Ok(Score::unscored(format!("the judge gave no verdict: {error}")));
         }
         outcome => outcome?,
@@ -54,7 +58,8 @@ pub async fn judge(
     let explanation = &said[said.ceil_char_boundary(said.len().saturating_sub(MAX_EXPLANATION_BYTES))..];
     // `GRADE: 1` may be what is left of `GRADE: 100`.
     let verdict = match reply.stop {
-        Some(_) => Err("the judge refused, or was cut off"),
+        Some(Stop::Length) => Err("the judge was cut off; raise its `generate.max_tokens`"),
+        Some(_) => Err("the judge refused, or did not finish"),
         None => grading.read(said, prompt.had_claims),
     };
     let answer =

@@ -14,8 +14,7 @@ pub struct Prompt {
 }
 
 pub fn write(question: &Question, grading: Grading, state: &TaskState) -> Prompt {
-    // The judged model cannot know this code, so it cannot end its section or pose as another.
-    let code = format!("{:016x}", rand::random::<u64>());
+    let code = format!("{:016x}", question.marker.0);
     let sections = sections(question.sees, state);
     let material: String = sections.iter().map(|(title, text)| format!("<<{code} {title}>>\n{text}\n")).collect();
     let marked = grading.mark_claims(&material);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::transcript::{Message, Reply};
+use evalq_shared::transcript::{Message, Reply, ToolDefinition, ToolKind};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use super::RAW;
 use crate::json::{Object, items, paragraphs, text};
 use crate::providers::encoding::{Content, NOTHING, Piece, body, native_tool, object_or_empty, pieces, valid_name};
 use crate::providers::schema::flattened;
-use crate::request::{Request, ToolDefinition, ToolKind};
+use crate::request::Request;
 
 /// Hosted tools are asked for by version. These are the ones that every current model takes.
 const NATIVE_VERSIONS: [(&str, &str); 3] = [

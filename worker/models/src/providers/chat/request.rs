@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use evalq_shared::providers::{Endpoint, Vendor};
-use evalq_shared::transcript::{Message, ToolCall};
+use evalq_shared::transcript::{Message, ToolCall, ToolKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -13,7 +13,7 @@ use crate::providers::encoding::{
     Content, DataUrl, NOTHING, Piece, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
 };
 use crate::providers::schema::as_object;
-use crate::request::{Request, ToolKind};
+use crate::request::Request;
 
 #[derive(Serialize)]
 struct Fields<'a> {

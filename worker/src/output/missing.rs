@@ -6,7 +6,6 @@ use indexmap::IndexSet;
 use regex::Regex;
 
 use crate::sandboxes::{Command, Output, Program};
-use crate::tools::output;
 
 /// The agent's work may print any number.
 const MOST_NAMES: usize = 8;
@@ -39,7 +38,7 @@ pub struct Missing {
 }
 
 pub fn in_output(done: &Output) -> Vec<Missing> {
-    in_text(&output::with_line(output::text(&done.stderr), output::text(&done.stdout)))
+    in_text(&super::with_line(super::text(&done.stderr), super::text(&done.stdout)))
 }
 
 fn in_text(text: &str) -> Vec<Missing> {

@@ -64,8 +64,11 @@ impl Proxy {
         Ok(Self { port, requests, _server: AbortOnDropHandle::new(server) })
     }
 
-    pub async fn next(&mut self) -> Option<ProxyRequest> {
-        self.requests.recv().await
+    pub async fn next(&mut self) -> ProxyRequest {
+        match self.requests.recv().await {
+            Some(request) => request,
+            None => std::future::pending().await,
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! A command's output as text.
 
+pub mod missing;
+
 use evalq_shared::words;
 
 use crate::sandboxes::{Captured, Exit, Output};

@@ -1,4 +1,4 @@
-//! A worker's one pen: it renews the leases in hand, and gathers its trials' writes into batches.
+//! Renews a worker's leases, and writes its trials' results to the database in batches.
 //!
 //! A batch is whatever arrived while the last one was being written, so a lone result waits for nothing.
 
@@ -24,7 +24,7 @@ const SPEND_DELAY: Duration = Duration::from_millis(500);
 const BATCH_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
-pub struct Ledger(Arc<Inner>);
+pub struct BatchWriter(Arc<Inner>);
 
 struct Inner {
     store: Store,
@@ -51,33 +51,33 @@ struct Held {
 }
 
 /// Keeps a lease renewed until it is dropped.
-pub struct Holding {
-    ledger: Ledger,
+pub struct LeaseGuard {
+    writer: BatchWriter,
     run: RunId,
     lease: Lease,
     /// Cancelled when the database no longer knows the lease.
     pub lost: CancellationToken,
 }
 
-impl Drop for Holding {
+impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        if let Some(leases) = self.ledger.0.held.lock().get_mut(&self.run) {
+        if let Some(leases) = self.writer.0.held.lock().get_mut(&self.run) {
             leases.remove(&self.lease);
         }
     }
 }
 
-impl Ledger {
+impl BatchWriter {
     pub fn new(store: Store) -> Self {
         let (unwritten, arrived, held) = Default::default();
         Self(Arc::new(Inner { store, unwritten, arrived, held, renewed: Mutex::new(Instant::now()) }))
     }
 
-    pub fn hold(&self, run: &Arc<Run>, lease: Lease) -> Holding {
+    pub fn hold(&self, run: &Arc<Run>, lease: Lease) -> LeaseGuard {
         let lost = CancellationToken::new();
         let held = Held { run: run.clone(), lost: lost.clone() };
         self.0.held.lock().entry(run.id.clone()).or_default().insert(lease, held);
-        Holding { ledger: self.clone(), run: run.id.clone(), lease, lost }
+        LeaseGuard { writer: self.clone(), run: run.id.clone(), lease, lost }
     }
 
     pub fn holding(&self) -> IndexMap<RunId, usize> {
@@ -85,14 +85,14 @@ impl Ledger {
         held.iter().filter(|(_, leases)| !leases.is_empty()).map(|(run, leases)| (run.clone(), leases.len())).collect()
     }
 
-    pub fn runs_in_hand(&self) -> Vec<Arc<Run>> {
+    pub fn held_runs(&self) -> Vec<Arc<Run>> {
         let held = self.0.held.lock();
         let runs = held.values().flat_map(HashMap::values).map(|held| (Arc::as_ptr(&held.run), &held.run));
         runs.collect::<HashMap<_, _>>().into_values().cloned().collect()
     }
 
     /// Waits while the leases may have run out unnoticed, so that a worker that is cut off stops spending.
-    pub async fn until_sure(&self) {
+    pub async fn until_leases_hold(&self) {
         while self.0.renewed.lock().elapsed() > LEASE {
             sleep(Duration::from_millis(100)).await;
         }
@@ -123,12 +123,12 @@ impl Ledger {
     }
 
     async fn renew(&self) {
-        let in_hand: Vec<(RunId, Vec<Lease>)> = {
+        let held_leases: Vec<(RunId, Vec<Lease>)> = {
             let mut held = self.0.held.lock();
             held.retain(|_, leases| !leases.is_empty());
             held.iter().map(|(run, leases)| (run.clone(), leases.keys().copied().collect())).collect()
         };
-        for (run, leases) in in_hand {
+        for (run, leases) in held_leases {
             let kept = match patiently(|| self.0.store.renew(&run, &leases)).await {
                 Ok(kept) => kept,
                 Err(error) => return tracing::error!("cannot renew leases: {error}"),

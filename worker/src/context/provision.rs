@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
+use anyhow::Context as _;
+use evalq_shared::plan::Source;
+use evalq_shared::sample::TaskState;
 use evalq_shared::spec::{FileSource, Files, SandboxKind, SandboxSpec, Template};
 use evalq_shared::submission::{AssetKind, gap_in};
-use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::template::{Context, is_template};
+use evalq_shared::template::{Context, Templates, is_template};
 use indexmap::IndexMap;
-use tokio::time::Instant;
 
-use super::{Trial, duration};
-use crate::Setback;
+use super::{Clock, Runtime, TrialError, duration};
+use crate::output;
 use crate::sandboxes::{Command, Content, Program, Sandbox};
-use crate::tools::output;
 
 const SETUP_TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -23,13 +23,27 @@ pub struct Recipient<'a> {
     pub user: Option<&'a str>,
 }
 
-impl Trial {
+/// Makes sandboxes, and what goes into them, for one sample.
+pub struct Provisioner<'a> {
+    pub runtime: &'a dyn Runtime,
+    pub templates: &'a Templates,
+    pub clock: &'a Clock,
+    /// The agent's.
+    pub spec: &'a SandboxSpec,
+    pub state: &'a TaskState,
+}
+
+impl Provisioner<'_> {
+    pub fn render(&self, template: &str, context: &Context) -> Result<String, TrialError> {
+        self.templates.render(template, context).map_err(|error| TrialError::of_template(error, template))
+    }
+
     /// So that an image, a variable or memory which cannot be had costs no model call.
-    pub(super) async fn pin_images(&self) -> Result<(), Setback> {
-        let spec = self.task().sandbox;
+    pub async fn check(&self) -> Result<(), TrialError> {
+        let spec = self.spec;
         spec.pass_env.iter().try_for_each(|name| self.passed(name).map(drop))?;
         if spec.memory.is_some() || spec.kind() == SandboxKind::Image {
-            Box::pin(self.host.sandboxes.check_memory(spec)).await?;
+            Box::pin(self.runtime.sandboxes().check_memory(spec)).await?;
         }
         if spec.kind() == SandboxKind::Image {
             Box::pin(self.resolve(spec)).await?;
@@ -42,18 +56,18 @@ impl Trial {
         Context::new(&self.state.at_start())
     }
 
-    async fn resolve(&self, spec: &SandboxSpec) -> Result<SandboxSpec, Setback> {
+    async fn resolve(&self, spec: &SandboxSpec) -> Result<SandboxSpec, TrialError> {
         let (context, timeout) = (self.starting_context(), spec.build_timeout.map(duration));
-        let mut spec = SandboxSpec { pass_env: self.task().sandbox.pass_env.clone(), ..spec.clone() };
+        let mut spec = SandboxSpec { pass_env: self.spec.pass_env.clone(), ..spec.clone() };
         let services =
             spec.services.values_mut().map(|service| (&mut service.image, &mut service.build, &mut service.env));
         let containers: Vec<_> = services.chain([(&mut spec.image, &mut spec.build, &mut spec.env)]).collect();
         for (image, build, env) in containers {
             *env = self.render_env(env, &context)?.into_iter().collect();
             *image = match (image.take(), build.take()) {
-                (Some(name), _) => Some(self.run.image(&self.host, &self.render(&name, &context)?).await?),
+                (Some(name), _) => Some(self.runtime.image(&self.render(&name, &context)?).await?),
                 (None, Some(folder)) => {
-                    Some(self.run.built_image(&self.host, &self.render(&folder, &context)?, timeout).await?)
+                    Some(self.runtime.built_image(&self.render(&folder, &context)?, timeout).await?)
                 }
                 (None, None) => None,
             };
@@ -61,11 +75,11 @@ impl Trial {
         Ok(spec)
     }
 
-    pub(crate) fn render_env(
+    pub fn render_env(
         &self,
         env: &IndexMap<String, Template>,
         context: &Context,
-    ) -> Result<Vec<(String, String)>, Setback> {
+    ) -> Result<Vec<(String, String)>, TrialError> {
         let fill = |text: &String| {
             // Never both, or a row or the model could ask for a variable.
             if is_template(text) {
@@ -74,7 +88,7 @@ impl Trial {
             let mut pieces = text.split("${");
             let head = pieces.next().unwrap_or_default().to_owned();
             pieces.try_fold(head, |filled, piece| match piece.split_once('}') {
-                Some((name, rest)) if self.task().sandbox.pass_env.iter().any(|passed| passed == name) => {
+                Some((name, rest)) if self.spec.pass_env.iter().any(|passed| passed == name) => {
                     Ok(filled + &self.passed(name)? + rest)
                 }
                 _ => Ok(filled + "${" + piece),
@@ -84,33 +98,22 @@ impl Trial {
     }
 
     /// A run holds only the names in `pass_env`. The values are the worker's.
-    fn passed(&self, name: &str) -> Result<String, Setback> {
-        let missing = || Setback::Pause(format!("the variable {name} is not set where the trials run"));
-        self.host.sandboxes.variable(name)?.ok_or_else(missing)
+    fn passed(&self, name: &str) -> Result<String, TrialError> {
+        let missing = || TrialError::Pause(format!("the variable {name} is not set where the trials run"));
+        self.runtime.sandboxes().variable(name)?.ok_or_else(missing)
     }
 
     /// A sandbox that holds only its image.
-    pub(super) async fn start_bare(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
-        let kind = spec.kind().name();
-        self.take_sandbox_seat().await;
-        let began = Instant::now();
-        let start = async {
-            Ok::<_, Setback>(
-                self.host.sandboxes.start_for(&self.workspace.memory, &self.run.id, &self.resolve(spec).await?).await?,
-            )
-        };
-        // Boxed, since it is large, and every caller would hold copies of it on the stack.
-        let started = spans::within(spans::sandbox_start(kind), "not_started", Box::pin(start)).await;
-        let sandbox = started.map_err(|error| error.not_the_models("the sandbox"))?;
-        metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
-        for warning in sandbox.warnings() {
-            self.run.note(&self.host, warning).await?;
-        }
+    pub async fn start_bare(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
+        // Boxed, since it is large, and every caller would hold copies of it.
+        let start = Box::pin(async { self.runtime.start_sandbox(&self.resolve(spec).await?).await });
+        let sandbox = start.await.map_err(|error| error.outside("the sandbox"))?;
+        self.clock.leave_out(sandbox.cpu_wait());
         Ok(sandbox)
     }
 
     /// A sandbox as the agent first finds it.
-    pub(crate) async fn start_fresh(&self, spec: &SandboxSpec) -> Result<Sandbox, Setback> {
+    pub async fn start_fresh(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
         let sandbox = self.start_bare(spec).await?;
         let prepare = async {
             self.put_files(&sandbox, Recipient::default(), &spec.files, &self.starting_context(), |_| true).await?;
@@ -120,37 +123,43 @@ impl Trial {
             if let Some(check) = &spec.healthcheck {
                 sandbox.wait_until_healthy(None, check).await?;
             }
-            Ok::<_, Setback>(())
+            Ok::<_, TrialError>(())
         };
-        prepare.await.map_err(|error| error.not_the_models("setting up the sandbox"))?;
+        prepare.await.map_err(|error| error.outside("setting up the sandbox"))?;
         Ok(sandbox)
     }
 
-    /// The program of a tool or scorer that has either `run` or `script`.
-    pub(crate) async fn program(&self, run: Option<&str>, script: Option<&str>) -> Result<Program, Setback> {
-        let Some(path) = script else { return Ok(Program::Shell(run.unwrap_or_default().into())) };
-        let asset = self.run.asset(&self.host, path).await?;
-        let content = tokio::fs::read(&asset.file).await.map_err(|error| Setback::Fault(format!("{path}: {error}")))?;
-        Ok(script_program(path, content))
+    pub async fn program(&self, source: &Source) -> Result<Program, TrialError> {
+        let (path, content) = match source {
+            Source::Shell(text) => return Ok(Program::Shell(text.clone())),
+            Source::Stored { path, text } => (path, text.clone().into_bytes()),
+            Source::Asset(path) => {
+                let content = tokio::fs::read(&self.runtime.asset(path).await?.file).await;
+                (path, content.with_context(|| path.clone()).map_err(TrialError::Transient)?)
+            }
+        };
+        Ok(Program::Script { name: file_name(path).into(), content: content.into() })
     }
 
     /// A folder replaces the one at its destination, with all that it holds, unless `adds_to` says otherwise. A file
     /// goes into a destination that can only be meant as a folder.
-    pub(crate) async fn put_files(
+    pub async fn put_files(
         &self,
         sandbox: &Sandbox,
         Recipient { service, user }: Recipient<'_>,
         files: &Files,
         context: &Context,
         adds_to: impl Fn(&str) -> bool,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), TrialError> {
         for (destination, source) in files {
             let is_folder =
                 destination.ends_with('/') || [".", "/tmp"].iter().any(|work| sandbox.is_within(work, destination));
             let template = match source {
                 FileSource::Path { path } => path,
                 FileSource::Text(_) if is_folder => {
-                    return Err(Setback::Fatal(format!("`{destination}` in `files` is a folder; add the file's name")));
+                    return Err(TrialError::permanent(format!(
+                        "`{destination}` in `files` is a folder; add the file's name"
+                    )));
                 }
                 FileSource::Text(text) => {
                     let content = Content::Bytes(self.render(text, context)?.into());
@@ -159,12 +168,12 @@ impl Trial {
                 }
             };
             let path = self.render(template, context)?;
-            let has_gap = is_template(template)
-                && gap_in(&path, template, &self.host.templates, &self.state.at_start()).is_some();
-            let asset = match self.run.asset(&self.host, &path).await {
+            let has_gap =
+                is_template(template) && gap_in(&path, template, self.templates, &self.state.at_start()).is_some();
+            let asset = match self.runtime.asset(&path).await {
                 // An empty cell means no file, even where the folder that is left was sent for another key.
                 Ok(asset) if has_gap && asset.kind == AssetKind::Folder => continue,
-                Err(Setback::Fatal(_)) if has_gap => continue,
+                Err(TrialError::Permanent(_)) if has_gap => continue,
                 asset => asset?,
             };
             let mut destination = destination.clone();
@@ -184,19 +193,15 @@ impl Trial {
     }
 }
 
-pub fn script_program(path: &str, content: Vec<u8>) -> Program {
-    Program::Script { name: file_name(path).into(), content: content.into() }
-}
-
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
 /// Runs a command that the trial cannot do without. Its failure is no fault of the model's.
-pub(super) async fn prepare_with(sandbox: &Sandbox, name: &str, command: Command) -> Result<(), Setback> {
+pub async fn prepare_with(sandbox: &Sandbox, name: &str, command: Command) -> Result<(), TrialError> {
     let done = sandbox.exec(Command { timeout: SETUP_TIMEOUT, ..command }).await?;
     match output::failure(&done) {
-        Some(failure) => Err(Setback::Fault(format!("`{name}` failed ({failure}): {}", output::ending(&done)))),
+        Some(failure) => Err(TrialError::transient(format!("`{name}` failed ({failure}): {}", output::ending(&done)))),
         None => Ok(()),
     }
 }

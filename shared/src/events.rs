@@ -1,0 +1,157 @@
+//! A trial's log of events. Its transcript, its output and the request of each model call all follow from it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::transcript::{Message, Reply, ToolDefinition};
+use crate::trial::Score;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    /// The tools that the model under test is offered from here on.
+    Tools {
+        tools: Vec<ToolDefinition>,
+    },
+    ModelCall(Box<ModelCall>),
+    /// The answer that scorers read, where it is not the model's last text.
+    Output {
+        text: String,
+    },
+    /// Time that is not charged, other than in a model call.
+    Wait {
+        on: String,
+        seconds: f64,
+    },
+    FailedAttempt {
+        error: String,
+    },
+    Score {
+        name: String,
+        score: Score,
+    },
+    /// The next message of the transcript. A tool's message is also the record of its call.
+    #[serde(untagged)]
+    Message(Message),
+}
+
+/// For whom a model is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// The model under test.
+    Agent,
+    Judge,
+    Monitor,
+    User,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct ModelCall {
+    pub role: Role,
+    /// One conversation in that role. An agent's own is 0, and its sub-agents have others.
+    pub thread: u32,
+    pub model: String,
+    /// Absent where the request is the transcript so far, with the last `tools` and the eval's `generate`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<Edit>,
+    /// Absent where the call failed, or where its reply is the next one in the transcript.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reply: Option<Reply>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The seconds of a call by the agent that were not charged.
+    pub waited: f64,
+}
+
+impl ModelCall {
+    pub fn new(role: Role, thread: u32, model: &str) -> Self {
+        Self { role, thread, model: model.into(), request: None, reply: None, error: None, waited: 0.0 }
+    }
+}
+
+/// A request's JSON as a change to the last one in its thread, so that a history which is sent again is stored once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Edit {
+    /// The bytes that stay at the start.
+    pub head: usize,
+    pub text: String,
+    /// The bytes that stay at the end.
+    pub tail: usize,
+}
+
+impl Edit {
+    pub fn between(old: &str, new: &str) -> Self {
+        let head = new.floor_char_boundary(old.bytes().zip(new.bytes()).take_while(|(a, b)| a == b).count());
+        let tail = old[head..].bytes().rev().zip(new[head..].bytes().rev()).take_while(|(a, b)| a == b).count();
+        let end = new.ceil_char_boundary(new.len() - tail);
+        Self { head, text: new[head..end].into(), tail: new.len() - end }
+    }
+
+    /// `None` if the edit was made from another text.
+    pub fn apply(&self, old: &str) -> Option<String> {
+        Some([old.get(..self.head)?, &self.text, old.get(old.len().checked_sub(self.tail)?..)?].concat())
+    }
+}
+
+/// A request in the form that belongs to no provider.
+pub fn request_of(messages: &[Message], tools: &[ToolDefinition], generate: &Map<String, Value>) -> Value {
+    json!({"generate": generate, "tools": tools, "messages": messages})
+}
+
+/// The request of the model call at `position` in the log. A command-line agent's is in the API that it wrote.
+pub fn request_at(events: &[Event], position: usize, generate: &Map<String, Value>) -> Option<Value> {
+    let Event::ModelCall(call) = events.get(position)? else { return None };
+    if call.request.is_none() {
+        let tools = events[..position].iter().rev().find_map(|event| match event {
+            Event::Tools { tools } => Some(tools.as_slice()),
+            _ => None,
+        });
+        return Some(request_of(&transcript(events[..position].iter().cloned()), tools.unwrap_or_default(), generate));
+    }
+    let mut edits = events[..=position].iter().filter_map(|event| match event {
+        Event::ModelCall(earlier) if (earlier.role, earlier.thread) == (call.role, call.thread) => {
+            earlier.request.as_ref()
+        }
+        _ => None,
+    });
+    serde_json::from_str(&edits.try_fold(String::new(), |text, edit| edit.apply(&text))?).ok()
+}
+
+pub fn transcript(events: impl IntoIterator<Item = Event>) -> Vec<Message> {
+    let messages = events.into_iter().filter_map(|event| match event {
+        Event::Message(message) => Some(message),
+        _ => None,
+    });
+    messages.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn an_edit_gives_the_new_text_and_holds_only_what_was_put_in(
+            head in "[aéè你]{0,9}", cut in "[aéè你]{0,4}", put in "[aéè你]{0,4}", tail in "[aéè你]{0,9}",
+        ) {
+            let (old, new) = (format!("{head}{cut}{tail}"), format!("{head}{put}{tail}"));
+            let edit = Edit::between(&old, &new);
+            prop_assert!(edit.text.chars().count() <= put.chars().count());
+            prop_assert_eq!(edit.apply(&old), Some(new));
+        }
+    }
+
+    #[test]
+    fn a_message_is_stored_as_itself() {
+        let events = [Event::Message(Message::user("Hello")), Event::Output { text: "42".into() }];
+        let stored = json!([{"role": "user", "content": "Hello"}, {"event": "output", "text": "42"}]);
+        assert_eq!(json!(events), stored);
+        assert_eq!(serde_json::from_value::<Vec<Event>>(stored).unwrap(), events);
+    }
+}

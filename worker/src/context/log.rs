@@ -1,0 +1,149 @@
+//! A trial's event log in memory, and the state that follows from it.
+
+use std::collections::HashMap;
+
+use evalq_shared::events::{Edit, Event, ModelCall, Role};
+use evalq_shared::sample::TaskState;
+use evalq_shared::store::{LogPiece, StoreError};
+use evalq_shared::transcript::{Message, Reply, ToolDefinition};
+use parking_lot::Mutex;
+use serde::Serialize;
+
+/// Beyond this many threads, a request is stored whole.
+const MOST_THREADS: usize = 64;
+
+pub struct EventLog {
+    /// Holds the log's messages, and its output.
+    state: TaskState,
+    /// How many messages the transcript begins with. Replies among them are examples, not the model's turns.
+    opening: usize,
+    /// Behind a lock, since tools and scorers share the trial and may call models.
+    entries: Mutex<Vec<Entry>>,
+    /// A place in `entries`.
+    last_tools: Option<usize>,
+    last_requests: Mutex<HashMap<(Role, u32), String>>,
+}
+
+enum Entry {
+    /// A place in `state.messages`.
+    Message(usize),
+    Other(Box<Event>),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Borrowed<'a> {
+    Message(&'a Message),
+    Other(&'a Event),
+}
+
+impl EventLog {
+    pub fn new(state: TaskState, opening: usize) -> Self {
+        Self { state, opening, entries: Mutex::default(), last_tools: None, last_requests: Mutex::default() }
+    }
+
+    pub fn state(&self) -> &TaskState {
+        &self.state
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.lock().len()
+    }
+
+    pub fn append(&mut self, event: Event) {
+        match event {
+            Event::Message(message) => {
+                if let Message::Assistant(reply) = &message
+                    && self.state.messages.len() >= self.opening
+                    && !reply.content.trim().is_empty()
+                {
+                    self.state.output.clone_from(&reply.content);
+                }
+                self.entries.get_mut().push(Entry::Message(self.state.messages.len()));
+                self.state.messages.push(message);
+            }
+            event => {
+                match &event {
+                    Event::Output { text } => self.state.output.clone_from(text),
+                    Event::Tools { .. } => self.last_tools = Some(self.len()),
+                    _ => {}
+                }
+                self.note(event);
+            }
+        }
+    }
+
+    /// For an event that changes nothing in the state.
+    pub fn note(&self, event: Event) {
+        self.entries.lock().push(Entry::Other(Box::new(event)));
+    }
+
+    /// Logs a call with its request, as the difference from the last one in its thread. `None` is the transcript.
+    pub fn note_call(&self, mut call: ModelCall, request: Option<String>) {
+        let mut last_requests = self.last_requests.lock();
+        if let Some(request) = request {
+            let last = last_requests.remove(&(call.role, call.thread));
+            call.request = Some(Edit::between(last.as_deref().unwrap_or_default(), &request));
+            if last_requests.len() < MOST_THREADS {
+                last_requests.insert((call.role, call.thread), request);
+            }
+        }
+        self.note(Event::ModelCall(Box::new(call)));
+    }
+
+    /// Logs the tools, unless they are those of the last turn.
+    pub fn offer(&mut self, tools: &[ToolDefinition]) {
+        let last = self.last_tools.and_then(|place| match &self.entries.get_mut()[place] {
+            Entry::Other(event) => {
+                if let Event::Tools { tools } = &**event {
+                    Some(tools.as_slice())
+                } else {
+                    None
+                }
+            }
+            _ => None,
+        });
+        if last.unwrap_or_default() != tools {
+            self.append(Event::Tools { tools: tools.to_vec() });
+        }
+    }
+
+    pub fn opening(&self) -> usize {
+        self.opening
+    }
+
+    /// For a solver that writes its own opening, before it does.
+    pub fn set_opening(&mut self, count: usize) {
+        self.opening = count;
+    }
+
+    /// The messages after the opening.
+    pub fn own_messages(&self) -> &[Message] {
+        self.state.messages.get(self.opening..).unwrap_or_default()
+    }
+
+    /// The model's own replies, latest first, each with the number of messages after it.
+    pub fn replies(&self) -> impl Iterator<Item = (usize, &Reply)> {
+        self.own_messages().iter().rev().enumerate().filter_map(|(later, message)| match message {
+            Message::Assistant(reply) => Some((later, reply)),
+            _ => None,
+        })
+    }
+
+    pub fn events_from(&self, start: usize) -> Vec<Event> {
+        let event = |entry: &Entry| match entry {
+            Entry::Message(place) => Event::Message(self.state.messages[*place].clone()),
+            Entry::Other(event) => Event::clone(event),
+        };
+        self.entries.lock().iter().skip(start).map(event).collect()
+    }
+
+    pub fn piece(&self, start: usize, end: usize) -> Result<LogPiece, StoreError> {
+        let entries = self.entries.lock();
+        let events = entries.get(start..end).unwrap_or_default().iter().map(|entry| match entry {
+            Entry::Message(place) => Borrowed::Message(&self.state.messages[*place]),
+            Entry::Other(event) => Borrowed::Other(event),
+        });
+        LogPiece::new(start, &Vec::from_iter(events))
+    }
+}

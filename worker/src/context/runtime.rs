@@ -1,0 +1,84 @@
+//! What a trial needs from whatever runs it. The engine is one implementation, and [`super::TestTrial`] has the other.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use evalq_shared::spec::SandboxSpec;
+use evalq_shared::store::{Blob, Checkpoint, LogPiece};
+use evalq_shared::submission::AssetKind;
+use evalq_shared::transcript::Reply;
+use serde_json::{Map, Value};
+use tempfile::TempPath;
+
+use super::{Clock, TrialError};
+use crate::models::{AgentRequest, Forwarded, ModelError, Request};
+use crate::sandboxes::{Sandbox, Sandboxes};
+
+/// What is asked of a trial, from mildest to harshest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Signal {
+    Go,
+    /// Finish the turn in hand, then save and hand back.
+    Halt,
+    /// Give up the turn in hand, then save and hand back.
+    DropTurn,
+    /// Hand back now, saving nothing.
+    Abort,
+}
+
+/// A file or folder that came with the eval, on this worker's disk.
+pub struct Asset {
+    pub kind: AssetKind,
+    pub hash: String,
+    pub file: TempPath,
+}
+
+/// Serves one attempt at one trial.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    /// Calls a model within the run's budget. `clock` is paused while the call waits.
+    async fn generate(&self, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError>;
+
+    /// The same for a request that a command-line agent wrote.
+    async fn forward(
+        &self,
+        (model, generate): (&str, &Map<String, Value>),
+        request: &AgentRequest,
+        clock: &Clock,
+    ) -> Result<Forwarded, ModelError>;
+
+    fn sandboxes(&self) -> &Sandboxes;
+
+    /// Waits for room, and starts a spec whose templates and images are resolved.
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError>;
+
+    /// What this name means for the whole run.
+    async fn image(&self, name: &str) -> Result<String, TrialError>;
+
+    async fn built_image(&self, folder: &str, timeout: Option<Duration>) -> Result<String, TrialError>;
+
+    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError>;
+
+    async fn store_snapshot(&self, file: &Path) -> Result<Blob, TrialError>;
+
+    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError>;
+
+    /// `Interrupted` if the trial has passed to another worker.
+    async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError>;
+
+    /// Takes one of `limit` calls to a scorer, beside the `earlier` ones. Gives how many are taken, or `None`.
+    async fn reserve_call(&self, scorer: &str, reservation: &str, limit: u32, earlier: &[&str]) -> Option<u32>;
+
+    /// Records the evidence that pending scores with this key wait for.
+    async fn record_supplied(&self, key: &str) -> Result<(), TrialError>;
+
+    /// Whether this worker has recorded it.
+    fn is_supplied(&self, key: &str) -> bool;
+
+    fn signal(&self) -> Signal;
+
+    /// Resolves once `signal`, or a harsher one, is given.
+    async fn signalled(&self, signal: Signal);
+}

@@ -1,0 +1,157 @@
+//! The engine as a trial sees it: the run's budget, the worker's permits, and the store.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use evalq_shared::providers::Price;
+use evalq_shared::spec::SandboxSpec;
+use evalq_shared::store::{Blob, Change, Checkpoint, Fact, LogPiece, Owner, Write};
+use evalq_shared::telemetry::{metrics, spans};
+use evalq_shared::transcript::{Reply, Usage};
+use evalq_shared::trial::Lease;
+use serde_json::{Map, Value};
+use tempfile::TempPath;
+use tokio::sync::{OnceCell, OwnedSemaphorePermit};
+use tokio::time::Instant;
+
+use super::{Host, Run};
+use crate::context::{Asset, Clock, Runtime, Signal, TrialError};
+use crate::models::{AgentRequest, Caller, Forwarded, ModelError, Request};
+use crate::sandboxes::{MemoryAccount, Sandbox, Sandboxes};
+
+pub struct EngineRuntime {
+    pub host: Arc<Host>,
+    pub run: Arc<Run>,
+    pub lease: Lease,
+    /// One serves all of a trial's sandboxes.
+    pub sandbox_permit: OnceCell<OwnedSemaphorePermit>,
+    pub memory: MemoryAccount,
+}
+
+#[async_trait]
+impl Runtime for EngineRuntime {
+    async fn generate(&self, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError> {
+        self.host.models.generate(request, &Metered { runtime: self, clock }).await
+    }
+
+    async fn forward(
+        &self,
+        (model, generate): (&str, &Map<String, Value>),
+        request: &AgentRequest,
+        clock: &Clock,
+    ) -> Result<Forwarded, ModelError> {
+        self.host.models.forward(model, generate, request, &Metered { runtime: self, clock }).await
+    }
+
+    fn sandboxes(&self) -> &Sandboxes {
+        &self.host.sandboxes
+    }
+
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
+        let Self { host, run, .. } = self;
+        self.sandbox_permit.get_or_init(|| host.permits.sandbox()).await;
+        let (kind, began) = (spec.kind().name(), Instant::now());
+        let start = host.sandboxes.start_for(&self.memory, &run.id, spec);
+        let sandbox = spans::within(spans::sandbox_start(kind), "not_started", start).await?;
+        metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
+        for warning in sandbox.warnings() {
+            run.record(host, Fact::Note, warning).await?;
+        }
+        Ok(sandbox)
+    }
+
+    async fn image(&self, name: &str) -> Result<String, TrialError> {
+        self.run.image(&self.host, name).await
+    }
+
+    async fn built_image(&self, folder: &str, timeout: Option<Duration>) -> Result<String, TrialError> {
+        self.run.built_image(&self.host, folder, timeout).await
+    }
+
+    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError> {
+        self.run.asset(&self.host, path).await
+    }
+
+    async fn store_snapshot(&self, file: &Path) -> Result<Blob, TrialError> {
+        Ok(self.host.services.store.put_blob(&self.run.id, Owner::Trial(self.lease.trial), file).await?)
+    }
+
+    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError> {
+        Ok(self.host.services.store.get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob).await?)
+    }
+
+    async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError> {
+        let write = Write::new(self.lease, &Change::Progress, Some(checkpoint), log)?;
+        self.host.writer.write(&self.run.id, write).await?.then_some(()).ok_or(TrialError::Interrupted)
+    }
+
+    /// Each claim has a counter of its own, seeded from the transcript. So a call that was lost with an earlier
+    /// attempt's last turns is not counted, and one that the transcript holds always is.
+    async fn reserve_call(&self, scorer: &str, reservation: &str, limit: u32, earlier: &[&str]) -> Option<u32> {
+        let counter = format!("{}:{}:{}:{scorer}", self.run.id, self.lease.trial, self.lease.fence);
+        self.host.services.counters.reserve(&counter, reservation, limit, earlier).await
+    }
+
+    async fn record_supplied(&self, key: &str) -> Result<(), TrialError> {
+        self.run.record(&self.host, Fact::Supplied, key).await
+    }
+
+    fn is_supplied(&self, key: &str) -> bool {
+        self.run.has_recorded(key)
+    }
+
+    fn signal(&self) -> Signal {
+        self.run.signal(&self.host)
+    }
+
+    async fn signalled(&self, signal: Signal) {
+        self.run.signalled(&self.host, signal).await;
+    }
+}
+
+/// One model call, which is charged to the run's budget and to a trial's clock.
+struct Metered<'a> {
+    runtime: &'a EngineRuntime,
+    clock: &'a Clock,
+}
+
+#[async_trait]
+impl Caller for Metered<'_> {
+    async fn admit(&self) -> Result<(), ModelError> {
+        let EngineRuntime { host, run, .. } = self.runtime;
+        let checks = async {
+            host.writer.until_leases_hold().await;
+            if run.signal(host) == Signal::Go {
+                let exhausted = run.meter.exhausted(host).await;
+                match exhausted.map_err(|error| ModelError::Unavailable(error.to_string()))? {
+                    Some(reason) => run.pause(host, &reason).await,
+                    None => return Ok(()),
+                }
+            }
+            Err(ModelError::Halted)
+        };
+        self.clock.pause_for(checks).await
+    }
+
+    async fn halted(&self) {
+        self.runtime.signalled(Signal::Halt).await;
+    }
+
+    fn price(&self, model: &str) -> Option<Price> {
+        self.runtime.run.plan.prices.get(model).copied()
+    }
+
+    async fn spent(&self, usage: Usage) {
+        self.clock.pause_for(self.runtime.run.meter.add(&self.runtime.host, usage)).await;
+    }
+
+    fn pause_clock(&self, paused: bool) {
+        self.clock.set_paused(paused);
+    }
+
+    fn refund(&self, lost: Duration) {
+        self.clock.refund(lost);
+    }
+}

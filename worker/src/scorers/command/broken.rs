@@ -1,0 +1,127 @@
+//! Tells a scorer that lacks a program or module from a model that failed to supply one.
+
+use anyhow::Context as _;
+use evalq_shared::spec::ValueFrom;
+use evalq_shared::template::Context;
+use evalq_shared::transcript::Message;
+use evalq_shared::trial::{Pending, Score, Scores};
+use serde_json::to_vec;
+use sha2::{Digest, Sha256};
+
+use super::{Reach, Scoring};
+use crate::context::TrialError;
+use crate::output::{self, missing::Missing};
+use crate::sandboxes::Exit;
+
+/// What a trial can show about the things that its scorer lacked in others.
+#[derive(Clone, Copy, Debug)]
+enum Evidence {
+    /// It lacked nothing, on files that the agent had changed.
+    Ran,
+    /// It gave more than 0.
+    Passed,
+}
+
+fn passed(scores: &Scores) -> bool {
+    scores.values().next().is_some_and(|score| score.value.is_some_and(|value| value > 0.0))
+}
+
+impl Scoring<'_> {
+    /// A scorer that lacks something gives no score, until that is shown to be the model's to supply.
+    pub(super) async fn unless_broken(&self, scores: Scores, mut missing: Vec<Missing>) -> Result<Scores, TrialError> {
+        let Self { spec, state, trial, .. } = *self;
+        let (lacks_nothing, is_verifier, has_passed) =
+            (missing.is_empty(), spec.value == ValueFrom::Reward, passed(&scores));
+        // A Harbor task has no `agent_supplies`, so its instruction stands in for that.
+        let instruction = if is_verifier && !lacks_nothing { state.input.messages() } else { Vec::new() };
+        let supplied =
+            || spec.agent_supplies.iter().map(String::as_str).chain(instruction.iter().map(Message::content));
+        missing.retain(|it| !supplied().any(|text| it.is_named_in(text)));
+
+        let own = scores.values().next().cloned().unwrap_or_default();
+        // With no number printed, the scorer crashed on what the model failed to supply.
+        let value = own.value.or((!is_verifier).then_some(0.0));
+        let Some((lacking, evidence)) = self.lacks_anyway(&missing, has_passed).await? else {
+            let has_work = trial.workspace.has_changes();
+            if has_passed {
+                trial.runtime.record_supplied(&self.key(Evidence::Passed)?).await?;
+            }
+            if has_passed || (lacks_nothing && own.cause.is_none() && has_work) {
+                trial.runtime.record_supplied(&self.key(Evidence::Ran)?).await?;
+            }
+            return Ok(if own.value.is_none() && !lacks_nothing {
+                self.single(Score { value, ..own })
+            } else {
+                scores
+            });
+        };
+        let name = &lacking.name;
+        let why =
+            format!("the scorer lacks `{name}`, even in a fresh sandbox. Install it, or list it in `agent_supplies`");
+        let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
+        let pending = Pending { key: self.key(evidence)?, value, explanation: own.explanation };
+        let pending = (!has_passed && !self.is_rows_own(lacking)).then(|| Box::new(pending));
+        Ok(self.single(Score { pending, ..unscored }))
+    }
+
+    /// The first of `missing` that the scorer also lacks with none of the model's work, and what would clear it.
+    async fn lacks_anyway<'m>(
+        &self,
+        missing: &'m [Missing],
+        has_passed: bool,
+    ) -> Result<Option<(&'m Missing, Evidence)>, TrialError> {
+        let Self { spec, trial, .. } = *self;
+        let is_cleared = || Ok::<_, TrialError>(trial.runtime.is_supplied(&self.key(Evidence::Passed)?));
+        if missing.is_empty() || (!has_passed && !missing.iter().any(|it| self.is_rows_own(it)) && is_cleared()?) {
+            return Ok(None);
+        }
+        let sandbox = self.fresh_sandbox().await?;
+        let launch = async |state| {
+            let context = Context::new(state);
+            let mut command = self.command(state, &context).await?;
+            Ok::<_, TrialError>((self.launch(&sandbox, &mut command, &context).await?, command))
+        };
+        let start = self.state.at_start();
+        let launched = match launch(&start).await {
+            // A template that cannot do without the model's reply gets the real one.
+            Err(TrialError::Template { .. }) => launch(self.state).await,
+            launched => launched,
+        };
+        let (reach, command) = launched.map_err(|error| error.outside("the scorer"))?;
+        let (fresh_scores, fresh_missing) = match reach {
+            Reach::Scored(scores, missing) => (scores, missing),
+            _ => Default::default(),
+        };
+        // A pass counts unless no work at all passes too, as it does with `missing-program | tail`.
+        if has_passed && !passed(&fresh_scores) {
+            return Ok(None);
+        }
+        if let Some(same) = missing.iter().find(|it| fresh_missing.contains(it)) {
+            return Ok(Some((same, Evidence::Ran)));
+        }
+        // With no work to score, the scorer may have stopped before it needed the name.
+        for it in missing {
+            if let Some(probe) = it.probe(&command, spec.files.keys())
+                && matches!(sandbox.exec(probe).await?.exit, Exit::Code(0))
+            {
+                return Ok(Some((it, Evidence::Passed)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Other rows say nothing about what only this one needs, unless an agent could have supplied it.
+    fn is_rows_own(&self, missing: &Missing) -> bool {
+        !self.trial.plan().gives_sandbox(self.trial.task()) && missing.is_named_in(&self.state.row.to_string())
+    }
+
+    /// Names one kind of evidence about this scorer on this image.
+    fn key(&self, evidence: Evidence) -> Result<String, TrialError> {
+        let Self { spec, name, state, trial } = *self;
+        let sandbox = spec.sandbox.as_ref().unwrap_or(trial.task().sandbox);
+        let image = sandbox.image.as_ref().or(sandbox.build.as_ref());
+        let image = image.map(|image| trial.render(image, &Context::new(&state.at_start()))).transpose()?;
+        let digest = Sha256::digest(to_vec(&(name, spec, image)).context("cannot describe the scorer")?);
+        Ok(format!("{evidence:?}-{}", hex::encode(&digest[..8])))
+    }
+}
