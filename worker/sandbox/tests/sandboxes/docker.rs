@@ -79,7 +79,7 @@ async fn an_agent_that_gets_the_guest_killed_for_memory_breaks_the_sandbox() {
 }
 
 #[tokio::test]
-async fn a_container_removed_from_outside_is_a_fault() {
+async fn a_container_removed_from_outside_is_an_infrastructure_error() {
     let test = async |lab: &Lab| {
         let sandbox = lab.start_with(json!({"memory": 32 * MIB})).await;
         // An earlier shortage of memory must not shift the blame to the agent.
