@@ -10,27 +10,27 @@ use crate::redact::Redactor;
 
 const MAX_MESSAGE_BYTES: usize = 1000;
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum ModelError {
     #[error("the context is full: {0}")]
-    ContextFull(String),
+    ContextFull(Cause),
     #[error("the provider declined the content: {0}")]
-    Refusal(String),
+    Refusal(Cause),
     /// No request can succeed as the provider is set up: a bad key, a wrong address or no such model.
     #[error("the key, the address or the model is wrong: {0}")]
-    BadKey(String),
+    BadKey(Cause),
     /// The account has no credit, or has used up a quota that will not return soon.
     #[error("the account cannot pay: {0}")]
-    Billing(String),
+    Billing(Cause),
     /// The same request would fail again.
     #[error("the request was rejected: {0}")]
-    Rejected(String),
+    Rejected(Cause),
     /// An outage that outlasted the retries.
     #[error("the provider is unavailable: {0}")]
-    Unavailable(String),
+    Unavailable(Cause),
     /// The server is up, but even after retries sent nothing that can be taken for a reply, such as an unknown ending.
     #[error("the provider's response cannot be used: {0}")]
-    InvalidResponse(String),
+    InvalidResponse(Cause),
     #[error("the trial was told to stop")]
     Halted,
 }
@@ -191,7 +191,7 @@ impl ErrorKind {
             Self::Billing => ModelError::Billing,
             Self::Rejected => ModelError::Rejected,
         };
-        error(cause.to_string())
+        error(cause)
     }
 }
 

@@ -63,6 +63,8 @@ pub struct Forwarded {
     pub content_type: String,
     /// What the agent gets: JSON, or a whole event stream if it asked for one.
     pub body: Bytes,
+    /// The server sent an error in place of the turn, so `body` holds none.
+    pub is_error: bool,
 }
 
 /// An agent's request for a turn. Its path tells which API it is written in.
@@ -107,7 +109,7 @@ impl AgentRequest {
         caller: &dyn Caller,
     ) -> Result<Forwarded, ModelError> {
         providers::check_generate(generate)?;
-        let refuse = |what| ModelError::Rejected(format!("the model proxy does not allow {what}"));
+        let refuse = |what| ModelError::Rejected(format!("the model proxy does not allow {what}").into());
         let mut body = self.body.clone().map_err(refuse)?;
         let wants_stream = body.get("stream") == Some(&Value::Bool(true));
         self.apply_settings(generate, &mut body, &gateway.endpoint);
@@ -123,7 +125,12 @@ impl AgentRequest {
         } else {
             ("application/json", self.provider.proxy().json(&answer.response))
         };
-        Ok(Forwarded { reply: answer.reply, content_type: content_type.into(), body: body.into() })
+        Ok(Forwarded {
+            reply: answer.reply,
+            content_type: content_type.into(),
+            body: body.into(),
+            is_error: answer.response.is_null(),
+        })
     }
 
     /// The eval's settings win over the agent's, and one that is `null` removes the agent's.

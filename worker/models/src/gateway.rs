@@ -50,7 +50,7 @@ pub struct Gateway {
 
 pub struct Answer {
     pub reply: Reply,
-    /// In the provider's own API.
+    /// In the provider's own API. Null if the server sent an error in place of the turn.
     pub response: Value,
 }
 
@@ -233,6 +233,7 @@ impl Gateway {
         let reply =
             reply.or_else(|error| match error.sanitised(&self.name, &Redactor::for_errors(self.endpoint.secrets())) {
                 RequestError { kind: ErrorKind::Turn(stop), cause, .. } => {
+                    response = Value::Null;
                     Ok(Reply { stop: Some(stop), raw: Some(json!({"error": cause.to_string()})), ..Reply::default() })
                 }
                 error => Err(error),

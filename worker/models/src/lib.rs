@@ -16,8 +16,6 @@ mod reader;
 mod redact;
 mod replay;
 mod request;
-#[cfg(any(test, feature = "testing"))]
-pub mod testing;
 #[cfg(test)]
 mod tests;
 mod waits;
@@ -31,7 +29,7 @@ use evalq_shared::transcript::Reply;
 use serde_json::{Map, Value};
 
 pub use self::caller::Caller;
-pub use self::error::ModelError;
+pub use self::error::{Cause, ModelError};
 pub use self::forward::{AgentRequest, Forwarded, local_answer};
 use self::gateway::Gateway;
 pub use self::json::parse_arguments;
@@ -91,7 +89,7 @@ impl Models {
         let provider = split_model(model).map(|(provider, _)| provider);
         provider.and_then(|provider| self.gateways.get(provider)).ok_or_else(|| {
             let why = provider.and_then(|provider| self.catalogue.has_key(provider).err());
-            ModelError::BadKey(why.unwrap_or_else(|| format!("`{model}` is not written as provider/model")))
+            ModelError::BadKey(why.unwrap_or_else(|| format!("`{model}` is not written as provider/model")).into())
         })
     }
 }

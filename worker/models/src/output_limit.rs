@@ -67,10 +67,13 @@ impl OutputLimit {
     pub fn explain(self, reply: Reply) -> Result<Reply, ModelError> {
         match (self, reply.stop) {
             (Self::Remaining(_), Some(Stop::Length)) => Ok(Reply { stop: Some(Stop::Context), ..reply }),
-            (Self::Guess(tokens), Some(Stop::Length)) => Err(ModelError::Rejected(format!(
-                "the reply was cut off at {tokens} tokens, and the server does not say how many it allows; set \
+            (Self::Guess(tokens), Some(Stop::Length)) => Err(ModelError::Rejected(
+                format!(
+                    "the reply was cut off at {tokens} tokens, and the server does not say how many it allows; set \
                  `max_tokens` in `generate`"
-            ))),
+                )
+                .into(),
+            )),
             _ => Ok(reply),
         }
     }

@@ -16,7 +16,8 @@ struct Turn {
 }
 
 pub fn next_turn(request: &Request) -> Result<Reply, ModelError> {
-    let reject = |why: String| ModelError::Rejected(format!("`{}` replays recorded turns, {why}", request.model));
+    let reject =
+        |why: String| ModelError::Rejected(format!("`{}` replays recorded turns, {why}", request.model).into());
     // Assistant messages that came with the input, such as examples, have no usage.
     let is_played = |message: &&Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
     let number = request.messages.iter().filter(is_played).count() + 1;

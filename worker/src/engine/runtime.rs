@@ -125,7 +125,7 @@ impl Caller for Metered<'_> {
             host.writer.until_leases_hold().await;
             if run.signal(host) == Signal::Go {
                 let exhausted = run.meter.exhausted(host).await;
-                match exhausted.map_err(|error| ModelError::Unavailable(error.to_string()))? {
+                match exhausted.map_err(|error| ModelError::Unavailable(error.to_string().into()))? {
                     Some(reason) => run.pause(host, &reason).await,
                     None => return Ok(()),
                 }

@@ -34,7 +34,7 @@ pub fn of(api: Api) -> Option<&'static dyn Provider> {
 
 pub fn check_generate(generate: &Object) -> Result<(), ModelError> {
     match generate.keys().find_map(|name| Some((name, reserved_key(name)?))) {
-        Some((name, why)) => Err(ModelError::Rejected(format!("`generate` cannot set `{name}`: {why}"))),
+        Some((name, why)) => Err(ModelError::Rejected(format!("`generate` cannot set `{name}`: {why}").into())),
         None => Ok(()),
     }
 }

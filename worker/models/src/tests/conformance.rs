@@ -45,6 +45,7 @@ suite!(
     final_errors_are_not_tried_again,
     an_echoed_key_is_removed,
     an_agent_reaches_only_the_runs_model,
+    an_error_in_place_of_a_turn_is_marked_for_the_agent,
     the_evals_settings_win_over_an_agents,
     an_agents_request_becomes_a_transcript,
     an_agent_gets_nothing_but_generation,
@@ -148,7 +149,8 @@ impl StandIn {
     async fn forward(&self, path: &str, body: Value) -> Result<Forwarded, ModelError> {
         let headers = ["authorization", "x-api-key", "cookie", "openai-organization"];
         let headers = headers.map(|name| (name.parse().unwrap(), "agents-own".parse().unwrap()));
-        let request = AgentRequest::read(path, &HeaderMap::from_iter(headers), body).map_err(ModelError::Rejected)?;
+        let request = AgentRequest::read(path, &HeaderMap::from_iter(headers), body)
+            .map_err(|why| ModelError::Rejected(why.into()))?;
         self.models.forward(MODEL, &Default::default(), &request, &self.trial).await
     }
 }
@@ -342,8 +344,8 @@ async fn throttling_is_waited_out_and_other_errors_are_not(server: StandIn, fixt
     }
     assert_is_the_fixtures(&server.queue(respond(200, fixture.whole())).ask().await.unwrap());
     assert_eq!((server.trial.refunds.lock().len(), server.trial.spent.lock().len()), (0, 1));
-    let excuses = server.trial.excuses.lock().clone();
-    assert!(excuses.len() >= 2 * 12 && excuses.chunks(2).all(|pair| pair == [true, false]));
+    let pauses = server.trial.pauses.lock().clone();
+    assert!(pauses.len() >= 2 * 12 && pauses.chunks(2).all(|pair| pair == [true, false]));
 
     (0..tries).for_each(|_| _ = server.queue(error(500, "api_error", "")));
     assert!(matches!(server.ask().await, Err(ModelError::Unavailable(_))));
@@ -395,6 +397,13 @@ async fn an_agent_reaches_only_the_runs_model(server: StandIn, fixture: Fixture)
         let again = server.queue(respond(200, forwarded.body)).ask().await.unwrap();
         assert_is_the_fixtures(&again);
         assert_eq!(again.raw, forwarded.reply.raw);
+    }
+}
+
+async fn an_error_in_place_of_a_turn_is_marked_for_the_agent(server: StandIn, fixture: Fixture) {
+    for (response, is_error) in [(error(400, "tool_use_failed", ""), true), (respond(200, fixture.whole()), false)] {
+        let forwarded = server.queue(response).forward(fixture.path, fixture.agents_request(json!({}))).await;
+        assert_eq!(forwarded.unwrap().is_error, is_error);
     }
 }
 

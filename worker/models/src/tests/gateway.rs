@@ -63,7 +63,7 @@ async fn a_halt_ends_the_wait_for_a_rate_limit_and_only_one_call_had_booked() {
         assert_eq!(ledger.bookings.lock().len(), 1);
         halt.await;
     });
-    assert_eq!((outcomes, server.requests()), (vec![Err(ModelError::Halted); 3], 0));
+    assert!(outcomes.iter().all(|outcome| matches!(outcome, Err(ModelError::Halted))) && server.requests() == 0);
 }
 
 #[tokio::test]
@@ -74,7 +74,7 @@ async fn dropping_a_throttled_call_starts_the_clock_again() {
         outcome = server.ask() => panic!("{outcome:?}"),
         _ = until_waiting(&server) => {}
     }
-    assert_eq!((server.trial.excuses.lock().clone(), server.models.waiting(MODEL)), ([true, false].repeat(2), None));
+    assert_eq!((server.trial.pauses.lock().clone(), server.models.waiting(MODEL)), ([true, false].repeat(2), None));
 }
 
 #[tokio::test]
@@ -99,9 +99,9 @@ async fn the_clock_starts_at_the_first_byte_of_the_reply() {
     server.queue(respond(200, Body::from_stream(chunks)));
     let serve = async {
         until(|| (server.requests() == 1).then_some(())).await;
-        assert_eq!(*server.trial.excuses.lock(), [true]);
+        assert_eq!(*server.trial.pauses.lock(), [true]);
         send.unbounded_send(Ok(events([json!({"choices": [{"delta": {"content": "Hi"}}]})]))).unwrap();
-        until(|| (*server.trial.excuses.lock() == [true, false]).then_some(())).await;
+        until(|| (*server.trial.pauses.lock() == [true, false]).then_some(())).await;
         send.unbounded_send(Ok(events(["[DONE]"]))).unwrap();
     };
     assert_eq!(tokio::join!(server.ask(), serve).0.unwrap().content, "Hi");
@@ -180,7 +180,10 @@ async fn the_replay_plays_the_rows_turns_and_no_more() {
         (json!({"replay": [{"sya": "Hi"}]}), &[], "sya"),
         (json!({"replay": [{}]}), &[], "turn 1"),
     ] {
-        assert!(matches!(play(row, messages).await, Err(ModelError::Rejected(why)) if why.contains(words)), "{words}");
+        assert!(
+            matches!(play(row, messages).await, Err(ModelError::Rejected(why)) if why.to_string().contains(words)),
+            "{words}"
+        );
     }
 }
 
@@ -190,6 +193,6 @@ async fn a_provider_that_is_unknown_or_has_no_key_is_named() {
     for (model, words) in [("tset/m", "did you mean `test`"), ("groq/m", "GROQ_API_KEY"), ("m", "provider/model")] {
         let request = Request { model, messages: &[], tools: &[], generate: &Default::default(), row: &Value::Null };
         let outcome = server.models.generate(request, &server.trial).await;
-        assert!(matches!(outcome, Err(ModelError::BadKey(why)) if why.contains(words)), "{model}");
+        assert!(matches!(outcome, Err(ModelError::BadKey(why)) if why.to_string().contains(words)), "{model}");
     }
 }

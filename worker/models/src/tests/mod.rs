@@ -4,6 +4,7 @@ mod conformance;
 mod dialects;
 mod gateway;
 mod replies;
+mod stand_in;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use evalq_shared::providers::Api;
 use evalq_shared::transcript::{Message, Reply, ToolDefinition, Usage};
 use serde_json::{Value, json};
 
-use crate::testing::{KEY, MODEL, StandIn, error, respond, with_header};
+use self::stand_in::{KEY, MODEL, StandIn, error, respond, with_header};
 use crate::{ModelError, Request};
 
 fn says(choice: Value) -> Response<Body> {

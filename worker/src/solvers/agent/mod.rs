@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use evalq_shared::providers::split_model;
 use evalq_shared::spec::Agent;
 use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, Stop, ToolResult};
+use evalq_shared::transcript::{Message, Reply, ToolResult};
 use evalq_shared::trial::EndedBy;
 
 use self::dialogue::Dialogue;
@@ -98,7 +98,7 @@ impl Session {
         }
         let is_first = trial.turns() == 0;
         let (result, messages) = match request {
-            Err(why) => (Err(ModelError::Rejected(why).into()), Vec::new()),
+            Err(why) => (Err(ModelError::Rejected(why.into()).into()), Vec::new()),
             Ok(request) => {
                 (trial.forward(model, &request, self.dialogue.thread_of(&request.messages)).await, request.messages)
             }
@@ -114,9 +114,10 @@ impl Session {
         let error = match result {
             Ok(forwarded) => {
                 (self.last_failure, self.failures) = (None, 0);
-                match forwarded.reply.stop {
-                    Some(Stop::Malformed) => answer.refuse("tool_use_failed", "the model's reply could not be read"),
-                    _ => answer.send(&forwarded.content_type, forwarded.body),
+                if forwarded.is_error {
+                    answer.refuse("tool_use_failed", "the model's reply could not be read");
+                } else {
+                    answer.send(&forwarded.content_type, forwarded.body);
                 }
                 trial.record(Message::Assistant(forwarded.reply));
                 return Ok(());

@@ -1,7 +1,5 @@
 //! A stand-in for a provider on loopback, and one for the trial that calls it.
 
-#![expect(clippy::unwrap_used, reason = "only tests use it")]
-
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -111,7 +109,7 @@ pub fn with_header(mut response: Response<Body>, name: &'static str, value: &str
 pub struct Trial {
     pub halt: CancellationToken,
     pub spent: Mutex<Vec<Usage>>,
-    pub excuses: Mutex<Vec<bool>>,
+    pub pauses: Mutex<Vec<bool>>,
     pub refunds: Mutex<Vec<Duration>>,
 }
 
@@ -134,7 +132,7 @@ impl Caller for Trial {
     }
 
     fn pause_clock(&self, waiting: bool) {
-        self.excuses.lock().push(waiting);
+        self.pauses.lock().push(waiting);
     }
 
     fn refund(&self, lost: Duration) {
