@@ -200,7 +200,7 @@ pub struct Outcome {
 pub fn error_key(error: &str) -> String {
     let words = error.split(|character: char| !character.is_alphanumeric());
     let words = words.filter(|word| !word.is_empty() && !word.contains(char::is_numeric));
-    Vec::from_iter(words.take(16)).join(" ")
+    Vec::from_iter(words.take(20)).join(" ")
 }
 
 /// One line of `evalq results`.

@@ -22,7 +22,7 @@ pub fn lab_as_openai(settings: &str) -> Lab {
 }
 
 /// An eval that runs the example's agent on these rows, with `extra` laid over it.
-fn with_agent(lab: &Lab, rows: &[Value], extra: Value) -> Value {
+pub fn with_agent(lab: &Lab, rows: &[Value], extra: Value) -> Value {
     lab.write("agent.py", std::fs::read(example("command-line-agent/agent.py")).unwrap());
     let mut eval = json!({
         "dataset": rows,
@@ -35,7 +35,7 @@ fn with_agent(lab: &Lab, rows: &[Value], extra: Value) -> Value {
 }
 
 /// A command that sends the proxy a request, and prints the answer whatever its status.
-fn request(method: &str, path: &str, body: Value) -> String {
+pub fn request(method: &str, path: &str, body: Value) -> String {
     let client = "import http.client, os, sys; c = http.client.HTTPConnection(os.environ['ANTHROPIC_BASE_URL'][7:]); \
         c.request(*sys.argv[1:]); print(c.getresponse().read().decode())";
     format!("python3 -c \"{client}\" {method} {path} '{body}'")
@@ -115,7 +115,7 @@ fn a_failed_agent_is_scored_when_the_model_is_to_blame_and_only_then() {
         (vec![bash("kill -9 $PPID")], Some((EndedBy::Exit, 0.))),
         (vec![bash(&format!("{stray}; kill $PPID"))], Some((EndedBy::Exit, 0.))),
         (vec![say("").failing(400, "tool_use_failed")], Some((EndedBy::Exit, 0.))),
-        (vec![full()], Some((EndedBy::Context, 0.))),
+        (vec![full()], None),
         (vec![bash("touch done"), full()], Some((EndedBy::Context, 1.))),
         (vec![say("").failing(400, "content_filter")], Some((EndedBy::Refusal, 0.))),
         (vec![bash("true"), say("").failing(400, "unsupported_parameter")], None),
@@ -130,6 +130,7 @@ fn a_failed_agent_is_scored_when_the_model_is_to_blame_and_only_then() {
     let other_api = request("POST", "/v1/responses", json!({"input": "Hello"}));
     for (agent, words) in [
         (json!({"run": "no-such-agent"}), "command not found"),
+        (json!({"run": "echo not logged in"}), "not logged in"),
         (json!({"run": "true", "install": "echo no index; exit 1"}), "no index"),
         (json!({"run": other_api}), "Make the agent use /v1/chat/completions"),
         (json!({"run": format!("while true; do {stray}; done")}), "does not allow `n`"),
@@ -151,9 +152,12 @@ fn limits_and_the_budget_stop_an_agent() {
         lab.start_run(with_agent(&lab, &endless, json!({"budget": {"tokens": 300}})), &[]).exits(1).json();
     assert_eq!((run.state, run.trials.errored, lab.model.requests()), (RunState::Paused, 0, 5));
 
-    let idle = json!({"agent": {"install": "touch done", "run": "sleep 600"}, "limits": {"time": 0.2}});
-    let trial = lab.trial(with_agent(&lab, &endless, idle));
+    let trial = lab.trial(with_agent(&lab, &[script([bash("touch done; sleep 600")])], json!({"limits": {"time": 4}})));
     assert_eq!((trial.outcome.ended_by, score(&trial, "done")), (Some(EndedBy::Time), Some(1.)));
+
+    let idle = json!({"agent": {"run": "sleep 600"}, "limits": {"time": 0.2}});
+    let run: RunStatus = lab.start_run(with_agent(&lab, &endless, idle), &[]).exits(1).json();
+    assert!(run.problems[0].contains("no turn from the model"), "{:?}", run.problems);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod control;
 mod datasets;
 mod deploy;
 mod docs;
+mod events;
 mod harbor;
 mod limits;
 mod manual;

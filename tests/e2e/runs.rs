@@ -1,7 +1,6 @@
 //! `evalq run` with no cluster: questions, an agent, a judge, and input that is refused.
 
 use std::net::TcpListener;
-use std::time::Duration;
 
 use evalq_shared::report::RunStatus;
 use evalq_shared::trial::{EndedBy, RunState};
@@ -61,7 +60,7 @@ fn an_agent_runs_bash_and_submits_in_both_sandboxes() {
 
 #[test]
 fn a_slow_reply_ends_the_trial_at_its_time_limit() {
-    let row = script([say("too late").after(Duration::from_secs(3600))]);
+    let row = script([say("too late").endless()]);
     let trial = Lab::new().trial(json!({"dataset": [row], "limits": {"time": 1}}));
     assert_eq!((trial.outcome.ended_by, &*trial.outcome.output), (Some(EndedBy::Time), ""));
 }

@@ -8,12 +8,13 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -170,6 +171,10 @@ fn reply(request: &Value, step: &Step, number: usize) -> Response {
 
     let event = |choices, usage| format!("data: {}\n\n", envelope("chat.completion.chunk", choices, usage));
     let mut events = event(json!([{"index": 0, "delta": message, "finish_reason": null}]), Value::Null);
+    if step.never_ends {
+        let body = stream::once(async { Ok::<_, std::io::Error>(events) }).chain(stream::pending());
+        return ([(header::CONTENT_TYPE, "text/event-stream")], Body::from_stream(body)).into_response();
+    }
     events += &event(json!([{"index": 0, "delta": {}, "finish_reason": finish_reason}]), Value::Null);
     if request["stream_options"]["include_usage"] == true {
         events += &event(json!([]), usage);

@@ -24,6 +24,8 @@ pub struct Step {
     pub gate: Option<String>,
     pub failure: Option<(u16, String)>,
     pub is_cut_off: bool,
+    #[serde(default)]
+    pub never_ends: bool,
 }
 
 /// A dataset row that makes the model take these steps. Add to it with `row["target"] = json!(…)`.
@@ -60,6 +62,11 @@ impl Step {
     /// Ends the reply as `max_tokens` would.
     pub fn cut_off(self) -> Self {
         Self { is_cut_off: true, ..self }
+    }
+
+    /// Streams the reply, and then keeps the stream open.
+    pub fn endless(self) -> Self {
+        Self { never_ends: true, ..self }
     }
 
     pub fn after(self, delay: Duration) -> Self {

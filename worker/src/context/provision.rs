@@ -43,7 +43,7 @@ impl Provisioner<'_> {
         let spec = self.spec;
         spec.pass_env.iter().try_for_each(|name| self.passed(name).map(drop))?;
         if spec.memory.is_some() || spec.kind() == SandboxKind::Image {
-            Box::pin(self.runtime.sandboxes().check_memory(spec)).await?;
+            self.runtime.check_memory(spec).await?;
         }
         if spec.kind() == SandboxKind::Image {
             Box::pin(self.resolve(spec)).await?;
@@ -100,7 +100,7 @@ impl Provisioner<'_> {
     /// A run holds only the names in `pass_env`. The values are the worker's.
     fn passed(&self, name: &str) -> Result<String, TrialError> {
         let missing = || TrialError::Pause(format!("the variable {name} is not set where the trials run"));
-        self.runtime.sandboxes().variable(name)?.ok_or_else(missing)
+        self.runtime.variable(name)?.ok_or_else(missing)
     }
 
     /// A sandbox that holds only its image.

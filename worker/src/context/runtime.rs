@@ -14,7 +14,7 @@ use tempfile::TempPath;
 
 use super::{Clock, TrialError};
 use crate::models::{AgentRequest, Forwarded, ModelError, Request};
-use crate::sandboxes::{Sandbox, Sandboxes};
+use crate::sandboxes::Sandbox;
 
 /// What is asked of a trial, from mildest to harshest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,7 +49,11 @@ pub trait Runtime: Send + Sync {
         clock: &Clock,
     ) -> Result<Forwarded, ModelError>;
 
-    fn sandboxes(&self) -> &Sandboxes;
+    /// One of the worker's variables, if the policy offers it. `None` if it is not set.
+    fn variable(&self, name: &str) -> Result<Option<String>, TrialError>;
+
+    /// Refuses a spec that asks for more memory than there is.
+    async fn check_memory(&self, spec: &SandboxSpec) -> Result<(), TrialError>;
 
     /// Waits for room, and starts a spec whose templates and images are resolved.
     async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError>;

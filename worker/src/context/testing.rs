@@ -113,8 +113,12 @@ impl Runtime for Scripted {
         Err(ModelError::Rejected("a test trial has no proxy".into()))
     }
 
-    fn sandboxes(&self) -> &Sandboxes {
-        &self.sandboxes
+    fn variable(&self, _: &str) -> Result<Option<String>, TrialError> {
+        Ok(None)
+    }
+
+    async fn check_memory(&self, _: &SandboxSpec) -> Result<(), TrialError> {
+        Ok(())
     }
 
     async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {

@@ -84,6 +84,14 @@ impl Host {
         Ok(Some(run))
     }
 
+    /// In a fleet, what this host lacks another may have, so the trial gets its other attempts.
+    pub(super) fn lacks(&self, error: SandboxError) -> TrialError {
+        match error {
+            SandboxError::Refused(_) if self.services.scope.is_fleet() => TrialError::Transient(error.into()),
+            error => error.into(),
+        }
+    }
+
     pub(super) fn forget(&self, run: &Run) {
         self.runs.lock().retain(|_, known| !std::ptr::eq(known.as_ref(), run));
     }
@@ -132,13 +140,7 @@ impl Run {
     /// The first worker to resolve a name decides what it means for the whole run.
     pub async fn image(&self, host: &Host, name: &str) -> Result<String, TrialError> {
         let store = &host.services.store;
-        // In a fleet, what this host lacks another may have, so the trial gets its other attempts.
-        let resolve = async |image: &str| match host.sandboxes.pin(image).await {
-            Err(refusal @ SandboxError::Refused(_)) if host.services.scope.is_fleet() => {
-                Err(TrialError::Transient(refusal.into()))
-            }
-            resolved => Ok(resolved?),
-        };
+        let resolve = async |image: &str| host.sandboxes.pin(image).await.map_err(|error| host.lacks(error));
         let pin = async {
             let pinned = match patiently(|| store.fact::<String>(&self.id, Fact::Image, name)).await? {
                 Some(pinned) => pinned,

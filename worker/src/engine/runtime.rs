@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use super::{Host, Run};
 use crate::context::{Asset, Clock, Runtime, Signal, TrialError};
 use crate::models::{AgentRequest, Caller, Forwarded, ModelError, Request};
-use crate::sandboxes::{MemoryAccount, Sandbox, Sandboxes};
+use crate::sandboxes::{MemoryAccount, Sandbox};
 
 pub struct EngineRuntime {
     pub host: Arc<Host>,
@@ -45,8 +45,12 @@ impl Runtime for EngineRuntime {
         self.host.models.forward(model, generate, request, &Metered { runtime: self, clock }).await
     }
 
-    fn sandboxes(&self) -> &Sandboxes {
-        &self.host.sandboxes
+    fn variable(&self, name: &str) -> Result<Option<String>, TrialError> {
+        Ok(self.host.sandboxes.variable(name)?)
+    }
+
+    async fn check_memory(&self, spec: &SandboxSpec) -> Result<(), TrialError> {
+        self.host.sandboxes.check_memory(spec).await.map_err(|error| self.host.lacks(error))
     }
 
     async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
