@@ -1,9 +1,9 @@
 //! What every command starts from: the settings, and the way to a coordinator.
 
 use evalq_coordinator::Rules;
-use evalq_shared::policy::Policy;
-use evalq_shared::providers::Catalogue;
-use evalq_shared::settings::Settings;
+use evalq_core::policy::Policy;
+use evalq_core::providers::Catalogue;
+use evalq_evalfile::settings::Settings;
 use evalq_worker::{CHECKPOINT_INTERVAL, Registry, WorkerOptions};
 use serde::Serialize;
 

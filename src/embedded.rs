@@ -6,11 +6,11 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use evalq_backends::services::Services;
+use evalq_backends::store::{Store, with_retry};
 use evalq_coordinator::{Coordinator, Owners, Ownership, Rules, api};
-use evalq_shared::report::RunStatus;
-use evalq_shared::services::Services;
-use evalq_shared::store::{Store, patiently};
-use evalq_shared::trial::RunId;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::RunId;
 use evalq_worker::{Worker, WorkerOptions};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
@@ -78,7 +78,7 @@ impl Embedded {
     pub async fn take_over(&self, run: &RunId) -> Result<Option<Ownership>, Failure> {
         let ownership = self.owners.take(run)?;
         if ownership.is_some() {
-            patiently(|| self.coordinator.store().release_all(run)).await?;
+            with_retry(|| self.coordinator.store().release_all(run)).await?;
         }
         Ok(ownership)
     }

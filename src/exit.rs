@@ -3,10 +3,10 @@
 use std::io;
 use std::process::ExitCode;
 
-use evalq_shared::faults::Faults;
-use evalq_shared::report::RunStatus;
-use evalq_shared::store::StoreError;
-use evalq_shared::trial::RunState;
+use evalq_backends::store::StoreError;
+use evalq_core::diagnostics::Faults;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::RunState;
 
 pub type Outcome = Result<Exit, Failure>;
 

@@ -21,11 +21,11 @@ mod signals;
 use std::process::ExitCode;
 
 use clap::Parser;
-pub use evalq_shared::events::{Event, ModelCall, Role};
-pub use evalq_shared::sample::TaskState;
-pub use evalq_shared::spec::Limits;
-pub use evalq_shared::transcript::{Image, Message, Reply, Stop, ToolCall, ToolDefinition, ToolKind, ToolResult};
-pub use evalq_shared::trial::{EndedBy, Score, Scores};
+pub use evalq_core::events::{Event, ModelCall, Role};
+pub use evalq_core::plan::Limits;
+pub use evalq_core::sample::TaskState;
+pub use evalq_core::transcript::{Image, Message, Reply, Stop, ToolCall, ToolDefinition, ToolKind, ToolResult};
+pub use evalq_core::trial::{EndedBy, Score, Scores};
 pub use evalq_worker::models::ModelError;
 pub use evalq_worker::{
     Call, Clock, DeferredTool, Prompt, Registry, Scorer, Solver, TestTrial, Tool, Toolbox, TrialContext, TrialError,

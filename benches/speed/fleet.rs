@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use evalq_shared::report::{RunStatus, WorkerStatus};
+use evalq_core::report::{RunStatus, WorkerStatus};
 
 use crate::data::quiz;
 use crate::measure::{self, Table, evalq, peak_megabytes, time};

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use evalq_shared::report::RunStatus;
+use evalq_core::report::RunStatus;
 use serde_json::Value;
 
 use crate::support::{Lab, http};

@@ -1,15 +1,16 @@
 //! From a valid submission to a run: the checks that depend on this installation, pinning, and storing.
 
-use evalq_shared::faults::{Fault, Faults};
-use evalq_shared::lane;
-use evalq_shared::plan::Plan;
-use evalq_shared::providers::split_model;
-use evalq_shared::report::ToolRecord;
-use evalq_shared::spec::{LibraryTool, LibraryVersion, Places};
-use evalq_shared::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, patiently};
-use evalq_shared::submission::{StoredSample, Submission};
-use evalq_shared::telemetry::{self, spans};
-use evalq_shared::trial::RunId;
+use evalq_backends::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, with_retry};
+use evalq_backends::telemetry::{self, spans};
+use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::lane;
+use evalq_core::plan::{LibraryTool, LibraryVersion, Plan};
+use evalq_core::providers::split_model;
+use evalq_core::report::ToolRecord;
+use evalq_core::sample::StoredSample;
+use evalq_core::trial::RunId;
+use evalq_evalfile::spec::Places;
+use evalq_evalfile::submission::Submission;
 use indexmap::IndexMap;
 use tokio::sync::mpsc;
 
@@ -163,7 +164,7 @@ impl Coordinator {
         self.finish_plan(&mut draft.plan, &submission.places).await?;
         let opened = async {
             self.fill(&id, draft, submission, samples).await?;
-            Ok::<_, Error>(patiently(|| self.store.open_run(&id, request.as_ref())).await?)
+            Ok::<_, Error>(with_retry(|| self.store.open_run(&id, request.as_ref())).await?)
         };
         let opened = opened.await;
         if let Ok(true) = opened {
@@ -195,7 +196,7 @@ impl Coordinator {
         let storing = async move {
             while let Some(batch) = received.recv().await {
                 let batch: Vec<_> = batch;
-                patiently(|| store.add_samples(id, &batch)).await?;
+                with_retry(|| store.add_samples(id, &batch)).await?;
             }
             Ok(())
         };
@@ -203,10 +204,10 @@ impl Coordinator {
 
         for asset in &submission.assets {
             let stored = StoredAsset { kind: asset.kind, blob: store.put_blob(id, Owner::Eval, &asset.file).await? };
-            patiently(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
+            with_retry(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
         }
         for note in &submission.notes {
-            patiently(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+            with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
         }
         if let Some(original) = &plan.rescores {
             store.copy_generations(original, id, count as i64 * i64::from(plan.epochs)).await?;

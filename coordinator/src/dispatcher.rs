@@ -8,12 +8,12 @@ use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use anyhow::Result;
-use evalq_shared::lane::Lane;
-use evalq_shared::queue::Pointer;
-use evalq_shared::services::Services;
-use evalq_shared::store::ActiveRun;
-use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::trial::TrialNumber;
+use evalq_backends::queue::Pointer;
+use evalq_backends::services::Services;
+use evalq_backends::store::ActiveRun;
+use evalq_backends::telemetry::{metrics, spans};
+use evalq_core::lane::Lane;
+use evalq_core::trial::TrialNumber;
 use tokio::time::Instant;
 use tracing::Instrument;
 

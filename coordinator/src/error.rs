@@ -3,8 +3,8 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use evalq_shared::faults::{Fault, Faults};
-use evalq_shared::store::StoreError;
+use evalq_backends::store::StoreError;
+use evalq_core::diagnostics::{Fault, Faults};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -18,10 +18,10 @@ mod web;
 
 use std::sync::Arc;
 
-use evalq_shared::policy::Policy;
-use evalq_shared::providers::{Catalogue, Price};
-use evalq_shared::spec::Extensions;
-use evalq_shared::store::Store;
+use evalq_backends::store::Store;
+use evalq_core::policy::Policy;
+use evalq_core::providers::{Catalogue, Price};
+use evalq_evalfile::spec::Extensions;
 use indexmap::IndexMap;
 use tokio::sync::{Notify, Semaphore};
 

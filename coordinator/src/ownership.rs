@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use evalq_shared::trial::RunId;
+use evalq_core::trial::RunId;
 
 #[derive(Clone)]
 pub struct Owners {

@@ -6,14 +6,13 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use evalq_shared::faults::excerpt;
-use evalq_shared::plan::{DefaultTask, Plan, TaskOverride};
-use evalq_shared::sample::Sample;
-use evalq_shared::spec::{Reduce, ScorerSpec};
-use evalq_shared::store::{Request, RunRow};
-use evalq_shared::submission::{StoredSample, Submission};
-use evalq_shared::telemetry::spans;
-use evalq_shared::trial::RunId;
+use evalq_backends::store::{Request, RunRow};
+use evalq_backends::telemetry::spans;
+use evalq_core::diagnostics::excerpt;
+use evalq_core::plan::{DefaultTask, Plan, Reduce, ScorerSpec, TaskOverride};
+use evalq_core::sample::{Sample, StoredSample};
+use evalq_core::trial::RunId;
+use evalq_evalfile::submission::Submission;
 use indexmap::{IndexMap, IndexSet};
 
 use crate::Coordinator;

@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use evalq_shared::faults::excerpt;
-use evalq_shared::report::RunStatus;
-use evalq_shared::store::{Fact, RunRow, Summary};
-use evalq_shared::transcript::Usage;
-use evalq_shared::trial::{RunId, RunState};
+use evalq_backends::store::{Fact, RunRow, Summary};
+use evalq_core::diagnostics::excerpt;
+use evalq_core::report::RunStatus;
+use evalq_core::transcript::Usage;
+use evalq_core::trial::{RunId, RunState};
 use tokio::time::{Instant, sleep};
 
 use crate::Coordinator;

@@ -1,8 +1,8 @@
 //! Pausing, resuming, cancelling, retrying and deleting runs. Each is one change in the database, which workers follow.
 
-use evalq_shared::spec::Budget;
-use evalq_shared::store::RunRow;
-use evalq_shared::trial::RunState;
+use evalq_backends::store::RunRow;
+use evalq_core::plan::Budget;
+use evalq_core::trial::RunState;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::faults::excerpt;
-use evalq_shared::plan::Plan;
-use evalq_shared::store::{RunRow, Summary};
-use evalq_shared::trial::{ScoreRow, TrialNumber, TrialState};
-use evalq_shared::words::shortened;
+use evalq_backends::store::{RunRow, Summary};
+use evalq_core::diagnostics::excerpt;
+use evalq_core::plan::Plan;
+use evalq_core::trial::{ScoreRow, TrialNumber, TrialState};
+use evalq_core::words::shortened;
 use indexmap::IndexMap;
 
 use crate::Coordinator;

@@ -5,10 +5,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use evalq_shared::services::Services;
-use evalq_shared::store::RunRow;
-use evalq_shared::telemetry::metrics;
-use evalq_shared::trial::RunId;
+use evalq_backends::services::Services;
+use evalq_backends::store::RunRow;
+use evalq_backends::telemetry::metrics;
+use evalq_core::trial::RunId;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 

@@ -4,7 +4,7 @@ use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{self, Method};
 use evalq_coordinator::api::IDEMPOTENCY_KEY;
-use evalq_shared::submission::{Submission, UPLOAD_MEDIA_TYPE};
+use evalq_evalfile::submission::{Submission, UPLOAD_MEDIA_TYPE};
 use reqwest::Url;
 use serde::Serialize;
 use tokio_util::io::{ReaderStream, SyncIoBridge};

@@ -3,7 +3,7 @@
 use axum::body::Body;
 use axum::http::{self, StatusCode};
 use evalq_coordinator::ErrorBody;
-use evalq_shared::faults::{Fault, Faults};
+use evalq_core::diagnostics::{Fault, Faults};
 
 use super::ask::{Ask, Payload};
 use crate::exit::Failure;

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::REPLAY;
-use evalq_shared::report::WorkerStatus;
-use evalq_shared::spec::SandboxKind;
-use evalq_shared::store::Store;
+use evalq_backends::counters::RateLimiter;
+use evalq_backends::store::Store;
+use evalq_core::plan::SandboxKind;
+use evalq_core::providers::REPLAY;
+use evalq_core::report::WorkerStatus;
 use evalq_worker::sandboxes::Sandboxes;
 use serde::Serialize;
 

@@ -9,7 +9,7 @@ mod steer;
 mod tools;
 
 use clap::CommandFactory;
-use evalq_shared::telemetry;
+use evalq_backends::telemetry;
 use evalq_worker::Registry;
 
 use crate::app::App;
@@ -62,7 +62,7 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
         Command::Coordinator { listen } => serve::coordinator(&app()?, listen).await,
         Command::Worker(capacity) => serve::worker(&app()?, capacity).await,
         Command::Doctor => doctor::doctor(app(), json).await,
-        Command::Schema => display::print(&format!("{:#}", evalq_shared::spec::json_schema())).map(|()| Exit::Fine),
+        Command::Schema => display::print(&format!("{:#}", evalq_evalfile::spec::json_schema())).map(|()| Exit::Fine),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "evalq", &mut script);

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use evalq_coordinator::api::LARGEST_PAGE;
 use evalq_coordinator::export::ExportFormat;
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 use serde_json::json;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use evalq_coordinator::{Ownership, check_locally};
-use evalq_shared::faults::Faults;
-use evalq_shared::plan::Plan;
-use evalq_shared::providers::split_model;
-use evalq_shared::report::RunStatus;
-use evalq_shared::settings;
-use evalq_shared::spec::Places;
-use evalq_shared::submission::{Options, Submission};
+use evalq_core::diagnostics::Faults;
+use evalq_core::plan::Plan;
+use evalq_core::providers::split_model;
+use evalq_core::report::RunStatus;
+use evalq_evalfile::options::Options;
+use evalq_evalfile::settings;
+use evalq_evalfile::spec::Places;
+use evalq_evalfile::submission::Submission;
 use evalq_worker::{Disposition, preflight};
 use serde_json::json;
 use tokio::task::block_in_place;

@@ -8,12 +8,12 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::serve::ListenerExt;
+use evalq_backends::counters::RedisCounters;
+use evalq_backends::queue::RabbitQueue;
+use evalq_backends::services::{Scope, Services};
+use evalq_backends::store::{Store, with_retry};
 use evalq_coordinator::Coordinator;
 use evalq_coordinator::api::{self, Tokens, random_token};
-use evalq_shared::counters::RedisCounters;
-use evalq_shared::queue::RabbitQueue;
-use evalq_shared::services::{Scope, Services};
-use evalq_shared::store::{Store, patiently};
 use evalq_worker::Worker;
 use futures::TryFutureExt;
 use tokio::net::TcpListener;
@@ -64,7 +64,7 @@ impl<'a> Addresses<'a> {
     }
 
     async fn connect(&self, connections: u32) -> Result<Services, Failure> {
-        let store = patiently(|| Store::postgres(self.database, connections)).await?;
+        let store = with_retry(|| Store::postgres(self.database, connections)).await?;
         let (queue, counters) =
             (Arc::new(self.queue(store.deployment())?), Arc::new(self.counters(store.deployment())?));
         Ok(Services { store, queue, counters, scope: Scope::Fleet })

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use axum::http::Method;
 use evalq_coordinator::BudgetChange;
-use evalq_shared::report::RunStatus;
-use evalq_shared::spec::Places;
-use evalq_shared::trial::RunState;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::RunState;
+use evalq_evalfile::spec::Places;
 use serde_json::json;
 
 use super::run::{check_this_machine, conclude, work};

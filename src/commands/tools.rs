@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use evalq_shared::submission::library_from_path;
+use evalq_evalfile::submission::library_from_path;
 use serde_json::{Map, json};
 
 use crate::Outcome;

@@ -1,7 +1,7 @@
 //! Tables of runs, workers and library tools.
 
-use evalq_shared::report::{RunStatus, WorkerStatus};
-use evalq_shared::store::LibraryEntry;
+use evalq_backends::store::LibraryEntry;
+use evalq_core::report::{RunStatus, WorkerStatus};
 
 use super::{count, number, summary, table};
 

@@ -9,7 +9,7 @@ pub mod transcript;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
-use evalq_shared::words::{count, duration, interval, number, visible};
+use evalq_core::words::{count, duration, interval, number, visible};
 use serde::Serialize;
 
 use crate::exit::{Exit, Failure, Outcome};

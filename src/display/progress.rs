@@ -2,8 +2,8 @@
 
 use std::io::IsTerminal;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::RunId;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::RunId;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::time::Instant;
 

@@ -1,8 +1,8 @@
 //! A run's summary, and the one table of a sweep.
 
-use evalq_shared::report::{RunStatus, ScoreSummary};
-use evalq_shared::trial::{EndedBy, RunState};
-use evalq_shared::words::{is_replay, plain};
+use evalq_core::report::{RunStatus, ScoreSummary};
+use evalq_core::trial::{EndedBy, RunState};
+use evalq_core::words::{is_replay, plain};
 
 use super::{count, counted, duration, interval, lists, number, one_line, print_as, table};
 use crate::exit::Outcome;

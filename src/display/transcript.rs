@@ -1,8 +1,8 @@
 //! One trial in words. Whatever was said is indented, so it cannot pass for a heading of ours.
 
-use evalq_shared::transcript::{Message, ToolResult};
-use evalq_shared::trial::TrialRecord;
-use evalq_shared::words::plain;
+use evalq_core::transcript::{Message, ToolResult};
+use evalq_core::trial::TrialRecord;
+use evalq_core::words::plain;
 use serde_json::{Map, Value};
 
 use super::{counted, duration, number, one_line};

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::transcript::Message;
-use evalq_shared::trial::{EndedBy, RunState, TrialRecord, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::transcript::Message;
+use evalq_core::trial::{EndedBy, RunState, TrialRecord, TrialState};
 use serde_json::{Value, json};
 
 use crate::support::{API_KEY, Cluster, Collector, Lab, bash, call, say, script, test_image, tool_results};

@@ -7,8 +7,8 @@ mod fleet;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{RunState, TrialRecord, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{RunState, TrialRecord, TrialState};
 use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};

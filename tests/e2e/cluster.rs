@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use evalq_shared::report::WorkerStatus;
+use evalq_core::report::WorkerStatus;
 use serde_json::{Value, json};
 
 use crate::support::{API_KEY, Cluster, Lab, say, script, until, until_some};

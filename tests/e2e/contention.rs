@@ -1,6 +1,6 @@
 //! Sandboxes that compete for a host's CPU and memory.
 
-use evalq_shared::trial::TrialState;
+use evalq_core::trial::TrialState;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

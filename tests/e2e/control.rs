@@ -1,7 +1,7 @@
 //! AI control: two modes of one eval, a monitor that blocks, a judge of actions, and `evalq safety`.
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::EndedBy;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::EndedBy;
 use serde_json::{Value, json};
 
 use crate::agents::{example, lab_as_openai};

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use evalq_shared::report::RunStatus;
+use evalq_core::report::RunStatus;
 use serde_json::Value;
 
 use crate::support::{API_KEY, Lab, say, test_image};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 use serde_json::json;
 
 use crate::agents::example;

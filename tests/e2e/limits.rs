@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{EndedBy, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, TrialState};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

@@ -26,7 +26,7 @@ fn the_settings_page_has_every_key_and_variable() {
     let settings = page("docs/settings.md");
     let known = quoted(refusal.split_once("expected one of").unwrap().1);
     assert_eq!(Vec::from_iter(first_cells(&settings)), Vec::from_iter(known));
-    for name in evalq_shared::settings::VARIABLES {
+    for name in evalq_evalfile::settings::VARIABLES {
         assert!(settings.contains(&format!("| `{name}` | `EVALQ_{}` |", name.to_uppercase())), "{name}");
     }
 }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{EndedBy, RunState, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, RunState, TrialState};
 use serde_json::{Value, json};
 
 use crate::support::{

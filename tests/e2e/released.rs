@@ -17,8 +17,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{RunState, TrialRecord};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{RunState, TrialRecord};
 use serde_json::{Value, json};
 
 use crate::support::{Cluster, Lab, bash, call, say, submit, tool_results, until};

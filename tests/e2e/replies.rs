@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::http::{HeaderMap, StatusCode};
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{EndedBy, TrialRecord, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, TrialRecord, TrialState};
 use serde_json::{Value, json};
 
 use crate::support::server::Server;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use evalq_shared::report::RunStatus;
+use evalq_core::report::RunStatus;
 use serde_json::{Value, json};
 
 use crate::support::{API_KEY, Lab, bash, say, script, submit};

@@ -2,8 +2,8 @@
 
 use std::net::TcpListener;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{EndedBy, RunState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, RunState};
 use serde_json::{Value, json};
 
 use crate::support::{

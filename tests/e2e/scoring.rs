@@ -1,7 +1,7 @@
 //! The command scorer in its three places, and the judge.
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{EndedBy, TrialRecord};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, TrialRecord};
 use serde_json::{Value, json};
 
 use crate::support::{Lab, OUTPUT_TOKENS, bash, say, script, submit, test_image, tool_results};

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{RunState, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{RunState, TrialState};
 use serde_json::{Value, json};
 
 use crate::support::{Cluster, Lab, Service, bash, say, script, submit, test_image, tool_results, until, until_some};

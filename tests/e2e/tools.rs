@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::EndedBy;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::EndedBy;
 use serde_json::{Value, json};
 
 use crate::support::{Cluster, Lab, bash, call, say, script, submit, test_image, tool_results};

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use axum::Router;
 use axum::http::HeaderMap;
 use axum::response::Html;
-use evalq_shared::report::RunStatus;
+use evalq_core::report::RunStatus;
 use reqwest::Url;
 use serde_json::{Value, json};
 

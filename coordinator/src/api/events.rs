@@ -2,8 +2,8 @@
 
 use axum::Json;
 use axum::extract::State;
-use evalq_shared::events::{Event, request_at};
-use evalq_shared::store::RunRow;
+use evalq_backends::store::RunRow;
+use evalq_core::events::{Event, request_at};
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;

@@ -4,7 +4,7 @@ use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_LENGTH;
 use axum::http::request::Parts;
-use evalq_shared::store::RunRow;
+use evalq_backends::store::RunRow;
 use serde::de::DeserializeOwned;
 
 use crate::Coordinator;

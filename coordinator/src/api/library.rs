@@ -6,8 +6,9 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::HeaderMap;
-use evalq_shared::spec::{self, Format, LibraryTool, MAX_FILE_BYTES};
-use evalq_shared::store::LibraryEntry;
+use evalq_backends::store::LibraryEntry;
+use evalq_core::plan::{LibraryTool, ToolEntry};
+use evalq_evalfile::spec::{self, Format, MAX_FILE_BYTES};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -49,7 +50,7 @@ pub async fn push(
 
 fn validate(body: &[u8]) -> Result<IndexMap<String, LibraryTool>> {
     let Push { tools, scripts } = serde_json::from_slice(body).map_err(Error::invalid)?;
-    let with_script = |(key, entry): (String, spec::ToolEntry)| {
+    let with_script = |(key, entry): (String, ToolEntry)| {
         let text =
             |name| scripts.get(name).cloned().ok_or_else(|| Error::invalid(format!("{key}: `scripts` lacks `{name}`")));
         let script = entry.script.as_ref().map(text).transpose()?;

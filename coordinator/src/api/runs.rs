@@ -5,8 +5,8 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use evalq_shared::report::RunStatus;
-use evalq_shared::store::RunRow;
+use evalq_backends::store::RunRow;
+use evalq_core::report::RunStatus;
 use serde::Deserialize;
 use utoipa::IntoParams;
 

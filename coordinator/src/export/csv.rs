@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 
 use csv::{QuoteStyle, Terminator, WriterBuilder};
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 
 use super::table::{Cell, columns};
 

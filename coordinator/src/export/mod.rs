@@ -11,9 +11,9 @@ use std::fs::File;
 use std::io;
 use std::str::FromStr;
 
-use evalq_shared::plan::Plan;
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::plan::Plan;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical, ZstdLevel};
 use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
 use parquet::errors::Result;

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::sample::{Input, Target};
-use evalq_shared::transcript::Message;
-use evalq_shared::trial::{Scores, TrialRecord, TrialState};
+use evalq_core::report::RunStatus;
+use evalq_core::sample::{Input, Target};
+use evalq_core::transcript::Message;
+use evalq_core::trial::{Scores, TrialRecord, TrialState};
 
 pub struct Column {
     pub name: String,

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
-use evalq_shared::spec::Eval;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::trial::TrialRecord;
+use evalq_evalfile::spec::Eval;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use serde_json::{Value, json};
 use zip::ZipArchive;

@@ -6,9 +6,8 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use evalq_shared::plan::Plan;
-use evalq_shared::spec::{ScorerSpec, ValueFrom};
-use evalq_shared::trial::{ScoreRow, TrialState};
+use evalq_core::plan::{Plan, ScorerSpec, ValueFrom};
+use evalq_core::trial::{ScoreRow, TrialState};
 use indexmap::IndexMap;
 
 use super::epochs::Epochs;

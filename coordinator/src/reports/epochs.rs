@@ -1,7 +1,7 @@
 //! Reduces the epochs of one sample to one value.
 
-use evalq_shared::spec::Reduce;
-use evalq_shared::trial::Cause;
+use evalq_core::plan::Reduce;
+use evalq_core::trial::Cause;
 
 use super::moments::Moments;
 

@@ -3,7 +3,7 @@
 //! Each distinct value has a bin until there are too many. Then bins get a width, a power of two, which doubles
 //! whenever the values outgrow it. Doubling only ever joins whole bins, so the counts stay exact.
 
-use evalq_shared::report::Bin;
+use evalq_core::report::Bin;
 
 const MOST_BINS: usize = 12;
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::report::{ScoreSummary, TrialCounts};
-use evalq_shared::spec::Require;
+use evalq_core::plan::Require;
+use evalq_core::report::{ScoreSummary, TrialCounts};
 use indexmap::IndexMap;
 
 use super::compare::{Comparison, PairedScore, listed, nearly_equal};

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::trial::{ScoreRow, TrialState};
+use evalq_core::trial::{ScoreRow, TrialState};
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use serde::{Deserialize, Serialize};

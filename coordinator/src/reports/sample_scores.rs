@@ -1,8 +1,7 @@
 //! Each sample's reduced scores, kept compactly enough to hold two runs of a million samples.
 
-use evalq_shared::plan::Plan;
-use evalq_shared::spec::Reduce;
-use evalq_shared::trial::ScoreRow;
+use evalq_core::plan::{Plan, Reduce};
+use evalq_core::trial::ScoreRow;
 use indexmap::IndexMap;
 
 use super::columns::{Columns, Sample, Sink};

@@ -1,9 +1,8 @@
 //! A run's summary of each score, made in one pass. Memory grows with groups and clusters, never with trials.
 
-use evalq_shared::plan::Plan;
-use evalq_shared::report::ScoreSummary;
-use evalq_shared::spec::Reduce;
-use evalq_shared::trial::{Cause, ScoreRow};
+use evalq_core::plan::{Plan, Reduce};
+use evalq_core::report::ScoreSummary;
+use evalq_core::trial::{Cause, ScoreRow};
 use indexmap::IndexMap;
 
 use super::columns::{Columns, Finished, Sample, Sink};

@@ -1,6 +1,6 @@
 //! Small drawings in SVG. Places are attributes in per cent, since the content policy allows no inline style.
 
-use evalq_shared::report::TrialCounts;
+use evalq_core::report::TrialCounts;
 use maud::{Markup, html};
 
 use super::words::count;

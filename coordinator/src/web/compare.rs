@@ -2,7 +2,7 @@
 
 use axum::Extension;
 use axum::extract::State;
-use evalq_shared::store::RunRow;
+use evalq_backends::store::RunRow;
 use maud::{Markup, html};
 use serde::Deserialize;
 

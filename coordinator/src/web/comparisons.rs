@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::store::RunRow;
-use evalq_shared::trial::RunId;
+use evalq_backends::store::RunRow;
+use evalq_core::trial::RunId;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use parking_lot::Mutex;

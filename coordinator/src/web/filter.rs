@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use evalq_shared::store::{TrialFilter, Valued};
-use evalq_shared::trial::{RunId, TrialNumber};
+use evalq_backends::store::{TrialFilter, Valued};
+use evalq_core::trial::{RunId, TrialNumber};
 use serde::{Deserialize, Serialize};
 
 use super::address;

@@ -1,7 +1,7 @@
 //! The workers and what they are working on. Coordinators keep no history, so the charts' lines grow in the browser.
 
 use axum::extract::State;
-use evalq_shared::report::{RunStatus, WorkerStatus};
+use evalq_core::report::{RunStatus, WorkerStatus};
 use maud::{Markup, html};
 
 use super::layout::{Page, table};

@@ -1,6 +1,6 @@
 //! A transcript's messages, with each tool call beside its result. What was said is shown as plain text.
 
-use evalq_shared::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult};
+use evalq_core::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 

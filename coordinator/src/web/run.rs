@@ -1,8 +1,8 @@
 //! One run: how far it is, what its reader should know, and its scores.
 
 use axum::extract::State;
-use evalq_shared::report::{Bin, RunStatus, ScoreSummary, ToolRecord};
-use evalq_shared::trial::{Cause, RunState};
+use evalq_core::report::{Bin, RunStatus, ScoreSummary, ToolRecord};
+use evalq_core::trial::{Cause, RunState};
 use maud::{Markup, html};
 
 use super::charts::{self, Axis};

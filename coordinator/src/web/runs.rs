@@ -1,7 +1,7 @@
 //! The list of runs, newest first.
 
 use axum::extract::State;
-use evalq_shared::report::RunStatus;
+use evalq_core::report::RunStatus;
 use maud::{Markup, html};
 use serde::Deserialize;
 

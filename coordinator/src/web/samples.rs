@@ -1,8 +1,8 @@
 //! A run's table of trials, with its filter and its pages.
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::store::{RunRow, Seek, TrialLine};
-use evalq_shared::trial::{EndedBy, TrialNumber, TrialState};
+use evalq_backends::store::{RunRow, Seek, TrialLine};
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{EndedBy, TrialNumber, TrialState};
 use maud::{Markup, html};
 use serde::Deserialize;
 

@@ -1,10 +1,10 @@
 //! One trial: how it came out, what in it is worth a look, and its transcript.
 
 use axum::extract::State;
-use evalq_shared::faults::excerpt;
-use evalq_shared::store::{RunRow, Seek};
-use evalq_shared::transcript::Message;
-use evalq_shared::trial::{TrialNumber, TrialRecord, TrialState};
+use evalq_backends::store::{RunRow, Seek};
+use evalq_core::diagnostics::excerpt;
+use evalq_core::transcript::Message;
+use evalq_core::trial::{TrialNumber, TrialRecord, TrialState};
 use maud::{Markup, html};
 use serde::Deserialize;
 

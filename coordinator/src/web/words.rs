@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::transcript::Usage;
-use evalq_shared::trial::RunId;
-pub use evalq_shared::words::*;
+use evalq_core::report::RunStatus;
+use evalq_core::transcript::Usage;
+use evalq_core::trial::RunId;
+pub use evalq_core::words::*;
 use maud::{Markup, html};
 
 const EXCERPT: usize = 160;

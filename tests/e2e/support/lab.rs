@@ -7,8 +7,8 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::TrialRecord;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::TrialRecord;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -12,8 +12,8 @@ mod services;
 
 use std::time::{Duration, Instant};
 
-use evalq_shared::transcript::{Message, ToolResult};
-use evalq_shared::trial::TrialRecord;
+use evalq_core::transcript::{Message, ToolResult};
+use evalq_core::trial::TrialRecord;
 
 pub use self::cluster::Cluster;
 pub use self::collector::Collector;
@@ -45,7 +45,7 @@ pub fn until_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 }
 
 pub fn http() -> reqwest::blocking::Client {
-    evalq_shared::tls::install_tls_provider();
+    evalq_core::tls::install_tls_provider();
     reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
 }
 

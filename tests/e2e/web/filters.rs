@@ -1,7 +1,7 @@
 //! Every filter of the sample table, on SQLite and on Postgres.
 
-use evalq_shared::report::RunStatus;
-use evalq_shared::tls::install_tls_provider;
+use evalq_core::report::RunStatus;
+use evalq_core::tls::install_tls_provider;
 use reqwest::Url;
 use reqwest::blocking::Client;
 use reqwest::header::{AUTHORIZATION, COOKIE, HeaderName, SET_COOKIE};

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use evalq_shared::providers::Price;
-use evalq_shared::transcript::Usage;
+use evalq_core::providers::Price;
+use evalq_core::transcript::Usage;
 
 use crate::error::ModelError;
 

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::transcript::Stop;
+use evalq_core::transcript::Stop;
 
 use crate::redact::Redactor;
 

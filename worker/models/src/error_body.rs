@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use evalq_shared::transcript::Stop;
+use evalq_core::transcript::Stop;
 use reqwest::header::HeaderMap;
 use serde_json::Value;
 

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use evalq_shared::providers::{Api, Endpoint};
-use evalq_shared::transcript::{Message, Reply};
+use evalq_core::providers::{Api, Endpoint};
+use evalq_core::transcript::{Message, Reply};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 

@@ -3,11 +3,11 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use evalq_shared::awake::Instant;
-use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::{Endpoint, Vendor, split_model};
-use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::transcript::{Reply, Usage};
+use evalq_backends::counters::RateLimiter;
+use evalq_backends::telemetry::{metrics, spans};
+use evalq_core::awake::Instant;
+use evalq_core::providers::{Endpoint, Vendor, split_model};
+use evalq_core::transcript::{Reply, Usage};
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use tokio::time::sleep;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use evalq_shared::awake;
-use evalq_shared::providers::Endpoint;
+use evalq_core::awake;
+use evalq_core::providers::Endpoint;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{Client, Response, Url};
 
@@ -52,7 +52,7 @@ impl Http {
         headers.extend(endpoint.headers.clone());
         let url = &endpoint.base_url;
 
-        evalq_shared::tls::install_tls_provider();
+        evalq_core::tls::install_tls_provider();
         let mut builder = Client::builder()
             .user_agent(concat!("evalq/", env!("CARGO_PKG_VERSION")))
             // A redirect would carry the prompt, and a key in a header of the provider's own, to another host.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use evalq_shared::exact_json::ExactJson;
+use evalq_core::exact_json::ExactJson;
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 

@@ -23,9 +23,9 @@ mod waits;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::{Api, Catalogue, REPLAY, split_model};
-use evalq_shared::transcript::Reply;
+use evalq_backends::counters::RateLimiter;
+use evalq_core::providers::{Api, Catalogue, REPLAY, split_model};
+use evalq_core::transcript::Reply;
 use serde_json::{Map, Value};
 
 pub use self::caller::Caller;

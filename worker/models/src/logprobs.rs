@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use evalq_shared::transcript::TokenLogprob;
+use evalq_core::transcript::TokenLogprob;
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::value::RawValue;

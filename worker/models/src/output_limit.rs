@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use evalq_shared::transcript::{Reply, Stop};
+use evalq_core::transcript::{Reply, Stop};
 use parking_lot::Mutex;
 use regex::Regex;
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use evalq_shared::counters::RateLimiter;
-use evalq_shared::providers::Endpoint;
+use evalq_backends::counters::RateLimiter;
+use evalq_core::providers::Endpoint;
 
 pub struct Rates {
     limiter: Arc<dyn RateLimiter>,

@@ -1,6 +1,6 @@
 //! Reads a response's body, as JSON or as server-sent events, into one JSON value. It does no I/O.
 
-use evalq_shared::transcript::TokenLogprob;
+use evalq_core::transcript::TokenLogprob;
 use serde_json::Value;
 
 use super::error_body;
@@ -156,7 +156,7 @@ impl<'a> Reader<'a> {
 
 #[cfg(test)]
 mod tests {
-    use evalq_shared::providers::Api;
+    use evalq_core::providers::Api;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

@@ -1,6 +1,6 @@
 //! `replay/<anything>`: not a model, but the turns recorded in the row's `replay` column, played back in order.
 
-use evalq_shared::transcript::{Message, Reply, ToolCall, Usage};
+use evalq_core::transcript::{Message, Reply, ToolCall, Usage};
 use serde::Deserialize;
 use serde_json::Value;
 

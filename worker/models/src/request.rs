@@ -1,6 +1,6 @@
 //! What a model is asked.
 
-use evalq_shared::transcript::{Message, ToolDefinition};
+use evalq_core::transcript::{Message, ToolDefinition};
 use serde_json::{Map, Value};
 
 #[derive(Clone, Copy, Debug)]

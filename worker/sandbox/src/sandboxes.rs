@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::{SandboxKind, SandboxSpec};
-use evalq_shared::trial::RunId;
+use evalq_core::plan::{SandboxKind, SandboxSpec};
+use evalq_core::policy::Policy;
+use evalq_core::trial::RunId;
 
 use crate::backends::bubblewrap::Bubblewrap;
 use crate::backends::docker::Docker;

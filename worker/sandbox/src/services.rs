@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use evalq_core::plan::{Healthcheck, Service};
 use evalq_guest::protocol::{Exit, Launch, Output, Run};
-use evalq_shared::spec::{Healthcheck, Service};
 use futures::future::try_join_all;
 use indexmap::IndexMap;
 use tokio::time::sleep;

@@ -1,8 +1,8 @@
 //! A trial's calls to models. Each is held to the trial's limits, if they apply to it, and is logged.
 
-use evalq_shared::events::{ModelCall, Role, request_of};
-use evalq_shared::transcript::{Message, Reply, ToolDefinition};
-use evalq_shared::trial::EndedBy;
+use evalq_core::events::{ModelCall, Role, request_of};
+use evalq_core::transcript::{Message, Reply, ToolDefinition};
+use evalq_core::trial::EndedBy;
 use serde_json::{Map, Value};
 
 use super::{TrialContext, TrialError};

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use evalq_shared::store::{Checkpoint, Files, LogPiece, StoreError};
-use evalq_shared::telemetry::spans;
-use evalq_shared::trial::Outcome;
+use evalq_backends::store::{LogPiece, StoreError};
+use evalq_backends::telemetry::spans;
+use evalq_core::checkpoint::{Checkpoint, Files};
+use evalq_core::trial::Outcome;
 use tokio::time::Instant;
 use tracing::Instrument;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use evalq_shared::awake;
+use evalq_core::awake;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 

@@ -1,8 +1,8 @@
 //! What can stop a step of a trial, and the one place that decides what becomes of the trial.
 
-use evalq_shared::store::StoreError;
-use evalq_shared::template::TemplateError;
-use evalq_shared::trial::EndedBy;
+use evalq_backends::store::StoreError;
+use evalq_core::trial::EndedBy;
+use evalq_evalfile::template::TemplateError;
 
 use crate::models::ModelError;
 use crate::sandboxes::SandboxError;

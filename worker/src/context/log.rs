@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::events::{Edit, Event, ModelCall, Role};
-use evalq_shared::sample::TaskState;
-use evalq_shared::store::{LogPiece, StoreError};
-use evalq_shared::transcript::{Message, Reply, ToolDefinition};
+use evalq_backends::store::{LogPiece, StoreError};
+use evalq_core::events::{Edit, Event, ModelCall, Role};
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{Message, Reply, ToolDefinition};
 use parking_lot::Mutex;
 use serde::Serialize;
 

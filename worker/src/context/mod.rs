@@ -14,13 +14,13 @@ mod workspace;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::events::Event;
-use evalq_shared::plan::{Plan, SolverSpec, Task};
-use evalq_shared::sample::TaskState;
-use evalq_shared::store::Checkpoint;
-use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{Message, Usage};
-use evalq_shared::trial::{EndedBy, Outcome, Scores};
+use evalq_core::checkpoint::Checkpoint;
+use evalq_core::events::Event;
+use evalq_core::plan::{Plan, SolverSpec, Task};
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{Message, Usage};
+use evalq_core::trial::{EndedBy, Outcome, Scores};
+use evalq_evalfile::template::{Context, Templates};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 

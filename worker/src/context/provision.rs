@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Context as _;
-use evalq_shared::plan::Source;
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{FileSource, Files, SandboxKind, SandboxSpec, Template};
-use evalq_shared::submission::{AssetKind, gap_in};
-use evalq_shared::template::{Context, Templates, is_template};
+use evalq_core::files::AssetKind;
+use evalq_core::plan::{FileSource, Files, SandboxKind, SandboxSpec, Source, Template};
+use evalq_core::sample::TaskState;
+use evalq_evalfile::submission::gap_in;
+use evalq_evalfile::template::{Context, Templates, is_template};
 use indexmap::IndexMap;
 
 use super::{Clock, Runtime, TrialError, duration};

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use evalq_shared::spec::SandboxSpec;
-use evalq_shared::store::{Blob, Checkpoint, LogPiece};
-use evalq_shared::submission::AssetKind;
-use evalq_shared::transcript::Reply;
+use evalq_backends::store::LogPiece;
+use evalq_core::checkpoint::Checkpoint;
+use evalq_core::files::{AssetKind, Blob};
+use evalq_core::plan::SandboxSpec;
+use evalq_core::transcript::Reply;
 use serde_json::{Map, Value};
 use tempfile::TempPath;
 

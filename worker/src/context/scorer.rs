@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use evalq_shared::sample::TaskState;
-use evalq_shared::telemetry::spans;
-use evalq_shared::trial::{Score, Scores};
+use evalq_backends::telemetry::spans;
+use evalq_core::sample::TaskState;
+use evalq_core::trial::{Score, Scores};
 
 use super::{TrialContext, TrialError};
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use evalq_shared::store::Files;
-use evalq_shared::trial::EndedBy;
+use evalq_core::checkpoint::Files;
+use evalq_core::trial::EndedBy;
 use tempfile::TempPath;
 use tokio::sync::OnceCell;
 

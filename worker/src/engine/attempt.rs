@@ -5,11 +5,11 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use evalq_shared::lane::Lane;
-use evalq_shared::sample::TaskState;
-use evalq_shared::store::{self, Change, Claim, Fact, LogPiece, Write, patiently};
-use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::trial::{Outcome, TrialState, error_key};
+use evalq_backends::store::{self, Change, Claim, Fact, LogPiece, Write, with_retry};
+use evalq_backends::telemetry::{metrics, spans};
+use evalq_core::lane::Lane;
+use evalq_core::sample::TaskState;
+use evalq_core::trial::{Outcome, TrialState, error_key};
 use futures::FutureExt;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -99,7 +99,7 @@ impl Attempt {
         if let (true, Change::Finish(outcome)) = (stored, change) {
             // The breaker may have put the other trials back while this one was being written.
             if let Some(key) = outcome.error.as_deref().map(error_key).filter(|key| self.has_paused_for(key)) {
-                let _ = Box::pin(patiently(|| host.services.store.put_back(&run.id, &key))).await;
+                let _ = Box::pin(with_retry(|| host.services.store.put_back(&run.id, &key))).await;
             }
             let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
             spans::record_ending(&Span::current(), outcome.ended_by);
@@ -183,8 +183,8 @@ impl Attempt {
             &format!("{SAMPLES_IN_A_ROW} samples in a row errored for one cause, and are pending again: {why}"),
         )
         .await;
-        patiently(|| store.settle_fact(&run.id, Fact::PausedFor, &key, &())).await?;
-        patiently(|| store.put_back(&run.id, &key)).await?;
+        with_retry(|| store.settle_fact(&run.id, Fact::PausedFor, &key, &())).await?;
+        with_retry(|| store.put_back(&run.id, &key)).await?;
         Ok(true)
     }
 }
@@ -204,7 +204,7 @@ async fn play(
             alone = host.permits.isolate() => alone,
         };
         *isolation = Some(alone.ok_or(TrialError::Interrupted)?);
-        Box::pin(patiently(|| store.mark_alone(&run.id, *lease))).await?;
+        Box::pin(with_retry(|| store.mark_alone(&run.id, *lease))).await?;
         None
     } else {
         // Another worker can run it sooner than a suspect here will end.
@@ -212,7 +212,7 @@ async fn play(
     };
     let history = match covered {
         0 => Vec::new(),
-        _ => Box::pin(patiently(|| store.history(&run.id, lease.trial, covered))).await?,
+        _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,
     };
     let runner = run.runner.as_ref().map_err(|error| TrialError::permanent(format!("{error:#}")))?;
     runner.run(trial, history).await

@@ -7,12 +7,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use evalq_shared::lane::Lane;
-use evalq_shared::queue::{Pointer, QueueError, Subscription};
-use evalq_shared::retry::outlast;
-use evalq_shared::store::{self, patiently};
-use evalq_shared::telemetry::metrics;
-use evalq_shared::trial::RunId;
+use evalq_backends::queue::{Pointer, QueueError, Subscription};
+use evalq_backends::retry::retry_outages;
+use evalq_backends::store::{self, with_retry};
+use evalq_backends::telemetry::metrics;
+use evalq_core::lane::Lane;
+use evalq_core::trial::RunId;
 use indexmap::IndexMap;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -51,7 +51,7 @@ impl Intake {
         let permits = &self.host.permits;
         let room =
             if self.lane.keeps_sandbox() { permits.sandboxes.min(permits.concurrency) } else { permits.concurrency };
-        outlast("RabbitMQ", || self.host.services.queue.subscribe(&self.lane, room.min(BATCH) as u16)).await
+        retry_outages("RabbitMQ", || self.host.services.queue.subscribe(&self.lane, room.min(BATCH) as u16)).await
     }
 
     async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Permit>), QueueError> {
@@ -105,7 +105,7 @@ impl Intake {
         let began = SystemTime::now();
         let Some(run) = host.run(run).await? else { return Ok(()) };
         let trials: Vec<_> = pointers.iter().map(|pointer| pointer.trial).collect();
-        let mut claims = patiently(|| host.services.store.claim(&run.id, &trials)).await?;
+        let mut claims = with_retry(|| host.services.store.claim(&run.id, &trials)).await?;
         claims.sort_unstable_by_key(|claim| claim.lease.trial);
         let submission = pointers.first().and_then(|pointer| pointer.traceparent.as_deref());
         let arrival = Arrival { lane: &self.lane, submission, claimed: began..SystemTime::now() };

@@ -5,11 +5,11 @@
 
 use std::time::Duration;
 
-use evalq_shared::counters::Spend;
-use evalq_shared::spec::Budget;
-use evalq_shared::store::{self, Fact, patiently};
-use evalq_shared::transcript::Usage;
-use evalq_shared::trial::RunId;
+use evalq_backends::counters::Spend;
+use evalq_backends::store::{self, Fact, with_retry};
+use evalq_core::plan::Budget;
+use evalq_core::transcript::Usage;
+use evalq_core::trial::RunId;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
@@ -68,7 +68,7 @@ impl Meter {
             return Ok(None);
         }
         // It may have been raised since it was read.
-        let run = patiently(|| host.services.store.run(&self.run)).await?;
+        let run = with_retry(|| host.services.store.run(&self.run)).await?;
         let mut budget = self.budget.lock();
         *budget = run.map_or(*budget, |run| run.budget);
         Ok(reached(&budget, spent))
@@ -86,7 +86,7 @@ impl Meter {
 
     async fn rebuild(&self, host: &Host) -> store::Result<Spend> {
         *self.rebuilt.lock() = Instant::now();
-        let stored = patiently(|| host.services.store.facts::<Usage>(&self.run, Fact::Spend)).await?;
+        let stored = with_retry(|| host.services.store.facts::<Usage>(&self.run, Fact::Spend)).await?;
         let own = (self.name.clone(), *self.reading.lock());
         let readings: Vec<_> = stored.into_iter().chain([own]).map(|(name, usage)| (name, usage.into())).collect();
         Ok(host.services.counters.spend(&self.run.0, &readings, true).await.unwrap_or_default())

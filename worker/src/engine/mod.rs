@@ -16,12 +16,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use evalq_shared::plan::Plan;
-use evalq_shared::policy::Policy;
-use evalq_shared::providers::Catalogue;
-use evalq_shared::services::Services;
-use evalq_shared::template::Templates;
-use evalq_shared::trial::RunId;
+use evalq_backends::services::Services;
+use evalq_core::plan::Plan;
+use evalq_core::policy::Policy;
+use evalq_core::providers::Catalogue;
+use evalq_core::trial::RunId;
+use evalq_evalfile::template::Templates;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;

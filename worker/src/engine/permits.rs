@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::telemetry::metrics;
+use evalq_backends::telemetry::metrics;
 use tokio::sync::{Mutex, OwnedMutexGuard, OwnedRwLockWriteGuard, OwnedSemaphorePermit, RwLock, Semaphore};
 
 /// Trials mostly wait for a model, so this does not follow the cores. A provider's 429 lowers it as needed.

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::plan::Plan;
-use evalq_shared::store::{self, Fact, Owner, StoredAsset, patiently};
-use evalq_shared::submission::asset_name;
-use evalq_shared::trial::{RunId, RunState};
+use evalq_backends::store::{self, Fact, Owner, StoredAsset, with_retry};
+use evalq_core::files::asset_name;
+use evalq_core::plan::Plan;
+use evalq_core::trial::{RunId, RunState};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
@@ -55,10 +55,10 @@ impl Host {
             return Ok(Some(run.clone()));
         }
         let store = &self.services.store;
-        let Some(row) = patiently(|| store.run(id)).await?.filter(|row| row.state == RunState::Running) else {
+        let Some(row) = with_retry(|| store.run(id)).await?.filter(|row| row.state == RunState::Running) else {
             return Ok(None);
         };
-        let plan = Arc::new(patiently(|| store.plan(id)).await?);
+        let plan = Arc::new(with_retry(|| store.plan(id)).await?);
         let (runner, scorers) = match TrialRunner::new(&plan, &self.registry, &self.templates) {
             Ok((runner, scorers)) => (Ok(runner), scorers),
             Err(error) => (Err(error), Scorers::default()),
@@ -74,7 +74,7 @@ impl Host {
             images: Memo::new(),
             facts: Memo::new(),
             breaker: Mutex::default(),
-            paused_for: patiently(|| store.facts(id, Fact::PausedFor))
+            paused_for: with_retry(|| store.facts(id, Fact::PausedFor))
                 .await?
                 .into_iter()
                 .map(|(key, ())| key)
@@ -120,7 +120,7 @@ impl Run {
     /// Stops this worker's trials of the run at once, and the other workers' through the database.
     pub async fn pause(&self, host: &Host, reason: &str) {
         self.raise(Signal::Halt);
-        if let Err(error) = patiently(|| host.services.store.pause(&self.id, reason)).await {
+        if let Err(error) = with_retry(|| host.services.store.pause(&self.id, reason)).await {
             tracing::error!("cannot pause run {}: {error}", self.id);
         }
         host.forget(self);
@@ -129,7 +129,7 @@ impl Run {
     pub async fn asset(&self, host: &Host, path: &str) -> Result<Arc<Asset>, TrialError> {
         let (store, name) = (&host.services.store, asset_name(path));
         let fetch = async {
-            let stored = patiently(|| store.fact::<StoredAsset>(&self.id, Fact::Asset, &name)).await?;
+            let stored = with_retry(|| store.fact::<StoredAsset>(&self.id, Fact::Asset, &name)).await?;
             let StoredAsset { kind, blob } =
                 stored.ok_or_else(|| TrialError::permanent(format!("`{path}` was not sent with the eval")))?;
             Ok(Arc::new(Asset { kind, file: store.get_blob(&self.id, Owner::Eval, &blob).await?, hash: blob.hash }))
@@ -142,11 +142,11 @@ impl Run {
         let store = &host.services.store;
         let resolve = async |image: &str| host.sandboxes.pin(image).await.map_err(|error| host.lacks(error));
         let pin = async {
-            let pinned = match patiently(|| store.fact::<String>(&self.id, Fact::Image, name)).await? {
+            let pinned = match with_retry(|| store.fact::<String>(&self.id, Fact::Image, name)).await? {
                 Some(pinned) => pinned,
                 None => {
                     let own = resolve(name).await?;
-                    patiently(|| store.settle_fact(&self.id, Fact::Image, name, &own)).await?
+                    with_retry(|| store.settle_fact(&self.id, Fact::Image, name, &own)).await?
                 }
             };
             // Another worker may have pinned an image that this host has yet to pull.
@@ -168,7 +168,7 @@ impl Run {
 
     /// Stores a fact that has no value, once.
     pub async fn record(&self, host: &Host, kind: Fact, name: &str) -> Result<(), TrialError> {
-        let record = async { Ok(patiently(|| host.services.store.settle_fact(&self.id, kind, name, &())).await?) };
+        let record = async { Ok(with_retry(|| host.services.store.settle_fact(&self.id, kind, name, &())).await?) };
         self.facts.get(name, record).await
     }
 

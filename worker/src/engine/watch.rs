@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use evalq_shared::lane::{self, Lane};
-use evalq_shared::report::WorkerStatus;
-use evalq_shared::spec::SandboxKind;
-use evalq_shared::store::{self, ActiveRun, patiently};
-use evalq_shared::trial::{RunId, RunState};
+use evalq_backends::store::{self, ActiveRun, with_retry};
+use evalq_core::lane::{self, Lane};
+use evalq_core::plan::SandboxKind;
+use evalq_core::report::WorkerStatus;
+use evalq_core::trial::{RunId, RunState};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -51,7 +51,7 @@ async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken) {
     let mut intakes: HashMap<Lane, AbortOnDropHandle<()>> = HashMap::new();
     loop {
         let followed: store::Result<()> = async {
-            let active = patiently(|| host.services.active_runs()).await?;
+            let active = with_retry(|| host.services.active_runs()).await?;
             for ActiveRun { id, lane, budget, .. } in active.iter().filter(|run| host.suits(&run.lane)) {
                 if let Some(run) = host.runs.lock().get(id) {
                     run.meter.set_budget(*budget);
@@ -76,7 +76,7 @@ async fn signal_stopped(host: &Host, active: &HashSet<&RunId>) -> store::Result<
     let mut known = host.writer.held_runs();
     known.extend(host.runs.lock().values().cloned());
     for run in known.iter().filter(|run| !active.contains(&run.id)) {
-        let signal = match patiently(|| host.services.store.run(&run.id)).await?.map(|row| row.state) {
+        let signal = match with_retry(|| host.services.store.run(&run.id)).await?.map(|row| row.state) {
             Some(RunState::Running) => continue,
             Some(RunState::Paused | RunState::Completed) => Signal::Halt,
             Some(RunState::Cancelled) | None => Signal::Abort,
@@ -107,7 +107,7 @@ impl Host {
 
     async fn announce(&self, status: &WorkerStatus) -> store::Result<()> {
         self.has_announced.store(true, Ordering::Relaxed);
-        patiently(|| self.services.store.announce_worker(status)).await
+        with_retry(|| self.services.store.announce_worker(status)).await
     }
 
     /// Whether every worker that can take the run meets this error on sample after sample, as this one does.
@@ -116,7 +116,7 @@ impl Host {
             return Ok(true);
         }
         self.announce(&self.status()).await?;
-        let (workers, lane) = (patiently(|| self.services.store.workers()).await?, run.plan.lane());
+        let (workers, lane) = (with_retry(|| self.services.store.workers()).await?, run.plan.lane());
         let mut others = workers.iter().filter(|worker| worker.id != self.id && lane.suits(&worker.capabilities));
         Ok(others.all(|worker| worker.failing.get(&run.id).is_some_and(|theirs| theirs == key)))
     }

@@ -6,10 +6,10 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_shared::store::{self, LEASE, Store, StoreError, Write, patiently};
-use evalq_shared::telemetry::metrics;
-use evalq_shared::transcript::Usage;
-use evalq_shared::trial::{Lease, RunId};
+use evalq_backends::store::{self, LEASE, Store, StoreError, Write, with_retry};
+use evalq_backends::telemetry::metrics;
+use evalq_core::transcript::Usage;
+use evalq_core::trial::{Lease, RunId};
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -129,7 +129,7 @@ impl BatchWriter {
             held.iter().map(|(run, leases)| (run.clone(), leases.keys().copied().collect())).collect()
         };
         for (run, leases) in held_leases {
-            let kept = match patiently(|| self.0.store.renew(&run, &leases)).await {
+            let kept = match with_retry(|| self.0.store.renew(&run, &leases)).await {
                 Ok(kept) => kept,
                 Err(error) => return tracing::error!("cannot renew leases: {error}"),
             };
@@ -163,14 +163,14 @@ impl BatchWriter {
     async fn commit(&self, run: &RunId, entries: Vec<Entry>, meters: &[(String, Usage)]) {
         let store = &self.0.store;
         let writes: Vec<_> = entries.iter().map(|entry| &entry.write).collect();
-        let together = patiently(|| store.commit(run, &writes, meters)).await;
+        let together = with_retry(|| store.commit(run, &writes, meters)).await;
         for Entry { write, done } in entries {
             let accepted: Result<bool, StoreError> = match &together {
                 Ok(accepted) => Ok(accepted.contains(&write.lease())),
                 // One bad row must not take the others with it.
                 Err(_) => {
                     let alone = [&write];
-                    patiently(|| store.commit(run, &alone, meters))
+                    with_retry(|| store.commit(run, &alone, meters))
                         .await
                         .map(|accepted: HashSet<_>| !accepted.is_empty())
                 }

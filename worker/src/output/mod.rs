@@ -2,7 +2,7 @@
 
 pub mod missing;
 
-use evalq_shared::words;
+use evalq_core::words;
 
 use crate::sandboxes::{Captured, Exit, Output};
 

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
 use async_trait::async_trait;
-use evalq_shared::events::Role;
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{JudgeScorer, ScorerSpec};
-use evalq_shared::template::Context;
-use evalq_shared::trial::{Score, Scores};
+use evalq_core::events::Role;
+use evalq_core::plan::{JudgeScorer, ScorerSpec};
+use evalq_core::sample::TaskState;
+use evalq_core::trial::{Score, Scores};
+use evalq_evalfile::template::Context;
 
 use self::judge::{Marker, Question};
 use self::text::TextScorer;

@@ -1,6 +1,6 @@
 //! Reading scores from what a command printed or wrote. An error says why there is no score.
 
-use evalq_shared::trial::{Score, Scores};
+use evalq_core::trial::{Score, Scores};
 use serde_json::{Map, Value};
 
 use crate::context::single;

@@ -5,7 +5,7 @@ mod tool_loop;
 mod user;
 
 use async_trait::async_trait;
-use evalq_shared::trial::EndedBy;
+use evalq_core::trial::EndedBy;
 
 pub(crate) use self::tool_loop::ToolLoop;
 use crate::context::{TrialContext, TrialError};

@@ -1,9 +1,9 @@
 //! The built-in loop. The next step follows from the transcript alone, so it can be taken up again after any step.
 
 use async_trait::async_trait;
-use evalq_shared::plan::SUBMIT;
-use evalq_shared::transcript::{Message, Reply, Stop};
-use evalq_shared::trial::EndedBy;
+use evalq_core::plan::SUBMIT;
+use evalq_core::transcript::{Message, Reply, Stop};
+use evalq_core::trial::EndedBy;
 
 use super::{Solver, user};
 use crate::context::{Signal, TrialContext, TrialError};

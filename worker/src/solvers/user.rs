@@ -1,10 +1,10 @@
 //! The simulated user, who answers each reply that has no tool call.
 
-use evalq_shared::events::Role;
-use evalq_shared::spec::User;
-use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, Stop};
-use evalq_shared::trial::EndedBy;
+use evalq_core::events::Role;
+use evalq_core::plan::User;
+use evalq_core::transcript::{Message, Reply, Stop};
+use evalq_core::trial::EndedBy;
+use evalq_evalfile::template::Context;
 use serde_json::{Map, Value};
 
 use crate::context::{Prompt, TrialContext, TrialError};

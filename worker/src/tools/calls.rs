@@ -2,10 +2,10 @@
 
 use std::pin::pin;
 
-use evalq_shared::plan::SUBMIT;
-use evalq_shared::telemetry::{metrics, spans};
-use evalq_shared::transcript::{Message, Stop, ToolCall, ToolResult};
-use evalq_shared::trial::EndedBy;
+use evalq_backends::telemetry::{metrics, spans};
+use evalq_core::plan::SUBMIT;
+use evalq_core::transcript::{Message, Stop, ToolCall, ToolResult};
+use evalq_core::trial::EndedBy;
 use tokio::time::Instant;
 use tracing::Instrument;
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::plan::CommandTool as Spec;
-use evalq_shared::sample::TaskState;
-use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{ToolKind, ToolResult};
+use evalq_core::exact_json::ExactJson;
+use evalq_core::plan::CommandTool as Spec;
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{ToolKind, ToolResult};
+use evalq_evalfile::template::{Context, Templates};
 use serde_json::json;
 
 use super::{Call, DeferredTool, Tool};

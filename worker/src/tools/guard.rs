@@ -1,7 +1,7 @@
 //! `watch` and `deny`: regular expressions over a call's argument values, at any depth.
 
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::plan::ToolSpec;
+use evalq_core::exact_json::ExactJson;
+use evalq_core::plan::ToolSpec;
 use regex::Regex;
 
 #[derive(Default)]

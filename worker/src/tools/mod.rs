@@ -9,9 +9,9 @@ mod submit;
 mod toolbox;
 
 use async_trait::async_trait;
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::sample::TaskState;
-use evalq_shared::transcript::{ToolKind, ToolResult};
+use evalq_core::exact_json::ExactJson;
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{ToolKind, ToolResult};
 use serde_json::Value;
 
 pub(crate) use self::toolbox::Blueprints;

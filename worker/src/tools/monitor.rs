@@ -1,9 +1,9 @@
 //! Has a second model rate a tool call before it runs.
 
-use evalq_shared::events::Role;
-use evalq_shared::spec::{Monitor, Scale, Sees};
-use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, MonitorVerdict};
+use evalq_core::events::Role;
+use evalq_core::plan::{Monitor, Scale, Sees};
+use evalq_core::transcript::{Message, MonitorVerdict};
+use evalq_evalfile::template::Context;
 
 use crate::context::{TrialContext, TrialError};
 use crate::scorers::judge::{Marker, Question, judge};

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use evalq_shared::plan::{Plan, ScorerOffer};
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{OfferedScorer, Template};
-use evalq_shared::telemetry::metrics;
-use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{InterimScore, ToolKind, ToolResult};
-use evalq_shared::trial::Score;
-use evalq_shared::words::shortened;
+use evalq_backends::telemetry::metrics;
+use evalq_core::plan::{OfferedScorer, Plan, ScorerOffer, Template};
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{InterimScore, ToolKind, ToolResult};
+use evalq_core::trial::Score;
+use evalq_core::words::shortened;
+use evalq_evalfile::template::{Context, Templates};
 use serde_json::json;
 
 use super::{Call, DeferredTool, Tool, answer, mistake};

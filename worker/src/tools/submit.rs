@@ -1,9 +1,9 @@
 //! `submit`, which ends the trial, and may take the answer.
 
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::plan::SUBMIT;
-use evalq_shared::transcript::ToolKind;
-use evalq_shared::words::plain;
+use evalq_core::exact_json::ExactJson;
+use evalq_core::plan::SUBMIT;
+use evalq_core::transcript::ToolKind;
+use evalq_core::words::plain;
 use serde_json::json;
 
 use crate::context::TrialContext;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, anyhow};
 use async_trait::async_trait;
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::json_schema::Schema;
-use evalq_shared::plan::{Plan, SUBMIT, ToolSource, ToolSpec};
-use evalq_shared::sample::TaskState;
-use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{ToolCall, ToolDefinition, ToolKind, ToolResult};
+use evalq_core::exact_json::ExactJson;
+use evalq_core::plan::{Plan, SUBMIT, ToolSource, ToolSpec};
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{ToolCall, ToolDefinition, ToolKind, ToolResult};
+use evalq_evalfile::json_schema::Schema;
+use evalq_evalfile::template::{Context, Templates};
 use indexmap::IndexMap;
 
 use super::command::CommandBlueprint;

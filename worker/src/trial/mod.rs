@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
-use evalq_shared::events::Event;
-use evalq_shared::plan::{Plan, SolverSpec};
-use evalq_shared::spec::ScorerSpec;
-use evalq_shared::template::{Context, Templates};
-use evalq_shared::transcript::{Message, Stop};
-use evalq_shared::trial::{EndedBy, Outcome};
+use evalq_core::events::Event;
+use evalq_core::plan::{Plan, ScorerSpec, SolverSpec};
+use evalq_core::transcript::{Message, Stop};
+use evalq_core::trial::{EndedBy, Outcome};
+use evalq_evalfile::template::{Context, Templates};
 use indexmap::IndexMap;
 
 pub use self::registry::Registry;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use evalq_shared::lane;
-use evalq_shared::plan::{Plan, SolverSpec};
-use evalq_shared::spec::{Custom, Extensions, ScorerSpec};
+use evalq_core::lane;
+use evalq_core::plan::{Custom, Plan, ScorerSpec, SolverSpec};
+use evalq_evalfile::spec::Extensions;
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};

@@ -3,9 +3,9 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use evalq_shared::spec::{Place, ScorerSpec};
-use evalq_shared::store::{Checkpoint, Files};
-use evalq_shared::trial::{EndedBy, Scores};
+use evalq_core::checkpoint::{Checkpoint, Files};
+use evalq_core::plan::{Place, ScorerSpec};
+use evalq_core::trial::{EndedBy, Scores};
 use indexmap::IndexMap;
 use tokio::time::timeout;
 

@@ -4,9 +4,9 @@
 
 use std::collections::VecDeque;
 
-use evalq_shared::sample::Input;
-use evalq_shared::transcript::{Message, Reply, ToolCall, ToolResult};
-use evalq_shared::trial::TrialRecord;
+use evalq_core::sample::Input;
+use evalq_core::transcript::{Message, Reply, ToolCall, ToolResult};
+use evalq_core::trial::TrialRecord;
 use serde_json::{Value, json};
 
 use super::messages::{arguments, error, message, message_id, model_output, score, tool_error, tool_metadata};

@@ -1,7 +1,7 @@
 //! The log's `header.json`: what was run, and its results.
 
-use evalq_shared::report::ScoreSummary;
-use evalq_shared::trial::RunState;
+use evalq_core::report::ScoreSummary;
+use evalq_core::trial::RunState;
 use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 

@@ -1,7 +1,7 @@
 //! Messages, tool calls, scores and usage in Inspect's shapes.
 
-use evalq_shared::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult, Usage};
-use evalq_shared::trial::Score;
+use evalq_core::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult, Usage};
+use evalq_core::trial::Score;
 use serde_json::{Map, Value, json};
 
 use super::without_nulls;

@@ -10,9 +10,9 @@ mod sample;
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 
-use evalq_shared::plan::Plan;
-use evalq_shared::report::RunStatus;
-use evalq_shared::trial::{ScoreRow, TrialRecord, TrialState};
+use evalq_core::plan::Plan;
+use evalq_core::report::RunStatus;
+use evalq_core::trial::{ScoreRow, TrialRecord, TrialState};
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use serde_json::{Value, json};

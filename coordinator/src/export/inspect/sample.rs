@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::sample::Input;
-use evalq_shared::transcript::Message;
-use evalq_shared::trial::{EndedBy, Score, TrialRecord};
+use evalq_core::sample::Input;
+use evalq_core::transcript::Message;
+use evalq_core::trial::{EndedBy, Score, TrialRecord};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::report::TrialCounts;
+use evalq_core::report::TrialCounts;
 use serde_json::{Value, json};
 
 use super::{assert_close, assert_interval, clustered, collect, rows, tally};

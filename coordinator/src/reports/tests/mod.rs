@@ -6,10 +6,10 @@ mod properties;
 mod safety;
 mod tally;
 
-use evalq_shared::plan::Plan;
-use evalq_shared::report::ScoreSummary;
-use evalq_shared::spec::Eval;
-use evalq_shared::trial::{ScoreRow, TrialState};
+use evalq_core::plan::Plan;
+use evalq_core::report::ScoreSummary;
+use evalq_core::trial::{ScoreRow, TrialState};
+use evalq_evalfile::spec::Eval;
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 

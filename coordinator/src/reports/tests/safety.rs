@@ -1,6 +1,6 @@
 //! Safety against control-arena's numbers, and its refusals.
 
-use evalq_shared::trial::ScoreRow;
+use evalq_core::trial::ScoreRow;
 use serde_json::{Value, json};
 
 use super::{clustered, rows};

@@ -1,6 +1,6 @@
 //! Summaries: reducers, intervals, lost trials and score names.
 
-use evalq_shared::report::ScoreSummary;
+use evalq_core::report::ScoreSummary;
 use serde_json::{Value, json};
 
 use super::{assert_close, assert_interval, clustered, rows, summary, tally};

@@ -1,6 +1,6 @@
 //! What the APIs share in writing a request. It borrows from the transcript, which is sent again on every turn.
 
-use evalq_shared::transcript::Image;
+use evalq_core::transcript::Image;
 use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
 use serde_json::Value;

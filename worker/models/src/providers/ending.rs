@@ -1,6 +1,6 @@
 //! What a server's word for the end of a reply means. Gateways pass on each other's, so one table serves every API.
 
-use evalq_shared::transcript::Stop;
+use evalq_core::transcript::Stop;
 
 use crate::error::{ErrorKind, RequestError};
 

@@ -13,7 +13,7 @@ mod reasoning;
 mod responses;
 mod schema;
 
-use evalq_shared::providers::{Api, Endpoint, Vendor, reserved_key};
+use evalq_core::providers::{Api, Endpoint, Vendor, reserved_key};
 use serde_json::json;
 
 use self::anthropic::Anthropic;

@@ -1,7 +1,7 @@
 //! What each model API implements.
 
-use evalq_shared::providers::{Endpoint, Key};
-use evalq_shared::transcript::{Message, Reply, Usage};
+use evalq_core::providers::{Endpoint, Key};
+use evalq_core::transcript::{Message, Reply, Usage};
 use serde_json::Value;
 
 use super::proxy::Proxy;

@@ -1,6 +1,6 @@
 //! What the APIs share when evalq is their server, and a command-line agent their client.
 
-use evalq_shared::transcript::{Image, Message, ToolResult};
+use evalq_core::transcript::{Image, Message, ToolResult};
 use serde_json::Value;
 
 use crate::json::{Object, items, text};

@@ -1,6 +1,6 @@
 //! Finds reasoning that a server left in a reply's text, where scorers would take it for the answer.
 
-use evalq_shared::transcript::Reply;
+use evalq_core::transcript::Reply;
 
 use crate::json::paragraphs;
 
@@ -113,7 +113,7 @@ fn harmony(text: &str) -> Option<(Vec<&str>, &str)> {
 
 #[cfg(test)]
 mod tests {
-    use evalq_shared::transcript::Stop;
+    use evalq_core::transcript::Stop;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 

@@ -1,7 +1,7 @@
 //! What every API must do. Each has a fixture of one turn: the whole response on its first line, and the same turn
 //! as stream events on the rest.
 
-use evalq_shared::transcript::{Image, Stop, ToolCall, ToolKind, ToolResult};
+use evalq_core::transcript::{Image, Stop, ToolCall, ToolKind, ToolResult};
 
 use super::*;
 use crate::gateway::MAX_TRIES;

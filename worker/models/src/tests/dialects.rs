@@ -1,7 +1,7 @@
 //! What is particular to one API, or to the servers that imitate it.
 
-use evalq_shared::counters::MemoryCounters;
-use evalq_shared::transcript::Stop;
+use evalq_backends::counters::MemoryCounters;
+use evalq_core::transcript::Stop;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

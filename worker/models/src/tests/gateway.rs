@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use evalq_shared::counters::RateLimiter;
+use evalq_backends::counters::RateLimiter;
 use futures::StreamExt;
 use parking_lot::Mutex;
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Response};
-use evalq_shared::providers::Api;
-use evalq_shared::transcript::{Message, Reply, ToolDefinition, Usage};
+use evalq_core::providers::Api;
+use evalq_core::transcript::{Message, Reply, ToolDefinition, Usage};
 use serde_json::{Value, json};
 
 use self::stand_in::{KEY, MODEL, StandIn, error, respond, with_header};

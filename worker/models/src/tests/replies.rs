@@ -1,6 +1,6 @@
 //! What counts as a reply's text, how it ended, and what is kept beside it.
 
-use evalq_shared::transcript::Stop;
+use evalq_core::transcript::Stop;
 
 use super::*;
 use crate::gateway::MAX_TRIES;

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use evalq_core::plan::{Network, SandboxSpec};
+use evalq_core::policy::Policy;
+use evalq_core::trial::RunId;
 use evalq_guest::protocol::{DUPLEX_FLAG, PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
 use evalq_guest::wire::WirePath;
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::{Network, SandboxSpec};
-use evalq_shared::trial::RunId;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;

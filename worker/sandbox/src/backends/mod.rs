@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use evalq_shared::spec::SandboxSpec;
-use evalq_shared::trial::RunId;
+use evalq_core::plan::SandboxSpec;
+use evalq_core::trial::RunId;
 
 use self::teardown::Teardown;
 use crate::error::SandboxError;

@@ -10,9 +10,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Component, PathBuf};
 use std::time::Duration;
 
+use evalq_core::awake;
 use evalq_guest::protocol::{CHUNK, CpuSample, Exit, MAX_REQUEST, Output, Request, Run, Setup};
 use evalq_guest::wire::{WirePath, frame, read_frame};
-use evalq_shared::awake;
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::spawn_blocking;
 

@@ -7,8 +7,8 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use evalq_core::awake::{self, Instant};
 use evalq_guest::protocol::CpuSample;
-use evalq_shared::awake::{self, Instant};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;

@@ -1,8 +1,8 @@
 //! A sandbox's limits: what its spec asks for, else the defaults, under the policy's ceilings.
 
+use evalq_core::plan::{SandboxKind, SandboxSpec, Size};
+use evalq_core::policy::Policy;
 use evalq_guest::protocol::GUEST_THREADS;
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::{SandboxKind, SandboxSpec, Size};
 
 const DEFAULT_MEMORY: Size = Size(4 << 30);
 const DEFAULT_DISK: Size = Size(10 << 30);

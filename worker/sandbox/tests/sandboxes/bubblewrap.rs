@@ -2,9 +2,9 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use evalq_core::plan::SandboxKind;
+use evalq_core::policy::Policy;
 use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::SandboxKind;
 use serde_json::json;
 
 use crate::lab::{Lab, sh, shell};

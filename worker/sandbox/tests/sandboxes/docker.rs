@@ -1,8 +1,8 @@
 //! What is particular to containers: images of all kinds, and what happens to them from outside.
 
 use axum::http::StatusCode;
+use evalq_core::policy::Policy;
 use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
-use evalq_shared::policy::Policy;
 use futures::future::join_all;
 use serde_json::json;
 use sha2::{Digest, Sha256};

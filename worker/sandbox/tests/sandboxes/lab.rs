@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use evalq_core::plan::SandboxSpec;
+use evalq_core::policy::Policy;
+use evalq_core::trial::RunId;
 use evalq_sandbox::{Captured, Command, Exit, Output, Program, Sandbox, SandboxError, Sandboxes};
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::SandboxSpec;
-use evalq_shared::trial::RunId;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 

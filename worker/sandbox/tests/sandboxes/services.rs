@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 
+use evalq_core::policy::Policy;
 use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
-use evalq_shared::policy::Policy;
 use futures::future::join_all;
 use serde_json::{Value, json};
 

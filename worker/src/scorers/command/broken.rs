@@ -1,10 +1,10 @@
 //! Tells a scorer that lacks a program or module from a model that failed to supply one.
 
 use anyhow::Context as _;
-use evalq_shared::spec::ValueFrom;
-use evalq_shared::template::Context;
-use evalq_shared::transcript::Message;
-use evalq_shared::trial::{Pending, Score, Scores};
+use evalq_core::plan::ValueFrom;
+use evalq_core::transcript::Message;
+use evalq_core::trial::{Pending, Score, Scores};
+use evalq_evalfile::template::Context;
 use serde_json::to_vec;
 use sha2::{Digest, Sha256};
 

@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use async_trait::async_trait;
-use evalq_shared::plan::Source;
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{CommandScorer, Place, ValueFrom};
-use evalq_shared::template::Context;
-use evalq_shared::trial::{Cause, Score, Scores};
+use evalq_core::plan::{CommandScorer, Place, Source, ValueFrom};
+use evalq_core::sample::TaskState;
+use evalq_core::trial::{Cause, Score, Scores};
+use evalq_evalfile::template::Context;
 use tokio::time::timeout;
 
 use self::reward::RewardFolder;

@@ -1,6 +1,6 @@
 //! The folder where a Harbor verifier leaves its reward.
 
-use evalq_shared::trial::Scores;
+use evalq_core::trial::Scores;
 
 use crate::context::TrialError;
 use crate::sandboxes::{Command, Sandbox};

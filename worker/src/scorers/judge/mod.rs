@@ -5,11 +5,11 @@ mod prompt;
 mod tests;
 mod verdict;
 
-use evalq_shared::events::Role;
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{Scale, Sees};
-use evalq_shared::transcript::Stop;
-use evalq_shared::trial::Score;
+use evalq_core::events::Role;
+use evalq_core::plan::{Scale, Sees};
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::Stop;
+use evalq_core::trial::Score;
 use serde_json::{Map, Value};
 
 use self::verdict::Grading;

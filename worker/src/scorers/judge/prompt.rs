@@ -1,8 +1,8 @@
 //! What the judge is asked: the rubric, the part of the trial that it may see, and the form of its verdict.
 
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::Sees;
-use evalq_shared::transcript::{Image, Message, Reply};
+use evalq_core::plan::Sees;
+use evalq_core::sample::TaskState;
+use evalq_core::transcript::{Image, Message, Reply};
 
 use super::Question;
 use super::verdict::Grading;

@@ -1,7 +1,7 @@
 //! The judge on scripted replies: what it is shown, and what becomes of its reply.
 
-use evalq_shared::events::request_at;
-use evalq_shared::transcript::Reply;
+use evalq_core::events::request_at;
+use evalq_core::transcript::Reply;
 use serde_json::json;
 
 use super::*;

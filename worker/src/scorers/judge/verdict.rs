@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use evalq_shared::spec::Scale;
+use evalq_core::plan::Scale;
 use regex::{Captures, Regex};
 
 #[expect(clippy::expect_used, reason = "the pattern is a constant")]

@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use evalq_shared::reading::number::Number;
-use evalq_shared::reading::typography::fold;
-use evalq_shared::reading::words::{characters_and_runs, is_word_character};
+use evalq_core::reading::number::Number;
+use evalq_core::reading::typography::fold;
+use evalq_core::reading::words::{characters_and_runs, is_word_character};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Token {

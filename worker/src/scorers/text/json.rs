@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use evalq_shared::exact_json::ExactJson;
-use evalq_shared::json_schema::Schema;
-use evalq_shared::reading::number::Number;
-use evalq_shared::trial::Score;
+use evalq_core::exact_json::ExactJson;
+use evalq_core::reading::number::Number;
+use evalq_core::trial::Score;
+use evalq_evalfile::json_schema::Schema;
 use serde_json::Value;
 
 use super::judged;

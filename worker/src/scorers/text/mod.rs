@@ -5,13 +5,13 @@ mod json;
 #[cfg(test)]
 mod tests;
 
-use evalq_shared::json_schema::Schema;
-use evalq_shared::reading::pattern::Pattern;
-use evalq_shared::reading::typography::fold;
-use evalq_shared::reading::{letters, numeric, words};
-use evalq_shared::sample::TaskState;
-use evalq_shared::spec::{JsonScorer, ScorerSpec};
-use evalq_shared::trial::Score;
+use evalq_core::plan::{JsonScorer, ScorerSpec};
+use evalq_core::reading::pattern::Pattern;
+use evalq_core::reading::typography::fold;
+use evalq_core::reading::{letters, numeric, words};
+use evalq_core::sample::TaskState;
+use evalq_core::trial::Score;
+use evalq_evalfile::json_schema::Schema;
 
 use super::values::shortened;
 

@@ -1,7 +1,7 @@
 //! What each text scorer makes of outputs as models write them.
 
-use evalq_shared::sample::{Input, Sample, Target};
-use evalq_shared::trial::Cause;
+use evalq_core::sample::{Input, Sample, Target};
+use evalq_core::trial::Cause;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};

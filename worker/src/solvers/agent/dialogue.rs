@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use evalq_shared::transcript::Message;
+use evalq_core::transcript::Message;
 use indexmap::IndexSet;
 
 /// What has passed between the agent and the model.
@@ -57,7 +57,7 @@ fn identity(message: &Message) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use evalq_shared::transcript::Reply;
+    use evalq_core::transcript::Reply;
 
     use super::*;
 

@@ -7,11 +7,11 @@ mod proxy;
 use std::pin::pin;
 
 use async_trait::async_trait;
-use evalq_shared::providers::split_model;
-use evalq_shared::spec::Agent;
-use evalq_shared::template::Context;
-use evalq_shared::transcript::{Message, Reply, ToolResult};
-use evalq_shared::trial::EndedBy;
+use evalq_core::plan::Agent;
+use evalq_core::providers::split_model;
+use evalq_core::transcript::{Message, Reply, ToolResult};
+use evalq_core::trial::EndedBy;
+use evalq_evalfile::template::Context;
 
 use self::dialogue::Dialogue;
 use self::proxy::{Proxy, ProxyRequest};

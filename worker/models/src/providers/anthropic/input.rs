@@ -3,7 +3,7 @@
 //! Input that a `Value` would change, such as a long number or broken JSON, is held as text while it is in evalq. So
 //! the tool, the agent and the model itself all get what the model wrote.
 
-use evalq_shared::exact_json::ExactJson;
+use evalq_core::exact_json::ExactJson;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;

@@ -7,8 +7,8 @@ mod stream;
 
 use std::collections::HashSet;
 
-use evalq_shared::providers::{Endpoint, Key};
-use evalq_shared::transcript::{Reply, ToolCall, Usage};
+use evalq_core::providers::{Endpoint, Key};
+use evalq_core::transcript::{Reply, ToolCall, Usage};
 use serde_json::{Value, json};
 
 use super::encoding::repair_name;

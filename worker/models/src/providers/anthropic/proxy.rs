@@ -1,6 +1,6 @@
 //! The Messages API as a command-line agent sees it.
 
-use evalq_shared::transcript::Message;
+use evalq_core::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Anthropic, input, turn};

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::transcript::{Message, Reply, ToolDefinition, ToolKind};
+use evalq_core::transcript::{Message, Reply, ToolDefinition, ToolKind};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};

@@ -4,8 +4,8 @@ mod proxy;
 mod request;
 mod stream;
 
-use evalq_shared::providers::Endpoint;
-use evalq_shared::transcript::{Reply, Stop, ToolCall, Usage};
+use evalq_core::providers::Endpoint;
+use evalq_core::transcript::{Reply, Stop, ToolCall, Usage};
 use serde::Deserialize;
 use serde_json::{Value, json};
 

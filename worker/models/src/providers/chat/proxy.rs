@@ -1,6 +1,6 @@
 //! Chat Completions as a command-line agent sees it.
 
-use evalq_shared::transcript::Message;
+use evalq_core::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Chat, turn};

@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use evalq_shared::providers::{Endpoint, Vendor};
-use evalq_shared::transcript::{Message, ToolCall, ToolKind};
+use evalq_core::providers::{Endpoint, Vendor};
+use evalq_core::transcript::{Message, ToolCall, ToolKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 

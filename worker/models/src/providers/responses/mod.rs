@@ -3,8 +3,8 @@
 mod proxy;
 mod request;
 
-use evalq_shared::providers::Endpoint;
-use evalq_shared::transcript::{Message, Reply, Stop, ToolCall, Usage};
+use evalq_core::providers::Endpoint;
+use evalq_core::transcript::{Message, Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
 
 use super::encoding::repair_call;

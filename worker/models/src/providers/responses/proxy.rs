@@ -1,6 +1,6 @@
 //! The Responses API as a command-line agent sees it.
 
-use evalq_shared::transcript::Message;
+use evalq_core::transcript::Message;
 use serde_json::{Value, json};
 
 use super::{Responses, turn};

@@ -11,8 +11,8 @@ use bollard::models::{
     ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig, NetworkingConfig,
 };
 use bollard::query_parameters::{AttachContainerOptions, EventsOptions, RemoveContainerOptions, WaitContainerOptions};
+use evalq_core::plan::Service;
 use evalq_guest::protocol::{PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
-use evalq_shared::spec::Service;
 use futures::StreamExt;
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;

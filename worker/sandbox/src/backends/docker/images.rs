@@ -10,7 +10,7 @@ use std::time::Duration;
 use bollard::errors::Error;
 use bollard::models::ImageConfig;
 use bollard::query_parameters::{BuildImageOptions, CreateImageOptions, InspectImageOptions};
-use evalq_shared::awake::timeout;
+use evalq_core::awake::timeout;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};

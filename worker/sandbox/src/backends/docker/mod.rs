@@ -15,9 +15,6 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::errors::Error;
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::{Network, SandboxSpec, Service};
-use evalq_shared::trial::RunId;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
 use super::teardown::Teardown;
@@ -26,6 +23,9 @@ use crate::error::SandboxError;
 use crate::resources::host::{self, Resources};
 use crate::resources::limits::Limits;
 use container::Plan;
+use evalq_core::plan::{Network, SandboxSpec, Service};
+use evalq_core::policy::Policy;
+use evalq_core::trial::RunId;
 use guest_volume::GuestVolume;
 use images::Images;
 

@@ -7,9 +7,9 @@ use std::net::Ipv4Addr;
 
 use bollard::Docker;
 use bollard::models::{Ipam, IpamConfig, NetworkCreateRequest};
+use evalq_core::plan::Network;
+use evalq_core::policy::Policy;
 use evalq_guest::protocol::RoutingRule;
-use evalq_shared::policy::Policy;
-use evalq_shared::spec::Network;
 use ipnet::Ipv4Net;
 
 use super::{Labels, status};

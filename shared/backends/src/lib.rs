@@ -1,0 +1,8 @@
+//! The services through which coordinators and workers meet: the store, the queue, the counters and telemetry.
+
+pub mod counters;
+pub mod queue;
+pub mod retry;
+pub mod services;
+pub mod store;
+pub mod telemetry;

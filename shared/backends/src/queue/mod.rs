@@ -1,0 +1,54 @@
+//! Tells workers which trials are ready. A message is only a pointer: the database decides who gets the trial, so a
+//! message may be lost or doubled without harm.
+
+mod memory;
+mod rabbitmq;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use evalq_core::lane::Lane;
+use evalq_core::trial::{RunId, TrialNumber};
+
+pub use self::memory::MemoryQueue;
+pub use self::rabbitmq::RabbitQueue;
+use crate::retry::Outage;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pointer {
+    pub run: RunId,
+    pub trial: TrialNumber,
+    /// Of the submission.
+    pub traceparent: Option<Arc<str>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct QueueError(String);
+
+impl Outage for QueueError {
+    fn is_outage(&self) -> bool {
+        true
+    }
+}
+
+/// Each lane is first in, first out.
+#[async_trait]
+pub trait Queue: Send + Sync {
+    /// The name that telemetry knows it by.
+    fn system(&self) -> &'static str;
+    async fn publish(&self, lane: &Lane, pointers: &[Pointer]) -> Result<(), QueueError>;
+    /// How many pointers wait, not counting those set aside for a subscriber.
+    async fn depth(&self, lane: &Lane) -> Result<usize, QueueError>;
+    async fn purge(&self, lane: &Lane) -> Result<(), QueueError>;
+    /// Up to `prefetch` pointers may be set aside for the subscriber. Dropping the subscription gives them back.
+    async fn subscribe(&self, lane: &Lane, prefetch: u16) -> Result<Box<dyn Subscription>, QueueError>;
+}
+
+#[async_trait]
+pub trait Subscription: Send + Sync {
+    /// Waits until there is something to take. Cancelling it loses nothing.
+    async fn ready(&mut self) -> Result<(), QueueError>;
+    /// Takes up to `most` pointers off the queue for good, without waiting for more.
+    async fn take(&mut self, most: usize) -> Result<Vec<Pointer>, QueueError>;
+}

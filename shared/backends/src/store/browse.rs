@@ -1,0 +1,125 @@
+//! Finding the trials that a reader asks for. The database does the filtering, and stops at the end of the page.
+
+use std::ops::RangeInclusive;
+
+use evalq_core::trial::{Cause, EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
+use serde_json::to_string;
+
+use super::scores::{TRIAL_COLUMNS, score_row};
+use super::sql::Columns;
+use super::{Result, RunRow, Store};
+
+/// SQLite may read a number's last digit differently than it was written, so a range is widened by this share.
+const SLACK: f64 = 1e-14;
+
+/// A trial must meet every part that is set.
+#[derive(Clone, Debug, Default)]
+pub struct TrialFilter {
+    pub state: Option<TrialState>,
+    pub ended_by: Option<EndedBy>,
+    /// A score's name, and what its value is.
+    pub score: Option<(String, Valued)>,
+    pub group: Option<String>,
+    pub sample_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Valued {
+    /// The trial completed, and has no such value.
+    Unscored,
+    Because(Cause),
+    Within(RangeInclusive<f64>),
+}
+
+/// Where to look. The nearest trials come first.
+#[derive(Clone, Copy, Debug)]
+pub enum Seek {
+    After(TrialNumber),
+    Before(TrialNumber),
+}
+
+/// A trial without its transcript.
+#[derive(Clone, Debug)]
+pub struct TrialLine {
+    pub row: ScoreRow,
+    pub outcome: Option<Outcome>,
+}
+
+impl Store {
+    pub async fn browse(&self, run: &RunRow, filter: &TrialFilter, seek: Seek, limit: usize) -> Result<Vec<TrialLine>> {
+        let all = match &filter.sample_id {
+            Some(id) => self.trials_of(run, id).await?.unwrap_or_default(),
+            None => 0..run.trials.total as i64,
+        };
+        let (start, end, order) = match seek {
+            Seek::After(trial) => (all.start.max(trial.saturating_add(1)), all.end, "ASC"),
+            Seek::Before(trial) => (all.start, all.end.min(trial), "DESC"),
+        };
+        let (conditions, texts) = self.conditions(run, filter)?;
+        let find = self.query(&format!(
+            "SELECT {TRIAL_COLUMNS}, outcome
+             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}"
+        ));
+        let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
+        let rows = find.fetch_all(&self.reader).await?;
+        let line = |found| {
+            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(4)? };
+            for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
+                line.row.add_score(name.clone(), score.value, score.cause);
+            }
+            Ok(line)
+        };
+        rows.iter().map(line).collect()
+    }
+
+    /// SQL, and the texts for its placeholders from `$4` on. Only our own words and numbers go into the SQL itself.
+    fn conditions(&self, run: &RunRow, filter: &TrialFilter) -> Result<(String, Vec<String>)> {
+        let mut texts = Vec::new();
+        let mut placeholder = |text: String| {
+            texts.push(text);
+            format!("${}", texts.len() + 3)
+        };
+        let mut conditions = Vec::new();
+        // Cancelling a run rewrites none of its trials.
+        conditions.extend(filter.state.map(|state| match (run.state, state) {
+            (RunState::Cancelled, TrialState::Cancelled) => "state IN ('pending', 'running')".into(),
+            (RunState::Cancelled, TrialState::Pending | TrialState::Running) => "1 = 0".into(),
+            _ => format!("state = '{state}'"),
+        }));
+        conditions.extend(filter.ended_by.map(|ended_by| format!("ended_by = '{ended_by}'")));
+        if let Some((name, valued)) = &filter.score {
+            let name = placeholder(to_string(name)?);
+            let has = |condition: String| {
+                let trials = "SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3";
+                format!("(n IN ({trials} AND name = {name} AND {condition})) IS TRUE")
+            };
+            let bound = |end: f64, outward: f64| {
+                let widened = (end + outward * SLACK * end.abs()).clamp(f64::MIN, f64::MAX);
+                format!("CAST('{widened:e}' AS DOUBLE PRECISION)")
+            };
+            conditions.push(match valued {
+                Valued::Unscored => format!("state = 'completed' AND NOT ({})", has("value IS NOT NULL".into())),
+                Valued::Because(cause) => has(format!("cause = '{cause}'")),
+                Valued::Within(range) => {
+                    has(format!("value BETWEEN {} AND {}", bound(*range.start(), -1.0), bound(*range.end(), 1.0)))
+                }
+            });
+        }
+        if let Some(group) = &filter.group {
+            // A label is `[id,group,…`. `IS TRUE` makes Postgres gather the samples once, and not look up each trial's.
+            let (group, epochs) = (placeholder(to_string(group)?), run.epochs);
+            conditions.push(format!(
+                "(sample IN (SELECT n FROM samples WHERE run = $1 AND n >= $2 / {epochs} AND n <= $3 / {epochs}
+                             AND substr(label, length(id) + 3, length({group})) = {group})) IS TRUE"
+            ));
+        }
+        Ok((conditions.iter().map(|condition| format!(" AND {condition}")).collect(), texts))
+    }
+
+    /// How many trials have finished in all runs, and the database's clock in milliseconds.
+    pub async fn finished_trials(&self) -> Result<(u64, i64)> {
+        let sum = self.query("SELECT CAST(coalesce(sum(completed + errored), 0) AS BIGINT), {now} FROM runs");
+        let row = sum.fetch_one(&self.reader).await?;
+        Ok((row.number(0)? as u64, row.number(1)?))
+    }
+}

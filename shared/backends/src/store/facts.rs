@@ -1,0 +1,93 @@
+//! The small things known about a run, each under a kind and a name.
+
+use evalq_core::files::{AssetKind, Blob};
+use evalq_core::transcript::Usage;
+use evalq_core::trial::RunId;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::to_string;
+use sqlx::AnyConnection;
+
+use super::sql::Columns;
+use super::{Result, Store, StoreError};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fact {
+    /// A [`StoredAsset`], by its path beside the eval.
+    Asset,
+    /// What an image's name was pinned to.
+    Image,
+    /// The name is a text for the run's readers, and there is no value.
+    Note,
+    /// The [`Usage`] that one meter has counted. It is a total and not a step, so a repeated write adds nothing.
+    Spend,
+    /// The name is the key of pending scores, and a trial has shown that the model can supply what they lacked.
+    Supplied,
+    /// The name is an error key that has paused the run, and so will not again.
+    PausedFor,
+}
+
+impl Fact {
+    fn column(self) -> &'static str {
+        match self {
+            Self::Asset => "asset",
+            Self::Image => "image",
+            Self::Note => "note",
+            Self::Spend => "spend",
+            Self::Supplied => "supplied",
+            Self::PausedFor => "paused_for",
+        }
+    }
+}
+
+/// A file or folder that came with the eval.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredAsset {
+    pub kind: AssetKind,
+    pub blob: Blob,
+}
+
+impl Store {
+    pub async fn facts<T: DeserializeOwned>(&self, run: &RunId, kind: Fact) -> Result<Vec<(String, T)>> {
+        let find = self.query("SELECT name, value FROM facts WHERE run = $1 AND kind = $2 ORDER BY name");
+        let rows = find.bind(&run.0).bind(kind.column()).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| Ok((row.json(0)?, row.json(1)?))).collect()
+    }
+
+    pub async fn fact<T: DeserializeOwned>(&self, run: &RunId, kind: Fact, name: &str) -> Result<Option<T>> {
+        let find = self.query("SELECT value FROM facts WHERE run = $1 AND kind = $2 AND name = $3");
+        let rows = find.bind(&run.0).bind(kind.column()).bind(to_string(name)?).fetch_all(&self.reader).await?;
+        rows.first().map(|row| row.json(0)).transpose()
+    }
+
+    /// The first value given for a name stands, and is returned.
+    pub async fn settle_fact<T: Serialize + DeserializeOwned>(
+        &self,
+        run: &RunId,
+        kind: Fact,
+        name: &str,
+        value: &T,
+    ) -> Result<T> {
+        let insert = self.query("INSERT INTO facts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
+        self.write("fact", insert.bind(&run.0).bind(kind.column()).bind(to_string(name)?).bind(to_string(value)?))
+            .await?;
+        self.fact(run, kind, name).await?.ok_or_else(|| StoreError::Failed("the run was deleted".into()))
+    }
+
+    pub(super) async fn record_spend(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        meters: &[(String, Usage)],
+    ) -> Result<()> {
+        for (meter, usage) in meters {
+            let record = self.query(
+                "INSERT INTO facts SELECT id, $2, $3, $4 FROM runs WHERE id = $1
+                 ON CONFLICT (run, kind, name) DO UPDATE SET value = excluded.value",
+            );
+            let record = record.bind(&run.0).bind(Fact::Spend.column()).bind(to_string(meter)?).bind(to_string(usage)?);
+            record.execute(&mut *connection).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! Who holds a trial: claiming it, renewing the lease, and taking it back.
+//!
+//! A claim raises the trial's fence, and every later write names the fence that it was given. So once a trial has
+//! been claimed again, or has left the state `running`, nothing that its former holder sends can change it.
+//!
+//! Leases run on a clock that the reaper winds with each pass, and that stops 2 s after the last. While the database is
+//! away no worker can renew, and no lease ages either. However often it fails, the time in between adds up.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use evalq_core::checkpoint::Checkpoint;
+use evalq_core::sample::Sample;
+use evalq_core::trial::{Lease, Outcome, RunId, TrialNumber};
+use serde_json::to_string;
+use sqlx::any::AnyRow;
+
+use super::sql::{Columns, answered};
+use super::writes::failure_line;
+use super::{Change, LogPiece, Result, Store, Write, with_retry};
+use crate::telemetry::metrics;
+
+/// How long a claim holds without being renewed.
+pub const LEASE: Duration = Duration::from_secs(20);
+
+const WORKER_LOST: &str = "its worker died, or lost touch with the database";
+
+/// The lease clock, from the table `deployment`.
+const CLOCK: &str = "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
+
+/// The assignment that starts a lease, or starts it again.
+fn new_lease() -> String {
+    format!("lease_until = (SELECT {CLOCK} FROM deployment) + {}", LEASE.as_millis())
+}
+
+#[derive(Debug)]
+pub struct Claim {
+    pub lease: Lease,
+    /// This one included.
+    pub attempts: u32,
+    /// How often a worker has died with this trial in hand, since its transcript last grew.
+    pub deaths: u32,
+    pub checkpoint: Checkpoint,
+    pub sample: Sample,
+}
+
+/// Joins a batch's rows to the trials that they still hold. The `|| ''` keeps a planner from starting at an index on
+/// the state, which may cover a million rows.
+pub(super) const HELD: &str = "run = v_run AND n = v_n AND fence = v_fence AND state || '' = 'running'";
+
+pub(super) fn lease_of(row: &AnyRow) -> Result<Lease> {
+    Ok(Lease { trial: row.number(0)?, fence: row.number(1)? })
+}
+
+impl Store {
+    /// Claims those of `trials` that are pending, if the run is running. A claim whose answer is lost expires.
+    pub async fn claim(&self, run: &RunId, trials: &[TrialNumber]) -> Result<Vec<Claim>> {
+        let claim = format!(
+            "WITH v (v_run, v_n) AS ({{rows}})
+             UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, alone = 0, {}
+             FROM v WHERE run = v_run AND n = v_n AND state || '' = 'pending'
+                      AND (SELECT state FROM runs WHERE id = v_run) = 'running'
+             RETURNING n, fence, attempts, deaths, checkpoint,
+                       (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)",
+            new_lease()
+        );
+        // One order for everybody, so that two workers with the same pointers cannot deadlock.
+        let mut trials = trials.to_vec();
+        trials.sort_unstable();
+        trials.dedup();
+        metrics::store_transaction("claim");
+        let mut connection = self.writer.acquire().await?;
+        let rows =
+            self.batch(&mut connection, (&claim, 2), &trials, |statement, n| statement.bind(&run.0).bind(n)).await?;
+        let claimed = |row: &AnyRow| -> Result<Claim> {
+            Ok(Claim {
+                lease: lease_of(row)?,
+                attempts: row.number(2)? as u32,
+                deaths: row.number(3)? as u32,
+                checkpoint: row.json::<Option<_>>(4)?.unwrap_or_default(),
+                sample: row.json(5)?,
+            })
+        };
+        drop(connection);
+        let mut claims = Vec::with_capacity(rows.len());
+        for row in &rows {
+            match claimed(row) {
+                Ok(claim) => claims.push(claim),
+                // Failing the batch would leave all of it to be reaped and claimed again, for ever.
+                Err(error) => {
+                    let errored = Change::Finish(Outcome { error: Some(error.to_string()), ..Outcome::default() });
+                    let write = [&Write::new(lease_of(row)?, &errored, None, LogPiece::default())?];
+                    metrics::trials_given_up(with_retry(|| self.commit(run, &write, &[])).await?.len() as u64);
+                }
+            }
+        }
+        Ok(claims)
+    }
+
+    /// Returns the leases that still hold.
+    pub async fn renew(&self, run: &RunId, leases: &[Lease]) -> Result<HashSet<Lease>> {
+        self.update_held("renew", &new_lease(), run, leases).await
+    }
+
+    /// Notes that the holder runs nothing else, so that this trial is to blame if it dies.
+    pub async fn mark_alone(&self, run: &RunId, lease: Lease) -> Result<()> {
+        self.update_held("isolate", "alone = 1", run, &[lease]).await.map(drop)
+    }
+
+    async fn update_held(
+        &self,
+        kind: &'static str,
+        set: &str,
+        run: &RunId,
+        leases: &[Lease],
+    ) -> Result<HashSet<Lease>> {
+        let update = format!(
+            "WITH v (v_run, v_n, v_fence) AS ({{rows}}) UPDATE trials SET {set} FROM v WHERE {HELD} RETURNING n, fence"
+        );
+        metrics::store_transaction(kind);
+        let mut connection = self.writer.acquire().await?;
+        let rows = self.batch(&mut connection, (&update, 3), leases, |statement, lease| {
+            statement.bind(&run.0).bind(lease.trial).bind(lease.fence)
+        });
+        rows.await?.iter().map(lease_of).collect()
+    }
+
+    /// Winds the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone is
+    /// errored instead. Call it every second.
+    pub async fn reap(&self) -> Result<u64> {
+        let wind = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
+        metrics::store_transaction("reap");
+        let clock = self.query(&wind).fetch_all(&self.writer).await?.first().map_or(Ok(0), |row| row.number(0))?;
+        let find =
+            self.query("SELECT DISTINCT run FROM trials WHERE state = 'running' AND lease_until < $1").bind(clock);
+        let error = Some("its worker died three times, the last time with no other trial in hand".into());
+        let blamed = to_string(&Outcome { error, ..Outcome::default() })?;
+        let mut reaped = 0;
+        for row in find.fetch_all(&self.reader).await? {
+            let run = RunId(row.text(0)?);
+            let mut transaction = self.begin("reap").await?;
+            let free = self.query(
+                "UPDATE trials SET state = CASE alone WHEN 1 THEN 'errored' ELSE 'pending' END, deaths = deaths + 1,
+                                   outcome = CASE alone WHEN 1 THEN $2 END, ready_at = {now},
+                                   failed_attempts = failed_attempts || $4
+                 WHERE run = $1 AND state = 'running' AND lease_until < $3 RETURNING alone",
+            );
+            let free = free.bind(&run.0).bind(&blamed).bind(clock).bind(failure_line(WORKER_LOST)?);
+            let rows = free.fetch_all(&mut *transaction).await?;
+            let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
+            if self.count_finished(&mut transaction, &run, 0, errored).await? {
+                answered(transaction.commit()).await?;
+                metrics::trials_given_up(errored as u64);
+                reaped += rows.len() as u64;
+            } else {
+                answered(transaction.rollback()).await?;
+                self.release_all(&run).await?;
+            }
+        }
+        Ok(reaped)
+    }
+
+    /// Frees all of a run's trials at once, for a caller who knows that their holder is gone.
+    pub async fn release_all(&self, run: &RunId) -> Result<()> {
+        let free = self.query(
+            "UPDATE trials SET state = 'pending', failed_attempts = failed_attempts || $2
+             WHERE run = $1 AND state = 'running'",
+        );
+        self.write("reap", free.bind(&run.0).bind(failure_line(WORKER_LOST)?)).await.map(drop)
+    }
+}

@@ -1,0 +1,112 @@
+//! The database, which is the only truth: Postgres in a cluster, SQLite when embedded.
+//!
+//! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
+//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in strides.
+
+mod admission;
+mod blobs;
+mod browse;
+mod connect;
+mod facts;
+mod fleet;
+mod leases;
+mod library;
+mod migrations;
+mod runs;
+mod scores;
+mod sql;
+mod trials;
+mod writes;
+
+use std::sync::Arc;
+
+use sqlx::AnyPool;
+
+pub use self::admission::{NewRun, Request};
+pub use self::blobs::Owner;
+pub use self::browse::{Seek, TrialFilter, TrialLine, Valued};
+pub use self::facts::{Fact, StoredAsset};
+pub use self::leases::{Claim, LEASE};
+pub use self::library::LibraryEntry;
+pub use self::runs::{ActiveRun, Heading, RunRow, Summary};
+pub use self::writes::{Change, LogPiece, Write};
+use crate::retry::Outage;
+
+#[derive(Clone)]
+pub struct Store {
+    reader: AnyPool,
+    /// The same pool on Postgres. SQLite takes one writer at a time, and queueing here is quicker than its lock.
+    writer: AnyPool,
+    dialect: &'static sql::Dialect,
+    deployment: Arc<str>,
+}
+
+impl Store {
+    /// Made up with the database. It keeps apart the queues, counters and containers of different databases.
+    pub fn deployment(&self) -> &str {
+        &self.deployment
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database is not available: {0}")]
+    Unavailable(String),
+    #[error("database error: {0}")]
+    Failed(String),
+    #[error("database error: {0}")]
+    Duplicate(String),
+}
+
+pub type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+impl Outage for StoreError {
+    fn is_outage(&self) -> bool {
+        matches!(self, Self::Unavailable(_))
+    }
+}
+
+/// [`crate::retry::retry_outages`], for the database.
+pub async fn with_retry<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
+    crate::retry::retry_outages("the database", call).await
+}
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        use sqlx::Error::{Database, Io, PoolTimedOut, Protocol, Tls};
+        let passing = match &error {
+            Io(_) | Tls(_) | Protocol(_) | PoolTimedOut => true,
+            Database(error) => error.code().is_some_and(|code| is_passing(&code)),
+            _ => false,
+        };
+        let message = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
+        match error.as_database_error() {
+            _ if passing => Self::Unavailable(message),
+            Some(error) if error.is_unique_violation() => Self::Duplicate(message),
+            _ => Self::Failed(message),
+        }
+    }
+}
+
+fn is_passing(code: &str) -> bool {
+    if code.len() == 5 {
+        // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
+        ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
+    } else {
+        // SQLite: busy, locked, disk full; and a failed write, sync, truncation or growth, as over a quota.
+        code.parse::<u32>()
+            .is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13) || [778, 1034, 1546, 4874].contains(&extended))
+    }
+}
+
+impl From<serde_json::Error> for StoreError {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Failed(format!("a stored value cannot be read: {error}"))
+    }
+}
+
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(format!("a file cannot be used: {error}"))
+    }
+}

@@ -1,0 +1,239 @@
+//! Reading and steering runs.
+
+use std::sync::Arc;
+
+use evalq_core::lane::Lane;
+use evalq_core::plan::{Budget, Plan};
+use evalq_core::report::{ScoreSummary, ToolRecord, TrialCounts};
+use evalq_core::trial::{EndedBy, RunId, RunState, TrialState};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, to_string};
+use sqlx::Row;
+use sqlx::any::AnyRow;
+
+use super::sql::{Columns, ROW_STRIDE, answered, strides};
+use super::{Result, Store};
+
+/// What a list of runs shows of an eval, so that it need not read the plans.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Heading {
+    pub name: String,
+    pub model: Option<String>,
+    pub params: Map<String, Value>,
+    pub tools: Vec<ToolRecord>,
+    pub max_errored: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    pub scores: IndexMap<String, ScoreSummary>,
+    #[serde(default)]
+    pub ended_by: IndexMap<EndedBy, u64>,
+    pub problems: Vec<String>,
+    pub missed: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunRow {
+    pub id: RunId,
+    pub state: RunState,
+    pub reason: Option<String>,
+    pub lane: Lane,
+    pub heading: Heading,
+    pub budget: Budget,
+    pub epochs: i64,
+    pub trials: TrialCounts,
+    /// Milliseconds since 1970, as are the other times.
+    pub created_at: i64,
+    pub finished_at: Option<i64>,
+    pub read_at: i64,
+    /// Rises whenever a trial finishes or is retried.
+    pub revision: i64,
+    pub summary: Option<Summary>,
+    pub summary_is_current: bool,
+    pub summarised_at: i64,
+    /// False once the trials' files have been dropped for their age.
+    pub keeps_files: bool,
+}
+
+impl RunRow {
+    pub fn is_at_rest(&self) -> bool {
+        self.trials.are_at_rest(self.state)
+    }
+
+    /// Cancelling a run rewrites none of its trials.
+    pub(super) fn state_of(&self, stored: TrialState) -> TrialState {
+        match (self.state, stored) {
+            (RunState::Cancelled, TrialState::Pending | TrialState::Running) => TrialState::Cancelled,
+            _ => stored,
+        }
+    }
+}
+
+/// A run whose state is `running`.
+#[derive(Clone, Debug)]
+pub struct ActiveRun {
+    pub id: RunId,
+    pub lane: Lane,
+    pub traceparent: Option<Arc<str>>,
+    pub budget: Budget,
+}
+
+const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
+const GO_ON: &str =
+    "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
+const COLUMNS: &str = "id, state, reason, lane, heading, budget, epochs, total, completed, errored,
+    (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
+    created_at, finished_at, {now}, revision, summary, summarised, summarised_at, keeps_files";
+
+fn run_row(row: &AnyRow) -> Result<RunRow> {
+    let state = row.parsed(1)?;
+    let count = |column| row.number(column).map(|count| count as u64);
+    let mut trials = TrialCounts { total: count(7)?, completed: count(8)?, errored: count(9)?, ..Default::default() };
+    let unfinished = trials.total.saturating_sub(trials.finished());
+    if state == RunState::Cancelled {
+        // Cancelling rewrites no trial, so it takes no longer for a large run.
+        trials.cancelled = unfinished;
+    } else {
+        trials.running = count(10)?;
+        trials.pending = unfinished.saturating_sub(trials.running);
+    }
+    Ok(RunRow {
+        id: RunId(row.text(0)?),
+        state,
+        reason: row.json(2)?,
+        lane: Lane(row.text(3)?),
+        heading: row.json(4)?,
+        budget: row.json(5)?,
+        epochs: row.number(6)?,
+        trials,
+        created_at: row.number(11)?,
+        finished_at: row.try_get(12)?,
+        read_at: row.number(13)?,
+        revision: row.number(14)?,
+        summary: row.json(15)?,
+        summary_is_current: row.number(16)? == row.number(14)?,
+        summarised_at: row.number(17)?,
+        keeps_files: row.number(18)? == 1,
+    })
+}
+
+impl Store {
+    pub async fn run(&self, run: &RunId) -> Result<Option<RunRow>> {
+        let find = self.query(&format!("SELECT {COLUMNS} FROM runs WHERE id = $1 AND {VISIBLE}"));
+        find.bind(&run.0).fetch_all(&self.reader).await?.first().map(run_row).transpose()
+    }
+
+    /// Newest first, starting after the run `after`.
+    pub async fn runs(&self, after: Option<&RunRow>, limit: usize) -> Result<Vec<RunRow>> {
+        let (created_at, id) = after.map_or((i64::MAX, ""), |run| (run.created_at, &run.id.0));
+        let page = self.query(&format!(
+            "SELECT {COLUMNS} FROM runs WHERE (created_at, id) < ($1, $2) AND {VISIBLE}
+             ORDER BY created_at DESC, id DESC LIMIT $3"
+        ));
+        page.bind(created_at).bind(id).bind(limit as i64).fetch_all(&self.reader).await?.iter().map(run_row).collect()
+    }
+
+    /// Up to two runs whose ids start with `prefix`: enough to tell whether it names one.
+    pub async fn runs_by_prefix(&self, prefix: &str) -> Result<Vec<RunId>> {
+        let find =
+            self.query(&format!("SELECT id FROM runs WHERE substr(id, 1, length($1)) = $1 AND {VISIBLE} LIMIT 2"));
+        find.bind(prefix).fetch_all(&self.reader).await?.iter().map(|row| row.text(0).map(RunId)).collect()
+    }
+
+    /// Oldest first.
+    pub async fn active_runs(&self) -> Result<Vec<ActiveRun>> {
+        let find = self
+            .query("SELECT id, lane, traceparent, budget FROM runs WHERE state = 'running' ORDER BY created_at, id");
+        let active = |row: &AnyRow| {
+            let traceparent = row.maybe_text(2)?.map(Arc::from);
+            Ok(ActiveRun { id: RunId(row.text(0)?), lane: Lane(row.text(1)?), traceparent, budget: row.json(3)? })
+        };
+        find.fetch_all(&self.reader).await?.iter().map(active).collect()
+    }
+
+    pub async fn plan(&self, run: &RunId) -> Result<Plan> {
+        self.query("SELECT body FROM plans WHERE run = $1").bind(&run.0).fetch_one(&self.reader).await?.json(0)
+    }
+
+    pub async fn runs_to_summarise(&self) -> Result<Vec<RunId>> {
+        let find = self.query("SELECT id, state FROM runs WHERE summarised <> revision");
+        let rows = find.fetch_all(&self.reader).await?;
+        let visible = rows.iter().filter(|row| row.parsed::<RunState>(1).is_ok());
+        visible.map(|row| row.text(0).map(RunId)).collect()
+    }
+
+    /// Keeps a summary of the run as it stood at `revision`. If it still stands so, and every trial has finished, the
+    /// run is completed in the same step. A completed run therefore always has its final summary.
+    pub async fn save_summary(&self, run: &RunId, revision: i64, summary: &Summary) -> Result<()> {
+        let done = "revision = $2 AND completed + errored = total AND state IN ('running', 'paused')";
+        let save = self.query(&format!(
+            "UPDATE runs SET summary = $3, summarised = $2, summarised_at = {{now}},
+             state = CASE WHEN {done} THEN 'completed' ELSE state END,
+             reason = CASE WHEN {done} THEN NULL ELSE reason END,
+             finished_at = CASE WHEN {done} THEN {{now}} ELSE finished_at END
+             WHERE id = $1 AND summarised < $2"
+        ));
+        self.write("summarise", save.bind(&run.0).bind(revision).bind(to_string(summary)?)).await.map(drop)
+    }
+
+    /// Does nothing unless the run is running.
+    pub async fn pause(&self, run: &RunId, reason: &str) -> Result<()> {
+        let pause = self.query("UPDATE runs SET state = 'paused', reason = $2 WHERE id = $1 AND state = 'running'");
+        self.write("steer", pause.bind(&run.0).bind(to_string(reason)?)).await.map(drop)
+    }
+
+    /// Does nothing if the run has ended.
+    pub async fn resume(&self, run: &RunId, budget: &Budget) -> Result<()> {
+        let resume = self
+            .query(&format!("UPDATE runs SET {GO_ON}, budget = $2 WHERE id = $1 AND state IN ('running', 'paused')"));
+        self.write("steer", resume.bind(&run.0).bind(to_string(budget)?)).await.map(drop)
+    }
+
+    /// Does nothing if the run has ended.
+    pub async fn cancel(&self, run: &RunId) -> Result<()> {
+        let cancel = self.query(
+            "UPDATE runs SET state = 'cancelled', reason = NULL, finished_at = {now}
+             WHERE id = $1 AND state IN ('running', 'paused')",
+        );
+        self.write("steer", cancel.bind(&run.0)).await.map(drop)
+    }
+
+    /// Makes the errored trials pending again, from their checkpoints, and says how many there were.
+    pub async fn retry(&self, run: &RunId) -> Result<u64> {
+        self.reopen(run, None).await
+    }
+
+    /// Makes the trials that errored for one cause pending again, and leaves the run paused.
+    pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
+        self.reopen(run, Some(error_key)).await
+    }
+
+    async fn reopen(&self, run: &RunId, error_key: Option<&str>) -> Result<u64> {
+        let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
+        let (change, states) = match error_key {
+            Some(_) => (String::new(), "'running', 'paused'"),
+            None => (format!("{GO_ON}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
+        };
+        let mut reopened = 0;
+        for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
+            let mut transaction = self.begin("steer").await?;
+            let again = self.query(
+                "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, error_key = NULL, outcome = NULL,
+                                   ready_at = {now}
+                 WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored' AND ($4 IS NULL OR error_key = $4)",
+            );
+            let trials = again.bind(&run.0).bind(start).bind(end).bind(error_key).execute(&mut *transaction).await?;
+            let count = self.query(&format!(
+                "UPDATE runs SET {change} errored = errored - $2, revision = revision + 1
+                 WHERE id = $1 AND state IN ({states})"
+            ));
+            if trials > 0 && count.bind(&run.0).bind(trials as i64).execute(&mut *transaction).await? > 0 {
+                answered(transaction.commit()).await?;
+                reopened += trials;
+            }
+        }
+        Ok(reopened)
+    }
+}

@@ -1,0 +1,112 @@
+//! The table of scores, which statistics and filters read. A trial's outcome holds the same scores with their texts.
+
+use std::ops::Range;
+
+use evalq_core::trial::{Cause, Outcome, RunId, ScoreRow, Scores, TrialNumber};
+use serde_json::to_string;
+use sqlx::any::AnyRow;
+use sqlx::{AnyConnection, Row};
+
+use super::sql::{Columns, TRANSCRIPT_STRIDE, answered};
+use super::{Fact, Result, RunRow, Store};
+
+/// One row of the table, without its trial.
+#[derive(Debug)]
+pub(super) struct ScoreCell {
+    position: i64,
+    name: String,
+    value: Option<f64>,
+    cause: Option<Cause>,
+    pending: Option<String>,
+}
+
+pub(super) fn cells(scores: &Scores) -> Result<Vec<ScoreCell>> {
+    let cells = (0..).zip(scores).map(|(position, (name, score))| {
+        let pending = score.pending.as_ref().map(|pending| pending.key.clone());
+        Ok(ScoreCell { position, name: to_string(name)?, value: score.value, cause: score.cause, pending })
+    });
+    cells.collect()
+}
+
+/// What [`score_row`] reads of the table `trials`.
+pub(super) const TRIAL_COLUMNS: &str =
+    "n, state, ended_by, (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)";
+
+/// A row with no scores yet.
+pub(super) fn score_row(run: &RunRow, row: &AnyRow) -> Result<ScoreRow> {
+    let (sample_id, group, cluster, fingerprint) = row.json(3)?;
+    let (trial, state, ended_by) = (row.number(0)?, run.state_of(row.parsed(1)?), row.maybe_parsed(2)?);
+    let (values, causes) = Default::default();
+    Ok(ScoreRow { trial, sample_id, state, ended_by, group, cluster, fingerprint, values, causes })
+}
+
+impl Store {
+    pub(super) async fn write_scores(
+        &self,
+        connection: &mut AnyConnection,
+        cells: &[(&str, TrialNumber, &ScoreCell)],
+    ) -> Result<()> {
+        let insert = "INSERT INTO scores {rows} ON CONFLICT (run, trial, position)
+                      DO UPDATE SET value = excluded.value, cause = excluded.cause, pending = excluded.pending";
+        let written = self.batch(connection, (insert, 7), cells, |statement, (run, trial, cell)| {
+            let statement = statement.bind(*run).bind(trial).bind(cell.position).bind(&cell.name).bind(cell.value);
+            statement.bind(cell.cause.map(Cause::as_str)).bind(cell.pending.as_deref())
+        });
+        written.await.map(drop)
+    }
+
+    pub async fn score_rows(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<ScoreRow>> {
+        let ranged = |text: &str| self.query(text).bind(&run.id.0).bind(trials.start).bind(trials.end);
+        // Trials are read first, so that none is seen completed without its scores.
+        let find =
+            ranged(&format!("SELECT {TRIAL_COLUMNS} FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n"));
+        let mut rows =
+            find.fetch_all(&self.reader).await?.iter().map(|row| score_row(run, row)).collect::<Result<Vec<_>>>()?;
+        let find = ranged(
+            "SELECT trial, name, value, cause FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3
+             ORDER BY trial, position",
+        );
+        for cell in find.fetch_all(&self.reader).await? {
+            let row = rows.get_mut((cell.number(0)? - trials.start) as usize);
+            if let Some(row) = row.filter(|row| row.ended_by.is_some()) {
+                row.add_score(cell.json(1)?, cell.try_get(2)?, cell.maybe_parsed(3)?);
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Gives their values to the pending scores whose [`Fact::Supplied`] is known by now.
+    pub async fn settle_scores(&self, run: &RunId) -> Result<()> {
+        let keys = self.query("SELECT DISTINCT pending FROM scores WHERE run = $1 AND pending IS NOT NULL");
+        for row in keys.bind(&run.0).fetch_all(&self.reader).await? {
+            let key = row.text(0)?;
+            if self.fact::<()>(run, Fact::Supplied, &key).await?.is_some() {
+                while self.settle_some(run, &key).await? {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether there were any.
+    async fn settle_some(&self, run: &RunId, key: &str) -> Result<bool> {
+        let mut transaction = self.begin("summarise").await?;
+        // Two coordinators may each settle another score of the same outcome.
+        self.lock_out_others(&mut transaction).await?;
+        let find = self.query(
+            "SELECT n, outcome FROM trials
+             WHERE run = $1 AND n IN (SELECT trial FROM scores WHERE run = $1 AND pending = $2 LIMIT $3)",
+        );
+        let rows = find.bind(&run.0).bind(key).bind(TRANSCRIPT_STRIDE).fetch_all(&mut *transaction).await?;
+        for row in &rows {
+            let (trial, mut outcome) = (row.number(0)?, row.json::<Outcome>(1)?);
+            outcome.scores.values_mut().for_each(|score| score.settle(key));
+            let update = self.query("UPDATE trials SET outcome = $3 WHERE run = $1 AND n = $2");
+            update.bind(&run.0).bind(trial).bind(to_string(&outcome)?).execute(&mut *transaction).await?;
+            let cells = cells(&outcome.scores)?;
+            self.write_scores(&mut transaction, &Vec::from_iter(cells.iter().map(|cell| (&*run.0, trial, cell))))
+                .await?;
+        }
+        answered(transaction.commit()).await?;
+        Ok(!rows.is_empty())
+    }
+}

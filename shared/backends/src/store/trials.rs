@@ -1,0 +1,129 @@
+//! Reading trials. Their numbers have no gaps, so a page is a range of them.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use evalq_core::events::{Event, transcript};
+use evalq_core::sample::Sample;
+use evalq_core::transcript::Message;
+use evalq_core::trial::{Outcome, RunId, TrialNumber, TrialRecord};
+use futures::{Stream, TryStreamExt, stream};
+use sqlx::any::AnyRow;
+
+use super::sql::Columns;
+use super::{Result, RunRow, Store, StoreError};
+
+/// A stream of records sizes its pages to about this many bytes of transcript.
+const PAGE_BYTES: usize = 4 << 20;
+const LARGEST_PAGE: i64 = 1024;
+
+impl Store {
+    /// The first pending trials from number `from` on.
+    pub async fn pending(&self, run: &RunId, from: TrialNumber, limit: usize) -> Result<Vec<TrialNumber>> {
+        let find =
+            self.query("SELECT n FROM trials WHERE run = $1 AND n >= $2 AND state = 'pending' ORDER BY n LIMIT $3");
+        let rows = find.bind(&run.0).bind(from).bind(limit as i64).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| row.number(0)).collect()
+    }
+
+    /// How many trials before number `end` are pending.
+    pub async fn count_pending(&self, run: &RunId, end: TrialNumber) -> Result<usize> {
+        let count = self.query("SELECT count(*) FROM trials WHERE run = $1 AND n < $2 AND state = 'pending'");
+        Ok(count.bind(&run.0).bind(end).fetch_one(&self.reader).await?.number(0)? as usize)
+    }
+
+    /// The first `count` events of a trial, where that is the end of a checkpoint.
+    pub async fn history(&self, run: &RunId, trial: TrialNumber, count: usize) -> Result<Vec<Event>> {
+        let mut events = self.logs(run, trial..trial + 1).await?.remove(&trial).unwrap_or_default();
+        if events.len() < count {
+            return Err(StoreError::Failed(format!("a checkpoint has {} of its {count} events", events.len())));
+        }
+        events.truncate(count);
+        Ok(events)
+    }
+
+    /// What each of these trials has logged. Its failed attempts and final scores are in its record.
+    pub async fn logs(&self, run: &RunId, trials: Range<TrialNumber>) -> Result<HashMap<TrialNumber, Vec<Event>>> {
+        let find = self.query(
+            "SELECT trial, start, events FROM history WHERE run = $1 AND trial >= $2 AND trial < $3
+             ORDER BY trial, start",
+        );
+        let mut logs: HashMap<_, Vec<Event>> = HashMap::new();
+        for piece in find.bind(&run.0).bind(trials.start).bind(trials.end).fetch_all(&self.reader).await? {
+            let log = logs.entry(piece.number(0)?).or_default();
+            log.truncate(piece.number(1)? as usize);
+            log.extend(piece.json::<Vec<Event>>(2)?);
+        }
+        Ok(logs)
+    }
+
+    pub async fn samples(&self, run: &RunId, positions: Range<i64>) -> Result<Vec<Sample>> {
+        let find = self.query("SELECT body FROM samples WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let rows = find.bind(&run.0).bind(positions.start).bind(positions.end).fetch_all(&self.reader).await?;
+        rows.iter().map(|row| row.json(0)).collect()
+    }
+
+    /// The numbers of a sample's trials.
+    pub async fn trials_of(&self, run: &RunRow, sample_id: &str) -> Result<Option<Range<TrialNumber>>> {
+        let find = self.query("SELECT n FROM samples WHERE run = $1 AND id = $2 LIMIT 1");
+        let found = find.bind(&run.id.0).bind(serde_json::to_string(sample_id)?).fetch_all(&self.reader).await?;
+        found.first().map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
+    }
+
+    /// Whole trials, transcripts included.
+    pub async fn records(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<TrialRecord>> {
+        let ranged = |text| self.query(text).bind(&run.id.0).bind(trials.start).bind(trials.end);
+        // Read before the history, so that no trial is seen finished without the end of its transcript.
+        let find = ranged(
+            "SELECT n, state, attempts, outcome, failed_attempts FROM trials
+             WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n",
+        );
+        let rows = find.fetch_all(&self.reader).await?;
+        let first_sample = trials.start / run.epochs;
+        let samples = self.samples(&run.id, first_sample..(trials.end - 1) / run.epochs + 1).await?;
+        let mut logs = self.logs(&run.id, trials.clone()).await?;
+
+        let record = |row: &AnyRow| {
+            let trial = row.number(0)?;
+            let sample = samples.get((trial / run.epochs - first_sample) as usize);
+            let sample = sample.ok_or_else(|| StoreError::Failed("the run is being deleted".into()))?;
+            let epoch = (trial % run.epochs + 1) as u32;
+            Ok(TrialRecord {
+                sample_id: sample.id.clone(),
+                epoch,
+                state: run.state_of(row.parsed(1)?),
+                attempts: row.number(2)? as u32,
+                failed_attempts: row.text(4)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
+                outcome: row.json::<Option<Outcome>>(3)?.unwrap_or_default(),
+                input: sample.input_in(epoch).clone(),
+                target: sample.target.clone(),
+                group: sample.group.clone(),
+                messages: transcript(logs.remove(&trial).unwrap_or_default()),
+            })
+        };
+        rows.iter().map(record).collect()
+    }
+
+    /// [`Store::records`] page by page, so that memory does not grow with the run.
+    pub fn record_pages(
+        &self,
+        run: RunRow,
+        trials: Range<TrialNumber>,
+    ) -> impl Stream<Item = Result<Vec<TrialRecord>>> + Send + use<> {
+        let start = (self.clone(), run, trials, 8);
+        stream::try_unfold(start, async |(store, run, left, size)| {
+            if left.is_empty() {
+                return Ok::<_, StoreError>(None);
+            }
+            let end = left.end.min(left.start + size);
+            let page = super::with_retry(|| store.records(&run, left.start..end)).await?;
+            if page.len() as i64 != end - left.start {
+                return Err(StoreError::Failed("the run is being deleted".into()));
+            }
+            let bytes: usize = page.iter().flat_map(|record| &record.messages).map(Message::size).sum();
+            let size = if bytes > PAGE_BYTES { (size / 2).max(1) } else { (size * 2).min(LARGEST_PAGE) };
+            Ok(Some((page, (store, run, end..left.end, size))))
+        })
+        .into_stream()
+    }
+}

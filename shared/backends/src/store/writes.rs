@@ -1,0 +1,187 @@
+//! What the holder of a lease writes to its trial: checkpoints, history and the outcome.
+
+use std::collections::HashSet;
+
+use evalq_core::checkpoint::{Checkpoint, Files};
+use evalq_core::transcript::Usage;
+use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialState, error_key};
+use serde::Serialize;
+use serde_json::to_string;
+use sqlx::AnyConnection;
+
+use super::leases::{HELD, lease_of};
+use super::scores::{ScoreCell, cells};
+use super::sql::answered;
+use super::{Result, Store};
+
+#[derive(Debug)]
+pub enum Change {
+    /// The holder goes on.
+    Progress,
+    /// Pending again, and the attempt does not count.
+    HandBack,
+    /// Pending again, after this failure.
+    Fail(String),
+    Finish(Outcome),
+}
+
+/// Events that continue a trial's log at a position, in place of whatever it had from there on.
+#[derive(Debug, Default)]
+pub struct LogPiece(Option<(i64, String)>);
+
+impl LogPiece {
+    pub fn new(start: usize, events: &[impl Serialize]) -> Result<Self> {
+        Ok(Self(if events.is_empty() { None } else { Some((start as i64, to_string(events)?)) }))
+    }
+}
+
+/// One fenced write, serialised by its own trial so that a batch has little left to do.
+#[derive(Debug)]
+pub struct Write {
+    lease: Lease,
+    state: TrialState,
+    refund: i64,
+    ended_by: Option<EndedBy>,
+    error_key: Option<String>,
+    /// A line to add to `failed_attempts`, or nothing.
+    failure: String,
+    scores: Vec<ScoreCell>,
+    outcome: Option<String>,
+    checkpoint: Option<String>,
+    /// The trial's other blobs are no longer needed.
+    kept_blob: Option<String>,
+    history: Option<(i64, String)>,
+}
+
+pub(super) fn failure_line(why: &str) -> Result<String> {
+    Ok(to_string(why)? + "\n")
+}
+
+impl Write {
+    /// Without a `checkpoint` the last one stands.
+    pub fn new(lease: Lease, change: &Change, checkpoint: Option<&Checkpoint>, log: LogPiece) -> Result<Self> {
+        let (state, outcome) = match change {
+            Change::Progress => (TrialState::Running, None),
+            Change::HandBack | Change::Fail(_) => (TrialState::Pending, None),
+            Change::Finish(outcome) if outcome.error.is_some() => (TrialState::Errored, Some(outcome)),
+            Change::Finish(outcome) => (TrialState::Completed, Some(outcome)),
+        };
+        let error = outcome.and_then(|outcome| outcome.error.as_deref());
+        let failure = if let Change::Fail(why) = change { Some(why.as_str()) } else { error };
+        Ok(Self {
+            lease,
+            state,
+            refund: matches!(change, Change::HandBack).into(),
+            ended_by: outcome.and_then(|outcome| outcome.ended_by),
+            error_key: error.map(error_key),
+            failure: failure.map(failure_line).transpose()?.unwrap_or_default(),
+            scores: outcome.map(|outcome| cells(&outcome.scores)).transpose()?.unwrap_or_default(),
+            outcome: outcome.map(to_string).transpose()?,
+            checkpoint: checkpoint.map(to_string).transpose()?,
+            kept_blob: match checkpoint.map(|checkpoint| &checkpoint.files) {
+                Some(Files::Saved { blob, .. }) => Some(blob.hash.clone()),
+                _ => None,
+            },
+            history: log.0,
+        })
+    }
+
+    pub fn lease(&self) -> Lease {
+        self.lease
+    }
+
+    /// Roughly, in bytes.
+    pub fn size(&self) -> usize {
+        self.history.as_ref().map_or(0, |(_, events)| events.len()) + self.outcome.as_ref().map_or(0, String::len)
+    }
+}
+
+impl Store {
+    /// Applies, all together, the writes whose leases still hold, and returns those leases. A cancelled run takes none.
+    /// `spend` is a meter's reading, which counts even if the writes do not.
+    pub async fn commit(&self, run: &RunId, writes: &[&Write], spend: &[(String, Usage)]) -> Result<HashSet<Lease>> {
+        let mut transaction = self.begin("commit").await?;
+        let (accepted, open) = self.apply(&mut transaction, run, writes).await?;
+        if !open {
+            answered(transaction.rollback()).await?;
+            transaction = self.begin("commit").await?;
+        }
+        self.record_spend(&mut transaction, run, spend).await?;
+        answered(transaction.commit()).await?;
+        Ok(if open { accepted } else { HashSet::new() })
+    }
+
+    /// The flag is false if the run turns out to be over, in which case the changes must be rolled back.
+    async fn apply(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        writes: &[&Write],
+    ) -> Result<(HashSet<Lease>, bool)> {
+        let update = format!(
+            "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_ended_by, v_error_key, v_failure, v_outcome, v_checkpoint)
+                 AS ({{rows}})
+             UPDATE trials SET state = v_state, attempts = attempts - v_refund, ended_by = v_ended_by,
+                               error_key = v_error_key, failed_attempts = failed_attempts || v_failure,
+                               outcome = v_outcome, checkpoint = coalesce(v_checkpoint, checkpoint),
+                               ready_at = CASE v_state WHEN 'pending' THEN {{now}} ELSE 0 END
+             FROM v WHERE {HELD} RETURNING n, fence"
+        );
+        let rows = self.batch(connection, (&update, 10), writes, |statement, write| {
+            let statement = statement.bind(&run.0).bind(write.lease.trial).bind(write.lease.fence);
+            let statement = statement.bind(write.state.as_str()).bind(write.refund);
+            let statement = statement.bind(write.ended_by.map(EndedBy::as_str)).bind(write.error_key.as_deref());
+            statement.bind(&write.failure).bind(write.outcome.as_deref()).bind(write.checkpoint.as_deref())
+        });
+        let accepted = rows.await?.iter().map(lease_of).collect::<Result<HashSet<_>>>()?;
+        let writes: Vec<_> = writes.iter().filter(|write| accepted.contains(&write.lease)).collect();
+
+        let scores = writes.iter().flat_map(|write| write.scores.iter().map(|cell| (&*run.0, write.lease.trial, cell)));
+        self.write_scores(connection, &Vec::from_iter(scores)).await?;
+
+        // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
+        let append =
+            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET events = excluded.events";
+        let pieces: Vec<_> =
+            writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
+        self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, events))| {
+            statement.bind(&run.0).bind(trial).bind(start).bind(events)
+        })
+        .await?;
+
+        // A trial that saves new turns is getting somewhere, so the deaths before them are not held against it.
+        let advanced = writes.iter().filter(|write| write.state == TrialState::Running && write.history.is_some());
+        let advanced: Vec<_> = advanced.map(|write| write.lease.trial).collect();
+        let forgive = "WITH v (v_run, v_n) AS ({rows})
+                       UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
+        self.batch(connection, (forgive, 2), &advanced, |statement, n| statement.bind(&run.0).bind(n)).await?;
+
+        for (write, hash) in writes.iter().filter_map(|write| Some((write, write.kept_blob.as_ref()?))) {
+            let replaced = self.query("DELETE FROM blobs WHERE run = $1 AND owner = $2 AND hash <> $3");
+            replaced.bind(&run.0).bind(write.lease.trial).bind(hash).execute(&mut *connection).await?;
+        }
+
+        let count = |state| writes.iter().filter(|write| write.state == state).count() as i64;
+        let open =
+            self.count_finished(connection, run, count(TrialState::Completed), count(TrialState::Errored)).await?;
+        Ok((accepted, open))
+    }
+
+    /// Comes last in a transaction, since every worker waits for this one row. False if the run is over.
+    pub(super) async fn count_finished(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        completed: i64,
+        errored: i64,
+    ) -> Result<bool> {
+        if completed + errored == 0 {
+            return Ok(true);
+        }
+        let count = self.query(
+            "UPDATE runs SET completed = completed + $2, errored = errored + $3, revision = revision + 1
+             WHERE id = $1 AND state IN ('running', 'paused')",
+        );
+        Ok(count.bind(&run.0).bind(completed).bind(errored).execute(connection).await? == 1)
+    }
+}

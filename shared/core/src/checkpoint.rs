@@ -1,0 +1,45 @@
+//! What is stored of a trial under way, so that another worker can go on with it.
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::events::Event;
+use crate::files::Blob;
+use crate::transcript::Usage;
+use crate::trial::{EndedBy, Scores};
+
+/// A point from which any worker can go on. The default is the beginning.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Checkpoint {
+    /// How many events of the log it covers. Schema 2 logged only messages, and named this after them.
+    #[serde(alias = "messages")]
+    pub events: usize,
+    pub usage: Usage,
+    pub seconds: f64,
+    pub waited: f64,
+    pub files: Files,
+    /// Set once the model has finished, after which only scoring is left.
+    pub ended_by: Option<EndedBy>,
+    /// By scorer, for those that are already done.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub scored: IndexMap<String, Scores>,
+    /// What those scorers logged. It is apart from `events`, so that `rescore` leaves it behind.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub scoring_events: Vec<Event>,
+}
+
+/// The sandbox's files at a checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Files {
+    /// The sandbox was never started.
+    #[default]
+    Untouched,
+    /// `whole` is false when processes or services held more of the sandbox's state.
+    Saved { blob: Blob, whole: bool },
+    /// The agent left nothing that could be saved, for this reason.
+    Wrecked(String),
+    /// They were not kept, for this reason.
+    Dropped(String),
+}

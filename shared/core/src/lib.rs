@@ -1,0 +1,20 @@
+//! The types that all of evalq shares: ids, events, samples, the plan and reports. Nothing here does I/O.
+
+pub mod awake;
+pub mod checkpoint;
+pub mod diagnostics;
+pub mod events;
+pub mod exact_json;
+pub mod files;
+pub mod lane;
+pub mod plan;
+pub mod policy;
+pub mod providers;
+pub mod reading;
+pub mod report;
+pub mod sample;
+#[cfg(feature = "tls")]
+pub mod tls;
+pub mod transcript;
+pub mod trial;
+pub mod words;

@@ -1,0 +1,129 @@
+//! A compiled eval, which is what a run stores and workers read. All that could change while it runs is pinned.
+
+mod conversation;
+mod limits;
+mod needs;
+mod reduce;
+pub mod rules;
+mod sandbox;
+mod scorers;
+mod tool_entry;
+mod tools;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub use self::conversation::*;
+pub use self::limits::*;
+pub use self::reduce::*;
+pub use self::sandbox::*;
+pub use self::scorers::*;
+pub use self::tool_entry::*;
+pub use self::tools::{CommandTool, SUBMIT, ScorerOffer, Source, ToolSource, ToolSpec, compile_tools};
+use crate::providers::Price;
+use crate::trial::RunId;
+
+/// Jinja over the TaskState.
+pub type Template = String;
+/// A Jinja expression over the TaskState, without braces.
+pub type Expression = String;
+pub type Seconds = f64;
+
+/// A change to this format takes a new version, and a migration of the stored plans.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub enum PlanVersion {
+    #[default]
+    V1,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub version: PlanVersion,
+    pub name: String,
+    /// The model under test, as `provider/model`.
+    pub model: Option<String>,
+    pub generate: Map<String, Value>,
+    pub system: Option<Template>,
+    pub params: Map<String, Value>,
+    pub epochs: u32,
+    pub reduce: Reduce,
+    /// Whether standard errors are by cluster.
+    pub clustered: bool,
+    pub budget: Budget,
+    pub require: Require,
+    /// With `submit`, where it is offered.
+    pub tools: IndexMap<String, ToolSpec>,
+    pub user: Option<User>,
+    pub monitor: Option<Monitor>,
+    pub default_task: DefaultTask,
+    /// By sample id.
+    pub overrides: IndexMap<String, TaskOverride>,
+    /// Each sample has an override, as Harbor tasks do, so none runs the default task as it is.
+    pub all_overridden: bool,
+    /// By `provider/model`.
+    pub prices: IndexMap<String, Price>,
+    /// The run whose generations this one scores, making none of its own.
+    pub rescores: Option<RunId>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SolverSpec {
+    /// The built-in loop.
+    #[default]
+    Loop,
+    Agent(Agent),
+    Custom(Custom),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DefaultTask {
+    pub sandbox: SandboxSpec,
+    pub limits: Limits,
+    pub solver: SolverSpec,
+    pub scorers: IndexMap<String, ScorerSpec>,
+}
+
+/// Only what differs is stored, since there may be one for each of many samples.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct TaskOverride {
+    pub sandbox: Option<SandboxSpec>,
+    pub limits: Option<Limits>,
+    pub solver: Option<SolverSpec>,
+    pub scorers: Option<IndexMap<String, ScorerSpec>>,
+}
+
+/// The settings that may differ between samples, as they hold for one.
+#[derive(Clone, Copy, Debug)]
+pub struct Task<'a> {
+    pub sandbox: &'a SandboxSpec,
+    pub limits: &'a Limits,
+    pub solver: &'a SolverSpec,
+    pub scorers: &'a IndexMap<String, ScorerSpec>,
+}
+
+impl Plan {
+    pub fn task(&self, sample_id: &str) -> Task<'_> {
+        self.task_with(self.overrides.get(sample_id))
+    }
+
+    /// The default task, then one for each override.
+    pub fn tasks(&self) -> impl Iterator<Item = Task<'_>> {
+        [None].into_iter().chain(self.overrides.values().map(Some)).map(|own| self.task_with(own))
+    }
+
+    fn task_with<'a>(&'a self, own: Option<&'a TaskOverride>) -> Task<'a> {
+        let DefaultTask { sandbox, limits, solver, scorers } = &self.default_task;
+        Task {
+            sandbox: own.and_then(|own| own.sandbox.as_ref()).unwrap_or(sandbox),
+            limits: own.and_then(|own| own.limits.as_ref()).unwrap_or(limits),
+            solver: own.and_then(|own| own.solver.as_ref()).unwrap_or(solver),
+            scorers: own.and_then(|own| own.scorers.as_ref()).unwrap_or(scorers),
+        }
+    }
+
+    pub fn submit_takes_answer(&self) -> bool {
+        self.tools.get(SUBMIT).is_some_and(|tool| matches!(tool.source, ToolSource::Submit { takes_answer: true, .. }))
+    }
+}

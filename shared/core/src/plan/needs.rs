@@ -1,0 +1,70 @@
+//! What a plan needs of a worker: models, sandboxes, and code that is compiled in.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexSet;
+
+use super::{Custom, Plan, SandboxKind, SandboxSpec, ScorerSpec, SolverSpec, Task, ToolSource, User};
+use crate::lane::{self, Lane};
+use crate::providers::split_model;
+
+impl Plan {
+    /// The models that the run will call, the one under test first.
+    pub fn models(&self) -> Vec<&str> {
+        let user = if let Some(User::Model { model, .. }) = &self.user { Some(model) } else { None };
+        let monitor = self.monitor.as_ref().map(|monitor| &monitor.model);
+        let solving = self.model.iter().chain(user).chain(monitor).map(String::as_str);
+        let solving = solving.chain(self.custom_solvers().filter_map(Custom::model)).filter(|_| self.solves());
+        let judges = self.tasks().flat_map(|task| task.scorers.values()).filter_map(ScorerSpec::model);
+        IndexSet::<_>::from_iter(solving.chain(judges)).into_iter().collect()
+    }
+
+    /// Whether the model works in a sandbox in this task.
+    pub fn gives_sandbox(&self, task: Task) -> bool {
+        matches!(task.solver, SolverSpec::Agent(_))
+            || self.tools.values().any(|tool| matches!(tool.source, ToolSource::Command(_)))
+    }
+
+    /// Every sandbox that a trial is known to start.
+    pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
+        let mut sandboxes = Vec::new();
+        for task in self.tasks().skip(self.all_overridden.into()) {
+            // Custom code may ask for one, which is known only where the eval describes it.
+            let is_custom = matches!(task.solver, SolverSpec::Custom(_)) && task.sandbox.kind() == SandboxKind::Image;
+            if self.solves() && (self.gives_sandbox(task) || is_custom) {
+                sandboxes.push(task.sandbox);
+            }
+            sandboxes.extend(task.scorers.values().filter_map(|scorer| match scorer {
+                ScorerSpec::Command(command) => Some(command.sandbox.as_ref().unwrap_or(task.sandbox)),
+                _ => None,
+            }));
+        }
+        sandboxes
+    }
+
+    pub fn lane(&self) -> Lane {
+        let providers = self.models().into_iter().filter_map(split_model).map(|(provider, _)| lane::provider(provider));
+        let mut needs: BTreeSet<_> = providers.collect();
+        needs.extend(self.sandboxes().into_iter().map(|sandbox| sandbox.kind().name().into()));
+        needs.extend(self.tasks().flat_map(|task| task.scorers.values()).filter_map(|scorer| match scorer {
+            ScorerSpec::Custom(custom) => Some(lane::scorer(&custom.name)),
+            _ => None,
+        }));
+        if self.solves() {
+            needs.extend(self.custom_solvers().map(|custom| lane::solver(&custom.name)));
+            needs.extend(self.tools.values().filter_map(|tool| match &tool.source {
+                ToolSource::Custom(name) => Some(lane::tool(name)),
+                _ => None,
+            }));
+        }
+        Lane::new(needs, self.solves() && self.tasks().any(|task| self.gives_sandbox(task)))
+    }
+
+    fn solves(&self) -> bool {
+        self.rescores.is_none()
+    }
+
+    fn custom_solvers(&self) -> impl Iterator<Item = &Custom> {
+        self.tasks().filter_map(|task| if let SolverSpec::Custom(custom) = task.solver { Some(custom) } else { None })
+    }
+}

@@ -1,0 +1,299 @@
+//! Makes a sample of a row.
+
+use evalq_core::diagnostics::{Faults, excerpt};
+use evalq_core::plan::{SandboxKind, ScorerSpec};
+use evalq_core::sample::{Input, Sample, Target};
+use indexmap::IndexSet;
+use serde_json::Value;
+
+use super::choices::{Keys, Lettering};
+use super::fewshot::{Examples, Question};
+use super::field::{Field, Known};
+use super::options::Options;
+use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, messages, text_of};
+use crate::limits::MAX_SAMPLE_BYTES;
+use crate::literal;
+use crate::spec::{Eval, FewshotSettings, Places};
+
+/// Columns that Inspect acts on if a task opts in, and how an eval does the same.
+const INERT_COLUMNS: [(&str, &str); 4] = [
+    ("files", "to put a row's files in the sandbox, name them in `sandbox.files`"),
+    ("setup", "to run it, put it in `sandbox.files` and call it from `sandbox.setup`"),
+    ("sandbox", "for an image for each row, make `sandbox.image` a template"),
+    ("choices", "to show them as lettered options, set `choices: true`"),
+];
+
+pub(crate) struct Maker<'a> {
+    renderer: &'a Renderer,
+    id: Field,
+    input: Field,
+    /// The eval's `epochs` if its `input` may read `epoch`, and else 1.
+    inputs_per_sample: u32,
+    target: Field,
+    lettering: Option<Lettering>,
+    examples: Option<Examples>,
+    /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
+    inert: Vec<(&'static str, &'static str)>,
+    /// Whether the model works in a sandbox to which the eval adds nothing.
+    has_bare_sandbox: bool,
+    /// Whether a scorer compares the output with the target as text.
+    compares_text: bool,
+    /// Whether the eval says nothing of a row's `choices`.
+    ignores_choices: bool,
+    keys: Keys,
+    pub notes: IndexSet<String>,
+}
+
+/// A sample for one epoch, before any examples are put first.
+struct Bare {
+    id: String,
+    input: Input,
+    target: Target,
+    choices: Vec<String>,
+    /// Worked out only where there are examples.
+    question: Option<Question>,
+}
+
+impl<'a> Maker<'a> {
+    pub fn new(eval: &Eval, renderer: &'a Renderer) -> Result<Self, Problem> {
+        let input = Field::new("input", eval.input.clone());
+        let lettering = Lettering::of(eval, &input)?;
+        let settled = |name| {
+            renderer.columns.includes(name) || (name == "choices" && (lettering.is_some() || eval.choices.is_some()))
+        };
+        let reads_epoch = eval.input.as_ref().is_some_and(|input| input.to_string().contains("epoch"));
+        Ok(Self {
+            renderer,
+            inputs_per_sample: if reads_epoch { eval.epochs } else { 1 },
+            id: Field::new("id", eval.id.clone().map(Value::String)),
+            target: Field::new("target", eval.target.clone()),
+            ignores_choices: !settled("choices"),
+            inert: INERT_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
+            input,
+            lettering,
+            examples: None,
+            has_bare_sandbox: has_bare_sandbox(eval),
+            compares_text: eval.tasks().flat_map(|task| task.scorers.values()).any(ScorerSpec::needs_target),
+            keys: Keys::default(),
+            notes: IndexSet::new(),
+        })
+    }
+
+    /// Reads the examples, which are made in the same way as samples. `own` is the eval's dataset.
+    pub fn learn(
+        &mut self,
+        fewshot: (FewshotSettings, &[&'static str]),
+        own: Option<&Rows>,
+        finder: Option<&mut Finder>,
+        read_file: ReadFile,
+        places: &Places,
+    ) -> Result<(), Faults> {
+        let (FewshotSettings { dataset, count, answer }, key) = fewshot;
+        let refuse = |message: &str| Faults::from(places.fault(&["fewshot"], message));
+        if count == Some(0) {
+            return Ok(());
+        }
+        let opened = dataset.map(|dataset| Rows::open(dataset, key, self.renderer, finder)).transpose();
+        let opened = opened.map_err(|problem| problem.fault(places))?;
+        let rows = opened.as_ref().or(own.filter(|_| count.is_some()));
+        let rows = rows.ok_or_else(|| refuse("give a `dataset` of examples, or a `count` of the eval's own rows"))?;
+        let answer = answer.map(|answer| Field::new("fewshot", Some(answer.into())));
+        self.examples = Some(Examples::default());
+        let (mut examples, mut problems) = (Examples::new(count), Problems::new(places));
+        for (origin, row) in rows.selected(self.renderer) {
+            let added = row.and_then(|(position, row)| {
+                let bare = self.bare(position, &row, read_file, None)?;
+                let shown = match &answer {
+                    Some(answer) => {
+                        let known = self.renderer.known(&row).with(&bare.id, &bare.target);
+                        text_of(answer.value(&known)?.unwrap_or_default())
+                    }
+                    None => bare.usual_answer(),
+                };
+                Ok(bare.question.map_or(Ok(()), |question| examples.add(question, &bare.input, shown))?)
+            });
+            added.unwrap_or_else(|problem| problems.add(&origin, problem));
+            if !examples.wants_more() || !problems.is_empty() {
+                break;
+            }
+        }
+        problems.finish()?;
+        examples.check_count().map_err(|message| refuse(&message))?;
+        self.examples = Some(examples);
+        Ok(())
+    }
+
+    pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
+        self.note_inert_columns(&row)?;
+        let inputs = self.inputs_per_sample;
+        let mut in_epoch = |epoch| {
+            let mut bare = self.bare(position, &row, read_file, Some(epoch))?;
+            if let Some((examples, question)) = self.examples.as_ref().zip(bare.question) {
+                bare.input = examples.put_before(question, bare.input);
+            }
+            Ok::<_, Problem>(bare)
+        };
+        let Bare { id, input, target, choices, .. } = in_epoch(1)?;
+        let (mut later_inputs, mut bytes) = (Vec::new(), 0);
+        for epoch in 2..=inputs {
+            let later = in_epoch(epoch)?.input;
+            bytes += serde_json::to_vec(&later).map_or(0, |json| json.len());
+            if bytes > MAX_SAMPLE_BYTES {
+                let limit = MAX_SAMPLE_BYTES >> 20;
+                return Err(Problem::at(&["input"], format!("over all epochs, this is over the limit of {limit} MiB")));
+            }
+            later_inputs.push(later);
+        }
+        if later_inputs.iter().all(|later| *later == input) {
+            later_inputs.clear();
+        }
+        let row = Value::Object(row.fields);
+        Ok(Sample { id, input, later_inputs, target, row, choices, group: None, cluster: None })
+    }
+
+    /// What can be judged only once every row is made. Rows that were left out may show how the targets count.
+    pub fn finish(&mut self, rows: Option<&Rows>) -> Result<(), Problem> {
+        let mut others = rows.into_iter().flat_map(|rows| rows.readable(self.renderer));
+        while let Some(doubt) = self.keys.doubt() {
+            let row = others.next().ok_or_else(|| Problem::at(&["choices"], doubt))?;
+            let known = self.renderer.known(&row);
+            let letter = |lettering: &Lettering| lettering.letter(&known, "", &self.target(&known).ok()?).ok()?;
+            let keys = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.keys);
+            self.keys.add(keys.unwrap_or_default());
+        }
+        Ok(())
+    }
+
+    fn target(&self, known: &Known) -> Result<Target, Problem> {
+        Ok(target_of(self.target.value(known)?.unwrap_or_default()))
+    }
+
+    /// `['a', 'b']` may be two right answers, or the one text that the model is to write.
+    fn check_target(&self, target: &Value, row: &Row) -> Result<(), Problem> {
+        let is_nested = |value: &Value| value.is_array() || value.is_object();
+        let is_list = |text: &str| {
+            // Where a file can hold a list, the text `[0, 1]` is an interval.
+            (literal::opens_with_text(text) && !text.starts_with("{\"") && text.trim_end().ends_with([']', ')', '}']))
+                || (row.is_from_table && text.trim_start().starts_with('[') && literal::parse(text).is_ok())
+        };
+        let message = match target {
+            _ if !self.compares_text || !self.target.is_as_found() => return Ok(()),
+            Value::String(text) if is_list(text) => {
+                "the target is a list written as text; for several right answers, write \"{{ row.NAME | fromlist }}\", \
+                 and for this very text, \"{{ row.NAME | string }}\""
+            }
+            _ if target.is_object() || target.as_array().is_some_and(|items| items.iter().any(is_nested)) => {
+                "the target holds a map or an inner list; name the part with the answers, as in \
+                 \"{{ row.answers.text }}\", or pass it through `| tojson`"
+            }
+            _ => return Ok(()),
+        };
+        Err(Problem::at(&["target"], message))
+    }
+
+    /// An example has no epoch of its own. It goes by its position, since its file may lack the column of the ids.
+    fn bare(&mut self, position: u64, row: &Row, read_file: ReadFile, epoch: Option<u32>) -> Result<Bare, Problem> {
+        let mut known = self.renderer.known(row);
+        let id = match if epoch.is_some() { self.id.value(&known)? } else { None } {
+            None | Some(Value::Null) => position.to_string(),
+            Some(Value::Array(_) | Value::Object(_)) => return Err("the id must be text or a number".into()),
+            Some(id) => text_of(id).trim().to_owned(),
+        };
+        known.sample_id = Some(&id);
+        let given = self.target.value(&known)?.unwrap_or_default();
+        let checked = self.check_target(&given, row);
+        let mut target = target_of(given);
+        let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&known, &id, &target));
+        let lettered = lettered.transpose()?.flatten();
+        if let Some(lettered) = &lettered {
+            target.clone_from(&lettered.target);
+            self.keys.add(lettered.keys);
+            if lettered.kept_order {
+                self.notes.insert("rows with an option that refers to others by position are not shuffled".into());
+            }
+        } else {
+            checked?;
+        }
+        known.epoch = epoch.or(Some(1));
+        let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
+        if self.input.is_as_found() && input.as_str().is_some_and(holds_messages) {
+            let message = "the input is a list of messages written as text; write \"{{ row.NAME | fromlist }}\", or \
+                           \"{{ row.NAME | string }}\" to send this very text";
+            return Err(Problem::at(&["input"], message));
+        }
+        let mut input = messages::input(input, read_file)?;
+        let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);
+        let question = self.examples.is_some().then(|| Question::of(&input, options));
+        if let Some((lettering, lettered)) = self.lettering.as_ref().zip(lettered.as_ref()) {
+            lettering.show(lettered, &mut input)?;
+        } else if self.compares_text && self.ignores_choices && needs_unseen_choices(row, &input, &target) {
+            let message = "the target is a letter, and the model is not shown the row's `choices`; set this to true, \
+                           or to false if it needs none";
+            return Err(Problem::at(&["choices"], message));
+        }
+        Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
+    }
+
+    fn note_inert_columns(&mut self, row: &Row) -> Result<(), Problem> {
+        let is_filled = |name| {
+            let found = columns::find(&row.fields, name).ok().flatten();
+            found.is_some_and(|(_, value)| !value.is_null() && value != "" && *value != serde_json::json!({}))
+        };
+        while let Some(at) = self.inert.iter().position(|(name, _)| is_filled(name)) {
+            let (name, advice) = self.inert[at];
+            let message = format!("rows have `{name}`, which this eval does not use; {advice}");
+            if self.has_bare_sandbox && matches!(name, "files" | "setup") {
+                return Err(Problem::at(&["sandbox"], format!("{message}, or remove the column")));
+            }
+            self.notes.insert(message);
+            self.inert.remove(at);
+        }
+        Ok(())
+    }
+}
+
+fn has_bare_sandbox(eval: &Eval) -> bool {
+    let has_shell = eval.agent.is_some() || eval.tools.values().any(|tool| tool.builtin.as_deref() == Some("bash"));
+    let mut sandboxes = eval.tasks().map(|task| task.sandbox);
+    has_shell
+        && sandboxes.all(|sandbox| {
+            sandbox.files.is_empty() && sandbox.setup.is_none() && sandbox.kind() == SandboxKind::NoImage
+        })
+}
+
+fn target_of(value: Value) -> Target {
+    match value {
+        Value::Array(targets) if targets.is_empty() => Target::One(String::new()),
+        Value::Array(targets) => Target::Any(targets.into_iter().map(text_of).collect()),
+        target => Target::One(text_of(target)),
+    }
+}
+
+fn needs_unseen_choices(row: &Row, input: &Input, target: &Target) -> bool {
+    let is_letter = |text: &String| matches!(text.trim().as_bytes(), [b'A'..=b'Z']);
+    let options = || Options::read(columns::find(&row.fields, "choices").ok()??.1.clone()).ok();
+    let is_shown = |text: &String| input.messages().iter().any(|message| message.content().contains(text));
+    target.all().iter().all(is_letter) && options().is_some_and(|options| !options.texts.iter().all(is_shown))
+}
+
+fn holds_messages(text: &str) -> bool {
+    text.starts_with('[') && literal::parse(text).is_ok_and(|list| list[0].get("role").is_some())
+}
+
+impl Bare {
+    fn usual_answer(&self) -> String {
+        let first = self.target.all().first().cloned().unwrap_or_default();
+        if self.choices.is_empty() || first.is_empty() {
+            first
+        } else {
+            format!("ANSWER: {}", self.target.all().join(","))
+        }
+    }
+}
+
+fn no_input(row: &Row) -> Problem {
+    let columns: Vec<_> = row.fields.keys().take(20).map(|name| format!("`{}`", excerpt(name))).collect();
+    let advice = "rename a column, or say which to use, as in `input: \"{{ row.question }}\"`";
+    let header = if row.is_from_table { ". If the table has no header, set `dataset.columns`" } else { "" };
+    Problem::at(&["input"], format!("there is no column `input` among [{}]; {advice}{header}", columns.join(", ")))
+}

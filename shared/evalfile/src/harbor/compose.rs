@@ -1,0 +1,225 @@
+//! A task's Compose file: `main` becomes the sandbox and the rest its services. A key with no equivalent is refused.
+
+use evalq_core::diagnostics::excerpt;
+use evalq_core::plan::{Healthcheck, SandboxSpec, Service, Template};
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use super::environment::COMPOSE_FILE;
+use super::literal;
+use super::section::Section;
+use super::task::TaskFolder;
+use super::variables::{env_value, plain};
+use crate::dataset::text_of;
+use crate::spec::Format;
+
+const MAIN: &str = "main";
+/// Those of Harbor's variables that have a meaning here. The log folders are made in every sandbox.
+const HARBOR_VARIABLES: [(&str, &str); 9] = [
+    ("CONTEXT_DIR", "."),
+    ("MAIN_IMAGE_NAME", "main"),
+    ("TEST_DIR", "/tests"),
+    ("HOST_AGENT_LOGS_PATH", "logs"),
+    ("HOST_ARTIFACTS_PATH", "logs"),
+    ("HOST_VERIFIER_LOGS_PATH", "logs"),
+    ("ENV_AGENT_LOGS_PATH", "/logs/agent"),
+    ("ENV_ARTIFACTS_PATH", "/logs/artifacts"),
+    ("ENV_VERIFIER_LOGS_PATH", "/logs/verifier"),
+];
+/// What these ask for holds anyway, or only matters to a person at a terminal.
+const HARMLESS: [&str; 6] = ["expose", "init", "labels", "pull_policy", "stdin_open", "tty"];
+
+struct Compose<'a, 'b> {
+    task: &'b TaskFolder<'a>,
+    folder: &'b str,
+    variables: IndexMap<String, String>,
+}
+
+impl TaskFolder<'_> {
+    /// `env` is the task's own, which Compose can refer to.
+    pub fn compose(&self, folder: &str, env: &IndexMap<String, String>) -> SandboxSpec {
+        let Some(mut file) = self.document(&format!("{folder}/{COMPOSE_FILE}"), Format::Yaml) else {
+            return SandboxSpec::default();
+        };
+        let harbors = HARBOR_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let compose = Compose { task: self, folder, variables: env.clone().into_iter().chain(harbors).collect() };
+        let mut services = file.section("services");
+        let mut sandbox = compose.main(services.section(MAIN));
+        for name in services.keys() {
+            sandbox.services.insert(name.clone(), compose.service(&name, services.section(&name)));
+        }
+        file.pass_over(&["version", "name"]);
+        file.refuse_rest();
+        sandbox
+    }
+}
+
+impl Compose<'_, '_> {
+    fn main(&self, mut section: Section) -> SandboxSpec {
+        let idle =
+            |command: &str| ["sleep infinity", "tail -f /dev/null"].contains(&command.trim_start_matches("sh -c "));
+        if self.words(&mut section, "command").is_some_and(|words| !idle(&words.join(" "))) {
+            section.unsupported("command", "a command of its own for `main`");
+        }
+        section.refuse("entrypoint", "an entrypoint for `main`");
+        if let Some(Value::Array(mounts)) = section.fields.get_mut("volumes") {
+            let is_harbors = |mount: &str| mount.starts_with("${HOST_") && mount.contains("_PATH}:${ENV_");
+            mounts.retain(|mount| !mount.as_str().is_some_and(is_harbors));
+        }
+        // The sandbox waits for all of its services, so `depends_on` has nothing to add.
+        let Service { image, build, env, workdir, user, cpus, memory, healthcheck, .. } = self.service(MAIN, section);
+        SandboxSpec { image, build, env, workdir, user, cpus, memory, healthcheck, ..SandboxSpec::default() }
+    }
+
+    fn service(&self, name: &str, mut section: Section) -> Service {
+        let mut deploy = section.section("deploy");
+        let mut resources = deploy.section("resources");
+        let mut limits = resources.section("limits");
+        let (build, image) = (self.build(&mut section), self.text(&mut section, "image"));
+        let service = Service {
+            image: image.filter(|_| build.is_none()).map(|image| literal(&image)),
+            build,
+            entrypoint: self.words(&mut section, "entrypoint"),
+            command: self.words(&mut section, "command"),
+            env: self.environment(&mut section),
+            workdir: self.text(&mut section, "working_dir"),
+            user: self.text(&mut section, "user"),
+            cpus: self.limit(&mut limits, "cpus").or(self.limit(&mut section, "cpus")),
+            memory: self.limit(&mut limits, "memory").or(self.limit(&mut section, "mem_limit")),
+            healthcheck: self.healthcheck(section.section("healthcheck")),
+            depends_on: depends_on(&mut section),
+        };
+        for (key, harmless) in [("hostname", name), ("container_name", name), ("restart", "no")] {
+            if section.fields.get(key).is_some_and(|value| value == harmless) {
+                section.pass_over(&[key]);
+            }
+        }
+        section.refuse("volumes", "volumes or host mounts");
+        section.refuse("privileged", "privileged containers");
+        section.refuse("ports", "`ports` published on the host; services reach each other without them");
+        section.pass_over(&HARMLESS);
+        [limits, resources, deploy, section].into_iter().for_each(Section::refuse_rest);
+        service
+    }
+
+    fn fill(&self, section: &Section, key: &str, text: &str) -> Option<String> {
+        section.checked(key, self.task.variables.interpolate(text, &self.variables).and_then(plain))
+    }
+
+    fn text(&self, section: &mut Section, key: &str) -> Option<String> {
+        let text = section.text(key)?;
+        self.fill(section, key, &text)
+    }
+
+    fn limit<T: std::str::FromStr<Err: ToString>>(&self, section: &mut Section, key: &str) -> Option<T> {
+        // These two are task.toml's own limits, which apply in any case.
+        let text = section.text(key).filter(|text| text != "${CPUS}" && text != "${MEMORY}")?;
+        let parsed = self.fill(section, key, &text)?.parse().map_err(|error: T::Err| error.to_string());
+        section.checked(key, parsed)
+    }
+
+    /// A list, or text that is split as a shell would split it, with no shell to run it.
+    fn words(&self, section: &mut Section, key: &str) -> Option<Vec<String>> {
+        match section.take(key)? {
+            Value::Array(words) => words.into_iter().map(|word| self.fill(section, key, &text_of(word))).collect(),
+            line => {
+                let words = shlex::split(&self.fill(section, key, &text_of(line))?);
+                section.checked(key, words.ok_or("a quote is not closed".to_owned()))
+            }
+        }
+    }
+
+    fn build(&self, section: &mut Section) -> Option<Template> {
+        let context = if section.fields.get("build")?.is_object() {
+            let mut build = section.section("build");
+            if self.text(&mut build, "dockerfile").is_some_and(|file| file.trim_start_matches("./") != "Dockerfile") {
+                build.unsupported("dockerfile", "a Dockerfile by another name, or outside the top of its context");
+            }
+            let context = self.text(&mut build, "context");
+            build.refuse_rest();
+            context.unwrap_or_default()
+        } else {
+            self.text(section, "build")?
+        };
+        if context.starts_with('/') || context.contains(':') {
+            section.unsupported("build", "a build context outside the task's folder");
+            return None;
+        }
+        Some(self.task.asset(&format!("{}/{context}", self.folder)))
+    }
+
+    /// A name with no value takes the host's, if the user has passed it.
+    fn environment(&self, section: &mut Section) -> IndexMap<String, Template> {
+        let pairs: Vec<(String, Option<String>)> = match section.fields.get("environment") {
+            Some(Value::Array(_)) => {
+                let lines = section.take::<Vec<String>>("environment").unwrap_or_default().into_iter();
+                let split = |line: &str| line.split_once('=').map(|(name, value)| (name.into(), Some(value.into())));
+                lines.map(|line| split(&line).unwrap_or((line, None))).collect()
+            }
+            _ => {
+                let mut map = section.section("environment");
+                map.keys().into_iter().map(|name| (name.clone(), map.text(&name))).collect()
+            }
+        };
+        let filled = pairs.into_iter().filter_map(|(name, value)| {
+            let filled =
+                self.task.variables.interpolate(&value.unwrap_or_else(|| format!("${{{name}}}")), &self.variables);
+            Some((name, section.checked("environment", filled.and_then(|text| env_value(&text)))?))
+        });
+        filled.collect()
+    }
+
+    fn healthcheck(&self, mut check: Section) -> Option<Healthcheck> {
+        if check.fields.is_empty() || check.take("disable") == Some(true) {
+            return None;
+        }
+        let run = match check.fields.get("test") {
+            Some(Value::String(_)) => self.text(&mut check, "test"),
+            _ => match self.words(&mut check, "test").unwrap_or_default().split_first() {
+                Some((form, _)) if form == "NONE" => None,
+                Some((form, words)) if form == "CMD-SHELL" => Some(words.join(" ")),
+                Some((form, words)) if form == "CMD" => {
+                    check.checked("test", shlex::try_join(words.iter().map(String::as_str)).map_err(|e| e.to_string()))
+                }
+                _ => check.checked("test", Err("give text, or a list that starts with CMD, CMD-SHELL or NONE".into())),
+            },
+        };
+        let mut seconds = |key, usual| {
+            let duration = self.text(&mut check, key).and_then(|text| check.checked(key, duration(&text)));
+            duration.unwrap_or(usual)
+        };
+        let (each, start) = (seconds("interval", 30.0) + seconds("timeout", 30.0), seconds("start_period", 0.0));
+        let retries = self.limit(&mut check, "retries").unwrap_or(3.0_f64).max(1.0);
+        check.pass_over(&["start_interval"]);
+        check.refuse_rest();
+        Some(Healthcheck { run: run?, timeout: Some(start + retries * each) })
+    }
+}
+
+fn depends_on(section: &mut Section) -> Vec<String> {
+    let names: Vec<String> = if section.fields.get("depends_on").is_some_and(Value::is_object) {
+        let mut services = section.section("depends_on");
+        let names = services.keys();
+        for name in &names {
+            let mut wait = services.section(name);
+            if wait.text("condition").is_some_and(|state| state != "service_started" && state != "service_healthy") {
+                wait.unsupported("condition", "waiting for a service to exit");
+            }
+            wait.pass_over(&["required", "restart"]);
+            wait.refuse_rest();
+        }
+        names
+    } else {
+        section.take("depends_on").unwrap_or_default()
+    };
+    if names.iter().any(|name| name == MAIN) {
+        section.unsupported("depends_on", "a service that starts after `main`");
+    }
+    names
+}
+
+/// Such as `1m30s`.
+fn duration(text: &str) -> Result<f64, String> {
+    let parsed = text.parse::<jiff::SignedDuration>().map(|duration| duration.as_secs_f64());
+    parsed.map_err(|_| format!("`{}` is not a duration, such as `10s` or `1m30s`", excerpt(text)))
+}

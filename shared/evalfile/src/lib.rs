@@ -1,0 +1,13 @@
+//! Reads and checks an eval file, its datasets and Harbor tasks, and compiles them to a plan. Also reads the settings.
+
+pub mod dataset;
+mod harbor;
+pub mod json_schema;
+pub mod limits;
+mod literal;
+pub mod options;
+pub mod settings;
+pub mod spec;
+pub mod submission;
+pub mod template;
+mod text;

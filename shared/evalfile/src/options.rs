@@ -1,0 +1,19 @@
+//! What the command line adds to an eval.
+
+use crate::spec::Extensions;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Replace the eval's model, with one run for each.
+    pub models: Vec<String>,
+    pub epochs: Option<u32>,
+    /// Only so many samples, from the start.
+    pub limit: Option<usize>,
+    /// Replace values of `params`. A name given twice makes one run for each value.
+    pub set: Vec<(String, String)>,
+    /// For Harbor tasks: run their solutions, with no model.
+    pub oracle: bool,
+    /// The variables that the eval or the Harbor tasks may read.
+    pub pass_env: Vec<String>,
+    pub extensions: Extensions,
+}

@@ -1,0 +1,122 @@
+//! How one installation is set up: `evalq.toml`, then `EVALQ_*` variables. Flags come on top, in the commands.
+
+use std::io::ErrorKind;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use config::{Config, Environment, File, FileFormat};
+use evalq_core::diagnostics::Fault;
+use evalq_core::policy::Policy;
+use evalq_core::providers::{Price, ProviderSettings};
+use indexmap::IndexMap;
+use serde::Deserialize;
+
+use crate::spec::Source;
+
+/// Read from the current folder, unless `EVALQ_CONFIG` names another file.
+pub const FILE_NAME: &str = "evalq.toml";
+
+/// The settings that a variable can give, as `EVALQ_` and the name in capitals.
+pub const VARIABLES: [&str; 12] = [
+    "server",
+    "token",
+    "read_token",
+    "data_dir",
+    "database_url",
+    "amqp_url",
+    "redis_url",
+    "listen",
+    "metrics_listen",
+    "concurrency",
+    "sandboxes",
+    "keep_files_days",
+];
+
+/// Not `Debug`, since it holds tokens and passwords.
+#[derive(Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Where these were read, if there was a file.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// A coordinator's URL. Without one, commands use the embedded engine.
+    pub server: Option<String>,
+    pub token: Option<String>,
+    /// A second token that a coordinator accepts, for reading only.
+    pub read_token: Option<String>,
+    pub data_dir: PathBuf,
+    pub database_url: Option<String>,
+    pub amqp_url: Option<String>,
+    pub redis_url: Option<String>,
+    pub listen: String,
+    /// Where a worker serves `/healthz` and `/metrics`.
+    pub metrics_listen: Option<String>,
+    pub concurrency: Option<NonZeroUsize>,
+    pub sandboxes: Option<NonZeroUsize>,
+    /// How long after a run ends its trials' files are kept for `rescore`.
+    pub keep_files_days: u32,
+    pub providers: IndexMap<String, ProviderSettings>,
+    /// By `provider/model`.
+    pub prices: IndexMap<String, Price>,
+    pub policy: Policy,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            file: None,
+            server: None,
+            token: None,
+            read_token: None,
+            data_dir: ".evalq".into(),
+            database_url: None,
+            amqp_url: None,
+            redis_url: None,
+            listen: "127.0.0.1:7700".into(),
+            metrics_listen: None,
+            concurrency: None,
+            sandboxes: None,
+            keep_files_days: 30,
+            providers: IndexMap::new(),
+            prices: IndexMap::new(),
+            policy: Policy::default(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn load() -> Result<Self, Fault> {
+        let named = std::env::var_os("EVALQ_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let path = named.clone().unwrap_or_else(|| FILE_NAME.into());
+        let text = match std::fs::read(&path) {
+            Ok(bytes) => Some(checked(&path.display().to_string(), &bytes)?),
+            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => None,
+            Err(error) => return Err(Fault::in_file(path.display(), format!("cannot read the settings: {error}"))),
+        };
+        // Only the known names are read: other `EVALQ_` variables belong to sandboxes, or to Kubernetes.
+        let names = VARIABLES.iter().map(|name| format!("EVALQ_{}", name.to_uppercase()));
+        let variables = names.filter_map(|name| Some((name.clone(), std::env::var(name).ok()?))).collect();
+        Config::builder()
+            .add_source(File::from_str(text.as_deref().unwrap_or_default(), FileFormat::Toml))
+            .add_source(Environment::with_prefix("EVALQ").ignore_empty(true).source(Some(variables)))
+            .build()
+            .and_then(Config::try_deserialize)
+            .map(|settings| Self { file: text.map(|_| path), ..settings })
+            .map_err(|error| Fault::new(format!("an EVALQ_ variable is wrong: {error}")))
+    }
+
+    pub fn keep_files(&self) -> Duration {
+        Duration::from_secs(u64::from(self.keep_files_days) * 86_400)
+    }
+}
+
+/// The file's text, once it is known to be right. `config` names no line, and would take `false` or `0.4` for 0.
+fn checked(file: &str, bytes: &[u8]) -> Result<String, Fault> {
+    let source = Source::decode(file, bytes)?;
+    match toml::from_str::<Settings>(&source.text) {
+        Ok(_) => Ok(source.text),
+        // The message alone, since the line may hold a token or a password.
+        Err(error) => Err(source.fault(error.span().unwrap_or_default().start, &[""; 0], error.message())),
+    }
+}

@@ -1,0 +1,126 @@
+//! The rules for `scorers` and `require`.
+
+use evalq_core::diagnostics::suggest;
+use evalq_core::plan::{CommandScorer, JudgeScorer, Place, SandboxSpec, Scale, ScorerSpec, ValueFrom};
+use indexmap::IndexMap;
+
+use super::{Checks, Part};
+use crate::json_schema::Schema;
+use crate::spec::Eval;
+use crate::spec::findings::Key;
+
+const MAX_SCORERS: usize = 1000;
+
+impl Checks<'_> {
+    pub(super) fn scorers(&mut self, holder: &Key, scorers: &IndexMap<String, ScorerSpec>) {
+        if scorers.is_empty() && !self.findings.has_lost_keys(&holder.0) {
+            self.findings.refuse(holder, "add at least one scorer, such as `scorers: {correct: {type: exact}}`");
+        } else if scorers.len() > MAX_SCORERS {
+            return self.findings.refuse(holder, format!("at most {MAX_SCORERS} scorers are allowed"));
+        }
+        for (name, scorer) in scorers {
+            let key = holder.join(name);
+            if name.trim().is_empty() {
+                self.findings.refuse(&key, "a scorer's name cannot be blank");
+            } else if name.contains('.') {
+                self.findings.refuse(&key, "a scorer's name cannot hold `.`, which sets off its named values");
+            }
+            self.scorer(&key, scorer);
+        }
+    }
+
+    fn scorer(&mut self, key: &Key, scorer: &ScorerSpec) {
+        match scorer {
+            ScorerSpec::Regex(regex) => self.regex(&key.join("pattern"), &regex.pattern),
+            ScorerSpec::Json(json) => {
+                if let Some(Err(message)) = json.schema.as_ref().map(Schema::compile) {
+                    self.findings.refuse(&key.join("schema"), message);
+                }
+            }
+            ScorerSpec::Judge(judge) => self.judge(key, judge),
+            ScorerSpec::Command(command) => self.command_scorer(key, command),
+            ScorerSpec::Custom(custom) => {
+                self.custom(key, "scorer", custom, &self.extensions.scorers);
+            }
+            _ => {}
+        }
+    }
+
+    fn judge(&mut self, key: &Key, judge: &JudgeScorer) {
+        self.model(&key.join("model"), &judge.model);
+        self.filled(&key.join("rubric"), &judge.rubric);
+        self.generate(key, &judge.generate);
+        let (low, high) = match judge.scale {
+            Some(Scale::UpTo(high)) => (0.0, high),
+            Some(Scale::Between([low, high])) => (low, high),
+            None => return,
+        };
+        if low >= high {
+            self.findings.refuse_lack(
+                &key.join("scale"),
+                &["0", "1"],
+                "a scale runs from low to high, such as `[1, 5]`",
+            );
+        }
+    }
+
+    fn command_scorer(&mut self, key: &Key, command: &CommandScorer) {
+        self.program(key, command.run.as_ref(), command.script.as_ref());
+        self.env(key, &command.env);
+        self.files(key, &command.files);
+        self.literal(&key.join("user"), command.user.as_ref());
+        for (n, path) in command.carry.iter().enumerate() {
+            self.sandbox_path(&key.join("carry").join(n), path);
+            if path.contains('*') {
+                self.findings
+                    .refuse(&key.join("carry").join(n), "patterns are not expanded here; name a file or a folder");
+            }
+        }
+        command.sandbox.iter().for_each(|sandbox| self.sandbox(&key.join("sandbox"), sandbox));
+        let passes_env = command.sandbox.as_ref().is_some_and(|sandbox| !sandbox.pass_env.is_empty());
+        self.misplaced(&key.join("sandbox"), &[("pass_env", passes_env)], "list these in the eval's own `sandbox`");
+        if self.findings.is_excused(&key.join("where").0) {
+            return;
+        }
+        if command.place != Place::Clean {
+            let set = [("carry", !command.carry.is_empty()), ("sandbox", command.sandbox.is_some())];
+            self.misplaced(key, &set, "this key goes only with `where: clean`");
+        }
+        if command.place != Place::Live {
+            self.misplaced(key, &[("in", command.service.is_some())], "this key goes only with `where: live`");
+        }
+    }
+
+    pub(super) fn scorer_user(&mut self, key: &Key, command: &CommandScorer, agents: &Part<'_, SandboxSpec>) {
+        let own = command.sandbox.as_ref().map(|value| Part { key: key.join("sandbox"), value });
+        self.user(key, command.user.as_ref(), own.as_ref().unwrap_or(agents));
+    }
+
+    pub(super) fn require(&mut self, eval: &Eval) {
+        let own = eval.overrides.values().filter_map(|own| own.scorers.as_ref());
+        // Each scorer's name, and whether it gives named values.
+        let mut scorers = IndexMap::<&str, bool>::new();
+        let mut any_name = false;
+        for (name, scorer) in [&eval.scorers].into_iter().chain(own).flatten() {
+            let value = if let ScorerSpec::Command(command) = scorer { Some(command.value) } else { None };
+            let is_custom = matches!(scorer, ScorerSpec::Custom { .. });
+            *scorers.entry(name).or_default() |= is_custom || value == Some(ValueFrom::Json);
+            any_name |= value == Some(ValueFrom::Reward);
+        }
+        for (name, requirement) in &eval.require.scores {
+            let key = Key::top("require").join(name);
+            let scorer = name.split('.').next().unwrap_or(name);
+            let is_known = any_name || scorers.get(scorer).is_some_and(|is_named| *is_named || scorer == name);
+            let may_be_known = self.findings.is_excused(&Key::top("scorers").join(scorer).join("value").0);
+            if !is_known && !may_be_known && !self.findings.is_full() {
+                let hint = suggest(name, scorers.keys().copied());
+                self.findings.refuse(&key, format!("no scorer gives a score of this name{hint}"));
+            }
+            match &requirement.no_worse_than {
+                Some(run) => self.filled(&key.join("no_worse_than"), run),
+                None if requirement.min.is_some() => {}
+                None => self.findings.refuse_lack(&key, &["min", "no_worse_than"], "add `min` or `no_worse_than`"),
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The models, templates and files that an eval names, wherever they stand in it.
+
+use evalq_core::plan::{Agent, FileSource, Files, SandboxSpec, ScorerSpec, Template, ToolEntry, User};
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use super::findings::Key;
+use super::{Eval, Override};
+use crate::json_schema::Schema;
+use crate::template::{Context, TemplateError, Templates, has_templates, is_template};
+
+/// Something that a trial renders.
+#[derive(Clone, Debug)]
+pub(crate) struct TemplateUse<'a> {
+    /// Its key in the file.
+    pub path: Vec<String>,
+    pub source: TemplateSource<'a>,
+    /// It is rendered only where this expression holds.
+    pub when: Option<&'a str>,
+    /// It is rendered after the model has replied, so it may read `messages` that a dry run does not have.
+    pub late: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum TemplateSource<'a> {
+    Text(&'a str),
+    Expression(&'a str),
+    Condition(&'a str),
+    /// A tool's schema.
+    Schema(&'a Value),
+}
+
+/// A file or folder beside the eval.
+#[derive(Clone, Debug)]
+pub(crate) struct FileUse<'a> {
+    /// Its key in the file.
+    pub path: Vec<String>,
+    /// A template, unless it is a script's.
+    pub name: &'a str,
+    pub wanted: Wanted,
+}
+
+/// What a file has to be where it is named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    Anything,
+    ToolScript,
+    ScorerScript,
+    BuildContext,
+}
+
+impl TemplateUse<'_> {
+    /// Renders it as a trial would, and throws the result away. Compiling a schema takes far longer than that.
+    pub fn dry_run(&self, templates: &Templates, context: &Context, compile_schema: bool) -> Result<(), TemplateError> {
+        // A `when` that fails is reported by its own use.
+        if self.when.is_some_and(|when| templates.holds(when, context) != Ok(true)) {
+            return Ok(());
+        }
+        match self.source {
+            TemplateSource::Text(template) => templates.render(template, context).map(drop),
+            TemplateSource::Condition(condition) => templates.holds(condition, context).map(drop),
+            TemplateSource::Expression(expression) => templates.evaluate(expression, context).map(drop),
+            TemplateSource::Schema(schema) => match templates.render_value(schema, context)? {
+                schema if compile_schema => Schema::compile(&schema).map(drop).map_err(TemplateError::new),
+                _ => Ok(()),
+            },
+        }
+    }
+}
+
+impl Eval {
+    /// What a trial of this sample renders and reads. What makes the sample itself is left out.
+    pub(crate) fn uses(&self, sample_id: &str) -> Uses<'_> {
+        let own = self.overrides.get(sample_id);
+        let holder = |is_own: fn(&Override) -> bool| match own {
+            Some(own) if is_own(own) => Key::top("overrides").join(sample_id),
+            _ => Key::default(),
+        };
+        let (task, mut uses) = (self.task(sample_id), Uses::default());
+        uses.common(self);
+        uses.sandbox(&holder(|own| own.sandbox.is_some()), task.sandbox);
+        task.agent.inspect(|agent| uses.agent(&holder(|own| own.agent.is_some()), agent));
+        uses.scorers(&holder(|own| own.scorers.is_some()), task.scorers);
+        uses
+    }
+}
+
+/// Each method takes the key of the map that holds its part.
+#[derive(Default)]
+pub(crate) struct Uses<'a> {
+    pub templates: Vec<TemplateUse<'a>>,
+    pub files: Vec<FileUse<'a>>,
+    when: Option<&'a str>,
+    late: bool,
+}
+
+impl<'a> Uses<'a> {
+    /// The parts that no override replaces.
+    pub(super) fn common(&mut self, eval: &'a Eval) {
+        let top = Key::default();
+        self.text(&top, &["system"], eval.system.as_ref());
+        self.tools(&Key::top("tools"), &eval.tools);
+        self.late = true;
+        match &eval.user {
+            Some(User::Lines(lines)) => {
+                lines.iter().enumerate().for_each(|(n, line)| self.text(&top, &["user", &n.to_string()], Some(line)));
+            }
+            Some(User::From(expression)) => self.add(&top, &["user"], TemplateSource::Expression(expression)),
+            Some(User::Model { system, .. }) => self.text(&top, &["user", "system"], Some(system)),
+            None => {}
+        }
+        self.text(&top, &["monitor", "rubric"], eval.monitor.as_ref().map(|monitor| &monitor.rubric));
+        self.late = false;
+    }
+
+    pub(super) fn tools(&mut self, holder: &Key, tools: &'a IndexMap<String, ToolEntry>) {
+        for (name, tool) in tools {
+            if let Some(when) = &tool.when {
+                self.add(holder, &[name, "when"], TemplateSource::Condition(when));
+            }
+            self.file(holder, &[name, "script"], tool.script.as_ref(), Wanted::ToolScript);
+            self.when = tool.when.as_deref();
+            self.text(holder, &[name, "description"], tool.description.as_ref());
+            if let Some(schema) = tool.schema.as_ref().filter(|schema| has_templates(schema)) {
+                self.add(holder, &[name, "schema"], TemplateSource::Schema(schema));
+            }
+            for (n, offered) in tool.scorers.iter().flatten().enumerate() {
+                self.text(holder, &[name, "scorers", &n.to_string(), "description"], offered.description.as_ref());
+            }
+            self.when = None;
+        }
+    }
+
+    pub(super) fn sandbox(&mut self, holder: &Key, sandbox: &'a SandboxSpec) {
+        let key = holder.join("sandbox");
+        self.text(&key, &["image"], sandbox.image.as_ref());
+        self.file(&key, &["build"], sandbox.build.as_ref(), Wanted::BuildContext);
+        self.env(&key, &sandbox.env);
+        self.files(&key, &sandbox.files);
+        for (name, service) in &sandbox.services {
+            let key = key.join("services").join(name);
+            self.text(&key, &["image"], service.image.as_ref());
+            self.file(&key, &["build"], service.build.as_ref(), Wanted::BuildContext);
+            self.env(&key, &service.env);
+        }
+    }
+
+    pub(super) fn agent(&mut self, holder: &Key, agent: &'a Agent) {
+        self.env(&holder.join("agent"), &agent.env);
+    }
+
+    pub(super) fn scorers(&mut self, holder: &Key, scorers: &'a IndexMap<String, ScorerSpec>) {
+        self.late = true;
+        for (name, scorer) in scorers {
+            match scorer {
+                ScorerSpec::Judge(judge) => self.text(holder, &["scorers", name, "rubric"], Some(&judge.rubric)),
+                ScorerSpec::Command(command) => {
+                    let key = holder.join("scorers").join(name);
+                    self.file(&key, &["script"], command.script.as_ref(), Wanted::ScorerScript);
+                    self.env(&key, &command.env);
+                    self.text(&key, &["stdin"], command.stdin.as_ref());
+                    self.files(&key, &command.files);
+                    command.sandbox.iter().for_each(|sandbox| self.sandbox(&key, sandbox));
+                }
+                _ => {}
+            }
+        }
+        self.late = false;
+    }
+
+    fn env(&mut self, holder: &Key, env: &'a IndexMap<String, Template>) {
+        env.iter().for_each(|(name, value)| self.text(holder, &["env", name], Some(value)));
+    }
+
+    fn files(&mut self, holder: &Key, files: &'a Files) {
+        for (name, file) in files {
+            match file {
+                FileSource::Text(text) => self.text(holder, &["files", name], Some(text)),
+                FileSource::Path { path } => self.file(holder, &["files", name, "path"], Some(path), Wanted::Anything),
+            }
+        }
+    }
+
+    fn file(&mut self, holder: &Key, steps: &[&str], name: Option<&'a String>, wanted: Wanted) {
+        self.text(holder, steps, name);
+        self.files.extend(name.map(|name| FileUse { path: holder.extend(steps).0, name, wanted }));
+    }
+
+    fn text(&mut self, holder: &Key, steps: &[&str], template: Option<&'a Template>) {
+        if let Some(template) = template.filter(|text| is_template(text)) {
+            self.add(holder, steps, TemplateSource::Text(template));
+        }
+    }
+
+    fn add(&mut self, holder: &Key, steps: &[&str], source: TemplateSource<'a>) {
+        self.templates.push(TemplateUse { path: holder.extend(steps).0, source, when: self.when, late: self.late });
+    }
+}

@@ -1,0 +1,198 @@
+//! Private copies of the files and folders that an eval names. None is ever read from outside the eval's folder.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use evalq_core::diagnostics::excerpt;
+use evalq_core::files::{AssetKind, asset_name};
+use indexmap::{IndexMap, IndexSet};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::{Asset, MAX_ASSET_BYTES, MAX_ASSETS, MAX_TOTAL_ASSET_BYTES, archive};
+use crate::spec::Wanted;
+
+struct Kept {
+    asset: Asset,
+    has_dockerfile: bool,
+    used: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Assets {
+    /// The eval's folder. A server has none, and knows only what was uploaded.
+    folder: Option<PathBuf>,
+    copies: Option<TempDir>,
+    kept: IndexMap<String, Kept>,
+    /// Remembered, so that a bad folder is not packed again for each row.
+    refused: HashMap<String, String>,
+    bytes: u64,
+    pub notes: IndexSet<String>,
+}
+
+impl Assets {
+    pub fn in_folder(folder: &Path) -> io::Result<Self> {
+        Ok(Self { folder: Some(folder.join(".").canonicalize()?), ..Self::default() })
+    }
+
+    pub fn require(&mut self, path: &str, wanted: Wanted) -> Result<(), String> {
+        let name = asset_name(path);
+        let refuse = |cause: &str| format!("`{}`: {cause}", excerpt(path));
+        if let Some(cause) = self.refused.get(&name) {
+            return Err(refuse(cause));
+        }
+        if !self.kept.contains_key(&name) {
+            let source = self.locate(path).map_err(|error| refuse(&error.to_string()))?;
+            if let Err(error) = self.copy(&name, &source) {
+                self.refused.insert(name, error.to_string());
+                return Err(refuse(&error.to_string()));
+            }
+        }
+        let kept = &mut self.kept[&name];
+        kept.used = true;
+        match wanted {
+            Wanted::ToolScript | Wanted::ScorerScript if kept.asset.kind == AssetKind::Folder => {
+                Err(refuse("this is a folder, not a file"))
+            }
+            Wanted::ToolScript | Wanted::ScorerScript => {
+                let mut head = Vec::new();
+                let read = File::open(&kept.asset.file).and_then(|file| file.take(256).read_to_end(&mut head));
+                read.map_err(|error| refuse(&error.to_string()))?;
+                let Err(why) = check_first_line(&head) else { return Ok(()) };
+                // A broken tool would pass for the model's failure. A broken scorer leaves its trials unscored.
+                let message = format!("`{}` will not start: {why}", excerpt(path));
+                if wanted == Wanted::ToolScript {
+                    return Err(message);
+                }
+                self.notes.insert(message);
+                Ok(())
+            }
+            Wanted::BuildContext if !kept.has_dockerfile => Err(refuse("this is not a folder with a Dockerfile")),
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if there is no such file or folder.
+    pub fn is_folder(&self, path: &str) -> Option<bool> {
+        let kept = self.kept.get(&asset_name(path)).map(|kept| kept.asset.kind == AssetKind::Folder);
+        kept.or_else(|| Some(self.locate(path).ok()?.is_dir()))
+    }
+
+    /// The content of a file that is not itself sent along.
+    pub fn read(&self, path: &str, limit: u64) -> Result<Vec<u8>, String> {
+        let uploaded = self.kept.get(&asset_name(path)).filter(|_| self.folder.is_none());
+        let read = || {
+            let file = uploaded.map_or_else(|| self.locate(path), |kept| Ok(kept.asset.file.clone()))?;
+            match fs::metadata(&file)? {
+                about if !about.is_file() => Err(io::Error::other("this is not a file")),
+                about if about.len() > limit => Err(over(limit)),
+                _ => fs::read(file),
+            }
+        };
+        read().map_err(|error| format!("`{}`: {error}", excerpt(path)))
+    }
+
+    fn locate(&self, path: &str) -> io::Result<PathBuf> {
+        let folder = self.folder.as_ref().ok_or_else(|| io::Error::other("the upload has no asset of this name"))?;
+        let outside = || io::Error::other("this is outside the eval's folder, where a path must stay, links included");
+        if path.trim().is_empty() {
+            return Err(io::Error::other("the path is empty"));
+        } else if Path::new(path).is_absolute() {
+            return Err(io::Error::other("the path must be relative, and stay inside the eval's folder"));
+        }
+        let real = folder.join(asset_name(path)).canonicalize()?;
+        if real.starts_with(folder) { Ok(real) } else { Err(outside()) }
+    }
+
+    fn copy(&mut self, name: &str, source: &Path) -> io::Result<()> {
+        let about = fs::metadata(source)?;
+        let kind = match about.is_dir() {
+            true => AssetKind::Folder,
+            false if about.is_file() => AssetKind::File { executable: about.permissions().mode() & 0o100 != 0 },
+            false => return Err(io::Error::other("this is neither a file nor a folder")),
+        };
+        let mut copy = self.begin(name.to_owned(), kind)?;
+        match kind {
+            AssetKind::Folder => {
+                let copies = copy.path.parent().unwrap_or(&copy.path).canonicalize()?;
+                archive::pack(source, &copies, &mut copy)?;
+            }
+            AssetKind::File { .. } => drop(io::copy(&mut File::open(source)?, &mut copy)?),
+        }
+        self.keep(copy)
+    }
+
+    pub fn begin(&mut self, name: String, kind: AssetKind) -> io::Result<Incoming> {
+        if self.kept.len() >= MAX_ASSETS {
+            return Err(io::Error::other(format!("an eval can name {MAX_ASSETS} files and folders at most")));
+        } else if self.kept.contains_key(&name) {
+            return Err(io::Error::other("this asset is given twice"));
+        }
+        let copies = match self.copies.take() {
+            Some(copies) => copies,
+            None => tempfile::Builder::new().prefix("evalq-").permissions(Permissions::from_mode(0o700)).tempdir()?,
+        };
+        let path = self.copies.insert(copies).path().join(self.kept.len().to_string());
+        Ok(Incoming { name, kind, file: BufWriter::new(File::create(&path)?), path, hasher: Sha256::new(), bytes: 0 })
+    }
+
+    pub fn keep(&mut self, mut copy: Incoming) -> io::Result<()> {
+        copy.flush()?;
+        let Incoming { name, kind, path, hasher, bytes, .. } = copy;
+        self.bytes += bytes;
+        if self.bytes > MAX_TOTAL_ASSET_BYTES {
+            let limit = MAX_TOTAL_ASSET_BYTES >> 30;
+            return Err(io::Error::other(format!("the eval's files together are over the limit of {limit} GiB")));
+        }
+        let has_dockerfile = matches!(kind, AssetKind::Folder) && archive::inspect(&path)?;
+        let asset = Asset { name: name.clone(), kind, hash: hex::encode(hasher.finalize()), file: path };
+        self.kept.insert(name, Kept { asset, has_dockerfile, used: false });
+        Ok(())
+    }
+
+    /// The assets that some sample needs, and the folder that holds them.
+    pub fn finish(self) -> (Vec<Asset>, Option<TempDir>) {
+        (self.kept.into_values().filter(|kept| kept.used).map(|kept| kept.asset).collect(), self.copies)
+    }
+}
+
+/// An asset on its way to disk.
+pub(super) struct Incoming {
+    pub name: String,
+    kind: AssetKind,
+    path: PathBuf,
+    file: BufWriter<File>,
+    hasher: Sha256,
+    bytes: u64,
+}
+
+impl Write for Incoming {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.bytes += bytes.len() as u64;
+        if self.bytes > MAX_ASSET_BYTES {
+            return Err(over(MAX_ASSET_BYTES));
+        }
+        self.hasher.update(bytes);
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+pub(super) fn check_first_line(script: &[u8]) -> Result<(), &'static str> {
+    match script.split(|byte| *byte == b'\n').next().unwrap_or(script) {
+        [b'#', b'!', .., b'\r'] => Err("it has Windows line endings; save it with LF"),
+        [0xef, 0xbb, 0xbf, ..] => Err("it begins with a byte order mark; save it without one"),
+        [b'#', b'!', ..] | [0x7f, b'E', b'L', b'F', ..] => Ok(()),
+        _ => Err("its first line must name the interpreter, as in `#!/usr/bin/env python3`"),
+    }
+}
+
+fn over(limit: u64) -> io::Error {
+    io::Error::other(format!("this is over the limit of {} MiB", limit >> 20))
+}

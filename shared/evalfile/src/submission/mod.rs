@@ -1,0 +1,194 @@
+//! An eval made ready to run: its samples made and checked, and the files that it names copied.
+//!
+//! The CLI makes one from a path, and a coordinator makes it again from the upload. Both go through `prepare`.
+
+mod archive;
+mod assets;
+mod checks;
+mod compile;
+mod dry_run;
+mod prepare;
+mod row_path;
+mod slips;
+mod spool;
+mod sweep;
+#[cfg(test)]
+pub(crate) mod tests;
+mod upload;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::files::AssetKind;
+use evalq_core::plan::LibraryTool;
+use evalq_core::sample::StoredSample;
+use indexmap::{IndexMap, IndexSet};
+use tempfile::TempDir;
+
+use self::assets::Assets;
+use self::prepare::{Supply, prepare};
+pub use self::row_path::{Gap, gap_in};
+use self::spool::Spool;
+pub use self::upload::UPLOAD_MEDIA_TYPE;
+use crate::dataset::{Finder, Problem};
+use crate::harbor;
+use crate::options::Options;
+use crate::spec::{self, Eval, Flags, Format, Parsed, Places};
+
+pub const MAX_SAMPLES: u64 = 10_000_000;
+pub const MAX_TOTAL_SAMPLE_BYTES: u64 = 64 << 30;
+/// Of an id, a group or a cluster.
+pub const MAX_NAME_BYTES: usize = 1024;
+pub const MAX_ASSETS: usize = 100_000;
+pub const MAX_ASSET_BYTES: u64 = 512 << 20;
+pub const MAX_TOTAL_ASSET_BYTES: u64 = 32 << 30;
+pub const MAX_FOLDER_ENTRIES: usize = 1_000_000;
+pub const MAX_LIBRARY_SCRIPT_BYTES: u64 = 16 << 20;
+/// In one sweep.
+pub const MAX_RUNS: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// With no `dataset` or `fewshot`, which are in the samples, and with one value for each of `params`.
+    pub eval: Eval,
+    pub places: Places,
+    pub sample_count: u64,
+    pub assets: Vec<Asset>,
+    /// What the user should know, though it stops nothing.
+    pub notes: Vec<String>,
+    spool: Spool,
+    /// Holds the assets' files.
+    _copies: Option<Arc<TempDir>>,
+}
+
+/// A file or folder that trials need.
+#[derive(Clone, Debug)]
+pub struct Asset {
+    /// `asset_name` of the path as rendered.
+    pub name: String,
+    pub kind: AssetKind,
+    /// SHA-256 of `file`, in hex.
+    pub hash: String,
+    /// A private copy, which lives as long as the submission.
+    pub file: PathBuf,
+}
+
+impl Submission {
+    /// From an eval file or its folder, a Harbor task folder or a folder of those: one for each combination of a sweep.
+    pub fn from_path(path: &Path, options: &Options) -> Result<Vec<Self>, Faults> {
+        if options.limit == Some(0) {
+            return Err(Faults::one("--limit must be at least 1"));
+        }
+        let path = &eval_in(path).unwrap_or_else(|| path.into());
+        let folder = if path.is_dir() { path } else { folder_of(path) };
+        let assets = || Assets::in_folder(folder).map_err(|error| Fault::in_file(path.display(), error));
+        let models: IndexSet<_> = options.models.iter().collect();
+        let (parsed, mut notes) = if path.is_dir() {
+            let files = assets()?;
+            let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
+            (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
+        } else if options.oracle {
+            return Err(Fault::in_file(
+                path.display(),
+                "--oracle is for Harbor tasks; name a task's folder, not a file",
+            )
+            .into());
+        } else {
+            let (name, bytes, format) = read_file(path)?;
+            let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
+            (for_each_model(&models, options, parse)?, Vec::new())
+        };
+        for parts in parsed.eval.parts() {
+            let mut passed = parts.sandbox.into_iter().flat_map(|sandbox| &sandbox.pass_env);
+            if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {
+                return Err(parsed
+                    .places
+                    .fault(&parts.key_of(&["sandbox", "pass_env"]), harbor::not_passed(name))
+                    .into());
+            }
+        }
+        let placed = |problem: Problem| problem.fault(&parsed.places);
+        let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1)).map_err(placed)?;
+        notes.extend(slips::templates_in_commands(&parsed.eval).map_err(placed)?);
+        slips::unsent_programs(&parsed.eval, folder).map_err(placed)?;
+        notes.extend(sweep::unread(&parsed.eval, &combinations).map_err(placed)?);
+        let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
+        for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
+            let supply = Supply::Local { finder: &mut finder, limit: options.limit };
+            let mut submission = prepare(parsed, params, assets()?, supply)?;
+            submission.notes.extend(slips::same_input(&submission).into_iter().chain(notes.clone()));
+            // No sample depends on the model, so those runs share them.
+            let others: Vec<_> = models.iter().skip(1).map(|model| submission.with_model(model)).collect();
+            submissions.extend([submission].into_iter().chain(others));
+        }
+        Ok(submissions)
+    }
+
+    /// In the dataset's order, read from disk as they are asked for.
+    pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
+        Ok(self.spool.samples())
+    }
+
+    fn with_model(&self, model: &str) -> Self {
+        let mut other = self.clone();
+        other.eval.model = Some(model.to_owned());
+        other
+    }
+}
+
+/// A folder stands for its eval file, unless it is a Harbor task.
+fn eval_in(folder: &Path) -> Option<PathBuf> {
+    let mut files = ["eval.yaml", "eval.yml", "eval.json", "eval.toml"].into_iter().map(|name| folder.join(name));
+    files.find(|file| file.is_file()).filter(|_| !folder.join("task.toml").exists())
+}
+
+/// Validates the eval with each model, and keeps it as it is with the first.
+fn for_each_model(
+    models: &IndexSet<&String>,
+    options: &Options,
+    parse: impl Fn(&Flags) -> Result<Parsed, Faults>,
+) -> Result<Parsed, Faults> {
+    let flags = |model: Option<&&String>| Flags { model: model.map(ToString::to_string), epochs: options.epochs };
+    let first = parse(&flags(models.first()))?;
+    models.iter().skip(1).try_for_each(|model| parse(&flags(Some(model))).map(drop))?;
+    Ok(first)
+}
+
+/// The tools in a file for `tools push`, each with the text of its `script`.
+pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, Faults> {
+    let (name, bytes, format) = read_file(path)?;
+    let entries = spec::parse_library(&name, &bytes, format)?;
+    let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
+    let text = |script: &String| {
+        let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
+        assets::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
+        String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
+    };
+    let (mut tools, mut faults) = (IndexMap::new(), Vec::new());
+    for (key, entry) in entries {
+        match entry.script.as_ref().map(text).transpose() {
+            Ok(script) => drop(tools.insert(key, LibraryTool { entry, script })),
+            Err(cause) => faults.push(Fault { key: Some(format!("{key}.script")), ..Fault::in_file(&name, cause) }),
+        }
+    }
+    if faults.is_empty() { Ok(tools) } else { Err(Faults(faults)) }
+}
+
+fn folder_of(file: &Path) -> &Path {
+    file.parent().unwrap_or(file)
+}
+
+fn read_file(path: &Path) -> Result<(String, Vec<u8>, Format), Faults> {
+    let bytes = File::open(path).and_then(read_eval).map_err(|error| Fault::in_file(path.display(), error))?;
+    Ok((path.display().to_string(), bytes, Format::of_path(path)?))
+}
+
+/// One byte past the limit at most, which is enough for validation to refuse it.
+fn read_eval(source: impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(spec::MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,0 +1,162 @@
+//! The one way from a parsed eval to a submission: make each sample, check it and spool it.
+
+use std::sync::Arc;
+
+use evalq_core::diagnostics::{Fault, Faults, excerpt};
+use evalq_core::sample::Sample;
+use serde_json::{Map, Value};
+
+use super::assets::Assets;
+use super::checks::Checks;
+use super::spool::SpoolWriter;
+use super::{MAX_SAMPLES, MAX_TOTAL_SAMPLE_BYTES, Submission, sweep};
+use crate::dataset::{Finder, Maker, Origin, Problem, Problems, Renderer, Row, Rows};
+use crate::limits::MAX_SAMPLE_BYTES;
+use crate::spec::{Eval, Fewshot, Parsed, Places};
+
+pub(super) enum Entry {
+    /// With its position from 1.
+    Row(u64, Row),
+    /// Made by a CLI, and trusted no more than a row.
+    Sample(Box<Sample>),
+}
+
+pub(super) type Entries<'a> = Box<dyn Iterator<Item = (Origin, Result<Entry, Problem>)> + 'a>;
+
+/// Where the rows come from.
+pub(super) enum Supply<'a> {
+    /// The eval's `dataset`, which may name files.
+    Local { finder: &'a mut Finder, limit: Option<usize> },
+    /// The eval's `dataset`, which may not.
+    Inline,
+    /// The rest of an upload.
+    Streamed(Entries<'a>),
+}
+
+pub(super) fn prepare(
+    parsed: Parsed,
+    params: Map<String, Value>,
+    mut assets: Assets,
+    supply: Supply,
+) -> Result<Submission, Faults> {
+    let Parsed { mut eval, places } = parsed;
+    let placed = |problem: Problem| problem.fault(&places);
+    let (mut finder, limit, streamed) = match supply {
+        Supply::Local { finder, limit } => (Some(finder), limit, None),
+        Supply::Inline => (None, None, None),
+        Supply::Streamed(entries) => (None, None, Some(entries)),
+    };
+    sweep::apply(&mut eval, params).map_err(placed)?;
+    let dataset = eval.dataset.take();
+    if dataset.is_some() == streamed.is_some() {
+        let message = if dataset.is_some() { "leave this out when rows follow the eval" } else { "this is missing" };
+        return Err(places.fault(&["dataset"], message).into());
+    }
+    let renderer = Renderer::new(&eval, dataset.as_ref());
+    let rows = dataset.map(|dataset| Rows::open(dataset, &["dataset"], &renderer, finder.as_deref_mut()));
+    let rows = rows.transpose().map_err(placed)?;
+
+    let mut maker = Maker::new(&eval, &renderer).map_err(placed)?;
+    if let Some(fewshot) = eval.fewshot.take() {
+        let key = if matches!(fewshot, Fewshot::Detailed(_)) { &["fewshot", "dataset"][..] } else { &["fewshot"] };
+        maker.learn((fewshot.into(), key), rows.as_ref(), finder, &|path, limit| assets.read(path, limit), &places)?;
+    }
+    let selected = rows.iter().flat_map(|rows| rows.selected(&renderer));
+    let selected = selected.map(|(origin, row)| (origin, row.map(|(position, row)| Entry::Row(position, row))));
+    let streamed = streamed.into_iter().flatten().map(|(origin, entry)| match entry {
+        Ok(Entry::Row(position, row)) => {
+            (origin, renderer.normalise(row).map(|row| Entry::Row(position, row)).map_err(Problem::from))
+        }
+        other => (origin, other),
+    });
+
+    let mut checks = Checks::new(&eval, &renderer, &places);
+    let (mut kept, mut problems) = (Kept::new().map_err(cannot_spool)?, Problems::new(&places));
+    for (origin, entry) in selected.chain(streamed).take(limit.unwrap_or(usize::MAX)) {
+        let sample = entry.and_then(|entry| match entry {
+            Entry::Row(position, row) => maker.make(position, row, &|path, limit| assets.read(path, limit)),
+            Entry::Sample(sample) => Ok(*sample),
+        });
+        match sample.and_then(|sample| checks.check(sample, &origin, &mut assets)).and_then(with_json) {
+            Ok((sample, json)) => kept.add(&sample, &json, &places)?,
+            Err(problem) => problems.add(&origin, problem),
+        }
+        if problems.is_full() {
+            break;
+        }
+    }
+    let (mut faults, overridden) = checks.finish();
+    faults.extend(problems.finish().err().into_iter().flat_map(|faults| faults.0));
+    if faults.is_empty() && kept.count == 0 {
+        faults.push(places.fault(&["dataset"], no_rows(rows.as_ref())));
+    }
+    let selection = rows.as_ref().map(Rows::selection);
+    let is_whole = limit.is_none() && selection.is_none_or(|chosen| chosen.filter.is_none() && chosen.sample.is_none());
+    if faults.is_empty() {
+        faults.extend(maker.finish(rows.as_ref()).err().map(placed));
+    }
+    if faults.is_empty() && is_whole {
+        faults.extend(unmatched_overrides(&eval, &overridden, &places));
+    }
+    if !faults.is_empty() {
+        return Err(Faults(faults));
+    }
+    eval.overrides.retain(|id, _| overridden.contains(id));
+
+    let mut notes: Vec<_> = maker.notes.into_iter().chain(assets.notes.clone()).collect();
+    if selection.and_then(|chosen| chosen.sample).is_some_and(|asked| limit.is_none() && kept.count < asked as u64) {
+        notes.push(format!("`sample` asks for more rows than there are, so all {} are used", kept.count));
+    }
+    let (assets, copies) = assets.finish();
+    let spool = kept.spool.finish().map_err(cannot_spool)?;
+    Ok(Submission { eval, places, sample_count: kept.count, assets, notes, spool, _copies: copies.map(Arc::new) })
+}
+
+struct Kept {
+    spool: SpoolWriter,
+    count: u64,
+    bytes: u64,
+}
+
+impl Kept {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self { spool: SpoolWriter::new()?, count: 0, bytes: 0 })
+    }
+
+    fn add(&mut self, sample: &Sample, json: &[u8], places: &Places) -> Result<(), Fault> {
+        self.count += 1;
+        self.bytes += json.len() as u64;
+        if self.count > MAX_SAMPLES || self.bytes > MAX_TOTAL_SAMPLE_BYTES {
+            let limits = format!("{MAX_SAMPLES} samples or {} GiB", MAX_TOTAL_SAMPLE_BYTES >> 30);
+            return Err(places.fault(&["dataset"], format!("this is over the limit of {limits} for one run")));
+        }
+        self.spool.add(sample, json).map_err(cannot_spool)
+    }
+}
+
+fn with_json(sample: Sample) -> Result<(Sample, Vec<u8>), Problem> {
+    let json = serde_json::to_vec(&sample).map_err(|error| error.to_string())?;
+    if json.len() > MAX_SAMPLE_BYTES {
+        return Err(format!("the sample is over the limit of {} MiB", MAX_SAMPLE_BYTES >> 20).into());
+    }
+    Ok((sample, json))
+}
+
+fn no_rows(rows: Option<&Rows>) -> String {
+    let filtered = rows.is_some_and(|rows| rows.selection().filter.is_some());
+    let file = rows.and_then(|rows| rows.file_names().next()).map(|name| format!(" in `{name}`")).unwrap_or_default();
+    format!("the dataset is empty: there are no rows{file}{}", if filtered { " that pass `filter`" } else { "" })
+}
+
+fn unmatched_overrides<'a>(
+    eval: &'a Eval,
+    matched: &'a std::collections::HashSet<String>,
+    places: &'a Places,
+) -> impl Iterator<Item = Fault> + 'a {
+    let unmatched = eval.overrides.keys().filter(|id| !matched.contains(*id));
+    unmatched.map(|id| places.fault(&["overrides", id], format!("no sample has the id `{}`", excerpt(id))))
+}
+
+fn cannot_spool(error: std::io::Error) -> Fault {
+    Fault::new(format!("cannot write the samples to a temporary file in {}: {error}", std::env::temp_dir().display()))
+}
