@@ -1,4 +1,4 @@
-//! What every command starts from: the settings, and the way to a coordinator.
+//! What every command starts from: the settings, and a client for a coordinator.
 
 use evalq_coordinator::Rules;
 use evalq_core::policy::Policy;

@@ -114,7 +114,7 @@ impl Work<'_> {
         }
     }
 
-    /// Pauses the runs. The trials in hand are saved by the time that [`Work::finish`] returns.
+    /// Pauses the runs. The running trials are saved by the time that [`Work::finish`] returns.
     pub async fn interrupt(&self) -> Result<(), Failure> {
         self.stop.cancel();
         for run in &self.runs {
@@ -123,7 +123,7 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Stops the engine, and gives the runs as it left them. Its last act is to record what it spent.
+    /// Stops the engine, and gives the runs as it left them. It records what it spent just before it stops.
     pub async fn finish(self) -> Result<Vec<RunStatus>, Failure> {
         self.stop.cancel();
         self.tasks.join_all().await;

@@ -4,7 +4,7 @@ use std::io;
 use std::process::ExitCode;
 
 use evalq_backends::store::StoreError;
-use evalq_core::diagnostics::Faults;
+use evalq_core::diagnostics::Diagnostics;
 use evalq_core::report::RunStatus;
 use evalq_core::trial::RunState;
 
@@ -64,9 +64,13 @@ impl Failure {
     }
 }
 
-impl From<Faults> for Failure {
-    fn from(faults: Faults) -> Self {
-        if faults.0.iter().all(|fault| fault.of_service) { Self::service(faults) } else { Self::bad_input(faults) }
+impl From<Diagnostics> for Failure {
+    fn from(diagnostics: Diagnostics) -> Self {
+        if diagnostics.0.iter().all(|diagnostic| diagnostic.of_service) {
+            Self::service(diagnostics)
+        } else {
+            Self::bad_input(diagnostics)
+        }
     }
 }
 

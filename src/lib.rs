@@ -1,7 +1,7 @@
 //! evalq's command line: arguments and wiring.
 //!
-//! It is a library so that a binary of your own can add solvers, tools and scorers written in Rust. Such a binary is a whole
-//! evalq, and serves as CLI, coordinator and worker:
+//! It is a library so that a binary of your own can add solvers, tools and scorers written in Rust. Such a binary is a
+//! whole evalq, and serves as CLI, coordinator and worker:
 //!
 //! ```no_run
 //! fn main() -> std::process::ExitCode {

@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// The token is cancelled by the first signal, which asks for an orderly stop. A second Ctrl-C ends the process at once.
+/// The token is cancelled by the first signal, which asks for an orderly stop. A second Ctrl-C ends the process at
+/// once.
 pub fn stop_requested() -> io::Result<CancellationToken> {
     static STOP: OnceLock<CancellationToken> = OnceLock::new();
     if let Some(stop) = STOP.get() {
@@ -21,7 +22,7 @@ pub fn stop_requested() -> io::Result<CancellationToken> {
                 _ = interrupts.recv() => "SIGINT",
                 _ = terminations.recv() => "SIGTERM",
             };
-            // A supervisor may well repeat its SIGTERM, and has SIGKILL for when it runs out of patience.
+            // A supervisor may well repeat its SIGTERM, and has SIGKILL to force a stop.
             if !requested.is_cancelled() {
                 tracing::info!("stopping on {name}");
                 requested.cancel();

@@ -1,8 +1,8 @@
 //! From a valid submission to a run: the checks that depend on this installation, pinning, and storing.
 
-use evalq_backends::store::{Fact, Heading, NewRun, Owner, Request, StoredAsset, with_retry};
+use evalq_backends::store::{Fact, NewRun, Owner, Request, RunHeader, StoredAsset, with_retry};
 use evalq_backends::telemetry::{self, spans};
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use evalq_core::lane;
 use evalq_core::plan::{LibraryTool, LibraryVersion, Plan};
 use evalq_core::providers::split_model;
@@ -17,34 +17,34 @@ use tokio::sync::mpsc;
 use crate::error::{Error, Result, blocking};
 use crate::{Coordinator, Rules};
 
-/// Beyond this many trials, an eval is more likely a slip than a plan.
+/// Beyond this many trials, an eval is probably a mistake.
 const MOST_TRIALS: u64 = 100_000_000;
 /// Of the samples that one transaction stores.
 const BATCH_ROWS: usize = 2000;
 const BATCH_BYTES: usize = 4 << 20;
 
 /// The checks that need settings but no database. `offered` lists the capabilities of live workers.
-pub fn check_locally(plan: &Plan, places: &Places, rules: &Rules, offered: &[String]) -> Result<(), Faults> {
-    let mut faults = Vec::new();
+pub fn check_locally(plan: &Plan, places: &Places, rules: &Rules, offered: &[String]) -> Result<(), Diagnostics> {
+    let mut diagnostics = Vec::new();
     for model in plan.models() {
         let provider = split_model(model).map_or(model, |(provider, _)| provider);
         if let (Err(why), false) = (rules.catalogue.knows(provider), offered.contains(&lane::provider(provider))) {
-            faults.push(places.fault_with_model(plan, model, why));
+            diagnostics.push(places.diagnostic_with_model(plan, model, why));
         }
         let limited = Some(model) == plan.model.as_deref() && plan.tasks().any(|task| task.limits.cost.is_some());
         if (limited || plan.budget.cost.is_some())
             && !rules.prices.contains_key(model)
             && !plan.prices.contains_key(model)
         {
-            faults.push(places.fault_with_model(plan, model, unpriced(model)));
+            diagnostics.push(places.diagnostic_with_model(plan, model, unpriced(model)));
         }
     }
     let mut refusals: Vec<_> =
         plan.sandboxes().into_iter().flat_map(|sandbox| rules.policy.refusals(sandbox)).collect();
     refusals.sort_unstable();
     refusals.dedup();
-    faults.extend(refusals.into_iter().map(|why| places.fault(&["sandbox"], why)));
-    if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+    diagnostics.extend(refusals.into_iter().map(|why| places.diagnostic(&["sandbox"], why)));
+    if diagnostics.is_empty() { Ok(()) } else { Err(Diagnostics(diagnostics)) }
 }
 
 pub(crate) fn unpriced(model: &str) -> String {
@@ -87,7 +87,7 @@ impl Coordinator {
 
     /// Looks up the library and native entries, and only those.
     async fn pin_tools(&self, submission: &Submission) -> Result<(Vec<ToolRecord>, IndexMap<String, LibraryTool>)> {
-        let (mut records, mut library, mut faults) = (Vec::new(), IndexMap::new(), Vec::<Fault>::new());
+        let (mut records, mut library, mut diagnostics) = (Vec::new(), IndexMap::new(), Vec::<Diagnostic>::new());
         for (key, entry) in &submission.eval.tools {
             let key = key.clone();
             if let Some(schema) = entry.schema.clone() {
@@ -120,9 +120,9 @@ impl Coordinator {
                     format!("the library has no {which}`{key}`; add it with `evalq tools push`")
                 }
             };
-            faults.push(submission.places.fault(&["tools", &key], problem));
+            diagnostics.push(submission.places.diagnostic(&["tools", &key], problem));
         }
-        if faults.is_empty() { Ok((records, library)) } else { Err(Faults(faults).into()) }
+        if diagnostics.is_empty() { Ok((records, library)) } else { Err(Diagnostics(diagnostics).into()) }
     }
 
     /// Checks the plan, and pins its prices and the runs that it is held against.
@@ -139,7 +139,9 @@ impl Coordinator {
                 *baseline = match self.find(baseline).await {
                     Ok(run) => run.id.0,
                     Err(Error::NotFound(why)) => {
-                        return Err(Faults::from(places.fault(&["require", score, "no_worse_than"], why)).into());
+                        return Err(
+                            Diagnostics::from(places.diagnostic(&["require", score, "no_worse_than"], why)).into()
+                        );
                     }
                     Err(other) => return Err(other),
                 };
@@ -187,7 +189,7 @@ impl Coordinator {
         let store = &self.store;
         let traceparent = telemetry::traceparent(&tracing::Span::current());
         let (name, model, params) = (plan.name.clone(), plan.model.clone(), plan.params.clone());
-        let heading = Heading { name, model, params, tools, max_errored: plan.require.max_errored };
+        let heading = RunHeader { name, model, params, tools, max_errored: plan.require.max_errored };
         let new =
             NewRun { id, plan: &plan, heading: &heading, samples: count as i64, traceparent: traceparent.as_deref() };
         store.begin_run(new).await?;

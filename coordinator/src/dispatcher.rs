@@ -46,7 +46,7 @@ impl Dispatcher {
                 _ => Window::start(services, &lane, runs.clone()).await?,
             };
             let mut depth = services.queue.depth(&lane).await?;
-            if window.checked.elapsed() >= GRACE && window.has_passed_over(services, depth).await? {
+            if window.checked.elapsed() >= GRACE && window.has_skipped_trials(services, depth).await? {
                 (window, depth) = (Window::start(services, &lane, runs).await?, 0);
             }
             moving |= std::mem::replace(&mut window.depth, depth) != depth;
@@ -88,7 +88,7 @@ impl Window {
         Ok(Self { cursors, published: VecDeque::new(), depth: 0, turn: 0, checked: Instant::now(), was_short: false })
     }
 
-    async fn has_passed_over(&mut self, services: &Services, depth: usize) -> Result<bool> {
+    async fn has_skipped_trials(&mut self, services: &Services, depth: usize) -> Result<bool> {
         let mut first_queued: Vec<_> = self.cursors.iter().map(|cursor| cursor.next).collect();
         for &(cursor, trial) in self.published.iter().rev().take(depth) {
             first_queued[cursor] = trial;

@@ -3,15 +3,16 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use evalq_backends::retry::Outage;
 use evalq_backends::store::StoreError;
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Invalid(#[from] Faults),
+    Invalid(#[from] Diagnostics),
     #[error("{0}")]
     NotFound(String),
     /// The run is in no state for it.
@@ -35,13 +36,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct ErrorBody {
     pub error: String,
     /// Each thing that is wrong with a submission, and where.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub faults: Vec<Fault>,
+    #[serde(rename = "faults", default, skip_serializing_if = "Vec::is_empty")]
+    pub diagnostics: Vec<Diagnostic>,
 }
 
 impl Error {
     pub fn invalid(message: impl std::fmt::Display) -> Self {
-        Self::Invalid(Faults::one(message))
+        Self::Invalid(Diagnostics::one(message))
     }
 
     pub fn status(&self) -> StatusCode {
@@ -52,7 +53,7 @@ impl Error {
             Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
             Self::Unauthorized => StatusCode::UNAUTHORIZED,
             Self::ReadOnly => StatusCode::FORBIDDEN,
-            Self::Store(StoreError::Unavailable(_)) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::Store(error) if error.is_outage() => StatusCode::SERVICE_UNAVAILABLE,
             Self::Store(_) | Self::Io(_) => StatusCode::INTERNAL_SERVER_ERROR,
         }
     }
@@ -61,8 +62,8 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let (status, error) = (self.status(), self.to_string());
-        let faults = if let Self::Invalid(Faults(faults)) = self { faults } else { Vec::new() };
-        (status, Json(ErrorBody { error, faults })).into_response()
+        let diagnostics = if let Self::Invalid(Diagnostics(diagnostics)) = self { diagnostics } else { Vec::new() };
+        (status, Json(ErrorBody { error, diagnostics })).into_response()
     }
 }
 

@@ -7,6 +7,7 @@ pub mod api;
 mod dispatcher;
 mod error;
 pub mod export;
+mod extract;
 mod ownership;
 pub mod reports;
 mod rescore;

@@ -1,4 +1,4 @@
-//! Finding runs, and saying how they stand.
+//! Finds runs, and reports their status.
 //!
 //! Counts are always exact. Scores are worked out on the spot for a small run or one at rest. Those of a large run in
 //! progress come from the summary that upkeep last stored, so that asking costs the same at any size.
@@ -46,15 +46,15 @@ impl Coordinator {
         }
     }
 
-    /// Whether it is an embedded run that no process has in hand.
+    /// Whether it is an embedded run that no process owns.
     pub(crate) fn is_abandoned(&self, run: &RunRow) -> bool {
         self.owners.as_ref().is_some_and(|owners| !owners.is_owned(&run.id))
     }
 
-    /// The run's status as soon as it is at rest, or after `patience`.
-    pub async fn wait(&self, mut run: RunRow, patience: Duration) -> Result<RunStatus> {
+    /// The run's status as soon as it is at rest, or after `timeout`.
+    pub async fn wait(&self, mut run: RunRow, timeout: Duration) -> Result<RunStatus> {
         let began = Instant::now();
-        while began.elapsed() < patience && !self.is_abandoned(&run) {
+        while began.elapsed() < timeout && !self.is_abandoned(&run) {
             if run.is_at_rest() || (run.trials.are_all_finished() && run.trials.total <= SMALL) {
                 break;
             }
@@ -75,7 +75,7 @@ impl Coordinator {
         }
         let mut usage = Usage::default();
         self.store.facts::<Usage>(&run.id, Fact::Spend).await?.into_iter().for_each(|(_, spent)| usage += spent);
-        let (reason, waiting) = self.hold_ups(&run, abandoned).await?;
+        let (reason, waiting) = self.reason_and_waiting(&run, abandoned).await?;
         Ok(RunStatus {
             reason,
             waiting,
@@ -119,7 +119,7 @@ impl Coordinator {
     }
 
     /// The run's `reason` and `waiting`.
-    async fn hold_ups(&self, run: &RunRow, abandoned: bool) -> Result<(Option<String>, Option<String>)> {
+    async fn reason_and_waiting(&self, run: &RunRow, abandoned: bool) -> Result<(Option<String>, Option<String>)> {
         if run.state != RunState::Running {
             return Ok((run.reason.clone(), None));
         }

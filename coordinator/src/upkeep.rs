@@ -1,4 +1,4 @@
-//! The work that nobody asks for: dispatching, reaping, summarising large runs and tidying up.
+//! Background tasks: dispatching, reaping, summarising large runs and cleaning up.
 //!
 //! In a cluster one coordinator at a time does it, to save effort. Two doing it at once would do no harm.
 
@@ -16,21 +16,21 @@ use crate::Coordinator;
 use crate::dispatcher::Dispatcher;
 use crate::status::SMALL;
 
-/// How long the lead holds without being renewed.
-const TERM: Duration = Duration::from_secs(4);
+/// How long a coordinator stays the leader without renewing its lease.
+const LEADER_LEASE: Duration = Duration::from_secs(4);
 const SECOND: Duration = Duration::from_secs(1);
 /// A pass that takes longer than this is stuck on a connection that was cut off.
-const STUCK: Duration = Duration::from_secs(30);
+const PASS_TIMEOUT: Duration = Duration::from_secs(30);
 /// In a cluster, an admission that has not ended after this long has lost its coordinator.
 const ABANDONED: Duration = Duration::from_secs(6 * 3600);
 
 /// Logs a failure when it begins, not on every pass that it lasts.
 #[derive(Default)]
-struct Complaints {
+struct FailureLog {
     failing: bool,
 }
 
-impl Complaints {
+impl FailureLog {
     fn check<T>(&mut self, duty: &str, result: Result<T>) -> Option<T> {
         if let (Err(error), false) = (&result, std::mem::replace(&mut self.failing, result.is_err())) {
             tracing::warn!("cannot {duty} for now: {error}");
@@ -39,15 +39,15 @@ impl Complaints {
     }
 }
 
-async fn unless_stuck<T>(pass: impl Future<Output = Result<T>>) -> Result<T> {
-    timeout(STUCK, pass).await?
+async fn with_timeout<T>(pass: impl Future<Output = Result<T>>) -> Result<T> {
+    timeout(PASS_TIMEOUT, pass).await?
 }
 
 impl Coordinator {
     /// Returns at `stop`.
     pub async fn upkeep(self, services: Services, stop: CancellationToken) {
         if !services.scope.is_fleet() {
-            stop.run_until_cancelled(self.duties(&services)).await;
+            stop.run_until_cancelled(self.leader_tasks(&services)).await;
             return;
         }
         let name = RunId::random().0;
@@ -55,9 +55,9 @@ impl Coordinator {
         let _ = timeout(SECOND, self.store.lead(&name, Duration::ZERO)).await;
     }
 
-    /// Does the duties whenever this coordinator has the lead.
+    /// Runs the background tasks whenever this coordinator is the leader.
     async fn lead(&self, name: &str, services: &Services) {
-        let leads = async || matches!(timeout(TERM, self.store.lead(name, TERM)).await, Ok(Ok(true)));
+        let leads = async || matches!(timeout(LEADER_LEASE, self.store.lead(name, LEADER_LEASE)).await, Ok(Ok(true)));
         let stay_in_lead = async || {
             sleep(SECOND).await;
             while leads().await {
@@ -68,22 +68,22 @@ impl Coordinator {
             if leads().await {
                 tokio::select! {
                     () = stay_in_lead() => {}
-                    _ = async { tokio::join!(self.duties(services), self.reap()) } => {}
+                    _ = async { tokio::join!(self.leader_tasks(services), self.reap()) } => {}
                 }
             }
             sleep(SECOND / 4).await;
         }
     }
 
-    async fn duties(&self, services: &Services) {
-        tokio::join!(self.dispatch(services), self.keep_summaries(services), self.tidy());
+    async fn leader_tasks(&self, services: &Services) {
+        tokio::join!(self.dispatch(services), self.keep_summaries(services), self.clean_up());
     }
 
     async fn dispatch(&self, services: &Services) {
         let (quickest, slowest) = (Duration::from_millis(5), Duration::from_millis(100));
-        let (mut dispatcher, mut complaints, mut pause) = (Dispatcher::default(), Complaints::default(), quickest);
+        let (mut dispatcher, mut failures, mut pause) = (Dispatcher::default(), FailureLog::default(), quickest);
         loop {
-            let moving = complaints.check("fill the queue", unless_stuck(dispatcher.pass(services)).await);
+            let moving = failures.check("fill the queue", with_timeout(dispatcher.pass(services)).await);
             pause = if moving == Some(true) { (pause / 2).max(2 * quickest) } else { (pause * 2).min(slowest) };
             if timeout(pause, self.new_work.notified()).await.is_ok() {
                 pause = quickest;
@@ -92,10 +92,10 @@ impl Coordinator {
     }
 
     async fn reap(&self) {
-        let mut complaints = Complaints::default();
+        let mut failures = FailureLog::default();
         loop {
-            let reaped = unless_stuck(async { Ok(self.store.reap().await?) }).await;
-            if let Some(reaped @ 1..) = complaints.check("free the trials of dead workers", reaped) {
+            let reaped = with_timeout(async { Ok(self.store.reap().await?) }).await;
+            if let Some(reaped @ 1..) = failures.check("free the trials of dead workers", reaped) {
                 tracing::warn!("{reaped} trials lost their worker");
                 metrics::leases_expired(reaped);
             }
@@ -104,10 +104,10 @@ impl Coordinator {
     }
 
     async fn keep_summaries(&self, services: &Services) {
-        let (mut complaints, mut next_partial) = (Complaints::default(), Instant::now());
+        let (mut failures, mut next_partial) = (FailureLog::default(), Instant::now());
         loop {
             sleep(SECOND / 10).await;
-            complaints.check("summarise runs", self.summarise_due(services, &mut next_partial).await);
+            failures.check("summarise runs", self.summarise_due(services, &mut next_partial).await);
         }
     }
 
@@ -134,15 +134,15 @@ impl Coordinator {
         Ok(self.store.save_summary(&run.id, run.revision, &summary).await?)
     }
 
-    async fn tidy(&self) {
-        let mut complaints = Complaints::default();
+    async fn clean_up(&self) {
+        let mut failures = FailureLog::default();
         loop {
-            complaints.check("tidy up", self.tidy_once().await);
+            failures.check("tidy up", self.clean_up_once().await);
             sleep(60 * SECOND).await;
         }
     }
 
-    async fn tidy_once(&self) -> Result<()> {
+    async fn clean_up_once(&self) -> Result<()> {
         for run in self.store.leftover_runs(if self.owners.is_some() { Duration::ZERO } else { ABANDONED }).await? {
             if !self.owners.as_ref().is_some_and(|owners| owners.is_owned(&run)) {
                 self.store.delete_run(&run).await?;
@@ -153,7 +153,7 @@ impl Coordinator {
 
     async fn report_backlog(&self) {
         loop {
-            let _ = unless_stuck(self.measure_backlog()).await;
+            let _ = with_timeout(self.measure_backlog()).await;
             sleep(SECOND).await;
         }
     }

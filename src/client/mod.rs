@@ -1,6 +1,6 @@
 //! Calls a coordinator's API: over HTTP in a cluster, and straight into its routes when embedded. It prints nothing.
 
-mod ask;
+mod call;
 mod probe;
 mod refusal;
 
@@ -23,27 +23,27 @@ use tokio::time::{Instant, sleep};
 use tokio_util::io::StreamReader;
 use tower::ServiceExt;
 
-pub use self::ask::Ask;
-use self::ask::Payload;
+pub use self::call::ApiCall;
+use self::call::Payload;
 use self::probe::Probe;
 use self::refusal::read_refusal;
 use crate::exit::Failure;
 
-/// How long to keep trying a coordinator that does not answer. A wrong address should be told quickly.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// How long to keep trying a coordinator that does not answer. A wrong address should be reported quickly.
+const RETRY_PERIOD: Duration = Duration::from_secs(3);
 /// The same for one that answers, but is waiting for its database.
-const DATABASE_PATIENCE: Duration = Duration::from_secs(30);
-/// The same while following a run, which should outlast a restart.
-const FOLLOWING_PATIENCE: Duration = Duration::from_secs(600);
+const DATABASE_RETRY_PERIOD: Duration = Duration::from_secs(30);
+/// The same while following a run, which should survive a coordinator's restart.
+const FOLLOW_RETRY_PERIOD: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Client {
-    way: Way,
-    patience: Duration,
+    transport: Transport,
+    retry_period: Duration,
 }
 
 #[derive(Clone)]
-enum Way {
+enum Transport {
     Remote { http: reqwest::Client, base: Url, authorization: HeaderValue },
     InProcess { routes: Router, _scratch: Option<Arc<TempDir>> },
 }
@@ -69,20 +69,20 @@ impl Client {
             http = http.tls_certs_only([]);
         }
         Ok(Self {
-            way: Way::Remote { http: http.build().map_err(Failure::service)?, base, authorization },
-            patience: PATIENCE,
+            transport: Transport::Remote { http: http.build().map_err(Failure::service)?, base, authorization },
+            retry_period: RETRY_PERIOD,
         })
     }
 
     pub fn in_process(routes: Router, scratch: Option<Arc<TempDir>>) -> Self {
-        Self { way: Way::InProcess { routes, _scratch: scratch }, patience: PATIENCE }
+        Self { transport: Transport::InProcess { routes, _scratch: scratch }, retry_period: RETRY_PERIOD }
     }
 
     /// Without any password that the URL holds.
     fn place(&self) -> String {
-        match &self.way {
-            Way::Remote { base, .. } => format!(" at {}", base.origin().ascii_serialization()),
-            Way::InProcess { .. } => String::new(),
+        match &self.transport {
+            Transport::Remote { base, .. } => format!(" at {}", base.origin().ascii_serialization()),
+            Transport::InProcess { .. } => String::new(),
         }
     }
 
@@ -93,13 +93,13 @@ impl Client {
         interval: f64,
         mut report: impl FnMut(&RunStatus),
     ) -> Result<RunStatus, Failure> {
-        let client = Self { patience: FOLLOWING_PATIENCE, ..self.clone() };
+        let client = Self { retry_period: FOLLOW_RETRY_PERIOD, ..self.clone() };
         // The first look comes early, to tell the user if nothing can take the run.
         let mut wait = interval.min(2.0);
         loop {
-            let run: RunStatus = client.json(Ask::get(&["runs", &id.0]).query([("wait", wait)])).await?;
+            let run: RunStatus = client.json(ApiCall::get(&["runs", &id.0]).query([("wait", wait)])).await?;
             // A cluster may yet get a worker, but nothing will come for a local run whose process is gone.
-            let is_local = matches!(self.way, Way::InProcess { .. });
+            let is_local = matches!(self.transport, Transport::InProcess { .. });
             if run.is_at_rest() || (is_local && run.state == RunState::Running && run.reason.is_some()) {
                 return Ok(run);
             }
@@ -109,57 +109,57 @@ impl Client {
     }
 
     pub async fn status(&self, run: &str) -> Result<RunStatus, Failure> {
-        self.json(Ask::get(&["runs", run])).await
+        self.json(ApiCall::get(&["runs", run])).await
     }
 
-    pub async fn json<T: DeserializeOwned>(&self, ask: Ask<'_>) -> Result<T, Failure> {
-        let body = axum::body::to_bytes(self.send(&ask).await?, usize::MAX).await.map_err(Failure::service)?;
+    pub async fn json<T: DeserializeOwned>(&self, call: ApiCall<'_>) -> Result<T, Failure> {
+        let body = axum::body::to_bytes(self.send(&call).await?, usize::MAX).await.map_err(Failure::service)?;
         serde_json::from_slice(&body)
             .map_err(|error| Failure::service(format!("the answer is not a coordinator's: {error}")))
     }
 
-    pub async fn stream(&self, ask: Ask<'_>) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
+    pub async fn stream(&self, call: ApiCall<'_>) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
         let cut_short = |error| io::Error::other(format!("the answer was cut short: {:#}", anyhow::Error::new(error)));
-        Ok(StreamReader::new(self.send(&ask).await?.into_data_stream().map_err(cut_short)))
+        Ok(StreamReader::new(self.send(&call).await?.into_data_stream().map_err(cut_short)))
     }
 
     /// Every request of ours is safe to repeat.
-    pub async fn send(&self, ask: &Ask<'_>) -> Result<Body, Failure> {
+    pub async fn send(&self, call: &ApiCall<'_>) -> Result<Body, Failure> {
         let mut failing_since = None;
         loop {
-            let (failure, patience) = match self.send_once(ask).await {
+            let (failure, retry_period) = match self.send_once(call).await {
                 Ok(response) if response.status().is_success() => return Ok(response.into_body()),
                 Ok(response) if matches!(response.status().as_u16(), 502..=504) => {
-                    (read_refusal(response, ask).await, self.patience.max(DATABASE_PATIENCE))
+                    (read_refusal(response, call).await, self.retry_period.max(DATABASE_RETRY_PERIOD))
                 }
-                Ok(response) => return Err(read_refusal(response, ask).await),
+                Ok(response) => return Err(read_refusal(response, call).await),
                 Err(error) => (
                     Failure::service(format!("cannot reach the coordinator{}: {error:#}", self.place())),
-                    self.patience,
+                    self.retry_period,
                 ),
             };
-            if failing_since.get_or_insert_with(Instant::now).elapsed() >= patience {
+            if failing_since.get_or_insert_with(Instant::now).elapsed() >= retry_period {
                 return Err(failure);
             }
             sleep(Duration::from_millis(250)).await;
         }
     }
 
-    async fn send_once(&self, ask: &Ask<'_>) -> anyhow::Result<http::Response<Body>> {
-        match &self.way {
-            Way::InProcess { routes, .. } => {
-                Ok(routes.clone().oneshot(ask.request(&"http://embedded".parse()?)?).await?)
+    async fn send_once(&self, call: &ApiCall<'_>) -> anyhow::Result<http::Response<Body>> {
+        match &self.transport {
+            Transport::InProcess { routes, .. } => {
+                Ok(routes.clone().oneshot(call.request(&"http://embedded".parse()?)?).await?)
             }
-            Way::Remote { http, base, authorization } => {
-                let (parts, body) = ask.request(base)?.into_parts();
+            Transport::Remote { http, base, authorization } => {
+                let (parts, body) = call.request(base)?.into_parts();
                 let mut request = http.request(parts.method, parts.uri.to_string()).headers(parts.headers);
-                if !matches!(ask.payload, Payload::None) {
+                if !matches!(call.payload, Payload::None) {
                     request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
                 }
                 let probe = Probe { http: http.clone(), health: below(base, &["healthz"]) };
-                let sent = probe.unless_silent(request.header(AUTHORIZATION, authorization).send()).await?;
+                let sent = probe.while_reachable(request.header(AUTHORIZATION, authorization).send()).await?;
                 let response = http::Response::from(sent.map_err(reqwest::Error::without_url)?);
-                Ok(response.map(|body| probe.watching(Body::new(body))))
+                Ok(response.map(|body| probe.track_activity(Body::new(body))))
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Tells a coordinator that is frozen or cut off from one that is busy. A plain timeout cannot, since admitting or
+//! Distinguishes a frozen or unreachable coordinator from a busy one. A plain timeout cannot, since admitting or
 //! exporting a large run sends nothing for minutes.
 
 use std::time::Duration;
@@ -8,7 +8,7 @@ use futures::{TryStreamExt, stream};
 use reqwest::Url;
 use tokio::time::sleep;
 
-/// While an answer is awaited, `/healthz` is asked this often, and has twice as long to say anything.
+/// While an answer is awaited, `/healthz` is asked this often, and has twice as long to answer.
 const PROBE: Duration = Duration::from_secs(5);
 
 pub(super) struct Probe {
@@ -17,7 +17,7 @@ pub(super) struct Probe {
 }
 
 impl Probe {
-    pub async fn unless_silent<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
+    pub async fn while_reachable<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
         let silence = async {
             loop {
                 sleep(PROBE).await;
@@ -35,9 +35,9 @@ impl Probe {
         }
     }
 
-    pub fn watching(self, body: Body) -> Body {
+    pub fn track_activity(self, body: Body) -> Body {
         Body::from_stream(stream::try_unfold((self, body.into_data_stream()), |(probe, mut chunks)| async move {
-            let chunk = probe.unless_silent(chunks.try_next()).await??;
+            let chunk = probe.while_reachable(chunks.try_next()).await??;
             anyhow::Ok(chunk.map(|chunk| (chunk, (probe, chunks))))
         }))
     }
@@ -59,7 +59,7 @@ mod tests {
 
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let unfinished = Body::from_stream(stream::pending::<std::io::Result<Vec<u8>>>());
-        let body = Probe { http, health: server.parse().unwrap() }.watching(unfinished);
+        let body = Probe { http, health: server.parse().unwrap() }.track_activity(unfinished);
         assert!(axum::body::to_bytes(body, 1).await.unwrap_err().to_string().contains("stopped answering"));
     }
 }

@@ -3,9 +3,9 @@
 use axum::body::Body;
 use axum::http::{self, StatusCode};
 use evalq_coordinator::ErrorBody;
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 
-use super::ask::{Ask, Payload};
+use super::call::{ApiCall, Payload};
 use crate::exit::Failure;
 
 impl From<evalq_coordinator::Error> for Failure {
@@ -22,17 +22,17 @@ fn refusal(status: StatusCode, message: String) -> Failure {
     }
 }
 
-pub(super) async fn read_refusal(response: http::Response<Body>, ask: &Ask<'_>) -> Failure {
+pub(super) async fn read_refusal(response: http::Response<Body>, call: &ApiCall<'_>) -> Failure {
     let status = response.status();
     let body = axum::body::to_bytes(response.into_body(), 16 << 20).await.unwrap_or_default();
-    match (serde_json::from_slice::<ErrorBody>(&body), &ask.payload) {
+    match (serde_json::from_slice::<ErrorBody>(&body), &call.payload) {
         // The coordinator knows a key's place in the upload, and the user wants its place in their file.
-        (Ok(ErrorBody { faults, .. }), Payload::Upload(submission, _)) if !faults.is_empty() => {
-            let in_file = |fault: Fault| match &fault.key {
-                Some(key) => submission.places.fault(&Vec::from_iter(key.split('.')), &fault.message),
-                None => fault,
+        (Ok(ErrorBody { diagnostics, .. }), Payload::Upload(submission, _)) if !diagnostics.is_empty() => {
+            let in_file = |diagnostic: Diagnostic| match &diagnostic.key {
+                Some(key) => submission.places.diagnostic(&Vec::from_iter(key.split('.')), &diagnostic.message),
+                None => diagnostic,
             };
-            Faults(faults.into_iter().map(in_file).collect()).into()
+            Diagnostics(diagnostics.into_iter().map(in_file).collect()).into()
         }
         (Ok(body), _) => refusal(status, body.error),
         (Err(_), _) => Failure::service(format!("the server answered {status}; is EVALQ_SERVER a coordinator?")),

@@ -12,14 +12,14 @@ use serde::Serialize;
 
 use super::serve::Addresses;
 use crate::app::App;
-use crate::client::Ask;
+use crate::client::ApiCall;
 use crate::exit::{Exit, Failure};
 use crate::{Outcome, display};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize)]
-struct Finding {
+struct CheckResult {
     check: &'static str,
     ok: bool,
     /// Whether evalq, as it is set up, cannot work without it. Some evals need no sandbox and no key.
@@ -27,12 +27,12 @@ struct Finding {
     detail: String,
 }
 
-fn finding(check: &'static str, required: bool, result: Result<String, String>) -> Finding {
-    Finding { check, required, ok: result.is_ok(), detail: result.unwrap_or_else(|why| why) }
+fn finding(check: &'static str, required: bool, result: Result<String, String>) -> CheckResult {
+    CheckResult { check, required, ok: result.is_ok(), detail: result.unwrap_or_else(|why| why) }
 }
 
-async fn reach<T, E: ToString>(check: &'static str, attempt: impl Future<Output = Result<T, E>>) -> Finding {
-    let result = match tokio::time::timeout(PATIENCE, attempt).await {
+async fn reach<T, E: ToString>(check: &'static str, attempt: impl Future<Output = Result<T, E>>) -> CheckResult {
+    let result = match tokio::time::timeout(CHECK_TIMEOUT, attempt).await {
         Ok(result) => result.map(|_| "answers".into()).map_err(|error| error.to_string()),
         Err(_) => Err("no answer; check its URL, and that it is running".into()),
     };
@@ -45,7 +45,7 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
         Err(failure) => vec![finding("settings", true, Err(failure.message))],
     };
     display::print_as(json, &findings, |findings| {
-        let verdict = |finding: &Finding| {
+        let verdict = |finding: &CheckResult| {
             if finding.ok {
                 "ok"
             } else if finding.required {
@@ -61,7 +61,7 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
     Ok(if findings.iter().any(|finding| finding.required && !finding.ok) { Exit::Service } else { Exit::Fine })
 }
 
-async fn examine(app: &App) -> Vec<Finding> {
+async fn examine(app: &App) -> Vec<CheckResult> {
     let mut findings = vec![finding("settings", true, Ok("read".into()))];
     let sandboxes = Sandboxes::new("", app.embedded_policy());
     for (kind, purpose) in
@@ -78,8 +78,8 @@ async fn examine(app: &App) -> Vec<Finding> {
     ));
 
     if app.has_cluster() {
-        let ask = async { app.client().await?.json::<Vec<WorkerStatus>>(Ask::get(&["workers"])).await };
-        let workers = ask.await.map_err(|failure| failure.message).and_then(|workers| match workers.len() {
+        let call = async { app.client().await?.json::<Vec<WorkerStatus>>(ApiCall::get(&["workers"])).await };
+        let workers = call.await.map_err(|failure| failure.message).and_then(|workers| match workers.len() {
             0 => Err("it has no live worker; start one with `evalq worker`".into()),
             count => Ok(display::counted(count as u64, "live worker")),
         });
@@ -96,7 +96,7 @@ async fn examine(app: &App) -> Vec<Finding> {
                     reach("rabbitmq", queue.ping()),
                     reach("redis", redis)
                 );
-                findings.extend(<[Finding; 3]>::from(reached));
+                findings.extend(<[CheckResult; 3]>::from(reached));
             }
         }
     }

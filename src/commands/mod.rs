@@ -53,8 +53,10 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
         Command::Workers => read::workers(&app()?).await,
         Command::Pause { run } => steer::stop(&app()?, &run, "pause").await,
         Command::Cancel { run } => steer::stop(&app()?, &run, "cancel").await,
-        Command::Resume { run, budget, capacity } => steer::go_on(&app()?, &run, "resume", budget, capacity).await,
-        Command::Retry { run, capacity } => steer::go_on(&app()?, &run, "retry", None, capacity).await,
+        Command::Resume { run, budget, capacity } => {
+            steer::continue_run(&app()?, &run, "resume", budget, capacity).await
+        }
+        Command::Retry { run, capacity } => steer::continue_run(&app()?, &run, "retry", None, capacity).await,
         Command::Delete { run } => steer::delete(&app()?, &run).await,
         Command::Tools(ToolsCommand::Push { file }) => tools::push(&app()?, &file).await,
         Command::Tools(ToolsCommand::List) => tools::list(&app()?).await,

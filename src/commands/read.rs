@@ -13,7 +13,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 use crate::Outcome;
 use crate::app::App;
 use crate::cli::SafetyArgs;
-use crate::client::Ask;
+use crate::client::ApiCall;
 use crate::display::{self, analysis, lists, summary, transcript};
 use crate::exit::{Exit, Failure};
 
@@ -25,7 +25,7 @@ pub async fn runs(app: &App, limit: Option<usize>) -> Outcome {
     loop {
         let (after, size) = (runs.last().map(|run| &run.id), LARGEST_PAGE.min(limit - runs.len()));
         let query = [("limit", Some(size.to_string())), ("after", after.map(ToString::to_string))];
-        let page: Vec<RunStatus> = client.json(Ask::get(&["runs"]).query(query)).await?;
+        let page: Vec<RunStatus> = client.json(ApiCall::get(&["runs"]).query(query)).await?;
         let last = page.len() < LARGEST_PAGE;
         runs.extend(page);
         if last {
@@ -40,7 +40,7 @@ pub async fn status(app: &App, run: &str) -> Outcome {
     summary::print(app.json, &[run]).map(|_| exit)
 }
 
-async fn pour(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {
+async fn copy_output(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {
     tokio::io::copy_buf(&mut from, &mut to).await?;
     to.flush().await?;
     Ok(Exit::Fine)
@@ -48,16 +48,16 @@ async fn pour(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unp
 
 pub async fn results(app: &App, run: &str) -> Outcome {
     let client = app.client().await?;
-    let lines = client.stream(Ask::get(&["runs", run, "results"])).await?;
+    let lines = client.stream(ApiCall::get(&["runs", run, "results"])).await?;
     if !app.json {
-        return pour(lines, tokio::io::stdout()).await;
+        return copy_output(lines, tokio::io::stdout()).await;
     }
     // One JSON value, still without holding the run in memory.
     let (mut lines, mut out, mut before) = (lines.lines(), tokio::io::BufWriter::new(tokio::io::stdout()), "[");
     while let Some(line) = lines.next_line().await? {
         out.write_all([std::mem::replace(&mut before, ",\n"), &line].concat().as_bytes()).await?;
     }
-    pour(&b"]\n"[..], out).await
+    copy_output(&b"]\n"[..], out).await
 }
 
 pub async fn show(app: &App, run: &str, sample: &str, epoch: Option<u32>) -> Outcome {
@@ -67,7 +67,7 @@ pub async fn show(app: &App, run: &str, sample: &str, epoch: Option<u32>) -> Out
         ("limit", epoch.map(|_| "1".into())),
     ];
     let client = app.client().await?;
-    let mut lines = client.stream(Ask::get(&["runs", run, "results"]).query(query)).await?.lines();
+    let mut lines = client.stream(ApiCall::get(&["runs", run, "results"]).query(query)).await?.lines();
     let mut trials: Vec<TrialRecord> = Vec::new();
     while let Some(line) = lines.next_line().await? {
         trials.push(serde_json::from_str(&line).map_err(Failure::service)?);
@@ -81,20 +81,20 @@ pub async fn show(app: &App, run: &str, sample: &str, epoch: Option<u32>) -> Out
 
 pub async fn compare(app: &App, a: &str, b: &str) -> Outcome {
     app.print(
-        &app.client().await?.json(Ask::get(&["compare"]).query([("a", a), ("b", b)])).await?,
+        &app.client().await?.json(ApiCall::get(&["compare"]).query([("a", a), ("b", b)])).await?,
         analysis::comparison,
     )
 }
 
 pub async fn safety(app: &App, runs: &SafetyArgs) -> Outcome {
-    app.print(&app.client().await?.json(Ask::get(&["safety"]).query(runs)).await?, analysis::safety)
+    app.print(&app.client().await?.json(ApiCall::get(&["safety"]).query(runs)).await?, analysis::safety)
 }
 
 pub async fn workers(app: &App) -> Outcome {
     if !app.has_cluster() {
         return Err(Failure::bad_input("`workers` needs a cluster: set EVALQ_SERVER"));
     }
-    app.print(&app.client().await?.json::<Vec<_>>(Ask::get(&["workers"])).await?, |workers| lists::workers(workers))
+    app.print(&app.client().await?.json::<Vec<_>>(ApiCall::get(&["workers"])).await?, |workers| lists::workers(workers))
 }
 
 pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: Option<PathBuf>) -> Outcome {
@@ -108,14 +108,15 @@ pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: 
         display::note("note: the run is not finished, so this is only a part of it");
     }
     let output = output.unwrap_or_else(|| format!("{}.{}", run.id, format.extension()).into());
-    let content = async || client.stream(Ask::get(&["runs", &run.id.0, "export"]).query([("format", format)])).await;
+    let content =
+        async || client.stream(ApiCall::get(&["runs", &run.id.0, "export"]).query([("format", format)])).await;
     let unwritable = |error| Failure::bad_input(format!("cannot write {}: {error}", output.display()));
     if output == Path::new("-") {
-        return pour(content().await?, tokio::io::stdout()).await;
+        return copy_output(content().await?, tokio::io::stdout()).await;
     }
     if output.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
         // A link, a device or a pipe is written to, not replaced.
-        return pour(content().await?, tokio::fs::File::create(&output).await.map_err(unwritable)?).await;
+        return copy_output(content().await?, tokio::fs::File::create(&output).await.map_err(unwritable)?).await;
     }
     // A file that was already there stays whole until the new one is.
     let folder = std::path::absolute(&output)?.parent().map(Path::to_owned).unwrap_or_default();
@@ -124,7 +125,7 @@ pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: 
         .permissions(PermissionsExt::from_mode(0o666))
         .tempfile_in(folder)
         .map_err(unwritable)?;
-    pour(content().await?, tokio::fs::File::from_std(file.reopen()?)).await?;
+    copy_output(content().await?, tokio::fs::File::from_std(file.reopen()?)).await?;
     file.persist(&output).map_err(|error| unwritable(error.error))?;
     app.print(&json!({"id": run.id, "format": format, "output": output.to_string_lossy()}), |_| {
         format!("Wrote {}.", output.display())

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use evalq_coordinator::{Ownership, check_locally};
-use evalq_core::diagnostics::Faults;
+use evalq_core::diagnostics::Diagnostics;
 use evalq_core::plan::Plan;
 use evalq_core::providers::split_model;
 use evalq_core::report::RunStatus;
@@ -17,7 +17,7 @@ use tokio::task::block_in_place;
 
 use crate::app::App;
 use crate::cli::{Capacity, EvalArgs, SourceArgs};
-use crate::client::{Ask, Client};
+use crate::client::{ApiCall, Client};
 use crate::display::{self, progress, summary};
 use crate::embedded::Embedded;
 use crate::exit::{Exit, Failure, Outcome};
@@ -55,12 +55,12 @@ fn notes_of(submissions: &[Submission]) -> BTreeSet<String> {
     submissions.iter().flat_map(|submission| submission.notes.clone()).collect()
 }
 
-fn missing_keys(app: &App, plan: &Plan, places: &Places) -> Faults {
+fn missing_keys(app: &App, plan: &Plan, places: &Places) -> Diagnostics {
     let missing = plan.models().into_iter().filter_map(|model| {
         let why = app.catalogue.has_key(split_model(model)?.0).err()?;
-        Some(places.fault_with_model(plan, model, why))
+        Some(places.diagnostic_with_model(plan, model, why))
     });
-    Faults(missing.collect())
+    Diagnostics(missing.collect())
 }
 
 /// All that the embedded engine can know to be wrong before it stores or spends anything.
@@ -73,7 +73,7 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
     }
     preflight(plan, policy).await.map_err(|error| match error.disposition() {
         Disposition::Retry => Failure::service(error.to_string()),
-        _ => Faults::from(places.fault(&["sandbox", "image"], error)).into(),
+        _ => Diagnostics::from(places.diagnostic(&["sandbox", "image"], error)).into(),
     })
 }
 
@@ -89,7 +89,7 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
                 missing_keys(app, &plan, &submission.places)
                     .0
                     .iter()
-                    .map(|fault| format!("to run it: {}", fault.message)),
+                    .map(|diagnostic| format!("to run it: {}", diagnostic.message)),
             );
         }
     }
@@ -107,7 +107,7 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
 async fn upload(client: &Client, submissions: &[Submission]) -> Result<Vec<RunStatus>, Failure> {
     let mut runs = Vec::new();
     for submission in submissions {
-        let run: RunStatus = client.json(Ask::post(&["runs"]).upload(submission)).await?;
+        let run: RunStatus = client.json(ApiCall::post(&["runs"]).upload(submission)).await?;
         display::note(&format!("Submitted run {}.", run.id));
         runs.push(run);
     }
@@ -133,7 +133,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
         let client = app.client().await?;
         let runs: Vec<_> = upload(&client, &submissions).await?.into_iter().map(|run| run.id).collect();
         drop(submissions);
-        return conclude(app, &progress::follow(&client, &runs).await?);
+        return report_runs(app, &progress::follow(&client, &runs).await?);
     }
 
     for submission in &submissions {
@@ -151,7 +151,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
 pub async fn wait(app: &App, run: &str) -> Outcome {
     let client = app.client().await?;
     let run = client.status(run).await?.id;
-    conclude(app, &progress::follow(&client, &[run]).await?)
+    report_runs(app, &progress::follow(&client, &[run]).await?)
 }
 
 pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Capacity) -> Outcome {
@@ -169,8 +169,9 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
         .map_err(|_| Failure::bad_input("the eval makes several runs; choose one value for each list with --set"))?;
 
     if app.has_cluster() {
-        let run: RunStatus = client.json(Ask::post(&["runs", &original.id.0, "rescore"]).upload(&submission)).await?;
-        return conclude(app, &progress::follow(&client, &[run.id]).await?);
+        let run: RunStatus =
+            client.json(ApiCall::post(&["runs", &original.id.0, "rescore"]).upload(&submission)).await?;
+        return report_runs(app, &progress::follow(&client, &[run.id]).await?);
     }
     let plan = Plan { rescores: Some(original.id.clone()), ..submission.compile(&Default::default()) };
     check_this_machine(app, &plan, &submission.places).await?;
@@ -192,10 +193,10 @@ pub async fn work(app: &App, engine: &Embedded, owned: Vec<Ownership>, capacity:
     }
     let runs = work.finish().await;
     followed.transpose()?;
-    conclude(app, &runs?)
+    report_runs(app, &runs?)
 }
 
-pub fn conclude(app: &App, runs: &[RunStatus]) -> Outcome {
+pub fn report_runs(app: &App, runs: &[RunStatus]) -> Outcome {
     summary::print(app.json, runs)?;
     Ok(Exit::after_waiting(runs))
 }

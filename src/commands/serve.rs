@@ -87,7 +87,7 @@ async fn serve(listener: &std::net::TcpListener, routes: Router, stop: Cancellat
 }
 
 /// Answers probes with 503 until the database is there. `None` means that a stop came first.
-async fn connect_visibly(
+async fn connect_serving_probes(
     addresses: &Addresses<'_>,
     connections: u32,
     listener: Option<&std::net::TcpListener>,
@@ -114,7 +114,8 @@ pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
         ));
         token
     });
-    let Some(services) = connect_visibly(&addresses, COORDINATOR_CONNECTIONS, Some(&listener), &stop).await? else {
+    let Some(services) = connect_serving_probes(&addresses, COORDINATOR_CONNECTIONS, Some(&listener), &stop).await?
+    else {
         return Ok(Exit::Fine);
     };
     let coordinator = Coordinator::new(services.store.clone(), app.rules(app.settings.policy.clone()), None);
@@ -133,7 +134,7 @@ pub async fn worker(app: &App, capacity: Capacity) -> Outcome {
         Some(address) => Some(bind(address).await?),
         None => None,
     };
-    let Some(services) = connect_visibly(&addresses, WORKER_CONNECTIONS, listener.as_ref(), &stop).await? else {
+    let Some(services) = connect_serving_probes(&addresses, WORKER_CONNECTIONS, listener.as_ref(), &stop).await? else {
         return Ok(Exit::Fine);
     };
     if let Some(listener) = listener {

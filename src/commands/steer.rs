@@ -9,31 +9,37 @@ use evalq_core::trial::RunState;
 use evalq_evalfile::spec::Places;
 use serde_json::json;
 
-use super::run::{check_this_machine, conclude, work};
+use super::run::{check_this_machine, report_runs, work};
 use crate::Outcome;
 use crate::app::App;
 use crate::cli::Capacity;
-use crate::client::Ask;
+use crate::client::ApiCall;
 use crate::display::{self, summary};
 
 /// `action` is the name of the route.
 pub async fn stop(app: &App, run: &str, action: &str) -> Outcome {
-    summary::print(app.json, &[app.client().await?.json(Ask::post(&["runs", run, action])).await?])
+    summary::print(app.json, &[app.client().await?.json(ApiCall::post(&["runs", run, action])).await?])
 }
 
 /// On a cluster the workers go on with the run. With none, this process does.
-pub async fn go_on(app: &App, run: &str, action: &str, budget: Option<BudgetChange>, capacity: Capacity) -> Outcome {
+pub async fn continue_run(
+    app: &App,
+    run: &str,
+    action: &str,
+    budget: Option<BudgetChange>,
+    capacity: Capacity,
+) -> Outcome {
     let path = ["runs", run, action];
-    let ask = Ask::post(&path).query(budget.unwrap_or_default());
+    let call = ApiCall::post(&path).query(budget.unwrap_or_default());
     if app.has_cluster() {
-        return summary::print(app.json, &[app.client().await?.json(ask).await?]);
+        return summary::print(app.json, &[app.client().await?.json(call).await?]);
     }
     let engine = app.embedded_if_present().await?;
     let (client, row) = (engine.client(), engine.coordinator.find(run).await?);
     if row.state != RunState::Cancelled && row.trials.completed < row.trials.total {
         check_this_machine(app, &engine.coordinator.store().plan(&row.id).await?, &Places::default()).await?;
     }
-    let mut run: RunStatus = client.json(ask).await?;
+    let mut run: RunStatus = client.json(call).await?;
     for round in 0.. {
         if run.state != RunState::Running {
             break;
@@ -47,13 +53,13 @@ pub async fn go_on(app: &App, run: &str, action: &str, budget: Option<BudgetChan
         tokio::time::sleep(Duration::from_millis(200)).await;
         run = client.status(&run.id.0).await?;
     }
-    conclude(app, &[run])
+    report_runs(app, &[run])
 }
 
 pub async fn delete(app: &App, run: &str) -> Outcome {
     let client = app.client().await?;
     // By its id, so that sending the request again cannot delete the next `latest`.
     let run = client.status(run).await?.id;
-    drop(client.send(&Ask::new(Method::DELETE, &["runs", &run.0])).await?);
+    drop(client.send(&ApiCall::new(Method::DELETE, &["runs", &run.0])).await?);
     app.print(&json!({"deleted": run}), |_| format!("Deleted run {run}."))
 }

@@ -7,7 +7,7 @@ use serde_json::{Map, json};
 
 use crate::Outcome;
 use crate::app::App;
-use crate::client::Ask;
+use crate::client::ApiCall;
 use crate::display::lists;
 
 pub async fn push(app: &App, file: &Path) -> Outcome {
@@ -17,10 +17,11 @@ pub async fn push(app: &App, file: &Path) -> Outcome {
         tools.insert(key, json!(tool.entry));
     }
     let client = if app.has_cluster() { app.client().await? } else { app.embedded().await?.client() };
-    let pushed: Vec<_> = client.json(Ask::post(&["tools"]).json(&json!({"tools": tools, "scripts": scripts}))).await?;
+    let pushed: Vec<_> =
+        client.json(ApiCall::post(&["tools"]).json(&json!({"tools": tools, "scripts": scripts}))).await?;
     app.print(&pushed, |tools| lists::tools(tools))
 }
 
 pub async fn list(app: &App) -> Outcome {
-    app.print(&app.client().await?.json::<Vec<_>>(Ask::get(&["tools"])).await?, |tools| lists::tools(tools))
+    app.print(&app.client().await?.json::<Vec<_>>(ApiCall::get(&["tools"])).await?, |tools| lists::tools(tools))
 }

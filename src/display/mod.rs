@@ -1,4 +1,5 @@
-//! All that the CLI prints. Words pass through [`visible`], so no model or dataset can steer the terminal.
+//! All that the CLI prints. Words pass through [`visible`], so no model or dataset can send control codes to the
+//! terminal.
 
 pub mod analysis;
 pub mod lists;

@@ -1,4 +1,4 @@
-//! One trial in words. Whatever was said is indented, so it cannot pass for a heading of ours.
+//! One trial in words. Whatever was said is indented, so it cannot be mistaken for one of evalq's headings.
 
 use evalq_core::transcript::{Message, ToolResult};
 use evalq_core::trial::TrialRecord;

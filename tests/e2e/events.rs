@@ -7,7 +7,8 @@ use crate::support::cluster::TOKEN;
 use crate::support::{Cluster, Lab, bash, http, say, script, submit};
 
 fn get(cluster: &Cluster, path: &str) -> Value {
-    let response = http().get(format!("{}/v1/runs/latest/{path}", cluster.coordinator.url())).bearer_auth(TOKEN).send().unwrap();
+    let response =
+        http().get(format!("{}/v1/runs/latest/{path}", cluster.coordinator.url())).bearer_auth(TOKEN).send().unwrap();
     response.error_for_status().unwrap().json().unwrap()
 }
 

@@ -17,6 +17,7 @@ mod deploy;
 mod docs;
 mod events;
 mod harbor;
+mod layers;
 mod limits;
 mod manual;
 mod outcomes;

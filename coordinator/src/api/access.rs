@@ -1,4 +1,4 @@
-//! Who may ask: a token that may do anything, optionally one that may only read, and sessions, which only read.
+//! Authentication: a token that may do anything, optionally one that may only read, and sessions, which only read.
 
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
@@ -44,7 +44,7 @@ impl Tokens {
         Self { write, read, ticket: None }
     }
 
-    /// Nobody knows a token. A link's ticket opens one session, and the receiver then gets the next ticket.
+    /// Has no token. A link's ticket opens one session, and the receiver then gets the next ticket.
     pub fn for_viewer() -> (Self, watch::Receiver<String>) {
         let (ticket, tickets) = watch::channel(random_token());
         (Self { write: None, read: Some(rand::random()), ticket: Some(ticket) }, tickets)

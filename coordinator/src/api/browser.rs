@@ -1,4 +1,4 @@
-//! Letting a browser in, and keeping other pages in that browser out.
+//! Signs a browser in, and refuses requests that other pages in that browser make.
 //!
 //! A token from the form, or the viewer's ticket from `?ticket=`, is traded for a session cookie. An address ends up in
 //! histories and logs, so a token is never taken from one, and a ticket works once.
@@ -102,11 +102,11 @@ pub async fn sign_in(tokens: &Tokens, folder: &str, request: Request) -> Respons
         return (cookie("", folder, 0), Redirect::to("/")).into_response();
     }
     let expires = jiff::Timestamp::now().as_second() + SESSION_SECONDS;
-    let (session, complaint) = match (field(&form, "token"), field(&query, "ticket")) {
+    let (session, notice) = match (field(&form, "token"), field(&query, "ticket")) {
         (None, Some(ticket)) => (tokens.redeem_ticket(ticket, expires), "That link has been used, or was never right."),
         (token, _) => (tokens.open_session(token.unwrap_or_default(), expires), "That token is not the right one."),
     };
-    let Some(session) = session else { return unauthorized(headers, Some(complaint)) };
+    let Some(session) = session else { return unauthorized(headers, Some(notice)) };
     let folder = match names_loopback(headers) {
         true => format!("/s/{}/", hex::encode(rand::random::<[u8; 10]>())),
         false => "/".into(),
@@ -117,9 +117,9 @@ pub async fn sign_in(tokens: &Tokens, folder: &str, request: Request) -> Respons
 }
 
 /// The sign-in form for a browser, and the API's error for anybody else.
-pub fn unauthorized(headers: &HeaderMap, complaint: Option<&str>) -> Response {
+pub fn unauthorized(headers: &HeaderMap, notice: Option<&str>) -> Response {
     let body = match text(headers, header::ACCEPT).contains("text/html") {
-        true => web::sign_in_form(complaint).into_response(),
+        true => web::sign_in_form(notice).into_response(),
         false => Error::Unauthorized.into_response(),
     };
     (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response()
@@ -133,8 +133,8 @@ pub async fn require_loopback(request: Request, next: Next) -> Response {
     (StatusCode::FORBIDDEN, "this viewer answers only to localhost and loopback addresses\n").into_response()
 }
 
-/// No other page may frame, embed or keep a handle on a response, and no cache or link may carry it away.
-pub async fn confine(mut response: Response) -> Response {
+/// Forbids other pages to frame, embed or keep a handle on a response, and turns off caching and the referrer.
+pub async fn security_headers(mut response: Response) -> Response {
     for (name, value) in [
         ("content-security-policy", web::CONTENT_POLICY.as_str()),
         ("cross-origin-opener-policy", "same-origin"),

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use utoipa::IntoParams;
 
-use super::extract::{NamedRun, Params};
 use crate::error::{Error, Result};
+use crate::extract::{NamedRun, Params};
 use crate::{Coordinator, ErrorBody};
 
 #[derive(Deserialize, IntoParams)]

@@ -14,8 +14,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::extract::{check_length, too_large};
 use crate::error::{Error, Result, blocking};
+use crate::extract::{check_length, too_large};
 use crate::{Coordinator, ErrorBody};
 
 #[derive(Deserialize, ToSchema)]

@@ -3,7 +3,6 @@
 mod access;
 mod browser;
 mod events;
-pub(crate) mod extract;
 mod library;
 mod results;
 mod runs;
@@ -67,20 +66,20 @@ pub fn unguarded(coordinator: Coordinator) -> Router {
 /// All that a coordinator serves. Only `/healthz` and `/metrics` are open.
 pub fn guarded(coordinator: Coordinator, tokens: Tokens) -> Router {
     let open = Router::new().route("/healthz", get(health)).with_state(coordinator.clone());
-    behind(tokens, coordinator).merge(open).merge(metrics())
+    authenticated(tokens, coordinator).merge(open).merge(metrics())
 }
 
 /// All that `evalq view` serves. It answers only to a loopback name.
 pub fn viewer(coordinator: Coordinator, tokens: Tokens) -> Router {
-    behind(tokens, coordinator).layer(middleware::from_fn(browser::require_loopback))
+    authenticated(tokens, coordinator).layer(middleware::from_fn(browser::require_loopback))
 }
 
 /// The API and the pages. They are a router within a router, so that the guard may change a path before it is matched.
-fn behind(tokens: Tokens, coordinator: Coordinator) -> Router {
+fn authenticated(tokens: Tokens, coordinator: Coordinator) -> Router {
     Router::new()
         .fallback_service(unguarded(coordinator.clone()).merge(crate::web::pages(coordinator)))
         .layer(middleware::from_fn_with_state(tokens, access::require_token))
-        .layer(middleware::map_response(browser::confine))
+        .layer(middleware::map_response(browser::security_headers))
 }
 
 pub fn metrics() -> Router {

@@ -14,9 +14,9 @@ use serde::Deserialize;
 use tokio_util::io::ReaderStream;
 use utoipa::IntoParams;
 
-use super::extract::{NamedRun, Params};
 use crate::error::{Error, Result, blocking};
 use crate::export::ExportFormat;
+use crate::extract::{NamedRun, Params};
 use crate::reports::{Comparison, Safety, SafetyOptions};
 use crate::{Coordinator, ErrorBody};
 

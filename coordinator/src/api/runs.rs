@@ -10,8 +10,8 @@ use evalq_core::report::RunStatus;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::extract::{NamedRun, Params};
 use crate::error::{Error, Result};
+use crate::extract::{NamedRun, Params};
 use crate::{BudgetChange, Coordinator, ErrorBody};
 
 pub const LARGEST_PAGE: usize = 500;
@@ -48,26 +48,26 @@ pub async fn list(State(coordinator): State<Coordinator>, Params(page): Params<P
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Patience {
+pub struct WaitQuery {
     /// Seconds, at most 60, to wait for the run to come to rest before answering.
     wait: Option<f64>,
 }
 
 /// How a run stands.
-#[utoipa::path(get, path = "/v1/runs/{run}", params(("run" = String, Path), Patience), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
+#[utoipa::path(get, path = "/v1/runs/{run}", params(("run" = String, Path), WaitQuery), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
 pub async fn status(
     State(coordinator): State<Coordinator>,
-    Params(patience): Params<Patience>,
+    Params(query): Params<WaitQuery>,
     NamedRun(run): NamedRun,
 ) -> Result<Json<RunStatus>> {
-    let seconds = patience.wait.unwrap_or(0.0);
+    let seconds = query.wait.unwrap_or(0.0);
     if !(0.0..=LONGEST_WAIT).contains(&seconds) {
         return Err(Error::invalid(format!("`wait` is 0 to {LONGEST_WAIT} seconds")));
     }
     Ok(Json(coordinator.wait(run, Duration::from_secs_f64(seconds)).await?))
 }
 
-async fn afresh(coordinator: &Coordinator, run: &RunRow) -> Result<Json<RunStatus>> {
+async fn current_status(coordinator: &Coordinator, run: &RunRow) -> Result<Json<RunStatus>> {
     Ok(Json(coordinator.status(coordinator.find(&run.id.0).await?).await?))
 }
 
@@ -75,7 +75,7 @@ async fn afresh(coordinator: &Coordinator, run: &RunRow) -> Result<Json<RunStatu
 #[utoipa::path(post, path = "/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
 pub async fn pause(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<RunStatus>> {
     coordinator.pause(&run).await?;
-    afresh(&coordinator, &run).await
+    current_status(&coordinator, &run).await
 }
 
 /// Lets a paused run go on, with a new budget if one is given.
@@ -86,21 +86,21 @@ pub async fn resume(
     NamedRun(run): NamedRun,
 ) -> Result<Json<RunStatus>> {
     coordinator.resume(&run, change).await?;
-    afresh(&coordinator, &run).await
+    current_status(&coordinator, &run).await
 }
 
 /// Ends the run for good, and keeps the trials that have finished.
 #[utoipa::path(post, path = "/v1/runs/{run}/cancel", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
 pub async fn cancel(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<RunStatus>> {
     coordinator.cancel(&run).await?;
-    afresh(&coordinator, &run).await
+    current_status(&coordinator, &run).await
 }
 
 /// Runs the errored trials again.
 #[utoipa::path(post, path = "/v1/runs/{run}/retry", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody), (status = 409, body = ErrorBody)))]
 pub async fn retry(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<RunStatus>> {
     coordinator.retry(&run).await?;
-    afresh(&coordinator, &run).await
+    current_status(&coordinator, &run).await
 }
 
 /// Deletes a run that is not running, with its transcripts and files.

@@ -17,14 +17,14 @@ use futures::{StreamExt, stream};
 use sha2::{Digest, Sha256};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::extract::{check_length, too_large};
 use crate::error::{Error, Result, blocking};
+use crate::extract::{check_length, too_large};
 use crate::{Coordinator, ErrorBody};
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 const LONGEST_KEY: usize = 255;
 /// How long an upload may send nothing.
-const STALL: Duration = Duration::from_secs(60);
+const UPLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Submits an eval. A repeated request with the same `Idempotency-Key` returns the same run.
 #[utoipa::path(
@@ -93,7 +93,7 @@ async fn receive(
     check_length(headers, most)?;
 
     let chunks = stream::unfold(body.into_data_stream(), async |mut chunks| {
-        match tokio::time::timeout(STALL, chunks.next()).await {
+        match tokio::time::timeout(UPLOAD_IDLE_TIMEOUT, chunks.next()).await {
             Ok(chunk) => Some((chunk?.map_err(io::Error::other), chunks)),
             Err(_) => Some((Err(io::ErrorKind::TimedOut.into()), chunks)),
         }

@@ -25,12 +25,12 @@ pub fn write(
     let mut out =
         WriterBuilder::new().terminator(Terminator::CRLF).quote_style(QuoteStyle::NonNumeric).from_writer(out);
     let columns = columns(run);
-    out.write_record(columns.iter().map(|column| inert(&column.name).into_owned()))?;
+    out.write_record(columns.iter().map(|column| escape_formula(&column.name).into_owned()))?;
     for trial in trials {
         let trial = trial?;
         for column in &columns {
             match &column.cell {
-                Cell::Text(read) => out.write_field(inert(&read(&trial).unwrap_or_default()).as_bytes()),
+                Cell::Text(read) => out.write_field(escape_formula(&read(&trial).unwrap_or_default()).as_bytes()),
                 Cell::Whole(read) => out.write_field(read(&trial).map(|n| n.to_string()).unwrap_or_default()),
                 // `Debug` writes 1e300 where `Display` writes 301 digits.
                 Cell::Number(read) => out.write_field(read(&trial).map(|n| format!("{n:?}")).unwrap_or_default()),
@@ -42,7 +42,7 @@ pub fn write(
 }
 
 /// Puts an apostrophe before text that could be taken for a formula, and replaces NUL, at which readers stop.
-fn inert(text: &str) -> Cow<'_, str> {
+fn escape_formula(text: &str) -> Cow<'_, str> {
     let unseen = |c: char| c.is_whitespace() || c.is_control() || matches!(c, '\u{200b}'..='\u{200f}' | '\u{feff}');
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start_matches(unseen).starts_with(FORMULA_STARTS);
     let text: Cow<str> = if text.contains('\0') { text.replace('\0', "\u{fffd}").into() } else { text.into() };

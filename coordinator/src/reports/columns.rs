@@ -1,7 +1,8 @@
-//! Sorts trials' values into one column for each score name, and hands each column its samples one by one.
+//! Sorts trials' values into one column for each score name, and passes each column its samples one by one.
 //!
 //! A scorer's named values are not known until a trial gives them, yet every trial that the scorer lost counts
-//! against each of them. So a scorer keeps a blank column that sees only its losses, and a new name starts as a copy.
+//! against each of them. So a scorer keeps a blank column that counts only the trials it lost, and a new name starts as
+//! a copy.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

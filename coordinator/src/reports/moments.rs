@@ -34,7 +34,7 @@ pub struct Moments {
     clusters: IndexMap<Cluster, (f64, f64)>,
 }
 
-/// How far a mean can be trusted.
+/// The uncertainty of a mean.
 #[derive(Clone, Copy, Debug)]
 pub struct Spread {
     pub stderr: f64,

@@ -45,7 +45,7 @@ impl Axis {
         Self { low: -reach, high: reach }
     }
 
-    /// A point and its interval. The numbers always stand beside it, so it says nothing to a screen reader.
+    /// A point and its interval. The numbers always stand beside it, so it is hidden from screen readers.
     pub fn error_bar(self, point: Option<f64>, interval: Option<[f64; 2]>) -> Markup {
         let x = |value: f64| percent((value - self.low) / (self.high - self.low));
         html! {

@@ -11,7 +11,7 @@ use super::comparisons::Comparisons;
 use super::filter::Selection;
 use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
-use super::{Asked, Problem, address};
+use super::{PageQuery, Problem, address};
 use crate::Coordinator;
 use crate::reports::{PairedScore, PairedTest};
 
@@ -27,7 +27,7 @@ pub struct Pair {
 pub async fn page(
     State(coordinator): State<Coordinator>,
     Extension(comparisons): Extension<Comparisons>,
-    pair: Asked<Pair>,
+    pair: PageQuery<Pair>,
 ) -> Result<Page, Problem> {
     let pair = pair?.0;
     let find = async |name: &str| if name.is_empty() { Ok(None) } else { coordinator.find(name).await.map(Some) };

@@ -16,9 +16,9 @@ use crate::error::{Error, blocking};
 use crate::reports::{self, Comparison};
 
 const KEPT: usize = 16;
-const PATIENCE: Duration = Duration::from_millis(100);
+const PAGE_WAIT: Duration = Duration::from_millis(100);
 /// While a run is moving, a comparison is shown for this long before another is made.
-const FRESH: Duration = Duration::from_secs(30);
+const CACHE_TTL: Duration = Duration::from_secs(30);
 
 pub type Compared = Arc<Result<Comparison, Error>>;
 
@@ -35,7 +35,7 @@ pub struct Comparisons(Arc<Mutex<VecDeque<Entry>>>);
 impl Comparisons {
     /// `None` while it is being worked out.
     pub async fn get(&self, coordinator: &Coordinator, pair: [&RunRow; 2]) -> Option<Compared> {
-        let compared = timeout(PATIENCE, self.find_or_start(coordinator, pair)).await.ok()?;
+        let compared = timeout(PAGE_WAIT, self.find_or_start(coordinator, pair)).await.ok()?;
         if matches!(*compared, Err(Error::Store(_) | Error::Io(_))) {
             self.0.lock().retain(|entry| entry.runs != pair.map(|run| run.id.clone()));
         }
@@ -46,7 +46,8 @@ impl Comparisons {
         let (runs, revisions) = (pair.map(|run| run.id.clone()), pair.map(|run| run.revision));
         let moving = pair.iter().any(|run| !run.trials.are_all_finished());
         let serves = |entry: &Entry| {
-            entry.revisions == revisions || (moving && (entry.began.elapsed() < FRESH || entry.work.peek().is_none()))
+            entry.revisions == revisions
+                || (moving && (entry.began.elapsed() < CACHE_TTL || entry.work.peek().is_none()))
         };
         let mut entries = self.0.lock();
         entries.retain(|entry| entry.runs != runs || serves(entry));

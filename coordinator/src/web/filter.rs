@@ -1,8 +1,8 @@
-//! A run and a filter on its trials, as they stand in an address. The filter follows the reader into a transcript.
+//! A run and a filter on its trials, as they stand in an address. Links to transcripts keep the filter.
 
 use std::str::FromStr;
 
-use evalq_backends::store::{TrialFilter, Valued};
+use evalq_backends::store::{TrialFilter, ValueFilter};
 use evalq_core::trial::{RunId, TrialNumber};
 use serde::{Deserialize, Serialize};
 
@@ -36,19 +36,19 @@ fn parsed<T: FromStr<Err = String>>(text: &str) -> Result<Option<T>> {
     given(text).map(|text| text.parse().map_err(Error::invalid)).transpose()
 }
 
-fn valued(text: &str) -> Option<Valued> {
+fn valued(text: &str) -> Option<ValueFilter> {
     let end = |text: &str, open: f64| match text.trim() {
         "" => Some(open),
         text => text.parse().ok().filter(|number: &f64| number.is_finite()),
     };
     if text == "unscored" {
-        return Some(Valued::Unscored);
+        return Some(ValueFilter::Unscored);
     }
     if let Ok(cause) = text.parse() {
-        return Some(Valued::Because(cause));
+        return Some(ValueFilter::Because(cause));
     }
     let (low, high) = text.split_once("..").unwrap_or((text, text));
-    Some(Valued::Within(end(low, f64::MIN)?..=end(high, f64::MAX)?))
+    Some(ValueFilter::Within(end(low, f64::MIN)?..=end(high, f64::MAX)?))
 }
 
 impl Selection {

@@ -1,4 +1,4 @@
-//! What surrounds every page. The style sheet and the script are inline, so a page is one request.
+//! The layout of every page. The style sheet and the script are inline, so a page is one request.
 
 use std::sync::LazyLock;
 
@@ -74,12 +74,12 @@ fn document(title: &str, body: Markup) -> Html<String> {
     Html(document.into_string())
 }
 
-pub fn sign_in_form(complaint: Option<&str>) -> Html<String> {
+pub fn sign_in_form(notice: Option<&str>) -> Html<String> {
     let body = html! {
         main.door {
             form.card method="post" {
                 h1 { "Sign in to evalq" }
-                @if let Some(complaint) = complaint { p.notice.bad role="alert" { (complaint) } }
+                @if let Some(notice) = notice { p.notice.bad role="alert" { (notice) } }
                 label { "Token" input type="password" name="token" autocomplete="current-password" required autofocus; }
                 button { "Sign in" }
                 p.muted {

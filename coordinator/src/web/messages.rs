@@ -48,7 +48,7 @@ impl Step<'_> {
                     header { b { "User" } } (with_images(content, images)) (exchanges)
                 },
                 Message::Assistant(reply) => article.message.assistant id={ "turn-" (self.turn) } {
-                    (said(reply, speaker, self.turn)) (exchanges)
+                    (reply_text(reply, speaker, self.turn)) (exchanges)
                 },
                 Message::Tool(_) => article.message { (exchanges) },
             }
@@ -76,7 +76,7 @@ fn with_images(text: &str, images: &[Image]) -> Markup {
     }
 }
 
-fn said(reply: &Reply, speaker: &str, turn: usize) -> Markup {
+fn reply_text(reply: &Reply, speaker: &str, turn: usize) -> Markup {
     let stop = reply.stop.map(|stop| match stop {
         Stop::Length => "cut off by max_tokens",
         Stop::Context => "cut off by the context window",

@@ -25,8 +25,8 @@ use serde::Serialize;
 use self::layout::Page;
 pub use self::layout::{CONTENT_POLICY, sign_in_form};
 use crate::Coordinator;
-use crate::api::extract::Params;
 use crate::error::Error;
+use crate::extract::Params;
 
 pub fn pages(coordinator: Coordinator) -> Router {
     Router::new()
@@ -48,7 +48,7 @@ pub fn address(page: &str, query: &impl Serialize) -> String {
 }
 
 /// A page's query. A bad one is shown as a page, and not as the API's JSON.
-type Asked<T> = Result<Params<T>, Error>;
+type PageQuery<T> = Result<Params<T>, Error>;
 
 struct Problem(Error);
 

@@ -1,4 +1,4 @@
-//! One run: how far it is, what its reader should know, and its scores.
+//! One run: its progress, notes and scores.
 
 use axum::extract::State;
 use evalq_core::report::{Bin, RunStatus, ScoreSummary, ToolRecord};
@@ -9,7 +9,7 @@ use super::charts::{self, Axis};
 use super::filter::Selection;
 use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
-use super::{Asked, Problem, samples};
+use super::{PageQuery, Problem, samples};
 use crate::Coordinator;
 
 pub const GROUPS_SHOWN: usize = 100;
@@ -19,8 +19,8 @@ const SCORES_SHOWN: usize = 50;
 
 pub async fn page(
     State(coordinator): State<Coordinator>,
-    selection: Asked<Selection>,
-    place: Asked<samples::Place>,
+    selection: PageQuery<Selection>,
+    place: PageQuery<samples::Place>,
 ) -> Result<Page, Problem> {
     let selection = selection?.0;
     let row = coordinator.find(&selection.run).await?;
@@ -38,7 +38,7 @@ pub async fn page(
                 a.button download={ (run.id) ".jsonl" } href={ "v1/runs/" (run.id) "/results" } { "↓ JSON Lines" }
             }
         }
-        #standing data-live { (standing(&run)) (remarks(&run)) }
+        #standing data-live { (progress_summary(&run)) (remarks(&run)) }
         #scores data-live {
             @for (name, score) in run.scores.iter().take(SCORES_SHOWN) { (score_card(&run, name, score)) }
             @if run.scores.len() > SCORES_SHOWN { p.muted { "The exports have all " (run.scores.len()) " scores." } }
@@ -49,7 +49,7 @@ pub async fn page(
     Ok(Page::new(&run.name, body).live(may_change))
 }
 
-fn standing(run: &RunStatus) -> Markup {
+fn progress_summary(run: &RunStatus) -> Markup {
     let trials = &run.trials;
     let states = [
         ("completed", trials.completed),

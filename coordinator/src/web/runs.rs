@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::layout::{Page, pager, table};
 use super::words::{self, count, number};
-use super::{Asked, Problem, charts};
+use super::{PageQuery, Problem, charts};
 use crate::Coordinator;
 
 const RUNS_PER_PAGE: usize = 25;
@@ -18,7 +18,7 @@ pub struct Place {
     after: Option<String>,
 }
 
-pub async fn page(State(coordinator): State<Coordinator>, place: Asked<Place>) -> Result<Page, Problem> {
+pub async fn page(State(coordinator): State<Coordinator>, place: PageQuery<Place>) -> Result<Page, Problem> {
     let after = match place?.0.after {
         Some(name) => Some(coordinator.find(&name).await?),
         None => None,

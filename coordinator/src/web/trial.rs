@@ -1,4 +1,4 @@
-//! One trial: how it came out, what in it is worth a look, and its transcript.
+//! One trial: its outcome, links to its notable turns, and its transcript.
 
 use axum::extract::State;
 use evalq_backends::store::{RunRow, Seek};
@@ -12,7 +12,7 @@ use super::filter::Selection;
 use super::layout::{Page, fact, pager};
 use super::messages::{self, Step};
 use super::words::{self, visible};
-use super::{Asked, Problem};
+use super::{PageQuery, Problem};
 use crate::Coordinator;
 use crate::error::Error;
 
@@ -31,8 +31,8 @@ pub struct Place {
 
 pub async fn page(
     State(coordinator): State<Coordinator>,
-    selection: Asked<Selection>,
-    place: Asked<Place>,
+    selection: PageQuery<Selection>,
+    place: PageQuery<Place>,
 ) -> Result<Page, Problem> {
     let (selection, place) = (selection?.0, place?.0);
     let run = coordinator.find(&selection.run).await?;

@@ -15,7 +15,7 @@ pub fn value(value: f64) -> String {
     if value.fract() == 0.0 && value.abs() < 1e9 { value.to_string() } else { number(Some(value)) }
 }
 
-/// Nothing says that a score is a pass or a fail, so 1 and 0 are only told apart by weight.
+/// Nothing says that a score is a pass or a fail, so 1 and 0 differ only in font weight.
 pub fn score(score: Option<f64>) -> Markup {
     html! {
         @match score {

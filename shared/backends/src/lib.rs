@@ -1,4 +1,4 @@
-//! The services through which coordinators and workers meet: the store, the queue, the counters and telemetry.
+//! The services that coordinators and workers share: the store, the queue, the counters and telemetry.
 
 pub mod counters;
 pub mod queue;

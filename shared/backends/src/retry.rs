@@ -1,4 +1,4 @@
-//! Waiting for a service that is away. Processes start in any order and outlive any outage, so they never give up.
+//! Retries calls to an unavailable service with no limit, so processes can start in any order and survive any outage.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -10,8 +10,8 @@ pub trait Outage: Display {
     fn is_outage(&self) -> bool;
 }
 
-/// Repeats `call` for as long as `service` is away. A call that failed may still have taken effect, so it must be
-/// safe to repeat. It must also have a deadline of its own.
+/// Repeats `call` for as long as `service` is unavailable. A call that failed may still have taken effect, so it must
+/// be safe to repeat. It must also have a deadline of its own.
 pub async fn retry_outages<T, E: Outage, F: Future<Output = Result<T, E>>>(
     service: &str,
     call: impl FnMut() -> F,

@@ -1,4 +1,4 @@
-//! The three things through which coordinators and workers meet, and which runs a process looks after.
+//! The store, queue and counters of a process, and which runs it works on.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Time in which this process was running. It stands still while evalq is stopped, as by Ctrl-Z or a laptop's sleep.
+//! Time in which this process was running. It does not advance while evalq is stopped, as by Ctrl-Z or a laptop's
+//! sleep.
 //!
 //! A thread reads the clock ten times a second, and a much longer gap between two readings counts as a stop.
 
@@ -28,7 +29,7 @@ impl Heartbeat {
     }
 }
 
-/// Every reader beats too, since a timer may fire after a stop before the thread has run.
+/// Every reader updates the heartbeat too, since a timer may fire after a stop before the thread has run.
 fn stopped() -> Duration {
     static HEARTBEAT: LazyLock<Mutex<Heartbeat>> = LazyLock::new(|| {
         std::thread::spawn(|| {

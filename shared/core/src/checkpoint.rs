@@ -24,7 +24,7 @@ pub struct Checkpoint {
     /// By scorer, for those that are already done.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scored: IndexMap<String, Scores>,
-    /// What those scorers logged. It is apart from `events`, so that `rescore` leaves it behind.
+    /// What those scorers logged. It is apart from `events`, so that `rescore` does not copy it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scoring_events: Vec<Event>,
 }
@@ -39,7 +39,8 @@ pub enum Files {
     /// `whole` is false when processes or services held more of the sandbox's state.
     Saved { blob: Blob, whole: bool },
     /// The agent left nothing that could be saved, for this reason.
-    Wrecked(String),
+    #[serde(rename = "wrecked")]
+    Broken(String),
     /// They were not kept, for this reason.
     Dropped(String),
 }

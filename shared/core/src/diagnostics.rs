@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]
-pub struct Fault {
+#[schema(as = Fault)]
+pub struct Diagnostic {
     pub file: Option<String>,
     /// Counted from 1.
     pub line: Option<usize>,
@@ -20,19 +21,19 @@ pub struct Fault {
     pub of_service: bool,
 }
 
-impl Fault {
-    /// A fault with no place.
+impl Diagnostic {
+    /// A diagnostic with no place.
     pub fn new(message: impl Display) -> Self {
         Self { message: message.to_string(), ..Self::default() }
     }
 
-    /// A fault of a file as a whole.
+    /// A diagnostic of a file as a whole.
     pub fn in_file(file: impl Display, message: impl Display) -> Self {
         Self { file: Some(file.to_string()), ..Self::new(message) }
     }
 }
 
-impl Display for Fault {
+impl Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let numbers = self.line.iter().chain(&self.column).map(usize::to_string);
         let place = self.file.iter().cloned().chain(numbers).collect::<Vec<_>>().join(":");
@@ -47,27 +48,27 @@ impl Display for Fault {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-pub struct Faults(pub Vec<Fault>);
+pub struct Diagnostics(pub Vec<Diagnostic>);
 
-impl Faults {
+impl Diagnostics {
     pub fn one(message: impl Display) -> Self {
-        Fault::new(message).into()
+        Diagnostic::new(message).into()
     }
 }
 
-impl From<Fault> for Faults {
-    fn from(fault: Fault) -> Self {
-        Self(vec![fault])
+impl From<Diagnostic> for Diagnostics {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self(vec![diagnostic])
     }
 }
 
-impl Display for Faults {
+impl Display for Diagnostics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(Fault::to_string).collect::<Vec<_>>().join("\n"))
+        f.write_str(&self.0.iter().map(Diagnostic::to_string).collect::<Vec<_>>().join("\n"))
     }
 }
 
-impl std::error::Error for Faults {}
+impl std::error::Error for Diagnostics {}
 
 /// How much of a user's text a message repeats.
 const QUOTED_CHARS: usize = 80;
@@ -108,11 +109,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_fault_prints_the_parts_that_it_has() {
-        let placed =
-            Fault { line: Some(3), column: Some(7), key: Some("a.b".into()), ..Fault::in_file("e.yaml", "no") };
-        let faults = Faults(vec![placed, Fault::in_file("e.yaml", "no"), Fault::new("no")]);
-        assert_eq!(faults.to_string(), "e.yaml:3:7: a.b: no\ne.yaml: no\nno");
+    fn a_diagnostic_prints_the_parts_that_it_has() {
+        let placed = Diagnostic {
+            line: Some(3),
+            column: Some(7),
+            key: Some("a.b".into()),
+            ..Diagnostic::in_file("e.yaml", "no")
+        };
+        let diagnostics = Diagnostics(vec![placed, Diagnostic::in_file("e.yaml", "no"), Diagnostic::new("no")]);
+        assert_eq!(diagnostics.to_string(), "e.yaml:3:7: a.b: no\ne.yaml: no\nno");
     }
 
     #[test]

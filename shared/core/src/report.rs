@@ -106,7 +106,7 @@ impl TrialCounts {
         self.finished() == self.total
     }
 
-    /// Whether nothing more will happen to a run in `state` unless somebody steers it.
+    /// Whether nothing more will happen to a run in `state` unless a user resumes or retries it.
     pub fn are_at_rest(&self, state: RunState) -> bool {
         state != RunState::Running && self.running == 0
     }

@@ -1,4 +1,4 @@
-//! Runs and trials: how they are named, the states they pass through, and what a trial leaves behind.
+//! Runs and trials: how they are named, the states they pass through, and a trial's results.
 
 use std::fmt;
 
@@ -229,7 +229,7 @@ impl TrialRecord {
     }
 }
 
-/// The little that statistics need of a trial.
+/// The parts of a trial that statistics need.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ScoreRow {
     pub trial: TrialNumber,

@@ -34,7 +34,7 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-/// Such a run's scores must not pass for a model's.
+/// Such a run's scores must not be mistaken for a model's.
 pub fn is_replay(model: Option<&str>) -> bool {
     model.is_some_and(|model| model.starts_with("replay/"))
 }
@@ -44,7 +44,7 @@ pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
-/// Spells out the characters that would steer a terminal, go unseen, or make a command read as another.
+/// Escapes the characters that control a terminal, are invisible, or reorder the text.
 pub fn visible(text: &str) -> String {
     let is_hidden = |character: char| match character {
         '\n' | '\t' => false,

@@ -5,7 +5,7 @@ use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, ValidationError, Validator};
 use serde_json::Value;
 
-/// Compiling follows references by recursion, so a chain of them must have an end in sight.
+/// Compiling follows references by recursion, so their number is limited.
 const MAX_REFERENCES: usize = 256;
 const MAX_BACKTRACKING: usize = 100_000;
 const REPORTED_ERRORS: usize = 5;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use config::{Config, Environment, File, FileFormat};
-use evalq_core::diagnostics::Fault;
+use evalq_core::diagnostics::Diagnostic;
 use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
 use indexmap::IndexMap;
@@ -86,13 +86,15 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub fn load() -> Result<Self, Fault> {
+    pub fn load() -> Result<Self, Diagnostic> {
         let named = std::env::var_os("EVALQ_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
         let path = named.clone().unwrap_or_else(|| FILE_NAME.into());
         let text = match std::fs::read(&path) {
             Ok(bytes) => Some(checked(&path.display().to_string(), &bytes)?),
             Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => None,
-            Err(error) => return Err(Fault::in_file(path.display(), format!("cannot read the settings: {error}"))),
+            Err(error) => {
+                return Err(Diagnostic::in_file(path.display(), format!("cannot read the settings: {error}")));
+            }
         };
         // Only the known names are read: other `EVALQ_` variables belong to sandboxes, or to Kubernetes.
         let names = VARIABLES.iter().map(|name| format!("EVALQ_{}", name.to_uppercase()));
@@ -103,7 +105,7 @@ impl Settings {
             .build()
             .and_then(Config::try_deserialize)
             .map(|settings| Self { file: text.map(|_| path), ..settings })
-            .map_err(|error| Fault::new(format!("an EVALQ_ variable is wrong: {error}")))
+            .map_err(|error| Diagnostic::new(format!("an EVALQ_ variable is wrong: {error}")))
     }
 
     pub fn keep_files(&self) -> Duration {
@@ -112,11 +114,11 @@ impl Settings {
 }
 
 /// The file's text, once it is known to be right. `config` names no line, and would take `false` or `0.4` for 0.
-fn checked(file: &str, bytes: &[u8]) -> Result<String, Fault> {
+fn checked(file: &str, bytes: &[u8]) -> Result<String, Diagnostic> {
     let source = Source::decode(file, bytes)?;
     match toml::from_str::<Settings>(&source.text) {
         Ok(_) => Ok(source.text),
         // The message alone, since the line may hold a token or a password.
-        Err(error) => Err(source.fault(error.span().unwrap_or_default().start, &[""; 0], error.message())),
+        Err(error) => Err(source.diagnostic(error.span().unwrap_or_default().start, &[""; 0], error.message())),
     }
 }

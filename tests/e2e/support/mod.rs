@@ -25,7 +25,7 @@ pub use self::server::free_address;
 pub use self::services::{Service, Services};
 
 /// Long enough for a lease to expire on a busy machine. Only a failing test waits it out.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
@@ -39,14 +39,14 @@ pub fn until_some<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(started.elapsed() < PATIENCE, "not within {PATIENCE:?}: {what}");
+        assert!(started.elapsed() < TIMEOUT, "not within {TIMEOUT:?}: {what}");
         std::thread::sleep((started.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(200)));
     }
 }
 
 pub fn http() -> reqwest::blocking::Client {
     evalq_core::tls::install_tls_provider();
-    reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().unwrap()
+    reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).timeout(TIMEOUT).build().unwrap()
 }
 
 /// The body of a page that answers with success.

@@ -101,7 +101,7 @@ impl Workspace {
                 let snapshot = self.downloaded.get_or_try_init(download).await?.clone();
                 AgentFiles::Changed { snapshot, size: blob.size, whole: *whole }
             }
-            Files::Wrecked(why) => AgentFiles::Broken(why.clone()),
+            Files::Broken(why) => AgentFiles::Broken(why.clone()),
             Files::Dropped(why) => AgentFiles::Unavailable(why.clone()),
         })
     }
@@ -140,7 +140,7 @@ impl Workspace {
             AgentFiles::Changed { snapshot, whole, .. } => {
                 Files::Saved { blob: runtime.store_snapshot(&snapshot).await?, whole }
             }
-            AgentFiles::Broken(why) => Files::Wrecked(why),
+            AgentFiles::Broken(why) => Files::Broken(why),
             AgentFiles::Unavailable(why) => Files::Dropped(why),
         })
     }

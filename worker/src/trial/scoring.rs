@@ -46,7 +46,7 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
         }
         let left = || scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, it)| place(it));
         let can_resume = match &solved.files {
-            Files::Untouched | Files::Wrecked(_) | Files::Saved { whole: true, .. } => true,
+            Files::Untouched | Files::Broken(_) | Files::Saved { whole: true, .. } => true,
             Files::Saved { .. } => left().all(|place| place != Place::Live),
             Files::Dropped(_) => left().next().is_none(),
         };

@@ -10,12 +10,12 @@ use tokio::time::Instant;
 use super::{BURST, Counters, RateLimiter, Spend};
 
 /// Past this many scorer counters, idle ones are forgotten. The transcript rebuilds one that is still in use.
-const CROWDED: usize = 10_000;
+const MAX_COUNTERS: usize = 10_000;
 const IDLE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct MemoryCounters {
-    /// When all that was booked on each bucket will have been paid off.
+    /// When all that was booked on each bucket will have been refilled.
     paid_off: Mutex<HashMap<String, Instant>>,
     grants: Mutex<HashMap<String, (Instant, HashSet<String>)>>,
     meters: Mutex<HashMap<String, HashMap<String, Spend>>>,
@@ -42,7 +42,7 @@ impl RateLimiter for MemoryCounters {
 impl Counters for MemoryCounters {
     async fn reserve(&self, counter: &str, call: &str, limit: u32, earlier: &[&str]) -> Option<u32> {
         let mut grants = self.grants.lock();
-        if !grants.is_empty() && grants.len().is_multiple_of(CROWDED) {
+        if !grants.is_empty() && grants.len().is_multiple_of(MAX_COUNTERS) {
             grants.retain(|_, (used, _)| used.elapsed() < IDLE);
         }
         let (used, granted) = grants.entry(counter.into()).or_insert_with(|| (Instant::now(), HashSet::new()));

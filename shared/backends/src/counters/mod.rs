@@ -1,7 +1,7 @@
 //! What workers must agree on from one moment to the next: scorer calls, request rates and spend.
 //!
 //! Counters may be wiped at any time, so every call brings along what is needed to rebuild them. Calls do not fail:
-//! they wait for as long as the counters are away.
+//! they wait for as long as the counters are unavailable.
 
 mod memory;
 mod redis;

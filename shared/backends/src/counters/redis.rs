@@ -62,10 +62,10 @@ pub struct RedisCounters {
 }
 
 fn connect(client: &Client) -> Result<Arc<ConnectionManager>, RedisError> {
-    let patience = Some(Duration::from_secs(5));
+    let timeout = Some(Duration::from_secs(5));
     let config = ConnectionManagerConfig::new()
-        .set_response_timeout(patience)
-        .set_connection_timeout(patience)
+        .set_response_timeout(timeout)
+        .set_connection_timeout(timeout)
         .set_number_of_retries(0);
     ConnectionManager::new_lazy_with_config(client.clone(), config).map(Arc::new)
 }
@@ -105,7 +105,7 @@ impl RedisCounters {
 }
 
 impl Outage for RedisError {
-    /// Even a wrong password is for the operator to mend. No trial is to blame, and no limit may be skipped.
+    /// Every error is retried, even a wrong password: it must not fail a trial, and no limit may be skipped.
     fn is_outage(&self) -> bool {
         true
     }

@@ -53,7 +53,7 @@ struct MemorySubscription(Waiting);
 impl Subscription for MemorySubscription {
     async fn ready(&mut self) -> Result<(), QueueError> {
         let mut changes = self.0.subscribe();
-        changes.wait_for(|waiting| !waiting.is_empty()).await.map(drop).map_err(|error| QueueError(error.to_string()))
+        changes.wait_for(|waiting| !waiting.is_empty()).await.map(drop).map_err(QueueError::from)
     }
 
     async fn take(&mut self, most: usize) -> Result<Vec<Pointer>, QueueError> {

@@ -23,8 +23,18 @@ pub struct Pointer {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct QueueError(String);
+pub enum QueueError {
+    #[error(transparent)]
+    Amqp(#[from] lapin::Error),
+    #[error(transparent)]
+    Closed(#[from] tokio::sync::watch::error::RecvError),
+    #[error("RabbitMQ has a memory or disk alarm, and takes no messages")]
+    Blocked,
+    #[error("no answer")]
+    TimedOut,
+    #[error("the subscription has ended")]
+    Unsubscribed,
+}
 
 impl Outage for QueueError {
     fn is_outage(&self) -> bool {

@@ -21,7 +21,7 @@ use tokio::sync::Mutex;
 
 use super::{Pointer, Queue, QueueError, Subscription};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT_SECONDS: u16 = 10;
 /// A queue that nobody has used for a day is dropped by the broker.
 const UNUSED_MILLISECONDS: i32 = 86_400_000;
@@ -41,15 +41,9 @@ struct Link {
 impl Link {
     fn unless_blocked(&self) -> Result<(), QueueError> {
         match self.connection.status().blocked() && self.channel.status().connected() {
-            true => Err(QueueError("RabbitMQ has a memory or disk alarm, and takes no messages".into())),
+            true => Err(QueueError::Blocked),
             false => Ok(()),
         }
-    }
-}
-
-impl From<lapin::Error> for QueueError {
-    fn from(error: lapin::Error) -> Self {
-        Self(error.to_string())
     }
 }
 
@@ -87,8 +81,7 @@ impl RabbitQueue {
             link.unless_blocked()?;
             Ok(work(link).await?)
         };
-        let result =
-            tokio::time::timeout(PATIENCE, attempt).await.unwrap_or_else(|_| Err(QueueError("no answer".into())));
+        let result = tokio::time::timeout(TIMEOUT, attempt).await.unwrap_or(Err(QueueError::TimedOut));
         if result.is_err() {
             let mut slot = self.link.lock().await;
             // A blocked connection cannot be closed, so replacing it would pile them up on a broker in trouble.
@@ -188,7 +181,7 @@ struct RabbitSubscription {
 impl Subscription for RabbitSubscription {
     async fn ready(&mut self) -> Result<(), QueueError> {
         if self.held.is_empty() {
-            let delivery = self.consumer.next().await.ok_or_else(|| QueueError("the subscription has ended".into()))?;
+            let delivery = self.consumer.next().await.ok_or(QueueError::Unsubscribed)?;
             self.held.push_back(delivery?);
         }
         Ok(())
@@ -211,7 +204,7 @@ impl Drop for RabbitSubscription {
     fn drop(&mut self) {
         let (channel, consumer, link) = (self.channel.clone(), self.consumer.clone(), self.link.clone());
         tokio::spawn(async move {
-            let _ = tokio::time::timeout(PATIENCE, channel.close(200, "".into())).await;
+            let _ = tokio::time::timeout(TIMEOUT, channel.close(200, "".into())).await;
             drop((consumer, link));
         });
     }

@@ -1,4 +1,4 @@
-//! Putting a run in and taking it out. Both take many short transactions, during which no reader sees the run, so
+//! Storing and deleting a run. Both take many short transactions, during which no reader sees the run, so
 //! that it is there whole or not at all and a large one holds up no other.
 
 use std::convert::identity;
@@ -9,13 +9,13 @@ use evalq_core::sample::StoredSample;
 use evalq_core::trial::RunId;
 use serde_json::to_string;
 
-use super::sql::{Columns, ROW_STRIDE, TRANSCRIPT_STRIDE, answered, strides};
-use super::{Heading, Result, Store, StoreError, with_retry};
+use super::sql::{Columns, ROW_STRIDE, TRANSCRIPT_STRIDE, strides, with_deadline};
+use super::{Result, RunHeader, Store, StoreError, with_retry};
 
 pub struct NewRun<'a> {
     pub id: &'a RunId,
     pub plan: &'a Plan,
-    pub heading: &'a Heading,
+    pub heading: &'a RunHeader,
     pub samples: i64,
     pub traceparent: Option<&'a str>,
 }
@@ -29,7 +29,8 @@ pub struct Request {
 }
 
 impl Store {
-    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Waits out any outage.
+    /// Starts a run that stays hidden until [`Store::open_run`], with all its trials pending. Retries through any
+    /// outage.
     pub async fn begin_run(&self, run: NewRun<'_>) -> Result<()> {
         let epochs = i64::from(run.plan.epochs);
         let total = run.samples * epochs;
@@ -62,7 +63,7 @@ impl Store {
         .await?;
         let plan = self.query("INSERT INTO plans VALUES ($1, $2) ON CONFLICT DO NOTHING");
         plan.bind(&run.id.0).bind(to_string(run.plan)?).execute(&mut *transaction).await?;
-        answered(transaction.commit()).await
+        with_deadline(transaction.commit()).await
     }
 
     /// Each sample comes with its position in the run.
@@ -74,7 +75,7 @@ impl Store {
             statement.bind(&run.0).bind(n).bind(label[0].to_string()).bind(label.to_string()).bind(&sample.json)
         })
         .await?;
-        answered(transaction.commit()).await
+        with_deadline(transaction.commit()).await
     }
 
     /// Gives each of a hidden run's `total` trials the transcript and files that it has in another run.

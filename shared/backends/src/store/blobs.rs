@@ -40,7 +40,7 @@ async fn next_part(file: &mut File) -> Result<Vec<u8>> {
 }
 
 impl Store {
-    /// Waits out any outage, part by part.
+    /// Retries through any outage, part by part.
     pub async fn put_blob(&self, run: &RunId, owner: Owner, path: &Path) -> Result<Blob> {
         let mut file = File::open(path).await?;
         let size = file.metadata().await?.len();
@@ -62,7 +62,7 @@ impl Store {
         Ok(blob)
     }
 
-    /// Copies a blob to a temporary file. Waits out any outage, part by part.
+    /// Copies a blob to a temporary file. Retries through any outage, part by part.
     pub async fn get_blob(&self, run: &RunId, owner: Owner, blob: &Blob) -> Result<TempPath> {
         let (file, path) = NamedTempFile::with_prefix("evalq-")?.into_parts();
         let mut file = File::from_std(file);

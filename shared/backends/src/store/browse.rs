@@ -10,7 +10,7 @@ use super::sql::Columns;
 use super::{Result, RunRow, Store};
 
 /// SQLite may read a number's last digit differently than it was written, so a range is widened by this share.
-const SLACK: f64 = 1e-14;
+const RANGE_TOLERANCE: f64 = 1e-14;
 
 /// A trial must meet every part that is set.
 #[derive(Clone, Debug, Default)]
@@ -18,13 +18,13 @@ pub struct TrialFilter {
     pub state: Option<TrialState>,
     pub ended_by: Option<EndedBy>,
     /// A score's name, and what its value is.
-    pub score: Option<(String, Valued)>,
+    pub score: Option<(String, ValueFilter)>,
     pub group: Option<String>,
     pub sample_id: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Valued {
+pub enum ValueFilter {
     /// The trial completed, and has no such value.
     Unscored,
     Because(Cause),
@@ -72,7 +72,7 @@ impl Store {
         rows.iter().map(line).collect()
     }
 
-    /// SQL, and the texts for its placeholders from `$4` on. Only our own words and numbers go into the SQL itself.
+    /// SQL, and the texts for its placeholders from `$4` on. Only constants and numbers go into the SQL itself.
     fn conditions(&self, run: &RunRow, filter: &TrialFilter) -> Result<(String, Vec<String>)> {
         let mut texts = Vec::new();
         let mut placeholder = |text: String| {
@@ -94,13 +94,13 @@ impl Store {
                 format!("(n IN ({trials} AND name = {name} AND {condition})) IS TRUE")
             };
             let bound = |end: f64, outward: f64| {
-                let widened = (end + outward * SLACK * end.abs()).clamp(f64::MIN, f64::MAX);
+                let widened = (end + outward * RANGE_TOLERANCE * end.abs()).clamp(f64::MIN, f64::MAX);
                 format!("CAST('{widened:e}' AS DOUBLE PRECISION)")
             };
             conditions.push(match valued {
-                Valued::Unscored => format!("state = 'completed' AND NOT ({})", has("value IS NOT NULL".into())),
-                Valued::Because(cause) => has(format!("cause = '{cause}'")),
-                Valued::Within(range) => {
+                ValueFilter::Unscored => format!("state = 'completed' AND NOT ({})", has("value IS NOT NULL".into())),
+                ValueFilter::Because(cause) => has(format!("cause = '{cause}'")),
+                ValueFilter::Within(range) => {
                     has(format!("value BETWEEN {} AND {}", bound(*range.start(), -1.0), bound(*range.end(), 1.0)))
                 }
             });

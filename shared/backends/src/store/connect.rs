@@ -12,7 +12,7 @@ use reqwest::Url;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::{AnyPool, ConnectOptions, Connection, PgConnection};
 
-use super::sql::{Dialect, POSTGRES, SQLITE, answered};
+use super::sql::{Dialect, POSTGRES, SQLITE, with_deadline};
 use super::{Result, Store, StoreError};
 
 /// A frozen process must not keep its row locks. Every query is a look-up by key in tables whose statistics lag far
@@ -26,7 +26,7 @@ const SQLITE_SESSION: &str = "PRAGMA busy_timeout = 30000; PRAGMA synchronous = 
     PRAGMA journal_size_limit = 67108864";
 
 /// How long a connection that has nothing to do may take to answer.
-const SILENCE: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Store {
     /// Connects and migrates.
@@ -39,7 +39,7 @@ impl Store {
     /// Reaches Postgres and changes nothing. Unlike a pool, this says why a connection failed.
     pub async fn ping(url: &str) -> Result<()> {
         let url = postgres_url(url)?;
-        answered(async { PgConnection::connect(&url).await?.close().await }).await
+        with_deadline(async { PgConnection::connect(&url).await?.close().await }).await
     }
 
     /// Opens or makes the file, and migrates.
@@ -85,13 +85,13 @@ fn pool(url: &str, connections: u32, session: &'static str) -> Result<AnyPool> {
         })
         // A connection may fall silent for good. sqlx would wait on it for ever, and keep its place in the pool.
         .test_before_acquire(false)
-        .before_acquire(|connection, _| Box::pin(if_it_answers(connection.ping())))
-        .after_release(|connection, _| Box::pin(if_it_answers(connection.flush())))
+        .before_acquire(|connection, _| Box::pin(check_connection(connection.ping())))
+        .after_release(|connection, _| Box::pin(check_connection(connection.flush())))
         .connect_lazy_with(options))
 }
 
-/// An error has the pool drop the connection without saying goodbye.
-async fn if_it_answers(exchange: impl Future<Output = sqlx::Result<()>>) -> sqlx::Result<bool> {
-    tokio::time::timeout(SILENCE, exchange).await.map_err(std::io::Error::from)??;
+/// An error has the pool drop the connection without a clean close.
+async fn check_connection(exchange: impl Future<Output = sqlx::Result<()>>) -> sqlx::Result<bool> {
+    tokio::time::timeout(PING_TIMEOUT, exchange).await.map_err(std::io::Error::from)??;
     Ok(true)
 }

@@ -1,4 +1,4 @@
-//! The small things known about a run, each under a kind and a name.
+//! A run's key-value records, each under a kind and a name.
 
 use evalq_core::files::{AssetKind, Blob};
 use evalq_core::transcript::Usage;
@@ -60,7 +60,7 @@ impl Store {
         rows.first().map(|row| row.json(0)).transpose()
     }
 
-    /// The first value given for a name stands, and is returned.
+    /// The first value given for a name is kept, and is returned.
     pub async fn settle_fact<T: Serialize + DeserializeOwned>(
         &self,
         run: &RunId,

@@ -49,7 +49,7 @@ impl Store {
         lanes.fetch_all(&self.reader).await?.iter().map(backlog).collect()
     }
 
-    /// Takes or keeps the lead for `term`, unless another coordinator has it. A term of zero gives it up.
+    /// Takes or renews leadership for `term`, unless another coordinator has it. A term of zero gives it up.
     pub async fn lead(&self, coordinator: &str, term: Duration) -> Result<bool> {
         let lead = self.query(
             "UPDATE deployment SET leader = $1, leads_until = {now} + $2 WHERE leader = $1 OR leads_until <= {now}",

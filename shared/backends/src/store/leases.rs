@@ -3,8 +3,8 @@
 //! A claim raises the trial's fence, and every later write names the fence that it was given. So once a trial has
 //! been claimed again, or has left the state `running`, nothing that its former holder sends can change it.
 //!
-//! Leases run on a clock that the reaper winds with each pass, and that stops 2 s after the last. While the database is
-//! away no worker can renew, and no lease ages either. However often it fails, the time in between adds up.
+//! Leases run on a clock that the reaper advances with each pass, and that stops 2 s after the last. While the database
+//! is down no worker can renew, and no lease ages either. However often it fails, the time in between adds up.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use evalq_core::trial::{Lease, Outcome, RunId, TrialNumber};
 use serde_json::to_string;
 use sqlx::any::AnyRow;
 
-use super::sql::{Columns, answered};
+use super::sql::{Columns, with_deadline};
 use super::writes::failure_line;
 use super::{Change, LogPiece, Result, Store, Write, with_retry};
 use crate::telemetry::metrics;
@@ -38,7 +38,7 @@ pub struct Claim {
     pub lease: Lease,
     /// This one included.
     pub attempts: u32,
-    /// How often a worker has died with this trial in hand, since its transcript last grew.
+    /// How often a worker has died while running this trial, since its transcript last grew.
     pub deaths: u32,
     pub checkpoint: Checkpoint,
     pub sample: Sample,
@@ -102,7 +102,7 @@ impl Store {
         self.update_held("renew", &new_lease(), run, leases).await
     }
 
-    /// Notes that the holder runs nothing else, so that this trial is to blame if it dies.
+    /// Notes that the holder runs nothing else, so that its death is attributed to this trial.
     pub async fn mark_alone(&self, run: &RunId, lease: Lease) -> Result<()> {
         self.update_held("isolate", "alone = 1", run, &[lease]).await.map(drop)
     }
@@ -125,8 +125,8 @@ impl Store {
         rows.await?.iter().map(lease_of).collect()
     }
 
-    /// Winds the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone is
-    /// errored instead. Call it every second.
+    /// Advances the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone
+    /// is errored instead. Call it every second.
     pub async fn reap(&self) -> Result<u64> {
         let wind = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
         metrics::store_transaction("reap");
@@ -149,11 +149,11 @@ impl Store {
             let rows = free.fetch_all(&mut *transaction).await?;
             let errored = rows.iter().map(|row| row.number(0)).sum::<Result<i64>>()?;
             if self.count_finished(&mut transaction, &run, 0, errored).await? {
-                answered(transaction.commit()).await?;
+                with_deadline(transaction.commit()).await?;
                 metrics::trials_given_up(errored as u64);
                 reaped += rows.len() as u64;
             } else {
-                answered(transaction.rollback()).await?;
+                with_deadline(transaction.rollback()).await?;
                 self.release_all(&run).await?;
             }
         }

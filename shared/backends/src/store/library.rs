@@ -7,7 +7,7 @@ use sqlx::Executor;
 use sqlx::any::AnyRow;
 use utoipa::ToSchema;
 
-use super::sql::{Columns, answered};
+use super::sql::{Columns, with_deadline};
 use super::{Result, Store};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -29,7 +29,7 @@ impl Store {
     /// Stores each tool that differs from its latest version as the next one, and returns the latest of each.
     pub async fn push_tools(&self, tools: &IndexMap<String, LibraryTool>) -> Result<Vec<LibraryEntry>> {
         let mut transaction = self.begin("library").await?;
-        answered(transaction.execute(self.dialect.exclude_others)).await?;
+        with_deadline(transaction.execute(self.dialect.exclude_others)).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
             let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut *transaction).await?;
@@ -42,7 +42,7 @@ impl Store {
             }
             pushed.push(LibraryEntry { key: key.clone(), version, tool: tool.clone() });
         }
-        answered(transaction.commit()).await?;
+        with_deadline(transaction.commit()).await?;
         Ok(pushed)
     }
 

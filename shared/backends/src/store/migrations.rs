@@ -7,7 +7,7 @@ use serde_json::{Value, from_value, json};
 use sqlx::{AnyConnection, AssertSqlSafe, Executor};
 
 use super::scores::cells;
-use super::sql::{Columns, ROW_STRIDE, answered, strides};
+use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store, StoreError};
 
 const MIGRATIONS: [&str; 3] = [
@@ -29,7 +29,8 @@ impl Store {
 
         let mut transaction = self.begin("migrate").await?;
         self.lock_out_others(&mut transaction).await?;
-        answered(transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")).await?;
+        with_deadline(transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)"))
+            .await?;
         let applied = self
             .query("SELECT coalesce(max(version), 0) FROM migrations")
             .fetch_one(&mut *transaction)
@@ -42,7 +43,7 @@ impl Store {
             )));
         }
         for (version, text) in (1_i64..).zip(MIGRATIONS).skip(applied as usize) {
-            answered(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
+            with_deadline(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
             if version == 3 {
                 self.move_scores_to_rows(&mut transaction).await?;
                 self.compile_plans(&mut transaction).await?;
@@ -54,7 +55,7 @@ impl Store {
             self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id).execute(&mut *transaction).await?;
         }
         let id = self.query("SELECT id FROM deployment").fetch_one(&mut *transaction).await?.text(0)?;
-        answered(transaction.commit()).await?;
+        with_deadline(transaction.commit()).await?;
         Ok(id)
     }
 

@@ -1,7 +1,7 @@
-//! The database, which is the only truth: Postgres in a cluster, SQLite when embedded.
+//! The database, which holds all durable state: Postgres in a cluster, SQLite when embedded.
 //!
 //! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
-//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in strides.
+//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in batches.
 
 mod admission;
 mod blobs;
@@ -24,11 +24,11 @@ use sqlx::AnyPool;
 
 pub use self::admission::{NewRun, Request};
 pub use self::blobs::Owner;
-pub use self::browse::{Seek, TrialFilter, TrialLine, Valued};
+pub use self::browse::{Seek, TrialFilter, TrialLine, ValueFilter};
 pub use self::facts::{Fact, StoredAsset};
 pub use self::leases::{Claim, LEASE};
 pub use self::library::LibraryEntry;
-pub use self::runs::{ActiveRun, Heading, RunRow, Summary};
+pub use self::runs::{ActiveRun, RunHeader, RunRow, Summary};
 pub use self::writes::{Change, LogPiece, Write};
 use crate::retry::Outage;
 
@@ -42,7 +42,8 @@ pub struct Store {
 }
 
 impl Store {
-    /// Made up with the database. It keeps apart the queues, counters and containers of different databases.
+    /// Generated when the database is created. It keeps apart the queues, counters and containers of different
+    /// databases.
     pub fn deployment(&self) -> &str {
         &self.deployment
     }
@@ -50,19 +51,32 @@ impl Store {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("the database is not available: {0}")]
-    Unavailable(String),
+    #[error("the database is not available: {}", message_of(.0))]
+    Unavailable(#[source] sqlx::Error),
+    #[error("the database is not available: no answer")]
+    TimedOut,
+    #[error("database error: {}", message_of(.0))]
+    Duplicate(#[source] sqlx::Error),
+    #[error("database error: {}", message_of(.0))]
+    Query(#[source] sqlx::Error),
+    #[error("database error: a stored value cannot be read: {0}")]
+    Json(#[from] serde_json::Error),
+    #[error("database error: a file cannot be used: {0}")]
+    Io(#[from] std::io::Error),
+    /// One of the store's own checks failed.
     #[error("database error: {0}")]
     Failed(String),
-    #[error("database error: {0}")]
-    Duplicate(String),
+}
+
+fn message_of(error: &sqlx::Error) -> String {
+    error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into())
 }
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 impl Outage for StoreError {
     fn is_outage(&self) -> bool {
-        matches!(self, Self::Unavailable(_))
+        matches!(self, Self::Unavailable(_) | Self::TimedOut)
     }
 }
 
@@ -74,21 +88,20 @@ pub async fn with_retry<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> 
 impl From<sqlx::Error> for StoreError {
     fn from(error: sqlx::Error) -> Self {
         use sqlx::Error::{Database, Io, PoolTimedOut, Protocol, Tls};
-        let passing = match &error {
+        let transient = match &error {
             Io(_) | Tls(_) | Protocol(_) | PoolTimedOut => true,
-            Database(error) => error.code().is_some_and(|code| is_passing(&code)),
+            Database(error) => error.code().is_some_and(|code| is_transient(&code)),
             _ => false,
         };
-        let message = error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into());
         match error.as_database_error() {
-            _ if passing => Self::Unavailable(message),
-            Some(error) if error.is_unique_violation() => Self::Duplicate(message),
-            _ => Self::Failed(message),
+            _ if transient => Self::Unavailable(error),
+            Some(refusal) if refusal.is_unique_violation() => Self::Duplicate(error),
+            _ => Self::Query(error),
         }
     }
 }
 
-fn is_passing(code: &str) -> bool {
+fn is_transient(code: &str) -> bool {
     if code.len() == 5 {
         // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
         ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
@@ -96,17 +109,5 @@ fn is_passing(code: &str) -> bool {
         // SQLite: busy, locked, disk full; and a failed write, sync, truncation or growth, as over a quota.
         code.parse::<u32>()
             .is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13) || [778, 1034, 1546, 4874].contains(&extended))
-    }
-}
-
-impl From<serde_json::Error> for StoreError {
-    fn from(error: serde_json::Error) -> Self {
-        Self::Failed(format!("a stored value cannot be read: {error}"))
-    }
-}
-
-impl From<std::io::Error> for StoreError {
-    fn from(error: std::io::Error) -> Self {
-        Self::Failed(format!("a file cannot be used: {error}"))
     }
 }

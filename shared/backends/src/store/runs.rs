@@ -1,4 +1,4 @@
-//! Reading and steering runs.
+//! Reading runs and changing their state.
 
 use std::sync::Arc;
 
@@ -12,12 +12,12 @@ use serde_json::{Map, Value, to_string};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use super::sql::{Columns, ROW_STRIDE, answered, strides};
+use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store};
 
 /// What a list of runs shows of an eval, so that it need not read the plans.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Heading {
+pub struct RunHeader {
     pub name: String,
     pub model: Option<String>,
     pub params: Map<String, Value>,
@@ -40,7 +40,7 @@ pub struct RunRow {
     pub state: RunState,
     pub reason: Option<String>,
     pub lane: Lane,
-    pub heading: Heading,
+    pub heading: RunHeader,
     pub budget: Budget,
     pub epochs: i64,
     pub trials: TrialCounts,
@@ -81,7 +81,7 @@ pub struct ActiveRun {
 }
 
 const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
-const GO_ON: &str =
+const RESUME: &str =
     "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, lane, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
@@ -187,7 +187,7 @@ impl Store {
     /// Does nothing if the run has ended.
     pub async fn resume(&self, run: &RunId, budget: &Budget) -> Result<()> {
         let resume = self
-            .query(&format!("UPDATE runs SET {GO_ON}, budget = $2 WHERE id = $1 AND state IN ('running', 'paused')"));
+            .query(&format!("UPDATE runs SET {RESUME}, budget = $2 WHERE id = $1 AND state IN ('running', 'paused')"));
         self.write("steer", resume.bind(&run.0).bind(to_string(budget)?)).await.map(drop)
     }
 
@@ -214,7 +214,7 @@ impl Store {
         let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
         let (change, states) = match error_key {
             Some(_) => (String::new(), "'running', 'paused'"),
-            None => (format!("{GO_ON}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
+            None => (format!("{RESUME}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
         };
         let mut reopened = 0;
         for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
@@ -230,7 +230,7 @@ impl Store {
                  WHERE id = $1 AND state IN ({states})"
             ));
             if trials > 0 && count.bind(&run.0).bind(trials as i64).execute(&mut *transaction).await? > 0 {
-                answered(transaction.commit()).await?;
+                with_deadline(transaction.commit()).await?;
                 reopened += trials;
             }
         }

@@ -7,7 +7,7 @@ use serde_json::to_string;
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row};
 
-use super::sql::{Columns, TRANSCRIPT_STRIDE, answered};
+use super::sql::{Columns, TRANSCRIPT_STRIDE, with_deadline};
 use super::{Fact, Result, RunRow, Store};
 
 /// One row of the table, without its trial.
@@ -106,7 +106,7 @@ impl Store {
             self.write_scores(&mut transaction, &Vec::from_iter(cells.iter().map(|cell| (&*run.0, trial, cell))))
                 .await?;
         }
-        answered(transaction.commit()).await?;
+        with_deadline(transaction.commit()).await?;
         Ok(!rows.is_empty())
     }
 }

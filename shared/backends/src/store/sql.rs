@@ -16,7 +16,7 @@ pub struct Dialect {
     /// Milliseconds since 1970.
     pub now: &'static str,
     pub begin: &'static str,
-    /// Makes other transactions that say the same wait until this one ends.
+    /// Makes other transactions that run this statement wait until this one ends.
     pub exclude_others: &'static str,
     pub blob: &'static str,
     /// Whether placeholders in a batch are `$1`. SQLite looks those up one by one, so it gets `?`.
@@ -55,9 +55,9 @@ pub fn strides(total: i64, stride: i64) -> impl Iterator<Item = (i64, i64)> {
 }
 
 /// Gives one exchange with the database its deadline.
-pub async fn answered<T>(exchange: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+pub async fn with_deadline<T>(exchange: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     let answer = tokio::time::timeout(DEADLINE, exchange).await;
-    Ok(answer.map_err(|_| StoreError::Unavailable("no answer".into()))??)
+    Ok(answer.map_err(|_| StoreError::TimedOut)??)
 }
 
 /// A query that cannot be run without the deadline.
@@ -72,16 +72,16 @@ impl Statement {
         self,
         on: impl Executor<'c, Database = Any>,
     ) -> impl Future<Output = Result<Vec<AnyRow>>> + Send {
-        answered(on.fetch_all(self.0))
+        with_deadline(on.fetch_all(self.0))
     }
 
     pub fn fetch_one<'c>(self, on: impl Executor<'c, Database = Any>) -> impl Future<Output = Result<AnyRow>> + Send {
-        answered(on.fetch_one(self.0))
+        with_deadline(on.fetch_one(self.0))
     }
 
     /// Says how many rows it changed.
     pub fn execute<'c>(self, on: impl Executor<'c, Database = Any>) -> impl Future<Output = Result<u64>> + Send {
-        answered(on.execute(self.0)).map_ok(|done| done.rows_affected())
+        with_deadline(on.execute(self.0)).map_ok(|done| done.rows_affected())
     }
 }
 
@@ -99,17 +99,17 @@ impl Store {
 
     pub(super) async fn begin(&self, kind: &'static str) -> Result<Transaction<'static, Any>> {
         metrics::store_transaction(kind);
-        answered(self.writer.begin_with(self.dialect.begin)).await
+        with_deadline(self.writer.begin_with(self.dialect.begin)).await
     }
 
     /// Other transactions that call this wait until this one ends.
     pub(super) async fn lock_out_others(&self, transaction: &mut AnyConnection) -> Result<()> {
-        answered(transaction.execute(self.dialect.exclude_others)).await.map(drop)
+        with_deadline(transaction.execute(self.dialect.exclude_others)).await.map(drop)
     }
 
     /// Runs `text` with `{rows}` standing for a `VALUES` list, in which `bind` fills `width` columns for each item.
     ///
-    /// The run's id belongs in the rows. As a constant it tempts Postgres, which has no statistics on a new run, to
+    /// The run's id belongs in the rows. As a constant it can lead Postgres, which has no statistics on a new run, to
     /// scan all of that run.
     pub(super) async fn batch<T>(
         &self,

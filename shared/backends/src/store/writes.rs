@@ -11,7 +11,7 @@ use sqlx::AnyConnection;
 
 use super::leases::{HELD, lease_of};
 use super::scores::{ScoreCell, cells};
-use super::sql::answered;
+use super::sql::with_deadline;
 use super::{Result, Store};
 
 #[derive(Debug)]
@@ -58,7 +58,7 @@ pub(super) fn failure_line(why: &str) -> Result<String> {
 }
 
 impl Write {
-    /// Without a `checkpoint` the last one stands.
+    /// Without a `checkpoint` the last one is kept.
     pub fn new(lease: Lease, change: &Change, checkpoint: Option<&Checkpoint>, log: LogPiece) -> Result<Self> {
         let (state, outcome) = match change {
             Change::Progress => (TrialState::Running, None),
@@ -103,11 +103,11 @@ impl Store {
         let mut transaction = self.begin("commit").await?;
         let (accepted, open) = self.apply(&mut transaction, run, writes).await?;
         if !open {
-            answered(transaction.rollback()).await?;
+            with_deadline(transaction.rollback()).await?;
             transaction = self.begin("commit").await?;
         }
         self.record_spend(&mut transaction, run, spend).await?;
-        answered(transaction.commit()).await?;
+        with_deadline(transaction.commit()).await?;
         Ok(if open { accepted } else { HashSet::new() })
     }
 

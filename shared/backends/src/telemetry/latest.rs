@@ -1,4 +1,4 @@
-//! A reading of the database that lapses unless it is renewed.
+//! A value read from the database, which expires unless it is renewed.
 //!
 //! A coordinator that is cut off would otherwise report its last backlog for ever, and `max` would prefer it.
 
@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub const SHELF_LIFE: Duration = Duration::from_secs(30);
+pub const MAX_AGE: Duration = Duration::from_secs(30);
 
 pub struct Latest<T>(Mutex<Option<(Instant, T)>>);
 
@@ -21,6 +21,6 @@ impl<T: Clone> Latest<T> {
     }
 
     pub fn get(&self) -> Option<T> {
-        self.0.lock().clone().filter(|(read, _)| read.elapsed() < SHELF_LIFE).map(|(_, value)| value)
+        self.0.lock().clone().filter(|(read, _)| read.elapsed() < MAX_AGE).map(|(_, value)| value)
     }
 }

@@ -18,7 +18,7 @@ use super::{content, is_ours, variable};
 
 /// The AMQP client logs every failed try to reconnect. Its errors reach us too, and we report an outage sparingly.
 const DEFAULT_FILTER: &str = "error,lapin=off,evalq=info";
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
+const EXPORT_ERROR_INTERVAL: Duration = Duration::from_secs(60);
 
 pub fn stderr_layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> anyhow::Result<impl Layer<S>> {
     Ok(tracing_subscriber::fmt::layer()
@@ -27,7 +27,7 @@ pub fn stderr_layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> anyhow::Result<
         .with_target(false)
         // The fallback is `eprintln!`, which panics when stderr is a closed pipe.
         .log_internal_errors(false)
-        .with_filter(selected()?.and(filter_fn(|metadata| metadata.is_event())).and(FewComplaints::default())))
+        .with_filter(selected()?.and(filter_fn(|metadata| metadata.is_event())).and(ExportErrorThrottle::default())))
 }
 
 /// Leaves out dependencies, whose events may hold request bodies, or be caused by the export itself. Our own
@@ -45,13 +45,13 @@ fn selected() -> anyhow::Result<Targets> {
     filter.as_deref().unwrap_or(DEFAULT_FILTER).parse().context("EVALQ_LOG is not a filter such as `error,evalq=debug`")
 }
 
-/// A dead collector fails every export. One line a minute says so well enough.
+/// A dead collector fails every export. This logs at most one such error a minute.
 #[derive(Default)]
-struct FewComplaints {
+struct ExportErrorThrottle {
     last: Mutex<Option<Instant>>,
 }
 
-impl<S> Filter<S> for FewComplaints {
+impl<S> Filter<S> for ExportErrorThrottle {
     fn enabled(&self, _: &Metadata, _: &Context<S>) -> bool {
         true
     }
@@ -66,7 +66,7 @@ impl<S> Filter<S> for FewComplaints {
             return true;
         }
         let mut last = self.last.lock();
-        let due = last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL);
+        let due = last.is_none_or(|last| last.elapsed() >= EXPORT_ERROR_INTERVAL);
         if due {
             *last = Some(Instant::now());
         }

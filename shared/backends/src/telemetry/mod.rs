@@ -33,7 +33,7 @@ pub use self::spans::traceparent;
 use self::traces::Deliveries;
 
 /// How long an exit waits for a collector that accepts nothing.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many times that wait is renewed for a collector that is still accepting spans.
 const EXIT_RENEWALS: usize = 4;
 
@@ -111,8 +111,7 @@ impl Telemetry {
         drop(flushing);
         for _ in 0..=EXIT_RENEWALS {
             let before = self.deliveries.count();
-            if tokio::time::timeout(EXIT_PATIENCE, all_flushed.recv()).await.is_ok()
-                || self.deliveries.count() == before
+            if tokio::time::timeout(EXIT_TIMEOUT, all_flushed.recv()).await.is_ok() || self.deliveries.count() == before
             {
                 return;
             }
@@ -128,7 +127,7 @@ pub fn prometheus_text() -> String {
     })
 }
 
-/// Later attributes replace earlier ones, so the operator's variables have the last word.
+/// Later attributes replace earlier ones, so the operator's variables take precedence.
 fn resource(service: &'static str) -> Resource {
     Resource::builder()
         .with_service_name(service)

@@ -63,7 +63,7 @@ async fn a_reading_that_is_not_renewed_lapses() {
     let workers = latest::Latest::new();
     workers.set(3);
     assert_eq!(workers.get(), Some(3));
-    tokio::time::advance(latest::SHELF_LIFE).await;
+    tokio::time::advance(latest::MAX_AGE).await;
     assert_eq!(workers.get(), None);
 }
 

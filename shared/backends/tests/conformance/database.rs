@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use evalq_backends::store::{self, Change, Heading, LogPiece, NewRun, RunRow, Store, Write};
+use evalq_backends::store::{self, Change, LogPiece, NewRun, RunHeader, RunRow, Store, Write};
 use evalq_core::plan::Plan;
 use evalq_core::sample::{Input, Sample, StoredSample, Target};
 use evalq_core::trial::{Lease, Outcome, RunId, Score};
@@ -126,7 +126,7 @@ impl Database {
     pub async fn hidden_run(&self, samples: i64, epochs: u32) -> RunId {
         let (id, mut plan) = (RunId::random(), Plan::default());
         (plan.epochs, plan.name) = (epochs, AWKWARD.into());
-        let heading = Heading { name: AWKWARD.into(), ..Heading::default() };
+        let heading = RunHeader { name: AWKWARD.into(), ..RunHeader::default() };
         let stored = |n| {
             let (json, Sample { id, group, cluster, .. }) = (serde_json::to_string(&sample(n)).unwrap(), sample(n));
             (n, StoredSample { id, group, cluster, fingerprint: i64::MIN + n, json })

@@ -12,7 +12,7 @@ macro_rules! suite {
             $(#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
             async fn $case() {
                 let case = async { super::$case(super::$backend().await).await };
-                tokio::time::timeout(crate::PATIENCE, case).await.expect("the test hangs");
+                tokio::time::timeout(crate::TIMEOUT, case).await.expect("the test hangs");
             })*
         }
     };
@@ -26,7 +26,7 @@ mod store;
 
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 fn service_url(setting: &str) -> String {
     evalq_core::tls::install_tls_provider();

@@ -11,7 +11,7 @@ use evalq_core::lane::Lane;
 use evalq_core::trial::RunId;
 use futures::FutureExt;
 
-use crate::{PATIENCE, service_url, unique_name};
+use crate::{TIMEOUT, service_url, unique_name};
 
 async fn memory() -> impl Queue {
     MemoryQueue::default()
@@ -124,7 +124,7 @@ async fn a_broker_with_an_alarm_is_waited_for_on_one_connection() {
     let queue = RabbitQueue::new(export.split_once('=').unwrap().1, &unique_name()).unwrap();
 
     let refused = async { while queue.publish(&lane(), &pointers(0..1)).await.is_ok() {} };
-    tokio::time::timeout(PATIENCE, refused).await.unwrap();
+    tokio::time::timeout(TIMEOUT, refused).await.unwrap();
     // A new connection would not be blocked before it published.
     assert!(queue.depth(&lane()).await.unwrap_err().to_string().contains("alarm"));
     holder.wait().unwrap();

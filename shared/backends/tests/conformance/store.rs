@@ -76,7 +76,7 @@ async fn no_call_waits_for_ever_on_a_silent_database() {
     let skip_ahead = async {
         let waiting = "SELECT count(*) FROM pg_locks WHERE relation = 'trials'::regclass AND NOT granted";
         let all_wait = async { while db.sql(waiting).await != Some(3) {} };
-        tokio::time::timeout(crate::PATIENCE, all_wait).await.unwrap();
+        tokio::time::timeout(crate::TIMEOUT, all_wait).await.unwrap();
         tokio::time::pause();
     };
     let ((retried, copied, deleted), ()) = tokio::join!(calls, skip_ahead);

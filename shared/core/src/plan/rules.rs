@@ -1,4 +1,5 @@
-//! What a field's Rust type cannot say, added to its JSON Schema. Validation and editors both read it from there.
+//! Constraints that a field's Rust type cannot express, added to its JSON Schema. Validation and editors both read it
+//! from there.
 
 use schemars::Schema;
 

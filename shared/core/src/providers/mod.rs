@@ -1,4 +1,4 @@
-//! Where models are served: the operator's settings laid over the well-known providers.
+//! Where models are served: the operator's settings merged over the well-known providers.
 
 mod headers;
 mod price;
@@ -235,7 +235,7 @@ impl Catalogue {
         let variable =
             |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let resolve = |name: &str, settings: &ProviderSettings| {
-            Endpoint::new(name, settings, &variable).map_err(|fault| format!("providers.{name}: {fault}"))
+            Endpoint::new(name, settings, &variable).map_err(|problem| format!("providers.{name}: {problem}"))
         };
         let mut endpoints = IndexMap::new();
         for (name, settings) in settings {
@@ -276,7 +276,7 @@ impl Catalogue {
     /// Whether this process can call the provider.
     pub fn has_key(&self, provider: &str) -> Result<(), String> {
         match self.0.get(provider) {
-            Some(Ok(Endpoint { key: Err(fault), .. }) | Err(fault)) => Err(fault.clone()),
+            Some(Ok(Endpoint { key: Err(problem), .. }) | Err(problem)) => Err(problem.clone()),
             _ => self.knows(provider),
         }
     }

@@ -1,4 +1,4 @@
-//! What a model's tokens cost. Only the operator's settings say.
+//! What a model's tokens cost. Prices come only from the operator's settings.
 
 use serde::{Deserialize, Deserializer, Serialize};
 

@@ -209,7 +209,7 @@ fn only(mut claims: impl Iterator<Item = Letters>) -> Option<Read> {
     claims.all(|other| other == first).then_some(Ok(first))
 }
 
-/// Of one letter, `A, C` or `AC`. Letters that run together must be in order, so that few words pass for them.
+/// Of one letter, `A, C` or `AC`. Letters that run together must be in order, so that few words are mistaken for them.
 pub fn positions_of_letters(text: &str) -> Option<Vec<usize>> {
     let letters = text.trim().as_bytes();
     if letters.iter().all(u8::is_ascii_uppercase) && letters.is_sorted_by(|first, second| first < second) {

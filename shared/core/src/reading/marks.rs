@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::markup::Stripped;
 use super::{re, tail};
 
-/// A mark beats those of lower ranks, wherever they are.
+/// A mark takes precedence over those of lower ranks, wherever they are.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     /// "The answer would be", or "if so, the answer is".

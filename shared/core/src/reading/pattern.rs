@@ -46,7 +46,7 @@ impl Pattern {
         form(found) == form(target.trim())
     }
 
-    /// Whether any output could give this target. With groups there is no telling.
+    /// Whether any output could give this target. With groups this cannot be known.
     pub fn can_give(&self, target: &str) -> bool {
         self.has_groups()
             || self.find(target.trim()).is_some_and(|found| found.iter().any(|found| self.is_same(found, target)))

@@ -7,7 +7,7 @@ use evalq_core::sample::{Input, Target};
 use evalq_core::transcript::Message;
 use serde_json::Value;
 
-use super::field::{Field, Known};
+use super::field::{Field, SampleContext};
 use super::options::{self, Options};
 use super::{Problem, stable_hash, text_of};
 use crate::literal;
@@ -24,7 +24,7 @@ const FORMS_WITH_NUMBERS: [(TargetForm, &str); 2] = [(TargetForm::Label, "label"
 
 pub(super) struct Lettering {
     options: Field,
-    /// Whether the eval asked for it, so that a row with no options is a fault.
+    /// Whether the eval asked for it, so that a row with no options is an error.
     required: bool,
     form: Option<TargetForm>,
     instruction: Option<String>,
@@ -57,7 +57,7 @@ impl Keys {
     }
 
     /// Why the numbers cannot be taken to count from 0.
-    pub fn doubt(self) -> Option<&'static str> {
+    pub fn why_not_from_zero(self) -> Option<&'static str> {
         match self {
             Self { numbers: false, .. } | Self { zero: true, letters: false, .. } => None,
             Self { letters: true, .. } => Some(
@@ -94,7 +94,7 @@ impl Lettering {
         Ok(Some(Self { options: Field::of_expression("choices", options), required, form, instruction, seed }))
     }
 
-    pub fn letter(&self, known: &Known, id: &str, target: &Target) -> Result<Option<Lettered>, Problem> {
+    pub fn letter(&self, known: &SampleContext, id: &str, target: &Target) -> Result<Option<Lettered>, Problem> {
         let options = Options::read(self.options.value(known)?.unwrap_or_default())?;
         match options.texts.len() {
             0 if !self.required => return Ok(None),

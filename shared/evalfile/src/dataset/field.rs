@@ -28,15 +28,15 @@ impl Renderer {
         Self { templates: Templates::default(), params: eval.params.clone(), columns }
     }
 
-    pub(super) fn known<'a>(&'a self, row: &'a Row) -> Known<'a> {
+    pub(super) fn known<'a>(&'a self, row: &'a Row) -> SampleContext<'a> {
         let (sample_id, target, epoch) = Default::default();
-        Known { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id, target, epoch }
+        SampleContext { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id, target, epoch }
     }
 }
 
 /// The part of the TaskState that exists while a sample is being made.
 #[derive(Serialize)]
-pub(super) struct Known<'a> {
+pub(super) struct SampleContext<'a> {
     #[serde(skip)]
     renderer: &'a Renderer,
     #[serde(skip)]
@@ -51,7 +51,7 @@ pub(super) struct Known<'a> {
     pub epoch: Option<u32>,
 }
 
-impl<'a> Known<'a> {
+impl<'a> SampleContext<'a> {
     pub fn with(self, sample_id: &'a str, target: &'a Target) -> Self {
         Self { sample_id: Some(sample_id), target: Some(target), ..self }
     }
@@ -83,7 +83,7 @@ impl Field {
     }
 
     /// `None` when there is no template and the row has no such column.
-    pub fn value(&self, known: &Known) -> Result<Option<Value>, Problem> {
+    pub fn value(&self, known: &SampleContext) -> Result<Option<Value>, Problem> {
         let Row { fields, as_written, .. } = known.source;
         let read = |column: &String| as_written.get(column).or_else(|| fields.get(column)).cloned();
         let Some(template) = &self.template else {
@@ -103,8 +103,8 @@ impl Field {
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
-    /// Whether the value is the row's own, with no word from the eval that it is text.
-    pub fn is_as_found(&self) -> bool {
+    /// Whether the value is the row's own, and the eval does not say that it is text.
+    pub fn is_raw_cell(&self) -> bool {
         let is_found = |code: &str| !mentions(code, &["string", "tojson"]);
         self.template.as_ref().is_none_or(|template| template.as_str().and_then(sole_expression).is_some_and(is_found))
     }
@@ -114,7 +114,8 @@ impl Field {
     }
 }
 
-/// The column that plain text such as `answer`, `row.answer`, `Solve {question}` or `Solve $question` was meant to read.
+/// The column that plain text such as `answer`, `row.answer`, `Solve {question}` or `Solve $question` was meant to
+/// read.
 fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a String> {
     if is_template(text) {
         return None;

@@ -13,7 +13,7 @@ use super::{MAX_FILES, Problem};
 
 pub(super) const SCHEME: &str = "hf://";
 /// For each step of a request, not for the whole of it.
-const SILENCE: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// Seconds before each further try, where the Hub names no time.
 const BACK_OFF: [u64; 5] = [1, 2, 4, 8, 8];
 /// The Hub counts requests over five minutes.
@@ -58,8 +58,8 @@ fn is_glob(text: &str) -> bool {
     text.contains(['*', '?', '['])
 }
 
-enum Setback {
-    /// It may pass, in so many seconds if the Hub said so.
+enum DownloadError {
+    /// A transient error, with the seconds to wait if the Hub gave them.
     Passing(String, Option<u64>),
     Final(Problem),
 }
@@ -75,7 +75,7 @@ impl Hub {
     pub fn download(&self, text: &str) -> Result<Vec<(String, TempPath)>, Problem> {
         let address = Address::parse(text).ok_or("expected hf://datasets/OWNER/NAME/PATH, where PATH names files")?;
         evalq_core::tls::install_tls_provider();
-        let client = Client::builder().timeout(SILENCE).build().map_err(describe)?;
+        let client = Client::builder().timeout(REQUEST_TIMEOUT).build().map_err(describe)?;
         let paths = if is_glob(address.path) { self.list(&client, &address)? } else { vec![address.path.to_owned()] };
         let mut files = Vec::new();
         for path in paths {
@@ -84,7 +84,7 @@ impl Hub {
             let route = ["datasets", address.owner, address.name, "resolve", &address.revision];
             let url = self.url(route.into_iter().chain(path.split('/')))?;
             let file = with_retry(|| {
-                let mut file = NamedTempFile::new().map_err(|error| Setback::Final(error.to_string().into()))?;
+                let mut file = NamedTempFile::new().map_err(|error| DownloadError::Final(error.to_string().into()))?;
                 self.get(&client, &url)?.copy_to(&mut file)?;
                 Ok(file)
             })?;
@@ -124,7 +124,7 @@ impl Hub {
     }
 
     /// The token goes to the endpoint alone. The client drops it when a redirect leaves that host.
-    fn get(&self, client: &Client, url: &Url) -> Result<Response, Setback> {
+    fn get(&self, client: &Client, url: &Url) -> Result<Response, DownloadError> {
         let is_endpoint = Url::parse(&self.endpoint).is_ok_and(|endpoint| endpoint.origin() == url.origin());
         let token = self.token.iter().filter(|_| is_endpoint);
         let response =
@@ -133,10 +133,11 @@ impl Hub {
         if status.is_success() {
             return Ok(response);
         }
-        let said = header(&response, "x-error-message").map(|said| format!(" ({})", excerpt(said))).unwrap_or_default();
-        let message = format!("the Hub answered {status}{said}");
+        let detail =
+            header(&response, "x-error-message").map(|detail| format!(" ({})", excerpt(detail))).unwrap_or_default();
+        let message = format!("the Hub answered {status}{detail}");
         let hint = match (status.as_u16(), header(&response, "x-error-code")) {
-            (408 | 429 | 500 | 502..=504, _) => return Err(Setback::Passing(message, stated_wait(&response))),
+            (408 | 429 | 500 | 502..=504, _) => return Err(DownloadError::Passing(message, stated_wait(&response))),
             (_, Some("GatedRepo")) => "; accept the dataset's terms on its page, and set HF_TOKEN to that account's",
             // The Hub does not tell a stranger whether a private dataset exists.
             (401, _) => "; check the dataset's name, and set HF_TOKEN if it is private",
@@ -144,18 +145,22 @@ impl Hub {
             (404, _) => "; check the name and the revision",
             _ => "",
         };
-        Err(Setback::Final(if status == 404 { (message + hint).into() } else { Problem::of_service(message + hint) }))
+        Err(DownloadError::Final(if status == 404 {
+            (message + hint).into()
+        } else {
+            Problem::of_service(message + hint)
+        }))
     }
 }
 
-fn with_retry<T>(attempt: impl Fn() -> Result<T, Setback>) -> Result<T, Problem> {
+fn with_retry<T>(attempt: impl Fn() -> Result<T, DownloadError>) -> Result<T, Problem> {
     let mut back_off = BACK_OFF.into_iter();
     loop {
         match (attempt(), back_off.next()) {
             (Ok(done), _) => return Ok(done),
-            (Err(Setback::Final(problem)), _) => return Err(problem),
-            (Err(Setback::Passing(why, _)), None) => return Err(Problem::of_service(why)),
-            (Err(Setback::Passing(why, stated)), Some(usual)) => {
+            (Err(DownloadError::Final(problem)), _) => return Err(problem),
+            (Err(DownloadError::Passing(why, _)), None) => return Err(Problem::of_service(why)),
+            (Err(DownloadError::Passing(why, stated)), Some(usual)) => {
                 let seconds = stated.unwrap_or(usual).min(LONGEST_WAIT);
                 tracing::warn!("{why}; trying again in {seconds} s");
                 std::thread::sleep(Duration::from_secs(seconds));
@@ -164,7 +169,7 @@ fn with_retry<T>(attempt: impl Fn() -> Result<T, Setback>) -> Result<T, Problem>
     }
 }
 
-impl From<reqwest::Error> for Setback {
+impl From<reqwest::Error> for DownloadError {
     fn from(error: reqwest::Error) -> Self {
         // Someone who is offline should hear so at once.
         if error.is_connect() || error.is_builder() || error.is_redirect() {

@@ -1,12 +1,12 @@
-//! From a dataset's files to samples: `read` gives rows, `selection` picks among them, and `maker` makes the samples.
+//! From a dataset's files to samples: `read` gives rows, `selection` picks among them, and `builder` makes the samples.
 
+mod builder;
 mod choices;
 mod columns;
 mod fewshot;
 mod field;
 mod finder;
 mod hub;
-mod maker;
 mod messages;
 mod options;
 mod problems;
@@ -18,9 +18,9 @@ mod tests;
 
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::builder::SampleBuilder;
 pub(crate) use self::field::{Renderer, text_of};
 pub(crate) use self::finder::Finder;
-pub(crate) use self::maker::Maker;
 pub(crate) use self::messages::{ReadFile, require_content};
 pub(crate) use self::problems::{Origin, Problem, Problems, Source};
 pub(crate) use self::read::Lines;

@@ -1,4 +1,4 @@
-//! Reads a row's options, in whichever shape it has them, and parts them from their own labels.
+//! Reads a row's options, in whichever shape it has them, and separates them from their own labels.
 
 use std::sync::LazyLock;
 
@@ -11,7 +11,7 @@ use super::text_of;
 use crate::literal;
 
 const SEPARATORS: [char; 5] = ['\n', '\t', '|', ';', ','];
-const SAY_HOW: &str = "write a JSON list, or split the cell yourself, as in `choices: row.choices.split('|')`";
+const SPLIT_HINT: &str = "write a JSON list, or split the cell yourself, as in `choices: row.choices.split('|')`";
 /// What stands between positions in an option such as `Both A and C` or `1 and 2 only`.
 const JOINING_WORDS: [&str; 16] = [
     "and", "or", "both", "only", "alone", "either", "neither", "nor", "but", "not", "are", "is", "correct", "true",
@@ -169,7 +169,7 @@ fn without_labels(texts: &[String]) -> Option<(Vec<String>, Vec<String>)> {
 
 /// The list or map that one text stands for.
 fn split(text: &str) -> Result<Value, String> {
-    let refuse = |cause: &str| Err(format!("{cause} in the choices `{}`; {SAY_HOW}", excerpt(text)));
+    let refuse = |cause: &str| Err(format!("{cause} in the choices `{}`; {SPLIT_HINT}", excerpt(text)));
     if let Some(options) = split_at_labels(text) {
         return Ok(options);
     } else if text.starts_with(['[', '{']) || text.starts_with("array(") || literal::opens_with_text(text) {

@@ -1,15 +1,15 @@
-//! Turns what is wrong with rows into faults that name the file and line, and keeps their number readable.
+//! Turns what is wrong with rows into errors that name the file and line, and keeps their number readable.
 
 use std::fmt::{self, Display};
 use std::rc::Rc;
 
-use evalq_core::diagnostics::{Fault, Faults, excerpt};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics, excerpt};
 use indexmap::IndexMap;
 
 use crate::spec::Places;
 
 const SHOWN: usize = 20;
-/// Past this the count tells nothing more, and reading stops.
+/// Reading stops after this many.
 const COUNTED: usize = 10_000;
 
 #[derive(Debug)]
@@ -62,8 +62,8 @@ impl Problem {
         Self { of_service: self.of_service, ..Self::at(key, format!("`{}`: {}", excerpt(file), self.message)) }
     }
 
-    pub fn fault(&self, places: &Places) -> Fault {
-        Fault { of_service: self.of_service, ..places.fault(&self.key, &self.message) }
+    pub fn diagnostic(&self, places: &Places) -> Diagnostic {
+        Diagnostic { of_service: self.of_service, ..places.diagnostic(&self.key, &self.message) }
     }
 }
 
@@ -81,8 +81,9 @@ impl From<&str> for Problem {
 
 pub(crate) struct Problems<'a> {
     places: &'a Places,
-    of_rows: Vec<Fault>,
-    /// A mistake in the eval fails alike for every row, so it is told once, with its first row and the rest's count.
+    of_rows: Vec<Diagnostic>,
+    /// A mistake in the eval fails alike for every row, so it is reported once, with its first row and the rest's
+    /// count.
     of_keys: IndexMap<Problem, (Origin, usize)>,
     total: usize,
     hidden: usize,
@@ -114,30 +115,30 @@ impl<'a> Problems<'a> {
         self.total >= COUNTED
     }
 
-    fn of_row(&self, origin: &Origin, message: String) -> Fault {
+    fn of_row(&self, origin: &Origin, message: String) -> Diagnostic {
         let number = Some(origin.number).filter(|number| *number > 0);
         match &*origin.source {
-            Source::Text(file) => Fault { line: number, ..Fault::in_file(file, message) },
+            Source::Text(file) => Diagnostic { line: number, ..Diagnostic::in_file(file, message) },
             Source::Binary(file) => {
-                Fault { key: number.map(|row| format!("row {row}")), ..Fault::in_file(file, message) }
+                Diagnostic { key: number.map(|row| format!("row {row}")), ..Diagnostic::in_file(file, message) }
             }
             Source::Inline(key) => {
                 let index = origin.number.saturating_sub(1).to_string();
-                self.places.fault(&[key.as_slice(), &[&index]].concat(), message)
+                self.places.diagnostic(&[key.as_slice(), &[&index]].concat(), message)
             }
         }
     }
 
-    pub fn finish(self) -> Result<(), Faults> {
+    pub fn finish(self) -> Result<(), Diagnostics> {
         let at_least = if self.is_full() { "at least " } else { "" };
         let of_keys = self.of_keys.iter().map(|(problem, (origin, more))| {
-            let mut fault = problem.fault(self.places);
+            let mut diagnostic = problem.diagnostic(self.places);
             let more = if *more > 0 { format!(" and {at_least}{more} more") } else { String::new() };
-            fault.message = format!("{} (for the row at {origin}{more})", fault.message);
-            fault
+            diagnostic.message = format!("{} (for the row at {origin}{more})", diagnostic.message);
+            diagnostic
         });
-        let count = (self.hidden > 0).then(|| Fault::new(format!("and {at_least}{} more faults", self.hidden)));
-        let faults: Vec<_> = of_keys.chain(self.of_rows).chain(count).collect();
-        if faults.is_empty() { Ok(()) } else { Err(Faults(faults)) }
+        let count = (self.hidden > 0).then(|| Diagnostic::new(format!("and {at_least}{} more faults", self.hidden)));
+        let diagnostics: Vec<_> = of_keys.chain(self.of_rows).chain(count).collect();
+        if diagnostics.is_empty() { Ok(()) } else { Err(Diagnostics(diagnostics)) }
     }
 }

@@ -18,7 +18,7 @@ pub(crate) struct Row {
 }
 
 pub(crate) struct JsonError {
-    /// How many lines below the row's first the fault is.
+    /// How many lines below the row's first the error is.
     pub lines_in: usize,
     pub message: String,
 }

@@ -27,7 +27,7 @@ const HARBOR_VARIABLES: [(&str, &str); 9] = [
     ("ENV_VERIFIER_LOGS_PATH", "/logs/verifier"),
 ];
 /// What these ask for holds anyway, or only matters to a person at a terminal.
-const HARMLESS: [&str; 6] = ["expose", "init", "labels", "pull_policy", "stdin_open", "tty"];
+const IGNORED_KEYS: [&str; 6] = ["expose", "init", "labels", "pull_policy", "stdin_open", "tty"];
 
 struct Compose<'a, 'b> {
     task: &'b TaskFolder<'a>,
@@ -48,7 +48,7 @@ impl TaskFolder<'_> {
         for name in services.keys() {
             sandbox.services.insert(name.clone(), compose.service(&name, services.section(&name)));
         }
-        file.pass_over(&["version", "name"]);
+        file.ignore(&["version", "name"]);
         file.refuse_rest();
         sandbox
     }
@@ -91,13 +91,13 @@ impl Compose<'_, '_> {
         };
         for (key, harmless) in [("hostname", name), ("container_name", name), ("restart", "no")] {
             if section.fields.get(key).is_some_and(|value| value == harmless) {
-                section.pass_over(&[key]);
+                section.ignore(&[key]);
             }
         }
         section.refuse("volumes", "volumes or host mounts");
         section.refuse("privileged", "privileged containers");
         section.refuse("ports", "`ports` published on the host; services reach each other without them");
-        section.pass_over(&HARMLESS);
+        section.ignore(&IGNORED_KEYS);
         [limits, resources, deploy, section].into_iter().for_each(Section::refuse_rest);
         service
     }
@@ -190,7 +190,7 @@ impl Compose<'_, '_> {
         };
         let (each, start) = (seconds("interval", 30.0) + seconds("timeout", 30.0), seconds("start_period", 0.0));
         let retries = self.limit(&mut check, "retries").unwrap_or(3.0_f64).max(1.0);
-        check.pass_over(&["start_interval"]);
+        check.ignore(&["start_interval"]);
         check.refuse_rest();
         Some(Healthcheck { run: run?, timeout: Some(start + retries * each) })
     }
@@ -205,7 +205,7 @@ fn depends_on(section: &mut Section) -> Vec<String> {
             if wait.text("condition").is_some_and(|state| state != "service_started" && state != "service_healthy") {
                 wait.unsupported("condition", "waiting for a service to exit");
             }
-            wait.pass_over(&["required", "restart"]);
+            wait.ignore(&["required", "restart"]);
             wait.refuse_rest();
         }
         names

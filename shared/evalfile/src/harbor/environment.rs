@@ -29,7 +29,7 @@ impl<'a> TaskFolder<'a> {
             None if sandbox.build.is_some() => {}
             None if has("Dockerfile") => (sandbox.image, sandbox.build) = (None, Some(self.asset(folder))),
             None if sandbox.image.is_some() => {}
-            None => self.fault(folder, "the task needs a Dockerfile here, or `docker_image` in task.toml"),
+            None => self.diagnostic(folder, "the task needs a Dockerfile here, or `docker_image` in task.toml"),
         }
         let mut empty_folders = Vec::from(LOG_FOLDERS.map(String::from));
         if !has("Dockerfile") && !has(COMPOSE_FILE) && folder == "environment" && self.path(folder).is_dir() {
@@ -74,7 +74,7 @@ impl<'a> TaskFolder<'a> {
     /// Takes `environment/` file by file, since a whole folder would replace what the image has at its place.
     fn add_files(&self, inner: &str, files: &mut Files, empty_folders: &mut Vec<String>) {
         let folder = format!("environment/{inner}");
-        let names = names_in(&self.path(&folder)).map_err(|error| self.fault(&folder, error)).unwrap_or_default();
+        let names = names_in(&self.path(&folder)).map_err(|error| self.diagnostic(&folder, error)).unwrap_or_default();
         empty_folders.extend(names.is_empty().then(|| inner.to_owned()));
         for name in names {
             let inner = if inner == "." { name } else { format!("{inner}/{name}") };
@@ -98,7 +98,7 @@ pub(super) fn change_user(sandbox: &mut SandboxSpec, user: String) -> Option<Str
 
 fn refuse_hardware_and_tools(settings: &mut Section) {
     settings.refuse("gpus", "GPUs");
-    settings.pass_over(&["gpu_types"]);
+    settings.ignore(&["gpu_types"]);
     settings.refuse("tpu", "TPUs");
     settings.refuse("mcp_servers", "MCP servers");
     settings.refuse("skills_dir", "skills");
@@ -113,7 +113,7 @@ pub(super) fn network_mode(section: &mut Section) -> Option<Network> {
         "public" => return Some(Network::Public),
         "no-network" => return Some(Network::None),
         "allowlist" => section.unsupported("network_mode", "network allowlists"),
-        _ => section.fault("network_mode", "this is `public`, `no-network` or `allowlist`"),
+        _ => section.diagnostic("network_mode", "this is `public`, `no-network` or `allowlist`"),
     }
     None
 }
@@ -123,7 +123,7 @@ fn size(settings: &mut Section, name: &str) -> Option<Size> {
     let megabytes = settings.take::<u32>(&format!("{name}_mb")).map(|megabytes| Size(u64::from(megabytes) << 20));
     let written = settings.size(name);
     if megabytes.zip(written).is_some_and(|(megabytes, written)| megabytes.0 >> 20 != written.0 >> 20) {
-        settings.fault(name, format!("this disagrees with `{name}_mb`"));
+        settings.diagnostic(name, format!("this disagrees with `{name}_mb`"));
     }
     megabytes.or(written)
 }
@@ -134,12 +134,12 @@ fn healthcheck(mut check: Section) -> Option<Healthcheck> {
     }
     let mut number = |key, usual| check.take(key).unwrap_or(usual);
     let each = number("interval_sec", 5.0) + number("timeout_sec", 30.0);
-    let patience = number("start_period_sec", 0.0) + number("retries", 3.0_f64).max(1.0) * each;
+    let total_seconds = number("start_period_sec", 0.0) + number("retries", 3.0_f64).max(1.0) * each;
     let run = check.text("command").ok_or("a healthcheck needs a `command`".to_owned());
     let run = check.checked("", run);
-    check.pass_over(&["start_interval_sec"]);
+    check.ignore(&["start_interval_sec"]);
     check.note_rest();
-    Some(Healthcheck { run: run?, timeout: Some(patience) })
+    Some(Healthcheck { run: run?, timeout: Some(total_seconds) })
 }
 
 /// Compose's check of the main service, then the task's own.

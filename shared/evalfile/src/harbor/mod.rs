@@ -11,12 +11,12 @@ mod variables;
 use std::path::Path;
 use std::{fs, io};
 
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use evalq_core::plan::{Network, Template, ToolEntry};
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use self::section::Findings;
+use self::section::Collector;
 use self::task::TaskFolder;
 use self::variables::Variables;
 pub(crate) use self::variables::not_passed;
@@ -38,8 +38,8 @@ pub(crate) struct Tasks {
 }
 
 /// `root` is a task folder or holds some. Every file is read through `read_file`, which keeps inside `root`.
-pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Result<Tasks, Faults> {
-    let refuse = |message: &dyn std::fmt::Display| Fault::in_file(root.display(), message);
+pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Result<Tasks, Diagnostics> {
+    let refuse = |message: &dyn std::fmt::Display| Diagnostic::in_file(root.display(), message);
     let mut folders = Vec::new();
     find_tasks(root, "", 0, &mut folders).map_err(|error| refuse(&error))?;
     if folders.is_empty() {
@@ -48,19 +48,19 @@ pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Re
     if options.oracle != options.models.is_empty() {
         return Err(refuse(&"Harbor tasks need either --model, or --oracle to run their solutions").into());
     }
-    let findings = Findings::default();
+    let collector = Collector::default();
     let (mut rows, mut overrides, mut homes) = (Vec::new(), IndexMap::new(), IndexMap::new());
     for inner in folders.iter().take(options.limit.unwrap_or(usize::MAX)) {
         let folder =
-            TaskFolder { root, inner, read_file, findings: &findings, variables: Variables::new(&options.pass_env) };
+            TaskFolder { root, inner, read_file, collector: &collector, variables: Variables::new(&options.pass_env) };
         let Some(task) = folder.convert(options.oracle) else { continue };
         if let Some(first) = homes.insert(task.name.clone(), inner) {
-            folder.fault("task.toml", format!("the task in `{first}` is also named `{}`", task.name));
+            folder.diagnostic("task.toml", format!("the task in `{first}` is also named `{}`", task.name));
         }
         rows.push(json!({ "id": task.name, "input": task.instruction, "metadata": task.metadata }));
         overrides.insert(task.name, task.settings);
     }
-    let mut notes = findings.finish()?;
+    let mut notes = collector.finish()?;
     let online = overrides.values().flat_map(|own| &own.sandbox).filter(|own| own.network == Network::Public).count();
     if online > 0 {
         notes
@@ -84,12 +84,12 @@ pub(crate) fn convert(root: &Path, read_file: ReadFile, options: &Options) -> Re
 }
 
 impl Tasks {
-    /// Validates the eval like any other. Its faults have keys but no lines, since no user has seen its text.
-    pub fn parse(&self, flags: &Flags, extensions: &Extensions) -> Result<Parsed, Faults> {
-        let json = serde_json::to_vec(&self.eval).map_err(Faults::one)?;
-        let unplaced = |fault| Fault { line: None, column: None, ..fault };
+    /// Validates the eval like any other. Its errors have keys but no lines, since no user has seen its text.
+    pub fn parse(&self, flags: &Flags, extensions: &Extensions) -> Result<Parsed, Diagnostics> {
+        let json = serde_json::to_vec(&self.eval).map_err(Diagnostics::one)?;
+        let unplaced = |diagnostic| Diagnostic { line: None, column: None, ..diagnostic };
         let parsed = spec::parse(&self.folder, &json, Format::Json, flags, extensions);
-        let eval = parsed.map_err(|faults| Faults(faults.0.into_iter().map(unplaced).collect()))?.eval;
+        let eval = parsed.map_err(|diagnostics| Diagnostics(diagnostics.0.into_iter().map(unplaced).collect()))?.eval;
         Ok(Parsed { eval: Eval { dataset: Some(Dataset::Rows(self.rows.clone())), ..eval }, places: Places::default() })
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::rc::Rc;
 
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use evalq_core::plan::Size;
 use indexmap::{IndexMap, IndexSet};
 use serde::de::DeserializeOwned;
@@ -15,45 +15,49 @@ use crate::spec::Places;
 
 /// Gathered over all the tasks, so that everything is reported at once.
 #[derive(Default)]
-pub(super) struct Findings {
-    faults: RefCell<IndexSet<Fault>>,
+pub(super) struct Collector {
+    diagnostics: RefCell<IndexSet<Diagnostic>>,
     notes: RefCell<IndexSet<String>>,
 }
 
-impl Findings {
-    pub fn fault(&self, fault: Fault) {
-        self.faults.borrow_mut().insert(fault);
+impl Collector {
+    pub fn diagnostic(&self, diagnostic: Diagnostic) {
+        self.diagnostics.borrow_mut().insert(diagnostic);
     }
 
     pub fn note(&self, note: impl Display) {
         self.notes.borrow_mut().insert(note.to_string());
     }
 
-    pub fn finish(self) -> Result<Vec<String>, Faults> {
-        let faults: Vec<_> = self.faults.into_inner().into_iter().collect();
-        if faults.is_empty() { Ok(self.notes.into_inner().into_iter().collect()) } else { Err(Faults(faults)) }
+    pub fn finish(self) -> Result<Vec<String>, Diagnostics> {
+        let diagnostics: Vec<_> = self.diagnostics.into_inner().into_iter().collect();
+        if diagnostics.is_empty() {
+            Ok(self.notes.into_inner().into_iter().collect())
+        } else {
+            Err(Diagnostics(diagnostics))
+        }
     }
 }
 
-/// A map whose keys are taken out as they are understood. A value of the wrong type is a fault, and reads as absent.
+/// A map whose keys are taken out as they are understood. A value of the wrong type is an error, and reads as absent.
 #[derive(Clone)]
 pub(super) struct Section<'a> {
-    findings: &'a Findings,
+    collector: &'a Collector,
     places: Rc<Places>,
     path: Vec<String>,
     pub fields: Map<String, Value>,
 }
 
 impl<'a> Section<'a> {
-    pub fn new(findings: &'a Findings, places: Places, document: Value) -> Self {
-        Self { findings, places: Rc::new(places), path: Vec::new(), fields: Map::new() }.holding(document)
+    pub fn new(collector: &'a Collector, places: Places, document: Value) -> Self {
+        Self { collector, places: Rc::new(places), path: Vec::new(), fields: Map::new() }.holding(document)
     }
 
     fn holding(mut self, value: Value) -> Self {
         match value {
             Value::Object(fields) => self.fields = fields,
             Value::Null => {}
-            _ => self.fault("", "this must be a map"),
+            _ => self.diagnostic("", "this must be a map"),
         }
         self
     }
@@ -61,12 +65,12 @@ impl<'a> Section<'a> {
     pub fn section(&mut self, key: &str) -> Self {
         let value = self.fields.shift_remove(key).unwrap_or_default();
         let path = [self.path.as_slice(), &[key.to_owned()]].concat();
-        Self { findings: self.findings, places: Rc::clone(&self.places), path, fields: Map::new() }.holding(value)
+        Self { collector: self.collector, places: Rc::clone(&self.places), path, fields: Map::new() }.holding(value)
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Option<T> {
         let value = self.fields.shift_remove(key).filter(|value| !value.is_null())?;
-        serde_json::from_value(value).map_err(|error| self.fault(key, error)).ok()
+        serde_json::from_value(value).map_err(|error| self.diagnostic(key, error)).ok()
     }
 
     /// A number counts as text too, as a user's id does.
@@ -97,17 +101,17 @@ impl<'a> Section<'a> {
     }
 
     pub fn checked<T>(&self, key: &str, result: Result<T, String>) -> Option<T> {
-        result.map_err(|cause| self.fault(key, cause)).ok()
+        result.map_err(|cause| self.diagnostic(key, cause)).ok()
     }
 
     /// An empty `key` is the section itself.
-    pub fn fault(&self, key: &str, message: impl Display) {
+    pub fn diagnostic(&self, key: &str, message: impl Display) {
         let path: Vec<_> = self.path.iter().map(String::as_str).chain([key]).filter(|step| !step.is_empty()).collect();
-        self.findings.fault(self.places.fault(&path, message));
+        self.collector.diagnostic(self.places.diagnostic(&path, message));
     }
 
     pub fn unsupported(&self, key: &str, feature: impl Display) {
-        self.fault(key, format!("evalq does not support {feature}"));
+        self.diagnostic(key, format!("evalq does not support {feature}"));
     }
 
     /// Refuses the key unless its value asks for nothing.
@@ -119,7 +123,7 @@ impl<'a> Section<'a> {
     }
 
     /// For keys that change nothing about how a task runs.
-    pub fn pass_over(&mut self, keys: &[&str]) {
+    pub fn ignore(&mut self, keys: &[&str]) {
         self.fields.retain(|key, _| !keys.contains(&key.as_str()));
     }
 
@@ -127,7 +131,7 @@ impl<'a> Section<'a> {
     pub fn note_rest(self) {
         for key in self.fields.keys() {
             let key = [self.path.as_slice(), std::slice::from_ref(key)].concat().join(".");
-            self.findings.note(format!("`{key}` in task.toml is not a setting of Harbor 0.26, and has no effect"));
+            self.collector.note(format!("`{key}` in task.toml is not a setting of Harbor 0.26, and has no effect"));
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use evalq_core::diagnostics::Fault;
+use evalq_core::diagnostics::Diagnostic;
 use evalq_core::plan::{
     Agent, CommandScorer, FileSource, Limits, Network, Place, SandboxSpec, ScorerSpec, Template, ValueFrom,
 };
@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::environment::{change_user, network_mode};
-use super::section::{Findings, Section};
+use super::section::{Collector, Section};
 use super::variables::{Variables, env_value};
 use super::{folder_name, literal};
 use crate::dataset::ReadFile;
@@ -30,7 +30,7 @@ pub(super) struct TaskFolder<'a> {
     /// Relative to `root`: empty, or ending in a slash.
     pub inner: &'a str,
     pub read_file: ReadFile<'a>,
-    pub findings: &'a Findings,
+    pub collector: &'a Collector,
     pub variables: Variables<'a>,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Task {
 }
 
 impl<'a> TaskFolder<'a> {
-    /// Faults go to `findings`, so what this gives counts only if there are none.
+    /// Errors go to `collector`, so what this gives counts only if there are none.
     pub fn convert(&self, oracle: bool) -> Option<Task> {
         let mut config = self.document("task.toml", Format::Toml)?;
         if config.take::<Vec<Value>>("steps").is_some_and(|steps| !steps.is_empty()) {
@@ -69,9 +69,9 @@ impl<'a> TaskFolder<'a> {
         let mut solution = config.section("solution");
         let agent = oracle.then(|| self.oracle(&mut solution, &mut sandbox));
         sandbox.pass_env = self.variables.used();
-        solution.pass_over(&["env"]);
+        solution.ignore(&["env"]);
         solution.note_rest();
-        config.pass_over(&["schema_version", "version", "source", "multi_step_reward_strategy"]);
+        config.ignore(&["schema_version", "version", "source", "multi_step_reward_strategy"]);
         config.note_rest();
         let settings = Override {
             sandbox: Some(sandbox),
@@ -98,7 +98,8 @@ impl<'a> TaskFolder<'a> {
             (None | Some("shared"), None) => false,
             (None | Some("separate"), _) => true,
             _ => {
-                verifier.fault("environment_mode", "this is `separate`, or `shared` with no [verifier.environment]");
+                verifier
+                    .diagnostic("environment_mode", "this is `separate`, or `shared` with no [verifier.environment]");
                 false
             }
         };
@@ -121,7 +122,7 @@ impl<'a> TaskFolder<'a> {
                 verifier.unsupported("network_mode", "a shared verifier with another network mode than the agent's");
             }
             if config.take::<Vec<Value>>("artifacts").is_some_and(|artifacts| !artifacts.is_empty()) {
-                self.findings.note("`artifacts` are not downloaded; they stay among each trial's final files");
+                self.collector.note("`artifacts` are not downloaded; they stay among each trial's final files");
             }
         }
         if !has_tests {
@@ -141,10 +142,10 @@ impl<'a> TaskFolder<'a> {
     fn scripts(&self, folder: &str, entry: &str) -> FileSource {
         let (entry, ignore) = (format!("{folder}/{entry}"), format!("{folder}/.harborignore"));
         if !self.path(&entry).is_file() {
-            self.fault(&entry, "the task needs this file");
+            self.diagnostic(&entry, "the task needs this file");
         }
         if self.path(&ignore).exists() {
-            self.fault(&ignore, "evalq does not support .harborignore");
+            self.diagnostic(&ignore, "evalq does not support .harborignore");
         }
         FileSource::Path { path: self.asset(folder) }
     }
@@ -159,7 +160,7 @@ impl<'a> TaskFolder<'a> {
         let lines = text.split_inclusive('\n').skip_while(is_canary).skip_while(|line| line.trim().is_empty());
         let instruction: String = lines.collect();
         if instruction.is_empty() {
-            self.fault("instruction.md", "the instruction is empty");
+            self.diagnostic("instruction.md", "the instruction is empty");
         }
         Some(instruction)
     }
@@ -177,26 +178,27 @@ impl<'a> TaskFolder<'a> {
         literal(&format!("{}{name}", self.inner))
     }
 
-    pub fn fault(&self, name: &str, message: impl Display) {
-        self.findings.fault(Fault::in_file(self.path(name).display(), message));
+    pub fn diagnostic(&self, name: &str, message: impl Display) {
+        self.collector.diagnostic(Diagnostic::in_file(self.path(name).display(), message));
     }
 
     pub fn text(&self, name: &str) -> Option<String> {
         let mut text = String::new();
         let bytes = (self.read_file)(&format!("{}{name}", self.inner), MAX_ROW_BYTES as u64);
         let read = bytes.and_then(|bytes| decoded(&*bytes).read_to_string(&mut text).map_err(|e| e.to_string()));
-        read.map_err(|cause| self.fault(name, cause)).ok().map(|_| text)
+        read.map_err(|cause| self.diagnostic(name, cause)).ok().map(|_| text)
     }
 
     pub fn document(&self, name: &str, format: Format) -> Option<Section<'a>> {
         let text = self.text(name)?;
         // Every key of a task.toml has a default.
         if text.trim().is_empty() {
-            return Some(Section::new(self.findings, Places::default(), Value::Null));
+            return Some(Section::new(self.collector, Places::default(), Value::Null));
         }
         let read = spec::read_document(&self.path(name).display().to_string(), text.as_bytes(), format);
-        let (value, places) = read.map_err(|faults| faults.0.into_iter().for_each(|f| self.findings.fault(f))).ok()?;
-        Some(Section::new(self.findings, places, value))
+        let (value, places) =
+            read.map_err(|diagnostics| diagnostics.0.into_iter().for_each(|f| self.collector.diagnostic(f))).ok()?;
+        Some(Section::new(self.collector, places, value))
     }
 }
 

@@ -105,8 +105,8 @@ fn a_host_variable_is_read_only_when_it_is_named() {
     assert_eq!(sandbox["pass_env"], json!(["KEY"]));
     assert!(compose("{user: $KEY}").open("t", &passing).unwrap_err().contains("outside `environment`"));
 
-    let faults = task("[verifier.env]\nA = '${KEY}'").open("t", &oracle()).unwrap_err();
-    assert!(faults.starts_with("t/task.toml:2:1: verifier.env.A") && faults.ends_with("--pass-env KEY"));
+    let diagnostics = task("[verifier.env]\nA = '${KEY}'").open("t", &oracle()).unwrap_err();
+    assert!(diagnostics.starts_with("t/task.toml:2:1: verifier.env.A") && diagnostics.ends_with("--pass-env KEY"));
     for environment in ["[KEY]", "{A: 'x$KEY'}", "{KEY: null}"] {
         let folder = task("");
         folder
@@ -126,8 +126,8 @@ fn compose_variables_take_their_usual_forms() {
 #[test]
 fn what_evalq_lacks_is_refused_by_name() {
     let refused = |folder: &Folder, words: &str| {
-        let faults = folder.open("t", &oracle()).map(drop).expect_err(words);
-        assert!(faults.contains("does not support") && faults.contains(words), "{faults}");
+        let diagnostics = folder.open("t", &oracle()).map(drop).expect_err(words);
+        assert!(diagnostics.contains("does not support") && diagnostics.contains(words), "{diagnostics}");
     };
     for (config, words) in [
         ("[environment]\ngpus = 1", "task.toml:2:1: environment.gpus: evalq does not support GPUs"),

@@ -7,8 +7,8 @@ use std::fmt::Display;
 use evalq_core::diagnostics::{excerpt, nearest, suggest};
 use serde_json::{Map, Value};
 
-use super::document::{Entry, Format, Kind, Node};
-use super::findings::{Findings, GIVEN_TWICE};
+use super::collector::Collector;
+use super::document::{Entry, Format, GIVEN_TWICE, Kind, Node};
 use super::shape::{Fields, List, Shape};
 use super::source::Source;
 use super::{GENERATE_KEYS, scalars};
@@ -28,7 +28,7 @@ const SYNONYMS: [(&str, &str); 8] = [
 pub(super) struct Conformer<'a> {
     pub source: &'a Source,
     pub format: Format,
-    pub findings: &'a mut Findings,
+    pub collector: &'a mut Collector,
     pub path: Vec<String>,
 }
 
@@ -75,7 +75,7 @@ impl Conformer<'_> {
             values.push(value.or_else(|| placeholder(&list.item)));
         }
         // Leaving out one item would give the later ones the wrong places.
-        values.into_iter().collect::<Option<Value>>().or_else(|| self.spoil())
+        values.into_iter().collect::<Option<Value>>().or_else(|| self.mark_invalid())
     }
 
     fn map(&mut self, at: usize, entries: Vec<Entry<'_>>, shape: &Shape) -> Option<Value> {
@@ -106,7 +106,7 @@ impl Conformer<'_> {
                 self.under(key.clone(), |this| {
                     this.missing(at, format!("this key is needed, and takes {}", own.describe()))
                 });
-                map.insert(key.clone(), placeholder(own).or_else(|| self.spoil())?);
+                map.insert(key.clone(), placeholder(own).or_else(|| self.mark_invalid())?);
             }
         }
         Some(map.into())
@@ -129,7 +129,7 @@ impl Conformer<'_> {
             node => (node.map_or(at, |node| node.at), format!("a type is needed{}", suggest("", tags))),
         };
         self.under("type".into(), |this| this.report(at, message));
-        self.spoil()
+        self.mark_invalid()
     }
 
     fn unknown(&mut self, key: &str, at: usize, fields: &Fields, shape: &Shape) {
@@ -137,8 +137,8 @@ impl Conformer<'_> {
         let ours = SYNONYMS.iter().find(|(theirs, ours)| *theirs == key && fields.named.contains_key(*ours));
         let meant = ours.map_or(key, |(_, ours)| ours);
         let owner = shape.maps.iter().find(|other| other.named.contains_key(key)).and_then(Fields::tag);
-        let Self { source, findings, path, .. } = self;
-        findings.add(|| {
+        let Self { source, collector, path, .. } = self;
+        collector.add(|| {
             let message = match (fields.tag(), owner) {
                 (Some(tag), Some(owner)) => format!("this key goes with `type: {owner}`, not with `type: {tag}`"),
                 _ if fields.named.contains_key("generate") && GENERATE_KEYS.contains(&key) => {
@@ -146,11 +146,11 @@ impl Conformer<'_> {
                 }
                 _ => format!("unknown key{}", suggest(meant, names())),
             };
-            source.fault(at, &[path.as_slice(), &[key.to_owned()]].concat(), message)
+            source.diagnostic(at, &[path.as_slice(), &[key.to_owned()]].concat(), message)
         });
         // The key that was meant is then not reported as missing too.
         if let Some(meant) = nearest(meant, names()) {
-            self.findings.excuse([self.path.as_slice(), &[meant.to_owned()]].concat());
+            self.collector.suppress_missing([self.path.as_slice(), &[meant.to_owned()]].concat());
         }
     }
 
@@ -165,10 +165,10 @@ impl Conformer<'_> {
         let mut repeats = repeats.into_iter();
         entries.retain(|(key, node)| {
             let Some((_, first)) = repeats.next().flatten() else { return true };
-            let Self { source, findings, path, .. } = self;
-            findings.add(|| {
+            let Self { source, collector, path, .. } = self;
+            collector.add(|| {
                 let message = format!("{GIVEN_TWICE}, first on line {}", source.line_and_column(first).0);
-                source.fault(node.at, &[path.as_slice(), &[key.to_string()]].concat(), message)
+                source.diagnostic(node.at, &[path.as_slice(), &[key.to_string()]].concat(), message)
             });
             false
         });
@@ -183,27 +183,27 @@ impl Conformer<'_> {
     }
 
     fn accept(&mut self, at: usize, value: Result<Value, String>) -> Option<Value> {
-        value.map_err(|message| self.report(at, message)).ok().or_else(|| self.spoil())
+        value.map_err(|message| self.report(at, message)).ok().or_else(|| self.mark_invalid())
     }
 
     fn missing(&mut self, at: usize, message: String) {
-        if !self.findings.is_excused(&self.path) {
+        if !self.collector.is_suppressed(&self.path) {
             self.report(at, message);
         }
-        self.findings.spoil(&self.path);
+        self.collector.mark_invalid(&self.path);
     }
 
     fn report(&mut self, at: usize, message: impl Display) {
-        self.findings.add(|| self.source.fault(at, &self.path, message));
+        self.collector.add(|| self.source.diagnostic(at, &self.path, message));
     }
 
-    fn spoil<T>(&mut self) -> Option<T> {
-        self.findings.spoil(&self.path);
+    fn mark_invalid<T>(&mut self) -> Option<T> {
+        self.collector.mark_invalid(&self.path);
         None
     }
 }
 
-/// Stands in for a faulty value that its neighbours cannot be read without.
+/// Stands in for an invalid value that its neighbours cannot be read without.
 fn placeholder(shape: &Shape) -> Option<Value> {
     let number = || shape.number.map(|_| 0.into());
     shape.text.map(|_| "".into()).or_else(number).or(shape.anything.then_some(Value::Null))

@@ -4,11 +4,11 @@
 //! The other files read and check one; start at `validation`.
 
 mod checks;
+mod collector;
 mod conform;
 mod dataset;
 mod document;
 mod eval;
-mod findings;
 mod places;
 mod scalars;
 mod shape;
@@ -25,5 +25,5 @@ pub use self::eval::*;
 pub use self::places::Places;
 pub use self::source::MAX_FILE_BYTES;
 pub(crate) use self::source::Source;
-pub(crate) use self::uses::{FileUse, TemplateSource, TemplateUse, Uses, Wanted};
+pub(crate) use self::uses::{AssetUse, FileUse, TemplateSource, TemplateUse, Uses};
 pub use self::validation::*;

@@ -1,10 +1,10 @@
-//! Where each key of an eval stands in its file, for faults that are found after the file was read.
+//! Where each key of an eval stands in its file, for diagnostics that are found after the file was read.
 
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use evalq_core::diagnostics::Fault;
+use evalq_core::diagnostics::Diagnostic;
 use evalq_core::plan::Plan;
 
 use super::document::{Kind, Node};
@@ -22,16 +22,17 @@ impl Places {
         Self(Some(Arc::new((source, root))))
     }
 
-    /// A fault at `path`, or at its nearest ancestor that is in the file. A list's items are `"0"`, `"1"` and so on.
-    pub fn fault(&self, path: &[impl AsRef<str>], message: impl Display) -> Fault {
+    /// A diagnostic at `path`, or at its nearest ancestor that is in the file. A list's items are `"0"`, `"1"` and so
+    /// on.
+    pub fn diagnostic(&self, path: &[impl AsRef<str>], message: impl Display) -> Diagnostic {
         match self.0.as_deref() {
-            Some((source, root)) => source.fault(root.nearest(path).at, path, message),
-            None => Fault { key: key_of(path), ..Fault::new(message) },
+            Some((source, root)) => source.diagnostic(root.nearest(path).at, path, message),
+            None => Diagnostic { key: key_of(path), ..Diagnostic::new(message) },
         }
     }
 
-    /// A fault at the key that names one of the plan's models.
-    pub fn fault_with_model(&self, plan: &Plan, model: &str, message: impl Display) -> Fault {
+    /// A diagnostic at the key that names one of the plan's models.
+    pub fn diagnostic_with_model(&self, plan: &Plan, model: &str, message: impl Display) -> Diagnostic {
         let own = plan.overrides.iter().filter_map(|(id, own)| Some((vec!["overrides", id], own.scorers.as_ref()?)));
         let judge = [(Vec::new(), &plan.default_task.scorers)].into_iter().chain(own).find_map(|(key, scorers)| {
             let (name, _) = scorers.iter().find(|(_, scorer)| scorer.model() == Some(model))?;
@@ -44,7 +45,7 @@ impl Places {
             None if plan.user.is_some() => vec!["user", "model"],
             None => vec!["solver", "options", "model"],
         };
-        self.fault(&key, message)
+        self.diagnostic(&key, message)
     }
 }
 

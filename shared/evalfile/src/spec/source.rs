@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::Read;
 
-use evalq_core::diagnostics::{Fault, excerpt};
+use evalq_core::diagnostics::{Diagnostic, excerpt};
 
 use crate::text::{decoded, refuse_code_fence};
 
@@ -19,16 +19,16 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub fn decode(file: &str, bytes: &[u8]) -> Result<Self, Fault> {
+    pub fn decode(file: &str, bytes: &[u8]) -> Result<Self, Diagnostic> {
         if bytes.len() > MAX_FILE_BYTES {
             let message = format!("the file is over {} MiB; keep rows in a file of their own", MAX_FILE_BYTES >> 20);
-            return Err(Fault::in_file(file, message));
+            return Err(Diagnostic::in_file(file, message));
         }
         let mut text = String::with_capacity(bytes.len());
         if decoded(bytes).read_to_string(&mut text).is_err() {
-            return Err(Fault::in_file(file, "the file is not UTF-8 text; save it as UTF-8"));
+            return Err(Diagnostic::in_file(file, "the file is not UTF-8 text; save it as UTF-8"));
         }
-        refuse_code_fence(text.as_bytes()).map_err(|cause| Fault::in_file(file, cause))?;
+        refuse_code_fence(text.as_bytes()).map_err(|cause| Diagnostic::in_file(file, cause))?;
         // TOML would keep the carriage returns in a command of several lines.
         let text = text.replace("\r\n", "\n");
         let mut marks = vec![(1, 1)];
@@ -43,9 +43,14 @@ impl Source {
         advance(self.marks[at / BYTES_PER_MARK], &self.text.as_bytes()[at - at % BYTES_PER_MARK..at])
     }
 
-    pub fn fault(&self, at: usize, path: &[impl AsRef<str>], message: impl Display) -> Fault {
+    pub fn diagnostic(&self, at: usize, path: &[impl AsRef<str>], message: impl Display) -> Diagnostic {
         let (line, column) = self.line_and_column(at);
-        Fault { line: Some(line), column: Some(column), key: key_of(path), ..Fault::in_file(&self.file, message) }
+        Diagnostic {
+            line: Some(line),
+            column: Some(column),
+            key: key_of(path),
+            ..Diagnostic::in_file(&self.file, message)
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use evalq_core::plan::{Agent, FileSource, Files, SandboxSpec, ScorerSpec, Templa
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::findings::Key;
+use super::collector::Key;
 use super::{Eval, Override};
 use crate::json_schema::Schema;
 use crate::template::{Context, TemplateError, Templates, has_templates, is_template};
@@ -37,12 +37,12 @@ pub(crate) struct FileUse<'a> {
     pub path: Vec<String>,
     /// A template, unless it is a script's.
     pub name: &'a str,
-    pub wanted: Wanted,
+    pub wanted: AssetUse,
 }
 
 /// What a file has to be where it is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wanted {
+pub(crate) enum AssetUse {
     Anything,
     ToolScript,
     ScorerScript,
@@ -118,7 +118,7 @@ impl<'a> Uses<'a> {
             if let Some(when) = &tool.when {
                 self.add(holder, &[name, "when"], TemplateSource::Condition(when));
             }
-            self.file(holder, &[name, "script"], tool.script.as_ref(), Wanted::ToolScript);
+            self.file(holder, &[name, "script"], tool.script.as_ref(), AssetUse::ToolScript);
             self.when = tool.when.as_deref();
             self.text(holder, &[name, "description"], tool.description.as_ref());
             if let Some(schema) = tool.schema.as_ref().filter(|schema| has_templates(schema)) {
@@ -134,13 +134,13 @@ impl<'a> Uses<'a> {
     pub(super) fn sandbox(&mut self, holder: &Key, sandbox: &'a SandboxSpec) {
         let key = holder.join("sandbox");
         self.text(&key, &["image"], sandbox.image.as_ref());
-        self.file(&key, &["build"], sandbox.build.as_ref(), Wanted::BuildContext);
+        self.file(&key, &["build"], sandbox.build.as_ref(), AssetUse::BuildContext);
         self.env(&key, &sandbox.env);
         self.files(&key, &sandbox.files);
         for (name, service) in &sandbox.services {
             let key = key.join("services").join(name);
             self.text(&key, &["image"], service.image.as_ref());
-            self.file(&key, &["build"], service.build.as_ref(), Wanted::BuildContext);
+            self.file(&key, &["build"], service.build.as_ref(), AssetUse::BuildContext);
             self.env(&key, &service.env);
         }
     }
@@ -156,7 +156,7 @@ impl<'a> Uses<'a> {
                 ScorerSpec::Judge(judge) => self.text(holder, &["scorers", name, "rubric"], Some(&judge.rubric)),
                 ScorerSpec::Command(command) => {
                     let key = holder.join("scorers").join(name);
-                    self.file(&key, &["script"], command.script.as_ref(), Wanted::ScorerScript);
+                    self.file(&key, &["script"], command.script.as_ref(), AssetUse::ScorerScript);
                     self.env(&key, &command.env);
                     self.text(&key, &["stdin"], command.stdin.as_ref());
                     self.files(&key, &command.files);
@@ -176,12 +176,14 @@ impl<'a> Uses<'a> {
         for (name, file) in files {
             match file {
                 FileSource::Text(text) => self.text(holder, &["files", name], Some(text)),
-                FileSource::Path { path } => self.file(holder, &["files", name, "path"], Some(path), Wanted::Anything),
+                FileSource::Path { path } => {
+                    self.file(holder, &["files", name, "path"], Some(path), AssetUse::Anything)
+                }
             }
         }
     }
 
-    fn file(&mut self, holder: &Key, steps: &[&str], name: Option<&'a String>, wanted: Wanted) {
+    fn file(&mut self, holder: &Key, steps: &[&str], name: Option<&'a String>, wanted: AssetUse) {
         self.text(holder, steps, name);
         self.files.extend(name.map(|name| FileUse { path: holder.extend(steps).0, name, wanted }));
     }

@@ -5,15 +5,15 @@
 use std::path::Path;
 use std::sync::LazyLock;
 
-use evalq_core::diagnostics::Faults;
+use evalq_core::diagnostics::Diagnostics;
 use evalq_core::plan::ToolEntry;
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::collector::{Collector, Key};
 use super::conform::Conformer;
 use super::document::Node;
-use super::findings::{Findings, Key};
 use super::places::Place;
 use super::shape::{Shape, schema_of};
 use super::source::Source;
@@ -40,37 +40,41 @@ pub struct Parsed {
     pub places: Places,
 }
 
-/// Reads an eval, or reports every fault in it. Whether it has a dataset, and what is in it, is not judged here.
+/// Reads an eval, or reports every error in it. Whether it has a dataset, and what is in it, is not judged here.
 pub fn parse(
     file_name: &str,
     bytes: &[u8],
     format: Format,
     flags: &Flags,
     extensions: &Extensions,
-) -> Result<Parsed, Faults> {
+) -> Result<Parsed, Diagnostics> {
     static SHAPE: LazyLock<Shape> = LazyLock::new(|| Shape::of(&json_schema()));
-    let (mut eval, mut findings) = read::<Eval>(file_name, bytes, format, &SHAPE, shorthand::expand)?;
+    let (mut eval, mut collector) = read::<Eval>(file_name, bytes, format, &SHAPE, shorthand::expand)?;
     if eval.name.trim().is_empty() {
         eval.name = Path::new(file_name).file_stem().unwrap_or_default().to_string_lossy().into_owned();
     }
     eval.model = flags.model.clone().or(eval.model);
     eval.epochs = flags.epochs.unwrap_or(eval.epochs);
-    checks::eval(&eval, flags, extensions, &mut findings);
-    Ok(Parsed { eval, places: findings.finish()? })
+    checks::eval(&eval, flags, extensions, &mut collector);
+    Ok(Parsed { eval, places: collector.finish()? })
 }
 
 /// Reads a map of tools for the library: inline and native entries only.
-pub fn parse_library(file_name: &str, bytes: &[u8], format: Format) -> Result<IndexMap<String, ToolEntry>, Faults> {
+pub fn parse_library(
+    file_name: &str,
+    bytes: &[u8],
+    format: Format,
+) -> Result<IndexMap<String, ToolEntry>, Diagnostics> {
     let shape = Shape::of(&schema_of::<IndexMap<String, ToolEntry>>());
-    let (tools, mut findings) = read(file_name, bytes, format, &shape, shorthand::expand_library)?;
-    checks::library(&tools, &mut findings);
-    findings.finish().map(|_| tools)
+    let (tools, mut collector) = read(file_name, bytes, format, &shape, shorthand::expand_library)?;
+    checks::library(&tools, &mut collector);
+    collector.finish().map(|_| tools)
 }
 
 /// Reads a file of any shape, such as a Harbor task's, with the places of its keys.
-pub(crate) fn read_document(file_name: &str, bytes: &[u8], format: Format) -> Result<(Value, Places), Faults> {
-    let (value, findings) = read(file_name, bytes, format, &Shape { anything: true, ..Shape::default() }, |_| {})?;
-    Ok((value, findings.finish()?))
+pub(crate) fn read_document(file_name: &str, bytes: &[u8], format: Format) -> Result<(Value, Places), Diagnostics> {
+    let (value, collector) = read(file_name, bytes, format, &Shape { anything: true, ..Shape::default() }, |_| {})?;
+    Ok((value, collector.finish()?))
 }
 
 /// The eval file's JSON Schema, for editors.
@@ -78,30 +82,30 @@ pub fn json_schema() -> Value {
     schema_of::<Eval>()
 }
 
-/// As much of the file as has the right shape, and the faults of the rest.
+/// As much of the file as has the right shape, and the errors of the rest.
 fn read<T: DeserializeOwned>(
     file: &str,
     bytes: &[u8],
     format: Format,
     shape: &Shape,
     expand: fn(&mut Node<'_>),
-) -> Result<(T, Findings), Faults> {
+) -> Result<(T, Collector), Diagnostics> {
     let source = Source::decode(file, bytes)?;
-    let (mut findings, mut faults) = (Findings::default(), Vec::new());
-    let mut root = document::read(&source, format, &mut faults)?;
+    let (mut collector, mut diagnostics) = (Collector::default(), Vec::new());
+    let mut root = document::read(&source, format, &mut diagnostics)?;
     expand(&mut root);
-    faults.into_iter().for_each(|fault| findings.add(|| fault));
+    diagnostics.into_iter().for_each(|diagnostic| collector.add(|| diagnostic));
     let place = Place::of(&root);
-    let value = Conformer { source: &source, format, findings: &mut findings, path: Vec::new() }.value(root, shape);
-    findings.places = Places::new(source, place);
+    let value = Conformer { source: &source, format, collector: &mut collector, path: Vec::new() }.value(root, shape);
+    collector.places = Places::new(source, place);
     match value.map(serde_path_to_error::deserialize) {
-        Some(Ok(read)) => return Ok((read, findings)),
+        Some(Ok(read)) => return Ok((read, collector)),
         // A rule that the schema does not state.
         Some(Err(error)) => {
             let steps = error.path().iter().map(|step| step.to_string().trim_matches(['[', ']']).to_owned());
-            findings.refuse(&Key(steps.collect()), error.inner());
+            collector.refuse(&Key(steps.collect()), error.inner());
         }
         None => {}
     }
-    Err(findings.into_faults())
+    Err(collector.into_diagnostics())
 }

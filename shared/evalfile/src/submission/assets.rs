@@ -13,9 +13,9 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::{Asset, MAX_ASSET_BYTES, MAX_ASSETS, MAX_TOTAL_ASSET_BYTES, archive};
-use crate::spec::Wanted;
+use crate::spec::AssetUse;
 
-struct Kept {
+struct AssetEntry {
     asset: Asset,
     has_dockerfile: bool,
     used: bool,
@@ -26,7 +26,7 @@ pub(super) struct Assets {
     /// The eval's folder. A server has none, and knows only what was uploaded.
     folder: Option<PathBuf>,
     copies: Option<TempDir>,
-    kept: IndexMap<String, Kept>,
+    kept: IndexMap<String, AssetEntry>,
     /// Remembered, so that a bad folder is not packed again for each row.
     refused: HashMap<String, String>,
     bytes: u64,
@@ -38,7 +38,7 @@ impl Assets {
         Ok(Self { folder: Some(folder.join(".").canonicalize()?), ..Self::default() })
     }
 
-    pub fn require(&mut self, path: &str, wanted: Wanted) -> Result<(), String> {
+    pub fn require(&mut self, path: &str, wanted: AssetUse) -> Result<(), String> {
         let name = asset_name(path);
         let refuse = |cause: &str| format!("`{}`: {cause}", excerpt(path));
         if let Some(cause) = self.refused.get(&name) {
@@ -54,23 +54,23 @@ impl Assets {
         let kept = &mut self.kept[&name];
         kept.used = true;
         match wanted {
-            Wanted::ToolScript | Wanted::ScorerScript if kept.asset.kind == AssetKind::Folder => {
+            AssetUse::ToolScript | AssetUse::ScorerScript if kept.asset.kind == AssetKind::Folder => {
                 Err(refuse("this is a folder, not a file"))
             }
-            Wanted::ToolScript | Wanted::ScorerScript => {
+            AssetUse::ToolScript | AssetUse::ScorerScript => {
                 let mut head = Vec::new();
                 let read = File::open(&kept.asset.file).and_then(|file| file.take(256).read_to_end(&mut head));
                 read.map_err(|error| refuse(&error.to_string()))?;
                 let Err(why) = check_first_line(&head) else { return Ok(()) };
                 // A broken tool would pass for the model's failure. A broken scorer leaves its trials unscored.
                 let message = format!("`{}` will not start: {why}", excerpt(path));
-                if wanted == Wanted::ToolScript {
+                if wanted == AssetUse::ToolScript {
                     return Err(message);
                 }
                 self.notes.insert(message);
                 Ok(())
             }
-            Wanted::BuildContext if !kept.has_dockerfile => Err(refuse("this is not a folder with a Dockerfile")),
+            AssetUse::BuildContext if !kept.has_dockerfile => Err(refuse("this is not a folder with a Dockerfile")),
             _ => Ok(()),
         }
     }
@@ -125,7 +125,7 @@ impl Assets {
         self.keep(copy)
     }
 
-    pub fn begin(&mut self, name: String, kind: AssetKind) -> io::Result<Incoming> {
+    pub fn begin(&mut self, name: String, kind: AssetKind) -> io::Result<AssetWriter> {
         if self.kept.len() >= MAX_ASSETS {
             return Err(io::Error::other(format!("an eval can name {MAX_ASSETS} files and folders at most")));
         } else if self.kept.contains_key(&name) {
@@ -136,12 +136,19 @@ impl Assets {
             None => tempfile::Builder::new().prefix("evalq-").permissions(Permissions::from_mode(0o700)).tempdir()?,
         };
         let path = self.copies.insert(copies).path().join(self.kept.len().to_string());
-        Ok(Incoming { name, kind, file: BufWriter::new(File::create(&path)?), path, hasher: Sha256::new(), bytes: 0 })
+        Ok(AssetWriter {
+            name,
+            kind,
+            file: BufWriter::new(File::create(&path)?),
+            path,
+            hasher: Sha256::new(),
+            bytes: 0,
+        })
     }
 
-    pub fn keep(&mut self, mut copy: Incoming) -> io::Result<()> {
+    pub fn keep(&mut self, mut copy: AssetWriter) -> io::Result<()> {
         copy.flush()?;
-        let Incoming { name, kind, path, hasher, bytes, .. } = copy;
+        let AssetWriter { name, kind, path, hasher, bytes, .. } = copy;
         self.bytes += bytes;
         if self.bytes > MAX_TOTAL_ASSET_BYTES {
             let limit = MAX_TOTAL_ASSET_BYTES >> 30;
@@ -149,7 +156,7 @@ impl Assets {
         }
         let has_dockerfile = matches!(kind, AssetKind::Folder) && archive::inspect(&path)?;
         let asset = Asset { name: name.clone(), kind, hash: hex::encode(hasher.finalize()), file: path };
-        self.kept.insert(name, Kept { asset, has_dockerfile, used: false });
+        self.kept.insert(name, AssetEntry { asset, has_dockerfile, used: false });
         Ok(())
     }
 
@@ -159,8 +166,8 @@ impl Assets {
     }
 }
 
-/// An asset on its way to disk.
-pub(super) struct Incoming {
+/// Writes one asset to disk.
+pub(super) struct AssetWriter {
     pub name: String,
     kind: AssetKind,
     path: PathBuf,
@@ -169,7 +176,7 @@ pub(super) struct Incoming {
     bytes: u64,
 }
 
-impl Write for Incoming {
+impl Write for AssetWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.bytes += bytes.len() as u64;
         if self.bytes > MAX_ASSET_BYTES {

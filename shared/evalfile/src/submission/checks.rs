@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
-use evalq_core::diagnostics::{Fault, excerpt};
+use evalq_core::diagnostics::{Diagnostic, excerpt};
 use evalq_core::plan::ScorerSpec;
 use evalq_core::reading::letters::positions_of_letters;
 use evalq_core::reading::numeric;
@@ -31,7 +31,7 @@ pub(super) struct Checks<'a> {
     usual: Option<TaskChecks<'a>>,
     overridden: HashSet<String>,
     /// Those that no row is the cause of.
-    faults: IndexSet<Fault>,
+    diagnostics: IndexSet<Diagnostic>,
 }
 
 struct TaskChecks<'a> {
@@ -72,8 +72,8 @@ impl<'a> BarePattern<'a> {
 
 impl<'a> Checks<'a> {
     pub fn new(eval: &'a Eval, renderer: &'a Renderer, places: &'a Places) -> Self {
-        let (ids, overridden, faults) = Default::default();
-        Self { eval, renderer, places, ids, usual: None, overridden, faults }
+        let (ids, overridden, diagnostics) = Default::default();
+        Self { eval, renderer, places, ids, usual: None, overridden, diagnostics }
     }
 
     /// Also fills in the sample's group and cluster, and copies the files that it needs.
@@ -93,7 +93,7 @@ impl<'a> Checks<'a> {
         };
         let task = task.get_or_insert_with(|| {
             let (dry_run, problems) = DryRun::new(self.eval, &sample.id, self.renderer, assets);
-            self.faults.extend(problems.iter().map(|problem| problem.fault(self.places)));
+            self.diagnostics.extend(problems.iter().map(|problem| problem.diagnostic(self.places)));
             let scorers = self.eval.task(&sample.id).scorers.iter();
             let bare_patterns = scorers.clone().filter_map(BarePattern::of).collect();
             let readers = scorers.filter(|(_, scorer)| scorer.needs_target() || matches!(scorer, ScorerSpec::Json(_)));
@@ -109,9 +109,9 @@ impl<'a> Checks<'a> {
         Ok(sample)
     }
 
-    /// The faults of the eval itself, and the ids whose overrides were used.
-    pub fn finish(self) -> (Vec<Fault>, HashSet<String>) {
-        (self.faults.into_iter().collect(), self.overridden)
+    /// The errors of the eval itself, and the ids whose overrides were used.
+    pub fn finish(self) -> (Vec<Diagnostic>, HashSet<String>) {
+        (self.diagnostics.into_iter().collect(), self.overridden)
     }
 }
 

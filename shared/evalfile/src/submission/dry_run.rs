@@ -8,7 +8,7 @@ use serde_json::json;
 use super::assets::Assets;
 use super::{Gap, gap_in};
 use crate::dataset::{Problem, Renderer, text_of};
-use crate::spec::{Eval, FileUse, TemplateSource, TemplateUse, Uses, Wanted};
+use crate::spec::{AssetUse, Eval, FileUse, TemplateSource, TemplateUse, Uses};
 use crate::template::{Context, TemplateError, is_template};
 
 /// Compiling a tool's schema takes longer than all else for a row. Past this many rows it is only rendered.
@@ -38,7 +38,7 @@ impl<'a> DryRun<'a> {
     pub fn run(&mut self, sample: &mut Sample, assets: &mut Assets) -> Result<(), Problem> {
         (sample.group, sample.cluster) = (None, None);
         if !self.templates.is_empty() {
-            self.as_a_trial(sample)?;
+            self.render_for_trial(sample)?;
         }
         let Eval { group_by, cluster_by, params, .. } = self.eval;
         if self.files.is_empty() && group_by.is_none() && cluster_by.is_none() {
@@ -56,7 +56,7 @@ impl<'a> DryRun<'a> {
                 Err(Problem::at(&file.path, cause))
             };
             match gap_in(&name, file.name, templates, &names).map(|gap| (gap, assets.is_folder(&name))) {
-                Some(_) if file.wanted != Wanted::Anything => {
+                Some(_) if file.wanted != AssetUse::Anything => {
                     return refuse("fill the cell, since this needs a folder");
                 }
                 Some((Gap::Part, Some(true))) => {
@@ -76,7 +76,7 @@ impl<'a> DryRun<'a> {
         Ok(())
     }
 
-    fn as_a_trial(&mut self, sample: &Sample) -> Result<(), Problem> {
+    fn render_for_trial(&mut self, sample: &Sample) -> Result<(), Problem> {
         self.rows += 1;
         let mut state = TaskState::new(sample.clone(), 1, self.eval.params.clone());
         state.output = "0".into();

@@ -7,9 +7,9 @@ mod assets;
 mod checks;
 mod compile;
 mod dry_run;
+mod lints;
 mod prepare;
 mod row_path;
-mod slips;
 mod spool;
 mod sweep;
 #[cfg(test)]
@@ -21,7 +21,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use evalq_core::files::AssetKind;
 use evalq_core::plan::LibraryTool;
 use evalq_core::sample::StoredSample;
@@ -29,7 +29,7 @@ use indexmap::{IndexMap, IndexSet};
 use tempfile::TempDir;
 
 use self::assets::Assets;
-use self::prepare::{Supply, prepare};
+use self::prepare::{RowSource, prepare};
 pub use self::row_path::{Gap, gap_in};
 use self::spool::Spool;
 pub use self::upload::UPLOAD_MEDIA_TYPE;
@@ -78,20 +78,20 @@ pub struct Asset {
 
 impl Submission {
     /// From an eval file or its folder, a Harbor task folder or a folder of those: one for each combination of a sweep.
-    pub fn from_path(path: &Path, options: &Options) -> Result<Vec<Self>, Faults> {
+    pub fn from_path(path: &Path, options: &Options) -> Result<Vec<Self>, Diagnostics> {
         if options.limit == Some(0) {
-            return Err(Faults::one("--limit must be at least 1"));
+            return Err(Diagnostics::one("--limit must be at least 1"));
         }
         let path = &eval_in(path).unwrap_or_else(|| path.into());
         let folder = if path.is_dir() { path } else { folder_of(path) };
-        let assets = || Assets::in_folder(folder).map_err(|error| Fault::in_file(path.display(), error));
+        let assets = || Assets::in_folder(folder).map_err(|error| Diagnostic::in_file(path.display(), error));
         let models: IndexSet<_> = options.models.iter().collect();
         let (parsed, mut notes) = if path.is_dir() {
             let files = assets()?;
             let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
             (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
         } else if options.oracle {
-            return Err(Fault::in_file(
+            return Err(Diagnostic::in_file(
                 path.display(),
                 "--oracle is for Harbor tasks; name a task's folder, not a file",
             )
@@ -106,20 +106,20 @@ impl Submission {
             if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {
                 return Err(parsed
                     .places
-                    .fault(&parts.key_of(&["sandbox", "pass_env"]), harbor::not_passed(name))
+                    .diagnostic(&parts.key_of(&["sandbox", "pass_env"]), harbor::not_passed(name))
                     .into());
             }
         }
-        let placed = |problem: Problem| problem.fault(&parsed.places);
+        let placed = |problem: Problem| problem.diagnostic(&parsed.places);
         let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1)).map_err(placed)?;
-        notes.extend(slips::templates_in_commands(&parsed.eval).map_err(placed)?);
-        slips::unsent_programs(&parsed.eval, folder).map_err(placed)?;
+        notes.extend(lints::templates_in_commands(&parsed.eval).map_err(placed)?);
+        lints::unsent_programs(&parsed.eval, folder).map_err(placed)?;
         notes.extend(sweep::unread(&parsed.eval, &combinations).map_err(placed)?);
         let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
-            let supply = Supply::Local { finder: &mut finder, limit: options.limit };
-            let mut submission = prepare(parsed, params, assets()?, supply)?;
-            submission.notes.extend(slips::same_input(&submission).into_iter().chain(notes.clone()));
+            let row_source = RowSource::Local { finder: &mut finder, limit: options.limit };
+            let mut submission = prepare(parsed, params, assets()?, row_source)?;
+            submission.notes.extend(lints::same_input(&submission).into_iter().chain(notes.clone()));
             // No sample depends on the model, so those runs share them.
             let others: Vec<_> = models.iter().skip(1).map(|model| submission.with_model(model)).collect();
             submissions.extend([submission].into_iter().chain(others));
@@ -149,8 +149,8 @@ fn eval_in(folder: &Path) -> Option<PathBuf> {
 fn for_each_model(
     models: &IndexSet<&String>,
     options: &Options,
-    parse: impl Fn(&Flags) -> Result<Parsed, Faults>,
-) -> Result<Parsed, Faults> {
+    parse: impl Fn(&Flags) -> Result<Parsed, Diagnostics>,
+) -> Result<Parsed, Diagnostics> {
     let flags = |model: Option<&&String>| Flags { model: model.map(ToString::to_string), epochs: options.epochs };
     let first = parse(&flags(models.first()))?;
     models.iter().skip(1).try_for_each(|model| parse(&flags(Some(model))).map(drop))?;
@@ -158,31 +158,33 @@ fn for_each_model(
 }
 
 /// The tools in a file for `tools push`, each with the text of its `script`.
-pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, Faults> {
+pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, Diagnostics> {
     let (name, bytes, format) = read_file(path)?;
     let entries = spec::parse_library(&name, &bytes, format)?;
-    let files = Assets::in_folder(folder_of(path)).map_err(|error| Fault::in_file(&name, error))?;
+    let files = Assets::in_folder(folder_of(path)).map_err(|error| Diagnostic::in_file(&name, error))?;
     let text = |script: &String| {
         let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
         assets::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
         String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
     };
-    let (mut tools, mut faults) = (IndexMap::new(), Vec::new());
+    let (mut tools, mut diagnostics) = (IndexMap::new(), Vec::new());
     for (key, entry) in entries {
         match entry.script.as_ref().map(text).transpose() {
             Ok(script) => drop(tools.insert(key, LibraryTool { entry, script })),
-            Err(cause) => faults.push(Fault { key: Some(format!("{key}.script")), ..Fault::in_file(&name, cause) }),
+            Err(cause) => {
+                diagnostics.push(Diagnostic { key: Some(format!("{key}.script")), ..Diagnostic::in_file(&name, cause) })
+            }
         }
     }
-    if faults.is_empty() { Ok(tools) } else { Err(Faults(faults)) }
+    if diagnostics.is_empty() { Ok(tools) } else { Err(Diagnostics(diagnostics)) }
 }
 
 fn folder_of(file: &Path) -> &Path {
     file.parent().unwrap_or(file)
 }
 
-fn read_file(path: &Path) -> Result<(String, Vec<u8>, Format), Faults> {
-    let bytes = File::open(path).and_then(read_eval).map_err(|error| Fault::in_file(path.display(), error))?;
+fn read_file(path: &Path) -> Result<(String, Vec<u8>, Format), Diagnostics> {
+    let bytes = File::open(path).and_then(read_eval).map_err(|error| Diagnostic::in_file(path.display(), error))?;
     Ok((path.display().to_string(), bytes, Format::of_path(path)?))
 }
 

@@ -1,8 +1,8 @@
-//! The one way from a parsed eval to a submission: make each sample, check it and spool it.
+//! Turns a parsed eval into a submission: makes each sample, checks it and spools it.
 
 use std::sync::Arc;
 
-use evalq_core::diagnostics::{Fault, Faults, excerpt};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics, excerpt};
 use evalq_core::sample::Sample;
 use serde_json::{Map, Value};
 
@@ -10,7 +10,7 @@ use super::assets::Assets;
 use super::checks::Checks;
 use super::spool::SpoolWriter;
 use super::{MAX_SAMPLES, MAX_TOTAL_SAMPLE_BYTES, Submission, sweep};
-use crate::dataset::{Finder, Maker, Origin, Problem, Problems, Renderer, Row, Rows};
+use crate::dataset::{Finder, Origin, Problem, Problems, Renderer, Row, Rows, SampleBuilder};
 use crate::limits::MAX_SAMPLE_BYTES;
 use crate::spec::{Eval, Fewshot, Parsed, Places};
 
@@ -24,7 +24,7 @@ pub(super) enum Entry {
 pub(super) type Entries<'a> = Box<dyn Iterator<Item = (Origin, Result<Entry, Problem>)> + 'a>;
 
 /// Where the rows come from.
-pub(super) enum Supply<'a> {
+pub(super) enum RowSource<'a> {
     /// The eval's `dataset`, which may name files.
     Local { finder: &'a mut Finder, limit: Option<usize> },
     /// The eval's `dataset`, which may not.
@@ -37,29 +37,35 @@ pub(super) fn prepare(
     parsed: Parsed,
     params: Map<String, Value>,
     mut assets: Assets,
-    supply: Supply,
-) -> Result<Submission, Faults> {
+    row_source: RowSource,
+) -> Result<Submission, Diagnostics> {
     let Parsed { mut eval, places } = parsed;
-    let placed = |problem: Problem| problem.fault(&places);
-    let (mut finder, limit, streamed) = match supply {
-        Supply::Local { finder, limit } => (Some(finder), limit, None),
-        Supply::Inline => (None, None, None),
-        Supply::Streamed(entries) => (None, None, Some(entries)),
+    let placed = |problem: Problem| problem.diagnostic(&places);
+    let (mut finder, limit, streamed) = match row_source {
+        RowSource::Local { finder, limit } => (Some(finder), limit, None),
+        RowSource::Inline => (None, None, None),
+        RowSource::Streamed(entries) => (None, None, Some(entries)),
     };
     sweep::apply(&mut eval, params).map_err(placed)?;
     let dataset = eval.dataset.take();
     if dataset.is_some() == streamed.is_some() {
         let message = if dataset.is_some() { "leave this out when rows follow the eval" } else { "this is missing" };
-        return Err(places.fault(&["dataset"], message).into());
+        return Err(places.diagnostic(&["dataset"], message).into());
     }
     let renderer = Renderer::new(&eval, dataset.as_ref());
     let rows = dataset.map(|dataset| Rows::open(dataset, &["dataset"], &renderer, finder.as_deref_mut()));
     let rows = rows.transpose().map_err(placed)?;
 
-    let mut maker = Maker::new(&eval, &renderer).map_err(placed)?;
+    let mut builder = SampleBuilder::new(&eval, &renderer).map_err(placed)?;
     if let Some(fewshot) = eval.fewshot.take() {
         let key = if matches!(fewshot, Fewshot::Detailed(_)) { &["fewshot", "dataset"][..] } else { &["fewshot"] };
-        maker.learn((fewshot.into(), key), rows.as_ref(), finder, &|path, limit| assets.read(path, limit), &places)?;
+        builder.read_examples(
+            (fewshot.into(), key),
+            rows.as_ref(),
+            finder,
+            &|path, limit| assets.read(path, limit),
+            &places,
+        )?;
     }
     let selected = rows.iter().flat_map(|rows| rows.selected(&renderer));
     let selected = selected.map(|(origin, row)| (origin, row.map(|(position, row)| Entry::Row(position, row))));
@@ -74,7 +80,7 @@ pub(super) fn prepare(
     let (mut kept, mut problems) = (Kept::new().map_err(cannot_spool)?, Problems::new(&places));
     for (origin, entry) in selected.chain(streamed).take(limit.unwrap_or(usize::MAX)) {
         let sample = entry.and_then(|entry| match entry {
-            Entry::Row(position, row) => maker.make(position, row, &|path, limit| assets.read(path, limit)),
+            Entry::Row(position, row) => builder.make(position, row, &|path, limit| assets.read(path, limit)),
             Entry::Sample(sample) => Ok(*sample),
         });
         match sample.and_then(|sample| checks.check(sample, &origin, &mut assets)).and_then(with_json) {
@@ -85,25 +91,25 @@ pub(super) fn prepare(
             break;
         }
     }
-    let (mut faults, overridden) = checks.finish();
-    faults.extend(problems.finish().err().into_iter().flat_map(|faults| faults.0));
-    if faults.is_empty() && kept.count == 0 {
-        faults.push(places.fault(&["dataset"], no_rows(rows.as_ref())));
+    let (mut diagnostics, overridden) = checks.finish();
+    diagnostics.extend(problems.finish().err().into_iter().flat_map(|diagnostics| diagnostics.0));
+    if diagnostics.is_empty() && kept.count == 0 {
+        diagnostics.push(places.diagnostic(&["dataset"], no_rows(rows.as_ref())));
     }
     let selection = rows.as_ref().map(Rows::selection);
     let is_whole = limit.is_none() && selection.is_none_or(|chosen| chosen.filter.is_none() && chosen.sample.is_none());
-    if faults.is_empty() {
-        faults.extend(maker.finish(rows.as_ref()).err().map(placed));
+    if diagnostics.is_empty() {
+        diagnostics.extend(builder.finish(rows.as_ref()).err().map(placed));
     }
-    if faults.is_empty() && is_whole {
-        faults.extend(unmatched_overrides(&eval, &overridden, &places));
+    if diagnostics.is_empty() && is_whole {
+        diagnostics.extend(unmatched_overrides(&eval, &overridden, &places));
     }
-    if !faults.is_empty() {
-        return Err(Faults(faults));
+    if !diagnostics.is_empty() {
+        return Err(Diagnostics(diagnostics));
     }
     eval.overrides.retain(|id, _| overridden.contains(id));
 
-    let mut notes: Vec<_> = maker.notes.into_iter().chain(assets.notes.clone()).collect();
+    let mut notes: Vec<_> = builder.notes.into_iter().chain(assets.notes.clone()).collect();
     if selection.and_then(|chosen| chosen.sample).is_some_and(|asked| limit.is_none() && kept.count < asked as u64) {
         notes.push(format!("`sample` asks for more rows than there are, so all {} are used", kept.count));
     }
@@ -123,12 +129,12 @@ impl Kept {
         Ok(Self { spool: SpoolWriter::new()?, count: 0, bytes: 0 })
     }
 
-    fn add(&mut self, sample: &Sample, json: &[u8], places: &Places) -> Result<(), Fault> {
+    fn add(&mut self, sample: &Sample, json: &[u8], places: &Places) -> Result<(), Diagnostic> {
         self.count += 1;
         self.bytes += json.len() as u64;
         if self.count > MAX_SAMPLES || self.bytes > MAX_TOTAL_SAMPLE_BYTES {
             let limits = format!("{MAX_SAMPLES} samples or {} GiB", MAX_TOTAL_SAMPLE_BYTES >> 30);
-            return Err(places.fault(&["dataset"], format!("this is over the limit of {limits} for one run")));
+            return Err(places.diagnostic(&["dataset"], format!("this is over the limit of {limits} for one run")));
         }
         self.spool.add(sample, json).map_err(cannot_spool)
     }
@@ -152,11 +158,14 @@ fn unmatched_overrides<'a>(
     eval: &'a Eval,
     matched: &'a std::collections::HashSet<String>,
     places: &'a Places,
-) -> impl Iterator<Item = Fault> + 'a {
+) -> impl Iterator<Item = Diagnostic> + 'a {
     let unmatched = eval.overrides.keys().filter(|id| !matched.contains(*id));
-    unmatched.map(|id| places.fault(&["overrides", id], format!("no sample has the id `{}`", excerpt(id))))
+    unmatched.map(|id| places.diagnostic(&["overrides", id], format!("no sample has the id `{}`", excerpt(id))))
 }
 
-fn cannot_spool(error: std::io::Error) -> Fault {
-    Fault::new(format!("cannot write the samples to a temporary file in {}: {error}", std::env::temp_dir().display()))
+fn cannot_spool(error: std::io::Error) -> Diagnostic {
+    Diagnostic::new(format!(
+        "cannot write the samples to a temporary file in {}: {error}",
+        std::env::temp_dir().display()
+    ))
 }

@@ -1,4 +1,5 @@
-//! Keeps prepared samples in a file with no name, so that a dataset of any size takes no memory and leaves no trace.
+//! Keeps prepared samples in a file with no name, so that a dataset of any size takes no memory and leaves no file
+//! behind.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};

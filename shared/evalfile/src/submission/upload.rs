@@ -1,4 +1,4 @@
-//! A submission on its way to a coordinator: JSON Lines, with the eval, then its assets, then rows or samples.
+//! A submission as it is sent to a coordinator: JSON Lines, with the eval, then its assets, then rows or samples.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -7,14 +7,14 @@ use std::rc::Rc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use evalq_core::diagnostics::{Fault, Faults, excerpt};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics, excerpt};
 use evalq_core::files::{AssetKind, asset_name};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::assets::{Assets, Incoming};
-use super::prepare::{Entry, Supply, prepare};
+use super::assets::{AssetWriter, Assets};
+use super::prepare::{Entry, RowSource, prepare};
 use super::{Submission, read_eval, sweep};
 use crate::dataset::{Lines, Origin, Problem, Row, Source};
 use crate::limits::{MAX_ROW_BYTES, MAX_SAMPLE_BYTES};
@@ -23,7 +23,7 @@ use crate::text::decoded;
 
 pub const UPLOAD_MEDIA_TYPE: &str = "application/x-ndjson";
 
-/// What faults call the request's body.
+/// What errors call the request's body.
 const NAME: &str = "upload";
 const CHUNK_BYTES: u64 = 768 << 10;
 /// A parsed value takes about 150 bytes, and its text as few as two. In all three formats a value needs one of these
@@ -66,7 +66,7 @@ struct Preamble {
     count: Option<u64>,
     notes: Vec<String>,
     assets: Assets,
-    incoming: Option<Incoming>,
+    incoming: Option<AssetWriter>,
 }
 
 impl Submission {
@@ -97,7 +97,7 @@ impl Submission {
     }
 
     /// Also takes a bare eval with its rows in place. Reads no file, variable or address of this host.
-    pub fn from_upload(body: impl Read, media_type: &str, extensions: &Extensions) -> Result<Self, Faults> {
+    pub fn from_upload(body: impl Read, media_type: &str, extensions: &Extensions) -> Result<Self, Diagnostics> {
         let media_type = media_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
         let format = match media_type.as_str() {
             UPLOAD_MEDIA_TYPE | "application/jsonl" => return from_records(BufReader::new(decoded(body)), extensions),
@@ -106,16 +106,16 @@ impl Submission {
             "application/toml" => Format::Toml,
             other => {
                 let known = format!("{UPLOAD_MEDIA_TYPE}, application/json, application/yaml or application/toml");
-                return Err(Faults::one(format!("the content type `{}` is not {known}", excerpt(other))));
+                return Err(Diagnostics::one(format!("the content type `{}` is not {known}", excerpt(other))));
             }
         };
-        let bytes = read_eval(body).map_err(|error| Fault::in_file(NAME, error))?;
+        let bytes = read_eval(body).map_err(|error| Diagnostic::in_file(NAME, error))?;
         let parsed = parse(&bytes, format, extensions)?;
-        prepare_one(parsed, Assets::default(), Supply::Inline)
+        prepare_one(parsed, Assets::default(), RowSource::Inline)
     }
 }
 
-fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submission, Faults> {
+fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submission, Diagnostics> {
     let lines = Lines::new(body, MAX_SAMPLE_BYTES + r#"{"sample":}"#.len());
     let lines = lines.filter(|(_, line)| !line.as_ref().is_ok_and(|line| line.trim().is_empty()));
     let mut records = lines.map(|(number, line)| (number, line.and_then(|line| record(&line)))).peekable();
@@ -126,34 +126,34 @@ fn from_records(body: impl BufRead, extensions: &Extensions) -> Result<Submissio
     };
     let Preamble { count, mut notes, assets, .. } = Preamble::read(&mut records)?;
     let source = Rc::new(Source::Text(NAME.into()));
-    let supply = match records.peek() {
-        None if count.is_none() => Supply::Inline,
-        _ => Supply::Streamed(Box::new((1..).zip(records).map(move |(position, (number, record))| {
+    let row_source = match records.peek() {
+        None if count.is_none() => RowSource::Inline,
+        _ => RowSource::Streamed(Box::new((1..).zip(records).map(move |(position, (number, record))| {
             let entry = record.and_then(|record| entry(position, record)).map_err(Problem::from);
             (Origin { source: Rc::clone(&source), number }, entry)
         }))),
     };
-    let mut submission = prepare_one(parsed, assets, supply)?;
+    let mut submission = prepare_one(parsed, assets, row_source)?;
     if let Some(count) = count.filter(|count| *count != submission.sample_count) {
-        return Err(Fault::in_file(NAME, format!("{} of {count} samples arrived", submission.sample_count)).into());
+        return Err(Diagnostic::in_file(NAME, format!("{} of {count} samples arrived", submission.sample_count)).into());
     }
     notes.retain(|note| !submission.notes.contains(note));
     submission.notes.append(&mut notes);
     Ok(submission)
 }
 
-fn parse(eval: &[u8], format: Format, extensions: &Extensions) -> Result<Parsed, Faults> {
+fn parse(eval: &[u8], format: Format, extensions: &Extensions) -> Result<Parsed, Diagnostics> {
     if eval.iter().filter(|byte| VALUE_MARKS.contains(byte)).count() > MAX_EVAL_MARKS {
         let advice = "send its rows as records of their own, and its long texts as assets";
         let message = format!("the eval has over {MAX_EVAL_MARKS} values and punctuation marks; {advice}");
-        return Err(Fault::in_file(NAME, message).into());
+        return Err(Diagnostic::in_file(NAME, message).into());
     }
     spec::parse(NAME, eval, format, &Flags::default(), extensions)
 }
 
-fn prepare_one(parsed: Parsed, assets: Assets, supply: Supply) -> Result<Submission, Faults> {
-    let params = sweep::only(&parsed.eval.params).map_err(|problem| problem.fault(&parsed.places))?;
-    prepare(parsed, params, assets, supply)
+fn prepare_one(parsed: Parsed, assets: Assets, row_source: RowSource) -> Result<Submission, Diagnostics> {
+    let params = sweep::only(&parsed.eval.params).map_err(|problem| problem.diagnostic(&parsed.places))?;
+    prepare(parsed, params, assets, row_source)
 }
 
 fn record(line: &str) -> Result<Record, String> {
@@ -176,7 +176,7 @@ fn entry(position: u64, record: Record) -> Result<Entry, String> {
 }
 
 impl Preamble {
-    fn read(records: &mut Peekable<impl Iterator<Item = (usize, Result<Record, String>)>>) -> Result<Self, Fault> {
+    fn read(records: &mut Peekable<impl Iterator<Item = (usize, Result<Record, String>)>>) -> Result<Self, Diagnostic> {
         let (mut preamble, mut last) = (Self::default(), 1);
         while let Some((line, record)) =
             records.next_if(|(_, record)| !matches!(record, Ok(Record::Row(_) | Record::Sample(_))))
@@ -220,6 +220,6 @@ impl Preamble {
     }
 }
 
-fn at_line(line: usize, message: impl std::fmt::Display) -> Fault {
-    Fault { line: Some(line), ..Fault::in_file(NAME, message) }
+fn at_line(line: usize, message: impl std::fmt::Display) -> Diagnostic {
+    Diagnostic { line: Some(line), ..Diagnostic::in_file(NAME, message) }
 }

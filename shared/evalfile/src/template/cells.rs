@@ -1,5 +1,5 @@
 //! Refuses text where a template wants a number or a boolean. To the engine `"2" >= 3` and `"false"` both hold, and
-//! every cell of a table is text, so the wrong rows or prompts would be chosen without a word.
+//! every cell of a table is text, so the wrong rows or prompts would be chosen with no error.
 
 use evalq_core::diagnostics::excerpt;
 use minijinja::value::ValueKind;

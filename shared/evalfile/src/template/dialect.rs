@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::ser::{PrettyFormatter, Serializer};
 
 use super::cells;
-use super::limits::{FUEL, MAX_INDENT, check_clock, pay_for, pay_for_growth, pay_for_made};
+use super::limits::{FUEL, MAX_INDENT, charge, charge_growth, charge_result, check_clock};
 
 /// Enough for 20 loops or a few macros inside each other.
 const MAX_RECURSION: usize = 24;
@@ -33,7 +33,7 @@ pub(super) fn syntax() -> SyntaxConfig {
 }
 
 /// With the engine's own filters.
-static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
+static PLAIN_ENGINE: LazyLock<Environment<'static>> = LazyLock::new(|| {
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::Strict);
     // Errors name what is undefined only in this mode.
@@ -49,28 +49,28 @@ static STOCK: LazyLock<Environment<'static>> = LazyLock::new(|| {
 });
 
 pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    let mut jinja = STOCK.clone();
+    let mut jinja = PLAIN_ENGINE.clone();
     for name in LENIENT_FILTERS {
         jinja.add_filter(name, move |state: &State, arguments: Rest<ValueOrKwargs>| {
             let arguments = arguments.into_values();
             arguments.iter().try_for_each(|argument| require_defined(state, argument))?;
             if let [subject, others @ ..] = &arguments[..] {
-                pay_for_growth(state, name, subject, others)?;
+                charge_growth(state, name, subject, others)?;
             }
-            pay_for_made(state, STOCK.empty_state().apply_filter(name, &arguments)?)
+            charge_result(state, PLAIN_ENGINE.empty_state().apply_filter(name, &arguments)?)
         });
     }
-    jinja.add_filter("batch", paying(Value::from_function(filters::batch)));
-    jinja.add_filter("map", paying(Value::from_function(filters::map)));
-    jinja.add_filter("slice", paying(Value::from_function(filters::slice)));
-    jinja.add_function("dict", paying(Value::from_function(functions::dict)));
-    jinja.add_filter(PAID, pay_for_made);
+    jinja.add_filter("batch", charging(Value::from_function(filters::batch)));
+    jinja.add_filter("map", charging(Value::from_function(filters::map)));
+    jinja.add_filter("slice", charging(Value::from_function(filters::slice)));
+    jinja.add_function("dict", charging(Value::from_function(functions::dict)));
+    jinja.add_filter(PAID, charge_result);
     jinja.add_filter(COMPARED, cells::compared);
     jinja.add_filter(TESTED, cells::tested);
     jinja.add_filter("int", of_number(Value::from_function(filters::int)));
     jinja.add_filter("float", of_number(Value::from_function(filters::float)));
     jinja.set_unknown_method_callback(|state, subject, name, arguments| {
-        pay_for_growth(state, name, subject, arguments)?;
+        charge_growth(state, name, subject, arguments)?;
         minijinja_contrib::pycompat::unknown_method_callback(state, subject, name, arguments)
     });
     // A null prints as nothing. As `None` it would pass for a target, and reach prompts.
@@ -92,17 +92,17 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     }
     jinja.add_filter(DEFINED, |state: &State, value: Value| require_defined(state, &value).map(|()| value));
     jinja.add_filter("tojson", tojson);
-    jinja.add_filter("fromjson", paying(Value::from_function(fromjson)));
-    jinja.add_filter("fromlist", paying(Value::from_function(fromlist)));
+    jinja.add_filter("fromjson", charging(Value::from_function(fromjson)));
+    jinja.add_filter("fromlist", charging(Value::from_function(fromlist)));
     jinja.add_test("none", |state: &State, value: Value| require_defined(state, &value).map(|()| value.is_none()));
     jinja
 });
 
 /// For those that can put one value in many places.
-fn paying(maker: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+fn charging(maker: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Value, Error> {
     move |state, arguments| {
         let made = maker.call(state, &arguments.into_values())?;
-        pay_for_made(state, made)
+        charge_result(state, made)
     }
 }
 
@@ -126,7 +126,7 @@ fn of_text(
 ) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -> Result<Value, Error> {
     move |state, text, arguments| {
         let arguments = [vec![printed(text)], arguments.into_values()].concat();
-        check_clock().and_then(|()| pay_for_growth(state, name, &arguments[0], &arguments[1..]))?;
+        check_clock().and_then(|()| charge_growth(state, name, &arguments[0], &arguments[1..]))?;
         filter.call(state, &arguments)
     }
 }
@@ -147,13 +147,13 @@ fn of_number(filter: Value) -> impl Fn(&mut State, Value, Rest<ValueOrKwargs>) -
 fn require_defined(state: &State, value: &Value) -> Result<(), Error> {
     // The engine has counted a text already.
     if value.as_object().is_some() || value.is_undefined() {
-        pay_for(state, value, true).map(drop)
+        charge(state, value, true).map(drop)
     } else {
         check_clock()
     }
 }
 
-/// Jinja's own writes `<` and `'` as `\u003c` and `\u0027`, which suits a web page and spoils a prompt.
+/// Jinja's own writes `<` and `'` as `\u003c` and `\u0027`, which is right for a web page and wrong in a prompt.
 fn tojson(state: &State, value: &Value, indent: Option<usize>, options: Kwargs) -> Result<String, Error> {
     require_defined(state, value)?;
     let indent = indent.or(options.get("indent")?);

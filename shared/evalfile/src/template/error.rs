@@ -16,13 +16,14 @@ use super::{Context, limits};
 pub struct TemplateError {
     message: String,
     undefined: Option<String>,
-    /// It calls something that does not exist, calls it wrongly, takes a text cell for something else, or takes too long.
+    /// It calls something that does not exist, calls it wrongly, takes a text cell for something else, or takes too
+    /// long.
     is_misuse: bool,
     /// The tag that failed reads the reply, and nothing that the eval's author supplied.
     is_at_the_reply: bool,
 }
 
-/// A mistake that is never laid to a model's reply.
+/// A mistake that is never attributed to a model's reply.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Misuse(pub String);

@@ -1,5 +1,5 @@
-//! The engine has no hooks for operators, so a filter of ours goes after each operand that `limits` or `cells` must see.
-//! A filter binds more tightly than any operator, so where it goes depends only on the operand's two neighbours.
+//! The engine has no hooks for operators, so a filter of ours goes after each operand that `limits` or `cells` must
+//! see. A filter binds more tightly than any operator, so where it goes depends only on the operand's two neighbours.
 
 use std::collections::HashMap;
 
@@ -123,7 +123,7 @@ impl Guards {
             }
             let is_ordered = operator.starts_with(['<', '>']);
             for (side, other) in sides {
-                if let Some((name, other)) = cell(bare(side)).zip(specimen(other)) {
+                if let Some((name, other)) = cell(bare(side)).zip(example_value(other)) {
                     self.append(side, &format!("{COMPARED}({}, {other}, {is_ordered})", json!(name)));
                 }
             }
@@ -173,7 +173,7 @@ impl Operand<'_> {
     }
 }
 
-/// Operands and operators take turns, so a word is a name or a keyword by its place alone, as it is to the engine.
+/// Operands and operators alternate, so a word is a name or a keyword by its place alone, as it is to the engine.
 fn split<'t>(tokens: &'t [Token<'t>]) -> Vec<Operand<'t>> {
     let is_atom = |at: usize| tokens.get(at).is_some_and(Token::is_atom);
     let (mut operands, mut at, mut before) = (Vec::new(), 0, "");
@@ -259,10 +259,10 @@ fn cell(tokens: &[Token<'_>]) -> Option<String> {
 }
 
 /// Code for a value of the kind that the tokens give, or hold, where that can be told without running them.
-fn specimen(tokens: &[Token<'_>]) -> Option<String> {
+fn example_value(tokens: &[Token<'_>]) -> Option<String> {
     match (tokens, text(tokens, 0)) {
         ([only], _) if only.text.starts_with(['(', '[']) => {
-            specimen(only.inner.split(|token| token.text == ",").next()?)
+            example_value(only.inner.split(|token| token.text == ",").next()?)
         }
         ([_], "true" | "false" | "True" | "False") => Some("true".into()),
         ([_], "epoch") | ([_, _], "-") => Some("0".into()),

@@ -1,10 +1,10 @@
 //! Bounds the memory and the time of one rendering.
 //!
-//! Memory is paid for in the engine's fuel. The engine counts a list by its slots, though one slot may hold a long text,
+//! Memory is charged to the engine's fuel. The engine counts a list by its slots, though one slot may hold a long text,
 //! and it counts a text only once it is built. So `(['x' * 999999] * 9999) ~ ''` would build ten gigabytes first. Here
-//! all that goes into a list or a map is paid for in full, after which turning it into text is bounded too.
+//! all that goes into a list or a map is charged in full, after which turning it into text is bounded too.
 //!
-//! Fuel does not bound time, since one step may compare or index a long text. So every payment also reads a clock.
+//! Fuel does not bound time, since one step may compare or index a long text. So every charge also reads a clock.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::error::Misuse;
 
-/// One unit pays for a step or for [`BYTES_PER_UNIT`], so a render handles at most 128 MiB.
+/// One unit covers a step or [`BYTES_PER_UNIT`], so a render handles at most 128 MiB.
 pub(super) const FUEL: u64 = 2 << 20;
 const BYTES_PER_UNIT: u64 = 64;
 /// The widest step of indented JSON.
@@ -46,9 +46,9 @@ pub(super) fn check_clock() -> Result<(), Error> {
     if first.is_some_and(|first| used > first + MAX_TIME) { Err(Misuse(EXCEEDED.into()).into()) } else { Ok(()) }
 }
 
-/// Pays for a value as if it were written out, and gives the units that this took. With `is_strict`, anything
+/// Charges for a value as if it were written out, and gives the units that this took. With `is_strict`, anything
 /// undefined in it is an error, which the engine's strict mode lets through inside a list or a map.
-pub(super) fn pay_for(state: &State, value: &Value, is_strict: bool) -> Result<u64, Error> {
+pub(super) fn charge(state: &State, value: &Value, is_strict: bool) -> Result<u64, Error> {
     check_clock()?;
     let (mut pending, mut paid) = (vec![(value.clone(), 0)], 0);
     while let Some((value, depth)) = pending.pop() {
@@ -72,12 +72,13 @@ pub(super) fn pay_for(state: &State, value: &Value, is_strict: bool) -> Result<u
 }
 
 /// For an operand, or for what a filter has made. The engine has counted it already if it is text.
-pub(super) fn pay_for_made(state: &State, made: Value) -> Result<Value, Error> {
-    if made.as_object().is_some() { pay_for(state, &made, false).map(drop) } else { check_clock() }.map(|()| made)
+pub(super) fn charge_result(state: &State, made: Value) -> Result<Value, Error> {
+    if made.as_object().is_some() { charge(state, &made, false).map(drop) } else { check_clock() }.map(|()| made)
 }
 
-/// Pays ahead for the filters and methods whose result or work can be many times the size of what they are given.
-pub(super) fn pay_for_growth(state: &State, name: &str, subject: &Value, arguments: &[Value]) -> Result<(), Error> {
+/// Charges in advance for the filters and methods whose result or work can be many times the size of what they are
+/// given.
+pub(super) fn charge_growth(state: &State, name: &str, subject: &Value, arguments: &[Value]) -> Result<(), Error> {
     let (text, first) = (subject.as_str().unwrap_or_default(), arguments.first());
     let units = match (name, first.and_then(Value::as_str)) {
         ("split", Some(separator)) => text.matches(separator).count() as u64,
@@ -89,7 +90,7 @@ pub(super) fn pay_for_growth(state: &State, name: &str, subject: &Value, argumen
         ("format", _) => {
             let mut widest = 1;
             for argument in arguments {
-                widest = pay_for(state, argument, true)?.max(widest);
+                widest = charge(state, argument, true)?.max(widest);
             }
             let fields = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
             let widths = fields.flat_map(|field| field.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse));

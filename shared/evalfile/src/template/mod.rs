@@ -24,7 +24,7 @@ use self::dialect::JINJA;
 pub use self::error::TemplateError;
 pub(crate) use self::tags::mentions;
 
-/// A worker meets the templates of many runs, so its cache starts afresh at this size.
+/// A worker renders the templates of many runs, so its cache is cleared at this size.
 const MAX_CACHED_BYTES: usize = 64 << 20;
 /// One template's output is bounded by its fuel, but an input, a schema or a sandbox may have any number of them.
 const MAX_BYTES_PER_CONTEXT: usize = 256 << 20;

@@ -155,7 +155,7 @@ fn token_length(text: &str) -> usize {
     }
 }
 
-/// Whether Jinja code may use one of these names. It errs towards yes.
+/// Whether Jinja code may use one of these names. It may give false positives.
 pub(crate) fn mentions(code: &str, names: &[&str]) -> bool {
     let mut paths = code.split(|letter: char| !letter.is_alphanumeric() && !matches!(letter, '_' | '.'));
     paths.any(|path| path.split('.').next().is_some_and(|name| names.contains(&name)))

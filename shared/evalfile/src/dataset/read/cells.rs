@@ -10,7 +10,7 @@ pub(super) struct Records<I> {
     pub separator: char,
     /// Whether a space after the separator belongs to it, as in `a, b, c`.
     pub spaced: bool,
-    /// The eval's word on whether quotes enclose cells.
+    /// Whether quotes enclose cells, if the eval says.
     pub quotes: Option<bool>,
     /// The number of columns, once it is known.
     pub width: Option<usize>,

@@ -178,12 +178,12 @@ proptest! {
     }
 
     #[test]
-    fn any_text_gives_samples_or_faults(text in r#"(input|target|[\[\]{}",:;\n\r\\é1 ]){0,30}"#) {
+    fn any_text_gives_samples_or_errors(text in r#"(input|target|[\[\]{}",:;\n\r\\é1 ]){0,30}"#) {
         prop_assert_eq!(Row::parse(&text).is_ok(), serde_json::from_str::<serde_json::Map<_, _>>(&text).is_ok());
         for name in ["a.csv", "a.tsv", "a.json", "a.jsonl", "a.parquet"] {
             match Folder::new().write(name, &text).sweep(&format!("dataset: {name}"), &Options::default()) {
                 Ok(submissions) => prop_assert!(submissions[0].sample_count > 0),
-                Err(faults) => prop_assert!(faults.contains(name), "{}", faults),
+                Err(diagnostics) => prop_assert!(diagnostics.contains(name), "{}", diagnostics),
             }
         }
     }

@@ -3,7 +3,7 @@ use std::net::TcpListener;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use evalq_core::diagnostics::Fault;
+use evalq_core::diagnostics::Diagnostic;
 
 use crate::dataset::Finder;
 use crate::dataset::hub::Hub;
@@ -27,10 +27,10 @@ fn serve(answer: impl Fn(&str, bool) -> (String, &'static str) + Send + 'static)
 }
 
 /// Each file as `address=content`.
-fn fetch(endpoint: &str, address: &str, token: Option<&str>) -> Result<Vec<String>, Fault> {
+fn fetch(endpoint: &str, address: &str, token: Option<&str>) -> Result<Vec<String>, Diagnostic> {
     let mut finder = Finder::new(Path::new(""));
     finder.hub = Hub { endpoint: format!("{endpoint}/"), token: token.map(str::to_owned) };
-    let files = finder.find(address).map_err(|problem| problem.fault(&Places::default()))?;
+    let files = finder.find(address).map_err(|problem| problem.diagnostic(&Places::default()))?;
     Ok(files.iter().map(|(name, file)| format!("{name}={}", std::fs::read_to_string(file).unwrap())).collect())
 }
 
@@ -84,7 +84,7 @@ fn a_busy_hub_is_asked_again_and_a_refusal_is_explained() {
         ("ghost", "Invalid rev id", false),
         ("", "OWNER/NAME/PATH", false),
     ] {
-        let fault = fetch(path).unwrap_err();
-        assert!(fault.message.contains(words) && fault.of_service == of_service, "{fault:?}");
+        let diagnostic = fetch(path).unwrap_err();
+        assert!(diagnostic.message.contains(words) && diagnostic.of_service == of_service, "{diagnostic:?}");
     }
 }

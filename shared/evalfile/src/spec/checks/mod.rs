@@ -1,5 +1,5 @@
-//! Whether an eval of the right shape makes sense. This file has the top-level keys, and the rules that several
-//! parts share.
+//! The semantic checks of an eval that has the right shape. This file has the top-level keys, and the rules that
+//! several parts share.
 
 mod sandbox;
 mod scorers;
@@ -7,19 +7,19 @@ mod templates;
 mod tools;
 mod variables;
 
-use evalq_core::diagnostics::{Fault, excerpt, suggest};
+use evalq_core::diagnostics::{Diagnostic, excerpt, suggest};
 use evalq_core::plan::{Agent, Custom, Reduce, Template, ToolEntry, User};
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
-use super::findings::{Findings, Key};
+use super::collector::{Collector, Key};
 use super::{Eval, Extensions, Flags, MAX_EPOCHS};
 use crate::template::is_template;
 
 const MAX_NAME_CHARS: usize = 200;
 
-pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, findings: &mut Findings) {
-    let mut checks = Checks { extensions, findings };
+pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, collector: &mut Collector) {
+    let mut checks = Checks { extensions, collector };
     checks.run(eval, flags);
     checks.conversation(eval);
     checks.tools(&Key::top("tools"), &eval.tools);
@@ -29,13 +29,13 @@ pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, findings
     checks.templates(eval);
 }
 
-pub(super) fn library(tools: &IndexMap<String, ToolEntry>, findings: &mut Findings) {
-    Checks { extensions: &Extensions::default(), findings }.library(tools);
+pub(super) fn library(tools: &IndexMap<String, ToolEntry>, collector: &mut Collector) {
+    Checks { extensions: &Extensions::default(), collector }.library(tools);
 }
 
 struct Checks<'a> {
     extensions: &'a Extensions,
-    findings: &'a mut Findings,
+    collector: &'a mut Collector,
 }
 
 /// A part of a task, and its key: an override's or the eval's.
@@ -47,32 +47,33 @@ struct Part<'a, T> {
 impl Checks<'_> {
     fn run(&mut self, eval: &Eval, flags: &Flags) {
         if eval.name.chars().count() > MAX_NAME_CHARS || eval.name.contains(char::is_control) {
-            self.findings
+            self.collector
                 .refuse(&Key::top("name"), format!("a name is one line of at most {MAX_NAME_CHARS} characters"));
         }
         match (&eval.model, &flags.model) {
-            (_, Some(model)) => model_fault(model).into_iter().for_each(|message| self.flag("--model", message)),
+            (_, Some(model)) => model_problem(model).into_iter().for_each(|message| self.flag("--model", message)),
             (Some(model), None) => self.model(&Key::top("model"), model),
             (None, None) if eval.tasks().all(|task| task.agent.is_some()) => {}
-            (None, None) if self.findings.is_excused(&Key::top("model").0) => {}
+            (None, None) if self.collector.is_suppressed(&Key::top("model").0) => {}
             (None, None) => {
                 let message = "name the model to evaluate, such as `model: openai/gpt-6-luna`, or pass --model";
-                self.findings.refuse(&Key::top("model"), message);
+                self.collector.refuse(&Key::top("model"), message);
             }
         }
         self.generate(&Key::default(), &eval.generate);
         let epochs = eval.epochs;
-        let are_epochs_known = flags.epochs.is_some() || !self.findings.is_excused(&Key::top("epochs").0);
+        let are_epochs_known = flags.epochs.is_some() || !self.collector.is_suppressed(&Key::top("epochs").0);
         match eval.reduce {
             _ if !(1..=MAX_EPOCHS).contains(&epochs) => self.flag("--epochs", format!("expected 1 to {MAX_EPOCHS}")),
             Reduce::PassAt(k) if k > epochs && are_epochs_known => {
                 let message = format!("`pass_at_{k}` needs at least {k} `epochs`, and there are {epochs}");
-                self.findings.refuse(&Key::top("reduce"), message);
+                self.collector.refuse(&Key::top("reduce"), message);
             }
             _ => {}
         }
         for (name, _) in eval.params.iter().filter(|(_, values)| values.as_array().is_some_and(Vec::is_empty)) {
-            self.findings.refuse(&Key::top("params").join(name), "a list makes one run for each item, so it needs one");
+            self.collector
+                .refuse(&Key::top("params").join(name), "a list makes one run for each item, so it needs one");
         }
     }
 
@@ -101,8 +102,8 @@ impl Checks<'_> {
             self.model(&key.join("model"), &monitor.model);
             self.filled(&key.join("rubric"), &monitor.rubric);
             self.generate(&key, &monitor.generate);
-            if eval.tools.is_empty() && eval.agent.is_none() && !self.findings.has_lost_keys(&Key::top("tools").0) {
-                self.findings.refuse(&key, "a monitor rates tool calls, and this eval has no `tools`");
+            if eval.tools.is_empty() && eval.agent.is_none() && !self.collector.has_dropped_keys(&Key::top("tools").0) {
+                self.collector.refuse(&key, "a monitor rates tool calls, and this eval has no `tools`");
             }
         }
     }
@@ -129,7 +130,7 @@ impl Checks<'_> {
             }
             if own.agent.is_some() && eval.agent.is_none() && (eval.user.is_some() || eval.monitor.is_some()) {
                 let message = "`agent` replaces the loop that `user` and `monitor` belong to; remove it, or them";
-                self.findings.refuse(&key.join("agent"), message);
+                self.collector.refuse(&key.join("agent"), message);
             }
             if own_sandbox.is_some() || own_scorers.is_some() {
                 self.task(
@@ -144,7 +145,7 @@ impl Checks<'_> {
     fn custom(&mut self, key: &Key, kind: &str, custom: &Custom, known: &[String]) {
         if !known.contains(&custom.name) {
             let (name, hint) = (excerpt(&custom.name), suggest(&custom.name, known.iter().map(String::as_str)));
-            self.findings.refuse(&key.join("name"), format!("this evalq has no {kind} `{name}`{hint}"));
+            self.collector.refuse(&key.join("name"), format!("this evalq has no {kind} `{name}`{hint}"));
         }
         custom.model().into_iter().for_each(|model| self.model(&key.join("options").join("model"), model));
     }
@@ -157,17 +158,17 @@ impl Checks<'_> {
     }
 
     fn flag(&mut self, flag: &str, message: String) {
-        self.findings.add(|| Fault { key: Some(flag.to_owned()), ..Fault::new(message) });
+        self.collector.add(|| Diagnostic { key: Some(flag.to_owned()), ..Diagnostic::new(message) });
     }
 
     fn model(&mut self, key: &Key, model: &str) {
-        model_fault(model).into_iter().for_each(|message| self.findings.refuse(key, message));
+        model_problem(model).into_iter().for_each(|message| self.collector.refuse(key, message));
     }
 
     fn generate(&mut self, holder: &Key, generate: &Map<String, Value>) {
         for name in generate.keys() {
             if let Some(message) = evalq_core::providers::reserved_key(name) {
-                self.findings.refuse(&holder.join("generate").join(name), message);
+                self.collector.refuse(&holder.join("generate").join(name), message);
             }
         }
     }
@@ -177,9 +178,9 @@ impl Checks<'_> {
             let key = holder.join("env").join(name);
             let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
             if !is_word || !name.starts_with(|c: char| !c.is_ascii_digit()) {
-                self.findings.refuse(&key, "a variable's name has letters, digits and `_`, and starts with no digit");
+                self.collector.refuse(&key, "a variable's name has letters, digits and `_`, and starts with no digit");
             } else if name.starts_with("EVALQ_ARG_") || name == "EVALQ_STATE" || name == "EVALQ_INTERIM" {
-                self.findings.refuse(&key, "evalq sets this variable itself");
+                self.collector.refuse(&key, "evalq sets this variable itself");
             }
             self.no_nul(&key, value);
         }
@@ -190,9 +191,9 @@ impl Checks<'_> {
         match (run, script) {
             (None, None) => {
                 let message = "nothing to run: add `run` (a command) or `script` (a file)";
-                self.findings.refuse_lack(holder, &["run", "script"], message);
+                self.collector.refuse_missing(holder, &["run", "script"], message);
             }
-            (Some(_), Some(_)) => self.findings.refuse(&holder.join("script"), "give `run` or `script`, not both"),
+            (Some(_), Some(_)) => self.collector.refuse(&holder.join("script"), "give `run` or `script`, not both"),
             _ => {}
         }
         self.command(&holder.join("run"), run);
@@ -211,41 +212,41 @@ impl Checks<'_> {
     fn literal(&mut self, key: &Key, text: Option<&String>) {
         self.command(key, text);
         if text.is_some_and(|text| is_template(text)) {
-            self.findings.refuse(key, "this is used as it is written, so it cannot be a template");
+            self.collector.refuse(key, "this is used as it is written, so it cannot be a template");
         }
     }
 
     fn filled(&mut self, key: &Key, text: &str) {
         if text.trim().is_empty() {
-            self.findings.refuse(key, "this cannot be blank");
+            self.collector.refuse(key, "this cannot be blank");
         }
     }
 
     fn no_nul(&mut self, key: &Key, text: &str) {
         if text.contains('\0') {
-            self.findings.refuse(key, "this cannot hold a NUL character");
+            self.collector.refuse(key, "this cannot hold a NUL character");
         }
     }
 
     fn regex(&mut self, key: &Key, pattern: &str) {
         if pattern.is_empty() {
-            self.findings.refuse(key, "an empty pattern would match everything");
+            self.collector.refuse(key, "an empty pattern would match everything");
         } else if let Err(error) = regex::Regex::new(pattern) {
             let error = error.to_string();
             let cause = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            self.findings.refuse(key, format!("`{}` is not a valid regular expression: {cause}", excerpt(pattern)));
+            self.collector.refuse(key, format!("`{}` is not a valid regular expression: {cause}", excerpt(pattern)));
         }
     }
 
     /// Refuses those of `keys` that are set.
     fn misplaced(&mut self, holder: &Key, keys: &[(&str, bool)], message: &str) {
         for (name, _) in keys.iter().filter(|(_, is_set)| *is_set) {
-            self.findings.refuse(&holder.join(name), message);
+            self.collector.refuse(&holder.join(name), message);
         }
     }
 }
 
-fn model_fault(model: &str) -> Option<String> {
+fn model_problem(model: &str) -> Option<String> {
     let is_split = evalq_core::providers::split_model(model).is_some();
     let is_plain = model.trim() == model && !model.contains(char::is_control) && !is_template(model);
     let hint = if is_template(model) { "; to sweep over models, repeat --model" } else { "" };

@@ -8,9 +8,9 @@ use evalq_core::policy::MAX_SERVICES;
 use indexmap::IndexMap;
 
 use super::{Checks, Part};
-use crate::spec::findings::Key;
+use crate::spec::collector::Key;
 
-/// Anything less is a number that has lost its unit.
+/// A smaller number probably lacks its unit.
 const MIN_SIZE: Size = Size(1 << 20);
 
 impl Checks<'_> {
@@ -23,15 +23,17 @@ impl Checks<'_> {
         self.size(&key.join("memory"), sandbox.memory);
         self.size(&key.join("disk"), sandbox.disk);
         let builds = sandbox.build.is_some() || sandbox.services.values().any(|service| service.build.is_some());
-        if sandbox.build_timeout.is_some() && !builds && !self.findings.is_excused(&key.join("build").0) {
-            self.findings.refuse(&key.join("build_timeout"), "this key goes only with `build`");
+        if sandbox.build_timeout.is_some() && !builds && !self.collector.is_suppressed(&key.join("build").0) {
+            self.collector.refuse(&key.join("build_timeout"), "this key goes only with `build`");
         }
         if !sandbox.services.is_empty() && sandbox.kind() == SandboxKind::NoImage {
             let message = "`services` run in Docker, so the sandbox needs an `image` or a `build` too";
-            self.findings.refuse_lack(key, &["image", "build"], message);
+            self.collector.refuse_missing(key, &["image", "build"], message);
         }
         if sandbox.services.len() > MAX_SERVICES {
-            return self.findings.refuse(&key.join("services"), format!("at most {MAX_SERVICES} services are allowed"));
+            return self
+                .collector
+                .refuse(&key.join("services"), format!("at most {MAX_SERVICES} services are allowed"));
         }
         for (name, service) in &sandbox.services {
             self.service(name, service, &Part { key: key.clone(), value: sandbox });
@@ -42,10 +44,10 @@ impl Checks<'_> {
         let key = sandbox.key.join("services").join(name);
         let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
         if !is_word || name.len() > 63 || !name.starts_with(char::is_alphanumeric) || name == "localhost" {
-            self.findings.refuse(&key, "a service's name is a host name of its own, such as `db` or `web-1`");
+            self.collector.refuse(&key, "a service's name is a host name of its own, such as `db` or `web-1`");
         }
         if service.image.is_none() && service.build.is_none() {
-            self.findings.refuse_lack(&key, &["image", "build"], "a service needs an `image` or a `build`");
+            self.collector.refuse_missing(&key, &["image", "build"], "a service needs an `image` or a `build`");
         }
         self.image(&key, service.image.as_ref(), service.build.as_ref());
         self.process(&key, service.workdir.as_ref(), service.user.as_ref(), service.healthcheck.as_ref());
@@ -54,7 +56,7 @@ impl Checks<'_> {
         for (name, value) in &service.env {
             let key = key.join("env").join(name);
             if name.is_empty() || name.contains(['=', '\0']) {
-                self.findings.refuse(&key, "a variable's name cannot be empty or hold `=`");
+                self.collector.refuse(&key, "a variable's name cannot be empty or hold `=`");
             }
             self.no_nul(&key, value);
         }
@@ -62,16 +64,16 @@ impl Checks<'_> {
             self.service_name(&key.join("depends_on").join(n), Some(other), sandbox);
         }
         if waits_for_itself(name, &sandbox.value.services) {
-            self.findings.refuse(&key.join("depends_on"), "through these, the service waits for itself");
+            self.collector.refuse(&key.join("depends_on"), "through these, the service waits for itself");
         }
     }
 
     pub(super) fn service_name(&mut self, key: &Key, name: Option<&String>, sandbox: &Part<'_, SandboxSpec>) {
         let Some(name) = name.filter(|name| !sandbox.value.services.contains_key(*name)) else { return };
         let services = sandbox.key.join("services");
-        if !self.findings.is_full() && !self.findings.is_excused(&services.join(name).0) {
+        if !self.collector.is_full() && !self.collector.is_suppressed(&services.join(name).0) {
             let hint = suggest(name, sandbox.value.services.keys().map(String::as_str));
-            self.findings
+            self.collector
                 .refuse(key, format!("`{}` is not in `{}`{hint}", excerpt(name), excerpt(&services.0.join("."))));
         }
     }
@@ -84,19 +86,19 @@ impl Checks<'_> {
         };
         let only = name(sandbox.value.user.as_deref().unwrap_or("root"));
         let is_in_doubt =
-            ["image", "build", "user"].iter().any(|key| self.findings.is_excused(&sandbox.key.join(key).0));
+            ["image", "build", "user"].iter().any(|key| self.collector.is_suppressed(&sandbox.key.join(key).0));
         if sandbox.value.kind() == SandboxKind::NoImage && !is_in_doubt && user.is_some_and(|user| name(user) != only) {
             let message = format!(
                 "a sandbox with no image has only the user `{}`; give it an `image`, or set `sandbox.user` instead",
                 excerpt(&only)
             );
-            self.findings.refuse(&holder.join("user"), message);
+            self.collector.refuse(&holder.join("user"), message);
         }
     }
 
     fn image(&mut self, holder: &Key, image: Option<&String>, build: Option<&String>) {
         if image.is_some() && build.is_some() {
-            self.findings.refuse(&holder.join("build"), "give `image` or `build`, not both");
+            self.collector.refuse(&holder.join("build"), "give `image` or `build`, not both");
         }
         self.command(&holder.join("image"), image);
         self.command(&holder.join("build"), build);
@@ -105,7 +107,7 @@ impl Checks<'_> {
     fn process(&mut self, holder: &Key, workdir: Option<&String>, user: Option<&String>, health: Option<&Healthcheck>) {
         self.literal(&holder.join("workdir"), workdir);
         if workdir.is_some_and(|workdir| !workdir.starts_with('/') && workdir != ".") {
-            self.findings.refuse(&holder.join("workdir"), "this must be an absolute path, such as `/workspace`");
+            self.collector.refuse(&holder.join("workdir"), "this must be an absolute path, such as `/workspace`");
         }
         self.literal(&holder.join("user"), user);
         self.command(&holder.join("healthcheck").join("run"), health.map(|health| &health.run));
@@ -113,7 +115,7 @@ impl Checks<'_> {
 
     fn size(&mut self, key: &Key, size: Option<Size>) {
         if let Some(Size(bytes)) = size.filter(|size| *size < MIN_SIZE) {
-            self.findings.refuse(key, format!("{bytes} bytes is too little; add a unit, as in `512m` or `2G`"));
+            self.collector.refuse(key, format!("{bytes} bytes is too little; add a unit, as in `512m` or `2G`"));
         }
     }
 
@@ -123,7 +125,7 @@ impl Checks<'_> {
             self.sandbox_path(&key, name);
             match file {
                 FileSource::Path { path } => self.command(&key.join("path"), Some(path)),
-                FileSource::Text(_) if name.ends_with('/') => self.findings.refuse(
+                FileSource::Text(_) if name.ends_with('/') => self.collector.refuse(
                     &key,
                     "text needs the name of a file; to copy a file or folder from beside the eval, write `{path: NAME}`",
                 ),
@@ -135,9 +137,9 @@ impl Checks<'_> {
     pub(super) fn sandbox_path(&mut self, key: &Key, path: &String) {
         self.literal(key, Some(path));
         if path.split('/').any(|step| step == "..") {
-            self.findings.refuse(key, "write this path without `..`");
+            self.collector.refuse(key, "write this path without `..`");
         } else if path.split('/').next() == Some("~") {
-            self.findings.refuse(key, "`~` is not expanded here; write the whole path, such as `/root/.bashrc`");
+            self.collector.refuse(key, "`~` is not expanded here; write the whole path, such as `/root/.bashrc`");
         }
     }
 }

@@ -7,23 +7,23 @@ use indexmap::IndexMap;
 use super::{Checks, Part};
 use crate::json_schema::Schema;
 use crate::spec::Eval;
-use crate::spec::findings::Key;
+use crate::spec::collector::Key;
 
 const MAX_SCORERS: usize = 1000;
 
 impl Checks<'_> {
     pub(super) fn scorers(&mut self, holder: &Key, scorers: &IndexMap<String, ScorerSpec>) {
-        if scorers.is_empty() && !self.findings.has_lost_keys(&holder.0) {
-            self.findings.refuse(holder, "add at least one scorer, such as `scorers: {correct: {type: exact}}`");
+        if scorers.is_empty() && !self.collector.has_dropped_keys(&holder.0) {
+            self.collector.refuse(holder, "add at least one scorer, such as `scorers: {correct: {type: exact}}`");
         } else if scorers.len() > MAX_SCORERS {
-            return self.findings.refuse(holder, format!("at most {MAX_SCORERS} scorers are allowed"));
+            return self.collector.refuse(holder, format!("at most {MAX_SCORERS} scorers are allowed"));
         }
         for (name, scorer) in scorers {
             let key = holder.join(name);
             if name.trim().is_empty() {
-                self.findings.refuse(&key, "a scorer's name cannot be blank");
+                self.collector.refuse(&key, "a scorer's name cannot be blank");
             } else if name.contains('.') {
-                self.findings.refuse(&key, "a scorer's name cannot hold `.`, which sets off its named values");
+                self.collector.refuse(&key, "a scorer's name cannot hold `.`, which sets off its named values");
             }
             self.scorer(&key, scorer);
         }
@@ -34,7 +34,7 @@ impl Checks<'_> {
             ScorerSpec::Regex(regex) => self.regex(&key.join("pattern"), &regex.pattern),
             ScorerSpec::Json(json) => {
                 if let Some(Err(message)) = json.schema.as_ref().map(Schema::compile) {
-                    self.findings.refuse(&key.join("schema"), message);
+                    self.collector.refuse(&key.join("schema"), message);
                 }
             }
             ScorerSpec::Judge(judge) => self.judge(key, judge),
@@ -56,7 +56,7 @@ impl Checks<'_> {
             None => return,
         };
         if low >= high {
-            self.findings.refuse_lack(
+            self.collector.refuse_missing(
                 &key.join("scale"),
                 &["0", "1"],
                 "a scale runs from low to high, such as `[1, 5]`",
@@ -72,14 +72,14 @@ impl Checks<'_> {
         for (n, path) in command.carry.iter().enumerate() {
             self.sandbox_path(&key.join("carry").join(n), path);
             if path.contains('*') {
-                self.findings
+                self.collector
                     .refuse(&key.join("carry").join(n), "patterns are not expanded here; name a file or a folder");
             }
         }
         command.sandbox.iter().for_each(|sandbox| self.sandbox(&key.join("sandbox"), sandbox));
         let passes_env = command.sandbox.as_ref().is_some_and(|sandbox| !sandbox.pass_env.is_empty());
         self.misplaced(&key.join("sandbox"), &[("pass_env", passes_env)], "list these in the eval's own `sandbox`");
-        if self.findings.is_excused(&key.join("where").0) {
+        if self.collector.is_suppressed(&key.join("where").0) {
             return;
         }
         if command.place != Place::Clean {
@@ -111,15 +111,15 @@ impl Checks<'_> {
             let key = Key::top("require").join(name);
             let scorer = name.split('.').next().unwrap_or(name);
             let is_known = any_name || scorers.get(scorer).is_some_and(|is_named| *is_named || scorer == name);
-            let may_be_known = self.findings.is_excused(&Key::top("scorers").join(scorer).join("value").0);
-            if !is_known && !may_be_known && !self.findings.is_full() {
+            let may_be_known = self.collector.is_suppressed(&Key::top("scorers").join(scorer).join("value").0);
+            if !is_known && !may_be_known && !self.collector.is_full() {
                 let hint = suggest(name, scorers.keys().copied());
-                self.findings.refuse(&key, format!("no scorer gives a score of this name{hint}"));
+                self.collector.refuse(&key, format!("no scorer gives a score of this name{hint}"));
             }
             match &requirement.no_worse_than {
                 Some(run) => self.filled(&key.join("no_worse_than"), run),
                 None if requirement.min.is_some() => {}
-                None => self.findings.refuse_lack(&key, &["min", "no_worse_than"], "add `min` or `no_worse_than`"),
+                None => self.collector.refuse_missing(&key, &["min", "no_worse_than"], "add `min` or `no_worse_than`"),
             }
         }
     }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::Checks;
-use crate::spec::findings::Key;
+use crate::spec::collector::Key;
 use crate::spec::{Eval, TemplateSource, Uses};
 use crate::template::Templates;
 
@@ -40,7 +40,7 @@ impl Checks<'_> {
             TemplateSource::Schema(schema) => return self.strings_compile(key, schema),
         };
         if let Err(error) = compiled {
-            self.findings.refuse(key, error);
+            self.collector.refuse(key, error);
         }
     }
 

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{Checks, Part};
 use crate::json_schema::Schema;
-use crate::spec::findings::Key;
+use crate::spec::collector::Key;
 use crate::spec::uses::Uses;
 use crate::template::{is_template, sole_expression};
 
@@ -50,8 +50,8 @@ impl Source {
 impl Checks<'_> {
     pub(super) fn library(&mut self, tools: &IndexMap<String, ToolEntry>) {
         let top = Key::default();
-        if tools.is_empty() && !self.findings.has_lost_keys(&top.0) {
-            self.findings.refuse(&top, "the file holds no tools");
+        if tools.is_empty() && !self.collector.has_dropped_keys(&top.0) {
+            self.collector.refuse(&top, "the file holds no tools");
         }
         self.tools(&top, tools);
         for (name, tool) in tools {
@@ -65,7 +65,7 @@ impl Checks<'_> {
 
     pub(super) fn tools(&mut self, holder: &Key, tools: &IndexMap<String, ToolEntry>) {
         if tools.len() > MAX_TOOLS {
-            return self.findings.refuse(holder, format!("at most {MAX_TOOLS} tools are allowed"));
+            return self.collector.refuse(holder, format!("at most {MAX_TOOLS} tools are allowed"));
         }
         for (name, tool) in tools {
             self.tool_name(&holder.join(name), name);
@@ -77,13 +77,13 @@ impl Checks<'_> {
     fn tool_name(&mut self, key: &Key, name: &str) {
         let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
         if name.trim().is_empty() {
-            self.findings.refuse(key, "a tool's key cannot be blank");
+            self.collector.refuse(key, "a tool's key cannot be blank");
         } else if !is_word || name.len() > MAX_KEY_BYTES {
             let message =
                 format!("providers accept only a key of up to {MAX_KEY_BYTES} ASCII letters, digits, `_` and `-`");
-            self.findings.refuse(key, message);
+            self.collector.refuse(key, message);
         } else if name.eq_ignore_ascii_case("submit") {
-            self.findings.refuse(key, "evalq adds the `submit` tool itself; give this one another key");
+            self.collector.refuse(key, "evalq adds the `submit` tool itself; give this one another key");
         }
     }
 
@@ -97,7 +97,7 @@ impl Checks<'_> {
             let own = is_own(tool);
             if let Some((other, _)) = earlier.iter().find(|(_, other_own): &&(&String, bool)| own || *other_own) {
                 let message = format!("this key differs from `{}` only by case; rename one of them", excerpt(other));
-                self.findings.refuse(&holder.join(name), message);
+                self.collector.refuse(&holder.join(name), message);
             }
             earlier.push((name, own));
         }
@@ -108,12 +108,12 @@ impl Checks<'_> {
             [] => {
                 let message =
                     "a tool needs a source: `builtin`, `library`, `native`, or `schema` with `run` or `script`";
-                self.findings.refuse_lack(key, &SOURCE_KEYS, message);
+                self.collector.refuse_missing(key, &SOURCE_KEYS, message);
             }
             [source] => self.source(key, tool, source),
             [first, second, ..] => {
                 let message = format!("a tool has one source, and this has {} and {}", first.name(), second.name());
-                self.findings.refuse(key, message);
+                self.collector.refuse(key, message);
             }
         }
         tool.schema.iter().for_each(|schema| self.tool_schema(&key.join("schema"), schema));
@@ -127,7 +127,7 @@ impl Checks<'_> {
         let known = BUILTINS.into_iter().chain(self.extensions.tools.iter().map(String::as_str));
         if let Some(name) = tool.builtin.as_ref().filter(|name| !known.clone().any(|known| known == *name)) {
             let message = format!("`{}` is not a built-in tool{}", excerpt(name), suggest(name, known));
-            return self.findings.refuse(&key.join("builtin"), message);
+            return self.collector.refuse(&key.join("builtin"), message);
         }
         let of_commands =
             [("timeout", tool.timeout.is_some()), ("user", tool.user.is_some()), ("in", tool.service.is_some())];
@@ -157,7 +157,7 @@ impl Checks<'_> {
                 self.program(key, tool.run.as_ref(), tool.script.as_ref());
                 if tool.schema.is_none() {
                     let message = "an inline tool needs a `schema`; with no arguments it is `{type: object}`";
-                    self.findings.refuse_lack(key, &["schema"], message);
+                    self.collector.refuse_missing(key, &["schema"], message);
                 }
             }
             Source::Builtin | Source::Library => {}
@@ -168,12 +168,12 @@ impl Checks<'_> {
 
     fn offers(&mut self, key: &Key, tool: &ToolEntry) {
         if tool.scorers.as_ref().is_some_and(Vec::is_empty) {
-            self.findings.refuse(key, "list at least one scorer, or leave this key out to offer them all");
+            self.collector.refuse(key, "list at least one scorer, or leave this key out to offer them all");
         }
         let mut names = HashSet::new();
         for (n, offered) in tool.scorers.iter().flatten().enumerate() {
             if !names.insert(&offered.name) {
-                self.findings
+                self.collector
                     .refuse(&key.join(n).join("name"), format!("`{}` is listed twice", excerpt(&offered.name)));
             }
         }
@@ -185,16 +185,16 @@ impl Checks<'_> {
             return;
         }
         if let Err(message) = Schema::compile(&without_templates(schema)) {
-            self.findings.refuse(key, message);
+            self.collector.refuse(key, message);
         } else if schema["type"].as_str().is_some_and(|kind| kind != "object" && !is_template(kind)) {
-            self.findings.refuse(&key.join("type"), "a tool's arguments are a map, so this must be `object`");
+            self.collector.refuse(&key.join("type"), "a tool's arguments are a map, so this must be `object`");
         } else if lists_arguments(schema) {
             let message = "JSON Schema ignores these keys; write `{type: object, properties: {NAME: {type: string}}}`";
-            self.findings.refuse(key, message);
+            self.collector.refuse(key, message);
         }
     }
 
-    /// Whether the tools and scorers find what they name in one task.
+    /// Checks that what the tools and scorers name exists in one task.
     pub(super) fn task(
         &mut self,
         tools: &IndexMap<String, ToolEntry>,
@@ -221,10 +221,10 @@ impl Checks<'_> {
     fn interim_scorer(&mut self, key: &Key, name: &str, scorers: &Part<'_, IndexMap<String, ScorerSpec>>) {
         let shown = excerpt(name);
         match scorers.value.get(name) {
-            None if self.findings.is_full() || self.findings.is_excused(&scorers.key.join(name).0) => {}
+            None if self.collector.is_full() || self.collector.is_suppressed(&scorers.key.join(name).0) => {}
             None => {
                 let (holder, known) = (scorers.key.0.join("."), scorers.value.keys().map(String::as_str));
-                self.findings
+                self.collector
                     .refuse(key, format!("`{shown}` is not in `{}`{}", excerpt(&holder), suggest(name, known)));
             }
             Some(ScorerSpec::Command(command)) => {
@@ -233,7 +233,7 @@ impl Checks<'_> {
                     "`{shown}` is `live` and has `{exposed}`, which the agent could read by calling it; \
                      make it `where: snapshot`, or list only other `scorers` here"
                 );
-                self.findings.refuse(key, message);
+                self.collector.refuse(key, message);
             }
             Some(_) => {}
         }

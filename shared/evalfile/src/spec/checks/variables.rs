@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::Checks;
 use crate::spec::Eval;
-use crate::spec::findings::Key;
+use crate::spec::collector::Key;
 
 impl Checks<'_> {
     pub(super) fn variables(&mut self, eval: &Eval) {
@@ -27,7 +27,7 @@ impl Checks<'_> {
             for (key, env) in all {
                 for (name, value) in env {
                     if let Some(message) = unexpanded(name, value, &passed) {
-                        self.findings.refuse(&key.join("env").join(name), message);
+                        self.collector.refuse(&key.join("env").join(name), message);
                     }
                 }
             }

@@ -9,11 +9,13 @@ mod yaml;
 use std::borrow::Cow;
 use std::path::Path;
 
-use evalq_core::diagnostics::{Fault, Faults};
+use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 
 pub(super) use self::number::Number;
 use super::source::Source;
 
+pub(super) const MAX_DIAGNOSTICS: usize = 200;
+pub(super) const GIVEN_TWICE: &str = "this key is given twice";
 /// Lists and maps inside each other.
 pub const MAX_NESTING: usize = 64;
 
@@ -25,16 +27,16 @@ pub enum Format {
 }
 
 impl Format {
-    pub fn of_path(path: &Path) -> Result<Self, Faults> {
+    pub fn of_path(path: &Path) -> Result<Self, Diagnostics> {
         match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
             Some("yaml" | "yml") => Ok(Self::Yaml),
             Some("json") => Ok(Self::Json),
             Some("toml") => Ok(Self::Toml),
             Some("csv" | "tsv" | "jsonl" | "parquet" | "gz") => {
                 let message = "this is a dataset; give an eval that names it in `dataset`, such as `evalq init` writes";
-                Err(Fault::in_file(path.display(), message).into())
+                Err(Diagnostic::in_file(path.display(), message).into())
             }
-            _ => Err(Fault::in_file(path.display(), "the name must end in .yaml, .yml, .json or .toml").into()),
+            _ => Err(Diagnostic::in_file(path.display(), "the name must end in .yaml, .yml, .json or .toml").into()),
         }
     }
 }
@@ -90,16 +92,20 @@ fn check_nesting(depth: usize, at: usize) -> Result<(), Unreadable> {
     Ok(())
 }
 
-/// Adds to `faults` those that leave the rest readable.
-pub(super) fn read<'a>(source: &'a Source, format: Format, faults: &mut Vec<Fault>) -> Result<Node<'a>, Fault> {
+/// Adds to `diagnostics` those that leave the rest readable.
+pub(super) fn read<'a>(
+    source: &'a Source,
+    format: Format,
+    diagnostics: &mut Vec<Diagnostic>,
+) -> Result<Node<'a>, Diagnostic> {
     let root = match format {
         _ if source.text.trim().is_empty() => Ok(Node { at: 0, kind: Kind::Null }),
         Format::Yaml => yaml::read(&source.text),
         Format::Json => json::read(&source.text),
-        Format::Toml => toml::read(source, faults),
+        Format::Toml => toml::read(source, diagnostics),
     };
-    match root.map_err(|error| source.fault(error.at, &[""; 0], error.message))? {
-        Node { at, kind: Kind::Null } => Err(source.fault(at, &[""; 0], "the file is empty")),
+    match root.map_err(|error| source.diagnostic(error.at, &[""; 0], error.message))? {
+        Node { at, kind: Kind::Null } => Err(source.diagnostic(at, &[""; 0], "the file is empty")),
         root => Ok(root),
     }
 }

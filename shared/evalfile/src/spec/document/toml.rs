@@ -1,17 +1,16 @@
 //! TOML, from the `toml` crate's spanned document.
 
-use evalq_core::diagnostics::{Fault, excerpt};
+use evalq_core::diagnostics::{Diagnostic, excerpt};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::{Kind, Node, Unreadable, check_nesting};
-use crate::spec::findings::{GIVEN_TWICE, MAX_FAULTS};
+use super::{GIVEN_TWICE, Kind, MAX_DIAGNOSTICS, Node, Unreadable, check_nesting};
 use crate::spec::source::Source;
 
 /// Reading on after an error keeps every later one, which for a large file of anything else would fill the memory.
 const MAX_RECOVERED_BYTES: usize = 1 << 20;
 
-pub(super) fn read<'a>(source: &'a Source, faults: &mut Vec<Fault>) -> Result<Node<'a>, Unreadable> {
+pub(super) fn read<'a>(source: &'a Source, diagnostics: &mut Vec<Diagnostic>) -> Result<Node<'a>, Unreadable> {
     let (table, errors) = if source.text.len() <= MAX_RECOVERED_BYTES {
         DeTable::parse_recoverable(&source.text)
     } else {
@@ -25,9 +24,9 @@ pub(super) fn read<'a>(source: &'a Source, faults: &mut Vec<Fault>) -> Result<No
         if error.message() != "duplicate key" {
             return Err(unreadable(&source.text, &error));
         }
-        if faults.len() <= MAX_FAULTS {
+        if diagnostics.len() <= MAX_DIAGNOSTICS {
             let key = source.text.get(span.clone()).unwrap_or_default().trim_matches(['"', '\'']);
-            faults.push(source.fault(span.start, &[key], GIVEN_TWICE));
+            diagnostics.push(source.diagnostic(span.start, &[key], GIVEN_TWICE));
         }
     }
     node(&source.text, Spanned::new(0..0, DeValue::Table(table.into_inner())), 1)

@@ -8,7 +8,7 @@ use granit_parser::{Event, Parser, StrInput, Tag};
 
 use super::{Entry, Kind, Node, Number, Unreadable, check_nesting};
 
-/// What anchors and aliases may copy, so that a small file cannot unfold into a huge one.
+/// What anchors and aliases may copy, so that a small file cannot expand into a huge one.
 const MAX_COPIED_BYTES: usize = 128 << 20;
 const QUOTE_TEMPLATES: &str = "a value that starts with `{{` or `{%` needs quotes around it";
 

@@ -83,7 +83,7 @@ fn a_rows_scalars_print_as_they_were_typed() {
 }
 
 #[test]
-fn a_key_given_twice_is_a_fault_anywhere() {
+fn a_key_given_twice_is_an_error_anywhere() {
     assert_refused(Yaml, format!("{HEAD}model: c/d"), "3:1: model: this key is given twice, first on line 1");
     assert_refused(Yaml, format!("{HEAD}dataset: [{{1: a, '1': b}}]"), "dataset[0][1]: this key is given twice");
     assert_refused(Yaml, format!("{HEAD}generate: {{<<: {{a: 1, a: 2}}}}"), "generate.a: this key is given twice");
@@ -159,13 +159,13 @@ fn a_row_can_be_found_in_a_long_file() {
     eval["dataset"] = rows.into();
     let one_line = (Json, eval.to_string());
     for (format, text) in FORMATS.map(|format| (format, spell(&eval, format))).into_iter().chain([one_line]) {
-        let fault = parse_as(format, &text).unwrap().places.fault(&["dataset", "1500", "input"], "no");
-        assert_eq!(fault.key.as_deref(), Some("dataset[1500].input"));
-        let rest = text.split_inclusive('\n').skip(fault.line.unwrap() - 1).flat_map(str::chars);
-        let there: String = rest.skip(fault.column.unwrap() - 1).take(30).collect();
+        let diagnostic = parse_as(format, &text).unwrap().places.diagnostic(&["dataset", "1500", "input"], "no");
+        assert_eq!(diagnostic.key.as_deref(), Some("dataset[1500].input"));
+        let rest = text.split_inclusive('\n').skip(diagnostic.line.unwrap() - 1).flat_map(str::chars);
+        let there: String = rest.skip(diagnostic.column.unwrap() - 1).take(30).collect();
         assert!(there.contains("é1500"), "{format:?}: {there}");
     }
-    assert_eq!(Places::default().fault(&["a", "b"], "no").to_string(), "a.b: no");
+    assert_eq!(Places::default().diagnostic(&["a", "b"], "no").to_string(), "a.b: no");
 }
 
 #[test]
@@ -195,12 +195,12 @@ fn nesting_is_refused_past_its_limit() {
 }
 
 #[test]
-fn size_aliases_and_faults_are_bounded() {
+fn size_aliases_and_errors_are_bounded() {
     assert_refused(Json, vec![b' '; MAX_FILE_BYTES + 1], "over 64 MiB");
     let level = |n: usize| format!("a{}: &a{0} [{}]\n", n + 1, format!("*a{n}, ").repeat(9));
     let bomb: String = (0..20).map(level).collect();
     assert_refused(Yaml, format!("a0: &a0 {}\n{bomb}", "x".repeat(1000)), "aliases may copy at most");
     let unknown: String = (0..5000).map(|n| format!("key{n}: 1\n")).collect();
-    let faults = parse_as(Yaml, format!("{HEAD}{unknown}")).unwrap_err().0;
-    assert_eq!((faults.len(), faults[200].message.as_str()), (201, "only the first 200 faults are shown"));
+    let diagnostics = parse_as(Yaml, format!("{HEAD}{unknown}")).unwrap_err().0;
+    assert_eq!((diagnostics.len(), diagnostics[200].message.as_str()), (201, "only the first 200 faults are shown"));
 }

@@ -5,11 +5,11 @@ mod properties;
 mod reference;
 mod rules;
 
-use evalq_core::diagnostics::Faults;
+use evalq_core::diagnostics::Diagnostics;
 use serde_json::{Value, json};
 
+use super::collector::Collector;
 use super::conform::Conformer;
-use super::findings::Findings;
 use super::shape::Shape;
 use super::source::Source;
 use super::*;
@@ -17,7 +17,7 @@ use super::*;
 const FORMATS: [Format; 3] = [Format::Yaml, Format::Json, Format::Toml];
 const HEAD: &str = "model: a/b\nscorers: {ok: {type: exact}}\n";
 
-fn parse_as(format: Format, text: impl AsRef<[u8]>) -> Result<Parsed, Faults> {
+fn parse_as(format: Format, text: impl AsRef<[u8]>) -> Result<Parsed, Diagnostics> {
     let extensions = Extensions { solvers: Vec::new(), tools: vec!["extra".into()], scorers: vec!["extra".into()] };
     parse("dir/e.x", text.as_ref(), format, &Flags::default(), &extensions)
 }
@@ -34,8 +34,8 @@ fn refusal(format: Format, text: impl AsRef<[u8]>) -> String {
 fn value_of(yaml: &str) -> Value {
     let source = Source::decode("case", yaml.as_bytes()).unwrap();
     let root = document::read(&source, Format::Yaml, &mut Vec::new()).unwrap();
-    let findings = &mut Findings::default();
-    let mut conformer = Conformer { source: &source, format: Format::Yaml, findings, path: Vec::new() };
+    let collector = &mut Collector::default();
+    let mut conformer = Conformer { source: &source, format: Format::Yaml, collector, path: Vec::new() };
     conformer.value(root, &Shape::of(&json!(true))).unwrap()
 }
 

@@ -47,7 +47,9 @@ fn descend<'a>(value: &'a mut Value, steps: &[Index]) -> &'a mut Value {
 /// A file is refused with a reason, or gives an eval that survives being stored.
 fn assert_settled(format: Format, bytes: &[u8]) {
     match parse_as(format, bytes) {
-        Err(faults) => assert!(!faults.0.is_empty() && faults.0.iter().all(|fault| !fault.message.is_empty())),
+        Err(diagnostics) => {
+            assert!(!diagnostics.0.is_empty() && diagnostics.0.iter().all(|diagnostic| !diagnostic.message.is_empty()))
+        }
         Ok(parsed) => {
             let json = serde_json::to_string(&parsed.eval).unwrap();
             let again = parse_as(Format::Json, &json).unwrap().eval;

@@ -4,7 +4,7 @@ use evalq_core::plan::{ScorerSpec, Size};
 
 use super::*;
 
-/// Entries of an eval, the key of their one fault, and words of its message. `INLINE` stands for a whole inline tool.
+/// Entries of an eval, the key of their one error, and words of its message. `INLINE` stands for a whole inline tool.
 const REFUSED: &str = r#"
 modle: a/b                                   => modle => did you mean `model`?
 zzz: 1                                       => zzz => choose from `name`
@@ -217,16 +217,16 @@ pub(super) fn lines(table: &str) -> impl Iterator<Item = &str> {
 }
 
 #[test]
-fn each_mistake_gives_one_fault_at_its_key() {
+fn each_mistake_gives_one_error_at_its_key() {
     let mut wrong = Vec::new();
     for case in lines(REFUSED) {
         let [entries, key, words] = case.split(" => ").collect::<Vec<_>>()[..] else { panic!("{case}") };
         for format in FORMATS {
-            let faults = parse_as(format, spell(&expand(entries), format)).err().unwrap_or_default();
-            let is_right = matches!(&faults.0[..], [fault] if fault.key.as_deref() == Some(key)
-                && fault.message.contains(words) && fault.file.is_some() && fault.line.and(fault.column).is_some());
+            let diagnostics = parse_as(format, spell(&expand(entries), format)).err().unwrap_or_default();
+            let is_right = matches!(&diagnostics.0[..], [diagnostic] if diagnostic.key.as_deref() == Some(key)
+                && diagnostic.message.contains(words) && diagnostic.file.is_some() && diagnostic.line.and(diagnostic.column).is_some());
             if !is_right {
-                wrong.push(format!("{format:?}: {case}\n  {faults}"));
+                wrong.push(format!("{format:?}: {case}\n  {diagnostics}"));
             }
         }
     }
@@ -259,12 +259,12 @@ fn other_spellings_are_stored_as_the_usual_one() {
 }
 
 #[test]
-fn every_fault_is_reported_at_once_in_the_order_of_the_file() {
+fn every_error_is_reported_at_once_in_the_order_of_the_file() {
     let text =
         "epochs: 0\ntools:\n  a b: {run: x, descripton: é, timeout: x}\nscorers:\n  s: {type: judge, model: m}\n";
-    let faults = parse_as(Format::Yaml, text).unwrap_err().0;
+    let diagnostics = parse_as(Format::Yaml, text).unwrap_err().0;
     let places: Vec<_> =
-        faults.iter().map(|f| (f.line.unwrap(), f.column.unwrap(), f.key.as_deref().unwrap())).collect();
+        diagnostics.iter().map(|f| (f.line.unwrap(), f.column.unwrap(), f.key.as_deref().unwrap())).collect();
     let expected = [
         (1, 1, "epochs"),
         (1, 1, "model"),
@@ -287,7 +287,8 @@ fn flags_apply_before_the_checks() {
     };
     let eval = parse_with(Some("a/b"), Some(2)).unwrap().eval;
     assert_eq!((eval.name.as_str(), eval.model.as_deref(), eval.epochs), ("maths", Some("a/b"), 2));
-    let keys = |faults: Faults| faults.0.into_iter().flat_map(|fault| fault.key).collect::<Vec<_>>();
+    let keys =
+        |diagnostics: Diagnostics| diagnostics.0.into_iter().flat_map(|diagnostic| diagnostic.key).collect::<Vec<_>>();
     assert_eq!(keys(parse_with(None, None).unwrap_err()), ["model", "reduce"]);
     assert_eq!(keys(parse_with(Some("b"), Some(0)).unwrap_err()), ["--model", "--epochs"]);
     assert!(parse_as(Format::Yaml, "agent: {run: x}\nscorers: {ok: {type: exact}}").is_ok());

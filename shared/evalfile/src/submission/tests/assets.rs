@@ -54,8 +54,8 @@ fn no_path_leaves_the_evals_folder() {
         ] {
             folder
                 .write("eval/e.yaml", format!("model: a/b\ndataset: [{{input: a, target: b, file: {file}}}]\n{part}"));
-            let faults = folder.open("eval/e.yaml", &Options::default()).unwrap_err();
-            assert!(faults.contains("the eval's folder"), "{part}: {faults}");
+            let diagnostics = folder.open("eval/e.yaml", &Options::default()).unwrap_err();
+            assert!(diagnostics.contains("the eval's folder"), "{part}: {diagnostics}");
         }
     }
 }
@@ -115,8 +115,8 @@ fn a_path_has_one_name() {
 fn a_library_tool_carries_its_script() {
     let folder = Folder::new();
     folder.write("tools.yaml", "hint: {schema: {type: object}, script: hint.sh}");
-    let faults = library_from_path(&folder.path("tools.yaml")).unwrap_err();
-    assert_eq!(faults.0[0].key.as_deref(), Some("hint.script"));
+    let diagnostics = library_from_path(&folder.path("tools.yaml")).unwrap_err();
+    assert_eq!(diagnostics.0[0].key.as_deref(), Some("hint.script"));
     let tools = library_from_path(&folder.write("hint.sh", "#!/bin/sh\n").path("tools.yaml")).unwrap();
     assert_eq!(tools["hint"].script.as_deref(), Some("#!/bin/sh\n"));
     folder.write("tools.yaml", "tools: {hint: {schema: {type: object}, script: hint.sh}}");

@@ -33,10 +33,11 @@ impl Folder {
         self
     }
 
-    /// The faults come as text, without the folder's own path.
+    /// The errors come as text, without the folder's own path.
     pub fn open(&self, name: &str, options: &Options) -> Result<Vec<Submission>, String> {
         let own = self.path("").display().to_string();
-        Submission::from_path(&self.path(name), options).map_err(|faults| faults.to_string().replace(&own, ""))
+        Submission::from_path(&self.path(name), options)
+            .map_err(|diagnostics| diagnostics.to_string().replace(&own, ""))
     }
 
     /// The eval gets a model, and the `exact` scorer unless it has scorers.
@@ -55,9 +56,9 @@ impl Folder {
 
     #[track_caller]
     pub fn refuses(&self, eval: &str, words: &str) -> String {
-        let faults = self.sweep(eval, &Options::default()).map(drop).expect_err(eval);
-        assert!(faults.contains(words), "expected `{words}` in: {faults}");
-        faults
+        let diagnostics = self.sweep(eval, &Options::default()).map(drop).expect_err(eval);
+        assert!(diagnostics.contains(words), "expected `{words}` in: {diagnostics}");
+        diagnostics
     }
 }
 

@@ -38,13 +38,15 @@ fn an_empty_dataset_is_refused() {
 }
 
 #[test]
-fn many_faults_end_in_a_count() {
+fn many_errors_end_in_a_count() {
     let folder = Folder::new();
     folder.write("rows.csv", format!("input,target\n{}", "a,\n".repeat(50)));
     assert_eq!(folder.refuses("dataset: rows.csv", "and 30 more faults").lines().count(), 21);
-    let faults =
+    let diagnostics =
         folder.refuses("dataset: rows.csv\ninput: '{{ row.inptu }}'", "(for the row at rows.csv:2 and 49 more)");
-    assert!(faults.starts_with("eval.yaml:2:1: input: `row.inptu` is undefined") && faults.lines().count() == 1);
+    assert!(
+        diagnostics.starts_with("eval.yaml:2:1: input: `row.inptu` is undefined") && diagnostics.lines().count() == 1
+    );
 }
 
 #[test]
@@ -113,8 +115,8 @@ fn a_sweep_makes_one_submission_for_each_combination() {
     assert_eq!(runs, ["mock/one 1|007 a|b 0 false", "mock/one 1|007 a|b 1 false"]);
 
     for (pair, words) in [(("tonr", "x"), "did you mean `tone`?"), (("heat", "warm"), "where the eval has a number")] {
-        let faults = folder.sweep(eval, &Options { set: set(&[pair]), ..Options::default() }).unwrap_err();
-        assert!(faults.contains(words), "{faults}");
+        let diagnostics = folder.sweep(eval, &Options { set: set(&[pair]), ..Options::default() }).unwrap_err();
+        assert!(diagnostics.contains(words), "{diagnostics}");
     }
     let bad_model = Options { models: vec!["a/x".into(), "plain".into()], ..Options::default() };
     assert!(folder.sweep(eval, &bad_model).unwrap_err().contains("`plain`"));
@@ -151,8 +153,9 @@ fn likely_slips_get_a_note() {
         ("tools: {t: {schema: {type: object, properties: {city: {}}}, run: 'echo {{ city }}'}}", "tools.t.run"),
         ("overrides: {'1': {sandbox: {setup: 'git checkout {{ row.commit }}'}}}", "overrides.1.sandbox.setup"),
     ] {
-        let faults = Folder::new().refuses(&format!("dataset: [{{input: a, target: b}}]\n{part}"), "never a template");
-        assert!(faults.replace("[1]", ".1").contains(key), "{faults}");
+        let diagnostics =
+            Folder::new().refuses(&format!("dataset: [{{input: a, target: b}}]\n{part}"), "never a template");
+        assert!(diagnostics.replace("[1]", ".1").contains(key), "{diagnostics}");
     }
     assert!(notes("tools: {t: {schema: {}, run: 'echo {{ city }}'}}").contains("`$EVALQ_ARG_name`"));
     assert!(notes("params: {tone: [calm, loud]}").contains("no template reads `{{ params.tone }}`"));
@@ -234,8 +237,9 @@ fn an_override_is_treated_as_the_eval_is() {
     let own = format!("{{scorers: {{ok: {judge}}}, sandbox: {{healthcheck: 'true'}}}}");
     let eval = folder.submit(&format!("{rows}\n{EXACT}\nparams: {{seed: 7}}\noverrides: {{a: {own}}}")).eval;
     assert_eq!(json!(eval.overrides["a"])["scorers"]["ok"]["generate"], json!({"seed": 7}));
-    let fault = crate::spec::Places::default().fault_with_model(&eval.compile(&Default::default()), "other/judge", "");
-    assert_eq!(fault.key.unwrap(), "overrides.a.scorers.ok.model");
+    let diagnostic =
+        crate::spec::Places::default().diagnostic_with_model(&eval.compile(&Default::default()), "other/judge", "");
+    assert_eq!(diagnostic.key.unwrap(), "overrides.a.scorers.ok.model");
     folder.refuses(&format!("{rows}\noverrides: {{a: {{agent: {{run: x, user: bob}}}}}}"), "overrides.a.agent.user");
     folder.refuses(&format!("{rows}\nuser: [Hi]\noverrides: {{a: {{agent: {{run: x}}}}}}"), "replaces the loop");
 }

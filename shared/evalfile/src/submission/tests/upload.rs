@@ -10,7 +10,7 @@ use crate::spec::Extensions;
 use crate::submission::{Submission, UPLOAD_MEDIA_TYPE};
 
 fn receive(body: impl Read, media_type: &str) -> Result<Submission, String> {
-    Submission::from_upload(body, media_type, &Extensions::default()).map_err(|faults| faults.to_string())
+    Submission::from_upload(body, media_type, &Extensions::default()).map_err(|diagnostics| diagnostics.to_string())
 }
 
 /// An eval with these keys added, then the records.
@@ -74,8 +74,8 @@ fn an_upload_is_validated_again() {
         (json!({}), vec![json!({"input": "a"})], "upload:2: expected a record"),
         (json!({}), vec![], "dataset: this is missing"),
     ] {
-        let faults = upload(keys, &records).unwrap_err();
-        assert!(faults.contains(words), "{faults}");
+        let diagnostics = upload(keys, &records).unwrap_err();
+        assert!(diagnostics.contains(words), "{diagnostics}");
     }
     let twice = r#"{"eval": {"model": "a/b", "model": "a/c"}}"#;
     assert!(receive(twice.as_bytes(), UPLOAD_MEDIA_TYPE).unwrap_err().contains("twice"));
@@ -93,8 +93,8 @@ fn an_upload_reads_nothing_of_the_servers() {
         (json!({"sandbox": {"files": {"/a": {"path": rows}}}}), vec![row()], "no asset of this name"),
         (json!({"sandbox": {"files": {"/a": {"path": "Cargo.toml"}}}}), vec![row()], "no asset of this name"),
     ] {
-        let faults = upload(keys, &records).unwrap_err();
-        assert!(faults.contains(words), "{faults}");
+        let diagnostics = upload(keys, &records).unwrap_err();
+        assert!(diagnostics.contains(words), "{diagnostics}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! What an eval may say, but is more often a slip. It is a fault where it would change scores, and else gets a note.
+//! Lints: what is valid but probably a mistake. It is an error where it would change scores, and else gets a note.
 
 use std::path::Path;
 use std::rc::Rc;

@@ -12,7 +12,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::below;
 
 /// A request to `/v1/…`.
-pub struct Ask<'a> {
+pub struct ApiCall<'a> {
     method: Method,
     path: &'a [&'a str],
     query: String,
@@ -26,7 +26,7 @@ pub(super) enum Payload<'a> {
     Upload(&'a Submission, String),
 }
 
-impl<'a> Ask<'a> {
+impl<'a> ApiCall<'a> {
     pub fn new(method: Method, path: &'a [&'a str]) -> Self {
         Self { method, path, query: String::new(), payload: Payload::None }
     }

@@ -1,6 +1,6 @@
 //! Makes a sample of a row.
 
-use evalq_core::diagnostics::{Faults, excerpt};
+use evalq_core::diagnostics::{Diagnostics, excerpt};
 use evalq_core::plan::{SandboxKind, ScorerSpec};
 use evalq_core::sample::{Input, Sample, Target};
 use indexmap::IndexSet;
@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::choices::{Keys, Lettering};
 use super::fewshot::{Examples, Question};
-use super::field::{Field, Known};
+use super::field::{Field, SampleContext};
 use super::options::Options;
 use super::{Finder, Problem, Problems, ReadFile, Renderer, Row, Rows, columns, messages, text_of};
 use crate::limits::MAX_SAMPLE_BYTES;
@@ -16,14 +16,14 @@ use crate::literal;
 use crate::spec::{Eval, FewshotSettings, Places};
 
 /// Columns that Inspect acts on if a task opts in, and how an eval does the same.
-const INERT_COLUMNS: [(&str, &str); 4] = [
+const UNUSED_COLUMNS: [(&str, &str); 4] = [
     ("files", "to put a row's files in the sandbox, name them in `sandbox.files`"),
     ("setup", "to run it, put it in `sandbox.files` and call it from `sandbox.setup`"),
     ("sandbox", "for an image for each row, make `sandbox.image` a template"),
     ("choices", "to show them as lettered options, set `choices: true`"),
 ];
 
-pub(crate) struct Maker<'a> {
+pub(crate) struct SampleBuilder<'a> {
     renderer: &'a Renderer,
     id: Field,
     input: Field,
@@ -32,7 +32,7 @@ pub(crate) struct Maker<'a> {
     target: Field,
     lettering: Option<Lettering>,
     examples: Option<Examples>,
-    /// Those of `INERT_COLUMNS` that the eval does not use and no row has had yet.
+    /// Those of `UNUSED_COLUMNS` that the eval does not use and no row has had yet.
     inert: Vec<(&'static str, &'static str)>,
     /// Whether the model works in a sandbox to which the eval adds nothing.
     has_bare_sandbox: bool,
@@ -54,7 +54,7 @@ struct Bare {
     question: Option<Question>,
 }
 
-impl<'a> Maker<'a> {
+impl<'a> SampleBuilder<'a> {
     pub fn new(eval: &Eval, renderer: &'a Renderer) -> Result<Self, Problem> {
         let input = Field::new("input", eval.input.clone());
         let lettering = Lettering::of(eval, &input)?;
@@ -68,7 +68,7 @@ impl<'a> Maker<'a> {
             id: Field::new("id", eval.id.clone().map(Value::String)),
             target: Field::new("target", eval.target.clone()),
             ignores_choices: !settled("choices"),
-            inert: INERT_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
+            inert: UNUSED_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
             input,
             lettering,
             examples: None,
@@ -80,21 +80,21 @@ impl<'a> Maker<'a> {
     }
 
     /// Reads the examples, which are made in the same way as samples. `own` is the eval's dataset.
-    pub fn learn(
+    pub fn read_examples(
         &mut self,
         fewshot: (FewshotSettings, &[&'static str]),
         own: Option<&Rows>,
         finder: Option<&mut Finder>,
         read_file: ReadFile,
         places: &Places,
-    ) -> Result<(), Faults> {
+    ) -> Result<(), Diagnostics> {
         let (FewshotSettings { dataset, count, answer }, key) = fewshot;
-        let refuse = |message: &str| Faults::from(places.fault(&["fewshot"], message));
+        let refuse = |message: &str| Diagnostics::from(places.diagnostic(&["fewshot"], message));
         if count == Some(0) {
             return Ok(());
         }
         let opened = dataset.map(|dataset| Rows::open(dataset, key, self.renderer, finder)).transpose();
-        let opened = opened.map_err(|problem| problem.fault(places))?;
+        let opened = opened.map_err(|problem| problem.diagnostic(places))?;
         let rows = opened.as_ref().or(own.filter(|_| count.is_some()));
         let rows = rows.ok_or_else(|| refuse("give a `dataset` of examples, or a `count` of the eval's own rows"))?;
         let answer = answer.map(|answer| Field::new("fewshot", Some(answer.into())));
@@ -124,7 +124,7 @@ impl<'a> Maker<'a> {
     }
 
     pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
-        self.note_inert_columns(&row)?;
+        self.note_unused_columns(&row)?;
         let inputs = self.inputs_per_sample;
         let mut in_epoch = |epoch| {
             let mut bare = self.bare(position, &row, read_file, Some(epoch))?;
@@ -154,8 +154,8 @@ impl<'a> Maker<'a> {
     /// What can be judged only once every row is made. Rows that were left out may show how the targets count.
     pub fn finish(&mut self, rows: Option<&Rows>) -> Result<(), Problem> {
         let mut others = rows.into_iter().flat_map(|rows| rows.readable(self.renderer));
-        while let Some(doubt) = self.keys.doubt() {
-            let row = others.next().ok_or_else(|| Problem::at(&["choices"], doubt))?;
+        while let Some(why_not_from_zero) = self.keys.why_not_from_zero() {
+            let row = others.next().ok_or_else(|| Problem::at(&["choices"], why_not_from_zero))?;
             let known = self.renderer.known(&row);
             let letter = |lettering: &Lettering| lettering.letter(&known, "", &self.target(&known).ok()?).ok()?;
             let keys = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.keys);
@@ -164,7 +164,7 @@ impl<'a> Maker<'a> {
         Ok(())
     }
 
-    fn target(&self, known: &Known) -> Result<Target, Problem> {
+    fn target(&self, known: &SampleContext) -> Result<Target, Problem> {
         Ok(target_of(self.target.value(known)?.unwrap_or_default()))
     }
 
@@ -177,7 +177,7 @@ impl<'a> Maker<'a> {
                 || (row.is_from_table && text.trim_start().starts_with('[') && literal::parse(text).is_ok())
         };
         let message = match target {
-            _ if !self.compares_text || !self.target.is_as_found() => return Ok(()),
+            _ if !self.compares_text || !self.target.is_raw_cell() => return Ok(()),
             Value::String(text) if is_list(text) => {
                 "the target is a list written as text; for several right answers, write \"{{ row.NAME | fromlist }}\", \
                  and for this very text, \"{{ row.NAME | string }}\""
@@ -216,7 +216,7 @@ impl<'a> Maker<'a> {
         }
         known.epoch = epoch.or(Some(1));
         let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
-        if self.input.is_as_found() && input.as_str().is_some_and(holds_messages) {
+        if self.input.is_raw_cell() && input.as_str().is_some_and(holds_messages) {
             let message = "the input is a list of messages written as text; write \"{{ row.NAME | fromlist }}\", or \
                            \"{{ row.NAME | string }}\" to send this very text";
             return Err(Problem::at(&["input"], message));
@@ -234,7 +234,7 @@ impl<'a> Maker<'a> {
         Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
     }
 
-    fn note_inert_columns(&mut self, row: &Row) -> Result<(), Problem> {
+    fn note_unused_columns(&mut self, row: &Row) -> Result<(), Problem> {
         let is_filled = |name| {
             let found = columns::find(&row.fields, name).ok().flatten();
             found.is_some_and(|(_, value)| !value.is_null() && value != "" && *value != serde_json::json!({}))
