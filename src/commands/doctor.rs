@@ -27,7 +27,7 @@ struct CheckResult {
     detail: String,
 }
 
-fn finding(check: &'static str, required: bool, result: Result<String, String>) -> CheckResult {
+fn check_result(check: &'static str, required: bool, result: Result<String, String>) -> CheckResult {
     CheckResult { check, required, ok: result.is_ok(), detail: result.unwrap_or_else(|why| why) }
 }
 
@@ -36,42 +36,41 @@ async fn reach<T, E: ToString>(check: &'static str, attempt: impl Future<Output 
         Ok(result) => result.map(|_| "answers".into()).map_err(|error| error.to_string()),
         Err(_) => Err("no answer; check its URL, and that it is running".into()),
     };
-    finding(check, true, result)
+    check_result(check, true, result)
 }
 
 pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
-    let findings = match app {
+    let checks = match app {
         Ok(app) => examine(&app).await,
-        Err(failure) => vec![finding("settings", true, Err(failure.message))],
+        Err(failure) => vec![check_result("settings", true, Err(failure.message))],
     };
-    display::print_as(json, &findings, |findings| {
-        let verdict = |finding: &CheckResult| {
-            if finding.ok {
+    display::print_as(json, &checks, |checks| {
+        let verdict = |result: &CheckResult| {
+            if result.ok {
                 "ok"
-            } else if finding.required {
+            } else if result.required {
                 "broken"
             } else {
                 "missing"
             }
         };
-        let rows =
-            findings.iter().map(|finding| [finding.check.into(), verdict(finding).into(), finding.detail.clone()]);
+        let rows = checks.iter().map(|result| [result.check.into(), verdict(result).into(), result.detail.clone()]);
         display::table(["check", "state", "detail"], rows)
     })?;
-    Ok(if findings.iter().any(|finding| finding.required && !finding.ok) { Exit::Service } else { Exit::Fine })
+    Ok(if checks.iter().any(|result| result.required && !result.ok) { Exit::Service } else { Exit::Fine })
 }
 
 async fn examine(app: &App) -> Vec<CheckResult> {
-    let mut findings = vec![finding("settings", true, Ok("read".into()))];
+    let mut checks = vec![check_result("settings", true, Ok("read".into()))];
     let sandboxes = Sandboxes::new("", app.embedded_policy());
     for (kind, purpose) in
         [(SandboxKind::NoImage, "for sandboxes with no image"), (SandboxKind::Image, "for sandboxes with an image")]
     {
         let checked = sandboxes.check(kind).await.map_err(|error| error.to_string());
-        findings.push(finding(kind.name(), false, checked.map(|()| purpose.into())));
+        checks.push(check_result(kind.name(), false, checked.map(|()| purpose.into())));
     }
     let providers = Vec::from_iter(app.catalogue.usable().into_iter().filter(|name| name != REPLAY)).join(", ");
-    findings.push(finding(
+    checks.push(check_result(
         "providers",
         false,
         Ok(format!("{providers}; for others, `export OPENAI_API_KEY=…` or the like")),
@@ -83,12 +82,12 @@ async fn examine(app: &App) -> Vec<CheckResult> {
             0 => Err("it has no live worker; start one with `evalq worker`".into()),
             count => Ok(display::counted(count as u64, "live worker")),
         });
-        findings.push(finding("coordinator", true, workers));
+        checks.push(check_result("coordinator", true, workers));
     }
     let settings = &app.settings;
     if [&settings.database_url, &settings.amqp_url, &settings.redis_url].iter().any(|url| url.is_some()) {
         match Addresses::of(app).and_then(|urls| Ok((urls.database, urls.queue("doctor")?, urls.counters("doctor")?))) {
-            Err(failure) => findings.push(finding("cluster", true, Err(failure.message))),
+            Err(failure) => checks.push(check_result("cluster", true, Err(failure.message))),
             Ok((database, queue, counters)) => {
                 let redis = async { Ok::<_, String>(counters.book("doctor", 0.0, 1.0).await) };
                 let reached = tokio::join!(
@@ -96,9 +95,9 @@ async fn examine(app: &App) -> Vec<CheckResult> {
                     reach("rabbitmq", queue.ping()),
                     reach("redis", redis)
                 );
-                findings.extend(<[CheckResult; 3]>::from(reached));
+                checks.extend(<[CheckResult; 3]>::from(reached));
             }
         }
     }
-    findings
+    checks
 }

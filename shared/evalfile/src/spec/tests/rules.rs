@@ -128,7 +128,7 @@ scorers: {s: {type: exact, pattern: a}}      => scorers.s.pattern => goes with `
 scorers: {s: {type: regex}}                  => scorers.s.pattern => is needed
 scorers: {s: {type: regex, pattern: "[a"}}   => scorers.s.pattern => not a valid regular
 scorers: {s: {type: json, schema: {type: 1}}} => scorers.s.schema => not valid JSON Schema
-scorers: {s: {type: custom, name: other}}    => scorers.s.name => compiled into
+scorers: {s: {type: custom, name: other}}    => scorers.s.name => has no scorer `other`
 scorers: {s: {type: judge, model: a/b}}      => scorers.s.rubric => is needed
 scorers: {s: {type: judge, model: b, rubric: x}} => scorers.s.model => provider/model
 scorers: {s: {JUDGE, scale: [5, 1]}}         => scorers.s.scale => low to high
