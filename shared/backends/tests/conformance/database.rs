@@ -5,7 +5,7 @@ use std::process::Command;
 use evalq_backends::store::{self, Change, LogPiece, NewRun, RunHeader, RunRow, Store, Write};
 use evalq_core::plan::Plan;
 use evalq_core::sample::{Input, Sample, StoredSample, Target};
-use evalq_core::trial::{Lease, Outcome, RunId, Score};
+use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, Score};
 use reqwest::Url;
 use serde_json::json;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row};
@@ -99,7 +99,7 @@ pub fn sample(n: i64) -> Sample {
 
 pub fn scored(value: f64) -> Change {
     let scores = [("right".into(), Score::of(value))].into();
-    Change::Finish(Outcome { output: AWKWARD.into(), scores, ..Outcome::default() })
+    Change::Finish(Outcome { output: AWKWARD.into(), ended_by: Some(EndedBy::Submit), scores, ..Outcome::default() })
 }
 
 pub fn errored() -> Change {
