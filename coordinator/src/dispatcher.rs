@@ -17,9 +17,9 @@ use evalq_core::trial::TrialNumber;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-const WINDOW: usize = 1024;
+pub const WINDOW: usize = 1024;
 /// The time between checks for trials that were passed over.
-const GRACE: Duration = Duration::from_millis(400);
+pub const GRACE: Duration = Duration::from_millis(400);
 
 #[derive(Default)]
 pub struct Dispatcher {

@@ -14,6 +14,8 @@ mod rescore;
 mod status;
 mod steering;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod web;
 

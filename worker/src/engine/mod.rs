@@ -7,6 +7,8 @@ mod meter;
 mod permits;
 mod run;
 mod runtime;
+#[cfg(test)]
+mod tests;
 mod watch;
 mod writer;
 

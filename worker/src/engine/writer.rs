@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_backends::store::{self, LEASE, Store, StoreError, Write, with_retry};
+use evalq_backends::store::{self, Store, StoreError, Write, with_retry};
 use evalq_backends::telemetry::metrics;
 use evalq_core::transcript::Usage;
 use evalq_core::trial::{Lease, RunId};
@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Run;
 
-const RENEW: Duration = Duration::from_secs(4);
+const RENEWALS_PER_LEASE: u32 = 5;
 /// How long spend may go unrecorded when no trial has anything to write.
 const SPEND_DELAY: Duration = Duration::from_millis(500);
 const BATCH_BYTES: usize = 8 << 20;
@@ -93,7 +93,7 @@ impl BatchWriter {
 
     /// Waits while the leases may have run out unnoticed, so that a worker that is cut off stops spending.
     pub async fn until_leases_hold(&self) {
-        while self.0.renewed.lock().elapsed() > LEASE {
+        while self.0.renewed.lock().elapsed() > self.0.store.lease() {
             sleep(Duration::from_millis(100)).await;
         }
     }
@@ -115,7 +115,7 @@ impl BatchWriter {
     pub async fn keep(&self) {
         loop {
             let _ = timeout(SPEND_DELAY, self.0.arrived.notified()).await;
-            if self.0.renewed.lock().elapsed() > RENEW {
+            if self.0.renewed.lock().elapsed() > self.0.store.lease() / RENEWALS_PER_LEASE {
                 self.renew().await;
             }
             self.flush().await;

@@ -61,7 +61,7 @@ impl Store {
     }
 
     async fn open(reader: AnyPool, writer: AnyPool, dialect: &'static Dialect) -> Result<Self> {
-        let mut store = Self { reader, writer, dialect, deployment: "".into() };
+        let mut store = Self { reader, writer, dialect, deployment: "".into(), lease: super::leases::DEFAULT_LEASE };
         store.deployment = store.migrate().await?.into();
         Ok(store)
     }

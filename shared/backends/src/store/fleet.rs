@@ -7,7 +7,7 @@ use evalq_core::report::WorkerStatus;
 use sqlx::any::AnyRow;
 
 use super::sql::Columns;
-use super::{LEASE, Result, Store};
+use super::{Result, Store};
 
 impl Store {
     pub async fn announce_worker(&self, worker: &WorkerStatus) -> Result<()> {
@@ -27,7 +27,7 @@ impl Store {
     /// Those heard from within one lease.
     pub async fn workers(&self) -> Result<Vec<WorkerStatus>> {
         let alive = self.query("SELECT status FROM workers WHERE seen_at > {now} - $1 ORDER BY id");
-        alive.bind(LEASE.as_millis() as i64).fetch_all(&self.reader).await?.iter().map(|row| row.json(0)).collect()
+        alive.bind(self.lease.as_millis() as i64).fetch_all(&self.reader).await?.iter().map(|row| row.json(0)).collect()
     }
 
     /// Of each lane that has a running run. Trials start in order, so a run's last pending one has waited longest.

@@ -20,18 +20,12 @@ use super::writes::failure_line;
 use super::{Change, LogPiece, Result, Store, Write, with_retry};
 use crate::telemetry::metrics;
 
-/// How long a claim holds without being renewed.
-pub const LEASE: Duration = Duration::from_secs(20);
+pub(super) const DEFAULT_LEASE: Duration = Duration::from_secs(20);
 
 const WORKER_LOST: &str = "its worker died, or lost touch with the database";
 
 /// The lease clock, from the table `deployment`.
 const CLOCK: &str = "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
-
-/// The assignment that starts a lease, or starts it again.
-fn new_lease() -> String {
-    format!("lease_until = (SELECT {CLOCK} FROM deployment) + {}", LEASE.as_millis())
-}
 
 #[derive(Debug)]
 pub struct Claim {
@@ -53,6 +47,22 @@ pub(super) fn lease_of(row: &AnyRow) -> Result<Lease> {
 }
 
 impl Store {
+    /// How long a claim holds without being renewed.
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    /// For tests. All processes on one database must agree on it.
+    #[must_use]
+    pub fn with_lease(self, lease: Duration) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// The assignment that starts a lease, or starts it again.
+    fn new_lease(&self) -> String {
+        format!("lease_until = (SELECT {CLOCK} FROM deployment) + {}", self.lease.as_millis())
+    }
+
     /// Claims those of `trials` that are pending, if the run is running. A claim whose answer is lost expires.
     pub async fn claim(&self, run: &RunId, trials: &[TrialNumber]) -> Result<Vec<Claim>> {
         let claim = format!(
@@ -62,7 +72,7 @@ impl Store {
                       AND (SELECT state FROM runs WHERE id = v_run) = 'running'
              RETURNING n, fence, attempts, deaths, checkpoint,
                        (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)",
-            new_lease()
+            self.new_lease()
         );
         // One order for everybody, so that two workers with the same pointers cannot deadlock.
         let mut trials = trials.to_vec();
@@ -99,7 +109,7 @@ impl Store {
 
     /// Returns the leases that still hold.
     pub async fn renew(&self, run: &RunId, leases: &[Lease]) -> Result<HashSet<Lease>> {
-        self.update_held("renew", &new_lease(), run, leases).await
+        self.update_held("renew", &self.new_lease(), run, leases).await
     }
 
     /// Notes that the holder runs nothing else, so that its death is attributed to this trial.

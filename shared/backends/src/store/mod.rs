@@ -26,7 +26,7 @@ pub use self::admission::{NewRun, Request};
 pub use self::blobs::Owner;
 pub use self::browse::{Seek, TrialFilter, TrialLine, ValueFilter};
 pub use self::facts::{Fact, StoredAsset};
-pub use self::leases::{Claim, LEASE};
+pub use self::leases::Claim;
 pub use self::library::LibraryEntry;
 pub use self::runs::{ActiveRun, RunHeader, RunRow, Summary};
 pub use self::writes::{Change, LogPiece, Write};
@@ -39,6 +39,7 @@ pub struct Store {
     writer: AnyPool,
     dialect: &'static sql::Dialect,
     deployment: Arc<str>,
+    lease: std::time::Duration,
 }
 
 impl Store {
