@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use evalq_backends::services::{Scope, Services};
+use evalq_backends::store::{Request, Store};
 use evalq_core::lane::Lane;
 use evalq_core::plan::{Source, ToolSource};
 use evalq_core::providers::Catalogue;
-use evalq_backends::services::{Scope, Services};
-use evalq_backends::store::{Request, Store};
-use evalq_evalfile::submission::Submission;
 use evalq_core::trial::{RunId, TrialNumber};
+use evalq_evalfile::submission::Submission;
 use serde_json::{Value, json};
 use tokio::time::advance;
 

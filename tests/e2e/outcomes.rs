@@ -53,7 +53,11 @@ fn the_models_failures_are_counted_by_cause_with_what_to_change() {
     assert_eq!((run.scores["ok"].scored, run.scores["ok"].unread, run.scores["slow"].timed_out), (3, 2, 2));
     let scores = Vec::from_iter(lab.results(&run).into_iter().map(|trial| trial.outcome.scores["ok"].clone()));
     assert_eq!((scores[0].answer.as_deref(), scores[1].cause), (Some("42"), Some(Cause::Unread)));
+    let tools = json!({"bash": {"builtin": "bash"}});
     let text = printed(&lab);
+    let submitted =
+        lab.trial(json!({"dataset": [script([say("Six sevens are").cut_off(), submit()])], "tools": tools}));
+    assert_eq!(submitted.outcome.ended_by, Some(EndedBy::Length));
     assert!(["generate.max_tokens", "could read no answer", "`timeout`"].iter().all(|it| text.contains(it)), "{text}");
 }
 
@@ -69,9 +73,16 @@ fn a_request_that_never_fitted_is_errored() {
 #[test]
 fn a_scorer_that_lacks_a_program_or_module_gives_no_score() {
     let lab = Lab::new();
-    for run in ["absent-grader", "python3 -c 'import absent_module'", "absent-grader | tail", "./absent.sh"] {
+    for run in [
+        "absent-grader",
+        "python3 -c 'import absent_module'",
+        "absent-grader | tail",
+        "./absent.sh",
+        "python3 -c 'if absent'",
+        "absent 2>/dev/null",
+    ] {
         assert_eq!(values(&lab, agents(&["touch a", "true"], command(run)), &[]), [None, None], "{run}");
-        assert!(printed(&lab).contains("absent"));
+        assert!(["absent", "127"].iter().any(|word| printed(&lab).contains(word)));
     }
     // It stops early in a fresh sandbox, and for the agent that did nothing.
     let late = command("test -e answer && absent-grader");
@@ -86,6 +97,14 @@ fn what_only_one_row_needs_is_not_cleared_by_the_others() {
 }
 
 #[test]
+fn a_pass_that_never_needed_a_module_does_not_clear_it() {
+    let scorer =
+        json!({"type": "command", "stdin": "{{ output }}", "run": "grep -qx 42 || python3 -c 'import absent_module'"});
+    let spec = json!({"dataset": [script([say("42")]), script([say("6 * 7")])], "scorers": {"ok": scorer}});
+    assert_eq!(values(&Lab::new(), spec, &["--concurrency", "1"]), [Some(1.0), None]);
+}
+
+#[test]
 fn what_the_agent_failed_to_supply_is_its_own_failure() {
     let lab = Lab::new();
     let import = || command("python3 -c 'import solution; solution.right'");
@@ -97,6 +116,10 @@ fn what_the_agent_failed_to_supply_is_its_own_failure() {
     let mut declared = import();
     declared["agent_supplies"] = json!(["solution"]);
     assert_eq!(values(&lab, agents(&[idle], declared), &[]), [Some(0.0)]);
+    let other_function = "echo g = 1 > solution.py";
+    let from = command("python3 -c 'from solution import f'");
+    assert_eq!(values(&lab, agents(&[idle, other_function], from), &one_by_one), [Some(0.0); 2]);
+    assert_eq!(values(&lab, agents(&["touch run.sh"], command("./run.sh")), &[]), [Some(0.0)]);
     // A fresh sandbox lacks another name.
     assert_eq!(values(&lab, agents(&["echo import absent > solution.py"], import()), &[]), [Some(0.0)]);
 }
@@ -115,9 +138,11 @@ fn a_tool_that_lacks_its_own_program_errors_the_trial() {
     let lab = Lab::new();
     let tool = |run: &str| json!({"look": {"schema": {"type": "object"}, "run": run}});
     let rows = [script([call("look", json!({"cmd": "absent-program"})), submit()])];
-    let run: RunStatus = lab.start_run(json!({"dataset": rows, "tools": tool("absent-program")}), &[]).exits(1).json();
-    assert!(run.problems[0].contains("absent-program"), "{:?}", run.problems);
-    let trial = lab.trial(json!({"dataset": rows, "tools": tool("$EVALQ_ARG_cmd")}));
+    for broken in ["absent-helper", "python3 -c 'import absent_helper'"] {
+        let run: RunStatus = lab.start_run(json!({"dataset": rows, "tools": tool(broken)}), &[]).exits(1).json();
+        assert!(run.problems[0].contains("helper"), "{:?}", run.problems);
+    }
+    let trial = lab.trial(json!({"dataset": rows, "tools": tool("$EVALQ_ARG_cmd # absent-program")}));
     assert!(tool_results(&trial)[0].error.is_some());
 }
 
@@ -140,7 +165,9 @@ fn an_error_that_every_sample_meets_pauses_the_run() {
 fn it_pauses_a_cluster_once_every_worker_meets_it() {
     let lab = Lab::new();
     let cluster = Cluster::new(&lab);
-    let _worker = cluster.worker(&["--concurrency", "8"]);
+    let [_one, _another, mut dead] = [(); 3].map(|()| cluster.worker(&["--concurrency", "32"]));
+    until("all three are listed", || lab.json::<Vec<Value>>(&["workers"]).len() == 3);
+    dead.kill();
     pauses_for_one_error_and_goes_past_it(&lab);
 }
 

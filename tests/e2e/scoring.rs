@@ -120,7 +120,7 @@ fn a_script_that_its_first_line_cannot_start_is_unscored() {
         ("options", "#!/usr/bin/env -S A=1 sh -e", Some(0.)),
     ];
     for (name, line, _) in lines {
-        lab.write(name, format!("{line}\nexit 127\n"));
+        lab.write(name, format!("{line}\nexit 3\n"));
     }
     let scorers = lines.iter().map(|(name, ..)| (*name, json!({"script": name}))).collect();
     let run: RunStatus = lab.start_run(agent("true", &json!({}), scorers), &[]).exits(1).json();

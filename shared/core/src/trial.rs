@@ -139,6 +139,18 @@ pub struct Pending {
     pub explanation: Option<String>,
 }
 
+impl Pending {
+    /// Evidence about one name. Evidence about `scope` as a whole settles it too.
+    pub fn key_for(scope: &str, name: &str) -> String {
+        format!("{scope}:{}", name.escape_debug())
+    }
+
+    /// The keys of the evidence that settles a score which waits for `key`.
+    pub fn settled_by(key: &str) -> [&str; 2] {
+        [key, key.split_once(':').map_or(key, |(scope, _)| scope)]
+    }
+}
+
 impl Score {
     /// NaN and the infinities are unscored.
     pub fn of(value: f64) -> Self {
@@ -199,8 +211,16 @@ pub struct Outcome {
 /// Equal for errors that differ only in their numbers and ids, or after their first sentences.
 pub fn error_key(error: &str) -> String {
     let words = error.split(|character: char| !character.is_alphanumeric());
-    let words = words.filter(|word| !word.is_empty() && !word.contains(char::is_numeric));
-    Vec::from_iter(words.take(20)).join(" ")
+    let (mut kept, mut last) = (Vec::new(), "");
+    for word in words.filter(|word| !word.is_empty()) {
+        let is_random = word.contains(char::is_numeric)
+            || word.chars().skip(1).any(char::is_uppercase) && word.contains(char::is_lowercase);
+        if !is_random && !last.eq_ignore_ascii_case("id") && kept.len() < 20 {
+            kept.push(word);
+        }
+        last = word;
+    }
+    kept.join(" ")
 }
 
 /// One line of `evalq results`.
@@ -249,5 +269,17 @@ impl ScoreRow {
     pub fn add_score(&mut self, name: String, value: Option<f64>, cause: Option<Cause>) {
         self.causes.extend(cause.map(|cause| (name.clone(), cause)));
         self.values.insert(name, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_that_differ_in_ids_have_one_key() {
+        let key = error_key("Blocked (request id: qwxzrtpl) after 12 ms, ref kQwRtZ");
+        assert_eq!(key, error_key("Blocked (request id: a8f3) after 7 ms, ref 9Zt"));
+        assert_ne!(key, error_key("Too long (request id: qwxzrtpl)"));
     }
 }

@@ -182,8 +182,9 @@ impl Gateway {
         wait: &mut Option<Wait<'_>>,
     ) -> Result<Answer, RequestError> {
         let (started, pause, mut first_byte) = (Instant::now(), ClockPause::new(caller), None);
+        let silence = self.waits.begin(call.model, Reason::FirstByte, String::new());
         let on_first_byte = || {
-            drop((pause, wait.take()));
+            drop((pause, silence, wait.take()));
             first_byte = Some(Instant::now());
         };
         let exchange = http.post(call, on_first_byte).await;

@@ -49,7 +49,7 @@ impl<'a> Reader<'a> {
         Self { assembler, asked, is_json: None, pending, data, events: 0, unmeasured: 0, parser, logprobs }
     }
 
-    /// Whether anything but white space, comments and keep-alive events has arrived.
+    /// Whether anything but white space, comments, keep-alive events and word of a queue has arrived.
     pub fn has_begun(&self) -> bool {
         self.is_json == Some(true) || self.events > 0
     }
@@ -116,7 +116,7 @@ impl<'a> Reader<'a> {
                     return Err(error);
                 }
                 let kind = text(&event["type"]);
-                self.events += u64::from(!KEEP_ALIVE_EVENTS.contains(&kind));
+                self.events += u64::from(!KEEP_ALIVE_EVENTS.contains(&kind) && event["response"]["status"] != "queued");
                 // In Responses, every event that is not a delta repeats earlier ones.
                 if kind.is_empty() || kind.ends_with(".delta") {
                     self.logprobs.extend(logprobs);

@@ -1,7 +1,7 @@
 //! A trial's calls to models. Each is held to the trial's limits, if they apply to it, and is logged.
 
 use evalq_core::events::{ModelCall, Role, request_of};
-use evalq_core::transcript::{Message, Reply, ToolDefinition};
+use evalq_core::transcript::{Message, Reply, Stop, ToolDefinition};
 use evalq_core::trial::EndedBy;
 use serde_json::{Map, Value};
 
@@ -96,7 +96,18 @@ impl TrialContext {
             Some(limit) => Err(TrialError::Ended(limit, format!("the trial reached its limit of {limit}"))),
             None => self.within_time(response).await,
         };
-        let result = response.and_then(|result| result.map_err(|error| TrialError::of_turn(error, self.turns())));
+        let had_no_room = |reply: &Reply| {
+            reply.stop == Some(Stop::Context)
+                && reply.content.is_empty()
+                && reply.tool_calls.is_empty()
+                && reply.reasoning.is_none()
+        };
+        let result = response.and_then(|result| match result {
+            Ok(first) if self.turns() == 0 && had_no_room(reply_of(&first)) => {
+                Err(TrialError::of_turn(ModelError::ContextFull("the reply ended before its first token".into()), 0))
+            }
+            result => result.map_err(|error| TrialError::of_turn(error, self.turns())),
+        });
         match &result {
             Ok(response) => {
                 let (turns, usage) = &mut *self.used.lock();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use evalq_backends::store::{self, Change, Claim, Fact, LogPiece, Write, with_retry};
 use evalq_backends::telemetry::{metrics, spans};
@@ -12,7 +12,7 @@ use evalq_core::sample::TaskState;
 use evalq_core::trial::{Outcome, TrialState, error_key};
 use futures::FutureExt;
 use tokio::sync::OnceCell;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::{Instrument, Span};
 
 use super::breaker::{SAMPLES_IN_A_ROW, Ticket};
@@ -23,6 +23,7 @@ use super::{Host, Run};
 use crate::context::{Disposition, Runtime, Signal, TrialContext, TrialError};
 
 const MOST_ATTEMPTS: u32 = 3;
+const TIME_TO_AGREE: Duration = Duration::from_secs(10);
 /// A trial that was in hand when this many workers died runs alone, and is blamed if its worker dies again.
 const SUSPICIOUS_DEATHS: u32 = 2;
 
@@ -98,7 +99,9 @@ impl Attempt {
         };
         if let (true, Change::Finish(outcome)) = (stored, change) {
             // The breaker may have put the other trials back while this one was being written.
-            if let Some(key) = outcome.error.as_deref().map(error_key).filter(|key| self.has_paused_for(key)) {
+            if let Some(key) =
+                outcome.error.as_deref().map(error_key).filter(|key| run.breaker.lock().tripped_for(key).is_some())
+            {
                 let _ = Box::pin(with_retry(|| host.services.store.put_back(&run.id, &key))).await;
             }
             let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
@@ -161,21 +164,23 @@ impl Attempt {
         Change::Finish(Outcome { error: Some(why), ..self.trial.outcome_so_far() })
     }
 
-    fn has_paused_for(&self, key: &str) -> bool {
-        self.runtime.signal() >= Signal::Halt && self.runtime.run.breaker.lock().tripped() == Some(key)
-    }
-
-    /// Pauses the run if this error meets every sample, and says whether the run is paused for it.
+    /// Pauses the run if this error meets every sample. Says whether the trial should go back to pending for that.
     async fn trips_breaker(&self, why: &str) -> store::Result<bool> {
         let (EngineRuntime { host, run, .. }, key) = (&*self.runtime, error_key(why));
-        if self.has_paused_for(&key) {
+        // One epoch stands for its sample.
+        if self.trial.state().epoch == 1 && !run.paused_for.contains(&key) {
+            run.breaker.lock().errored(self.ticket, &key);
+        }
+        let Some(tripped_for) = run.breaker.lock().tripped_for(&key) else { return Ok(false) };
+        if self.runtime.signal() >= Signal::Halt {
             return Ok(true);
         }
-        // One epoch stands for its sample.
-        let counts = self.trial.state().epoch == 1 && !run.paused_for.contains(&key);
-        let is_in_row = counts && run.breaker.lock().errored(self.ticket, &key);
-        if !is_in_row || !host.all_fail(run, &key).await? {
-            return Ok(false);
+        if !host.all_fail(run, &key).await? {
+            // The other workers get some time to meet it too, or to be found dead.
+            if tripped_for < TIME_TO_AGREE {
+                sleep(TIME_TO_AGREE / 10).await;
+            }
+            return Ok(tripped_for < TIME_TO_AGREE);
         }
         let store = &host.services.store;
         run.pause(

@@ -4,6 +4,9 @@
 //! a while, so by the order of ending, a few bad samples among many good ones would look like a row.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 /// So many different samples in a row trip the breaker.
 pub const SAMPLES_IN_A_ROW: usize = 32;
@@ -26,8 +29,8 @@ pub struct Ticket(u64);
 pub struct CircuitBreaker {
     started: u64,
     entries: BTreeMap<u64, Entry>,
-    /// The error key of a full row that no completed trial has followed, and the place of its last trial.
-    tripped: Option<(String, u64)>,
+    /// The error key of a full row that no completed trial has followed, the place of a trial in it, and since when.
+    tripped: Option<(String, u64, Instant)>,
 }
 
 impl CircuitBreaker {
@@ -41,7 +44,7 @@ impl CircuitBreaker {
     }
 
     pub fn completed(&mut self, Ticket(place): Ticket) {
-        self.tripped.take_if(|(_, last)| *last < place);
+        self.tripped.take_if(|(_, last, _)| *last < place);
         // One entry is enough to break a row.
         let neighbours = [self.entries.range(..place).next_back(), self.entries.range(place + 1..).next()];
         let completed =
@@ -59,7 +62,9 @@ impl CircuitBreaker {
         self.entries.insert(place, errored);
         let is_full = before + 1 + after >= SAMPLES_IN_A_ROW;
         if is_full {
-            self.tripped = Some((key.into(), place));
+            let since =
+                self.tripped.take().filter(|(last, ..)| last == key).map_or_else(Instant::now, |(.., since)| since);
+            self.tripped = Some((key.into(), place, since));
         }
         is_full
     }
@@ -71,8 +76,13 @@ impl CircuitBreaker {
         }
     }
 
+    /// For how long it has been tripped by this error.
+    pub fn tripped_for(&self, key: &str) -> Option<Duration> {
+        self.tripped.as_ref().filter(|(tripped, ..)| tripped == key).map(|(.., since)| since.elapsed())
+    }
+
     pub fn tripped(&self) -> Option<&str> {
-        self.tripped.as_ref().map(|(key, _)| key.as_str())
+        self.tripped.as_ref().map(|(key, ..)| key.as_str())
     }
 }
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use evalq_backends::queue::Pointer;
+use evalq_backends::services::Services;
+use evalq_backends::store::{NewRun, RunHeader, Store};
 use evalq_core::plan::{Plan, ToolSource, ToolSpec};
 use evalq_core::providers::Catalogue;
-use evalq_backends::queue::Pointer;
-use evalq_core::sample::TaskState;
-use evalq_backends::services::Services;
-use evalq_backends::store::{Heading, NewRun, Store};
 use evalq_core::sample::StoredSample;
+use evalq_core::sample::TaskState;
 use evalq_core::transcript::{ToolKind, ToolResult};
 use evalq_core::trial::{EndedBy, RunId, RunState, TrialRecord, TrialState};
 use parking_lot::Mutex;
@@ -93,7 +93,7 @@ impl Engine {
         let turns = calls.iter().map(|args| json!({"tool": "probe", "args": args})).chain([json!({"say": "Done."})]);
         let json =
             json!({"id": "1", "input": "Go", "target": "", "row": {"replay": Vec::from_iter(turns)}}).to_string();
-        let (run, heading) = (RunId::random(), Heading::default());
+        let (run, heading) = (RunId::random(), RunHeader::default());
         store
             .begin_run(NewRun { id: &run, plan: &plan, heading: &heading, samples: 1, traceparent: None })
             .await

@@ -116,7 +116,8 @@ impl Host {
             return Ok(true);
         }
         self.announce(&self.status()).await?;
-        let (workers, lane) = (with_retry(|| self.services.store.workers()).await?, run.plan.lane());
+        let (workers, lane) =
+            (with_retry(|| self.services.store.workers_seen_within(5 * ANNOUNCE)).await?, run.plan.lane());
         let mut others = workers.iter().filter(|worker| worker.id != self.id && lane.suits(&worker.capabilities));
         Ok(others.all(|worker| worker.failing.get(&run.id).is_some_and(|theirs| theirs == key)))
     }

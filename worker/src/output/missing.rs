@@ -1,11 +1,12 @@
-//! Reads in a command's output which programs and modules it did not find.
+//! Reads in a command's output which programs and modules it did not find, or that its own text has a mistake.
 
 use std::sync::LazyLock;
 
+use bytes::Bytes;
 use indexmap::IndexSet;
 use regex::Regex;
 
-use crate::sandboxes::{Command, Output, Program};
+use crate::sandboxes::{Command, Exit, Output, Program};
 
 /// The agent's work may print any number.
 const MOST_NAMES: usize = 8;
@@ -14,13 +15,16 @@ const HAS_PROGRAM: &str = r#"command -v "$EVALQ_NAME""#;
 const HAS_PYTHON_MODULE: &str = r#"python3 -c 'import os; __import__(os.environ["EVALQ_NAME"])'"#;
 
 /// How shells and interpreters word it, each with a command that succeeds if a sandbox has `$EVALQ_NAME`.
-const WORDINGS: [(&str, Option<&str>); 14] = [
+const WORDINGS: [(&str, Option<&str>); 20] = [
     (r"(?m): ([^\s:/]+): (?:command )?not found\r?$", Some(HAS_PROGRAM)),
     (r"(?m)\b(?:env|exec|xargs|nohup): (?:can't execute )?['‘]?([^\s:/'‘’]+)['’]?: No such file", Some(HAS_PROGRAM)),
     (r"failed to run command ['‘]([^\s'‘’]+)['’]: No such file", Some(HAS_PROGRAM)),
+    (r"child_exception_type.*\s+FileNotFoundError: .*: '([^'/]+)'", Some(HAS_PROGRAM)),
+    (r"(?m)^make(?:\[\d+\])?: ([^\s:/]+): (?:No such file|Command not found)", Some(HAS_PROGRAM)),
     (r"No module named '?([\w.]+)", Some(HAS_PYTHON_MODULE)),
     (r"cannot import name '(\w+)'", None),
-    (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:not found|No such file|Permission denied|cannot execute)", None),
+    (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:not found|No such file)", None),
+    (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:Permission denied|cannot execute)", None),
     (r"(?m)^\S*sh: (?:0: cannot open )?([^\s:]+): No such file", None),
     (r"can't open (?:file '|perl script .)([^'\x22]+)", None),
     (r"Cannot find (?:module|package) '([^']+)'", None),
@@ -29,34 +33,54 @@ const WORDINGS: [(&str, Option<&str>); 14] = [
     (r"there is no package called ['‘]([\w.]+)", None),
     (r"Could not find or load main class (\S+)", None),
     (r"(\S+): cannot open shared object file", None),
+    // A mistake in the text of `run` or `script`, which is under /dev while it runs.
+    (r#"File "(?:<string>|/dev/[^"]+)", line \d+.*\n(?:    .*\n)*((?:Syntax|Indentation|Tab|Name)Error: .*)"#, None),
+    (r"(?m)^(?:\S*sh: -c|/dev/\S+): line \d+: (syntax error.*|unexpected EOF.*)", None),
+    (r"(?m)^(?:\S*sh|/dev/\S+): \d+: (Syntax error.*)", None),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Missing {
     pub name: String,
-    probe: Option<&'static str>,
+    /// A place in `WORDINGS`. A file that is there but cannot be run is not one that is absent.
+    wording: Option<usize>,
 }
 
+/// The exit code of a shell that cannot find a program.
+const NOT_FOUND: i32 = 127;
+
 pub fn in_output(done: &Output) -> Vec<Missing> {
-    in_text(&super::with_line(super::text(&done.stderr), super::text(&done.stdout)))
+    let named = in_text(&super::with_line(super::text(&done.stderr), super::text(&done.stdout)));
+    if named.is_empty() && done.exit == Exit::Code(NOT_FOUND) {
+        return vec![Missing {
+            name: format!("a program that it does not name (exit code {NOT_FOUND})"),
+            wording: None,
+        }];
+    }
+    named
 }
 
 fn in_text(text: &str) -> Vec<Missing> {
-    static PATTERNS: LazyLock<Vec<(Regex, Option<&str>)>> = LazyLock::new(|| {
-        WORDINGS.iter().filter_map(|(pattern, probe)| Some((Regex::new(pattern).ok()?, *probe))).collect()
-    });
+    static PATTERNS: LazyLock<Vec<Option<Regex>>> =
+        LazyLock::new(|| WORDINGS.iter().map(|(pattern, _)| Regex::new(pattern).ok()).collect());
     if text.is_empty() {
         return Vec::new();
     }
-    let found = PATTERNS.iter().flat_map(|(pattern, probe)| {
-        pattern.captures_iter(text).take(MOST_NAMES).map(|found| Missing { name: found[1].into(), probe: *probe })
+    let found = PATTERNS.iter().enumerate().flat_map(|(wording, pattern)| {
+        let matches = pattern.iter().flat_map(|pattern| pattern.captures_iter(text)).take(MOST_NAMES);
+        matches.map(move |found| Missing { name: found[1].into(), wording: Some(wording) })
     });
     IndexSet::<_>::from_iter(found).into_iter().take(MOST_NAMES).collect()
 }
 
 impl Missing {
-    pub fn is_program(&self) -> bool {
-        self.probe == Some(HAS_PROGRAM)
+    fn check(&self) -> Option<&'static str> {
+        WORDINGS[self.wording?].1
+    }
+
+    /// Whether it is a program on the `PATH` or a Python module, and `command` has no file of that name to import.
+    pub fn needs_installing(&self, command: &Command) -> bool {
+        self.check().is_some() && !String::from_utf8_lossy(&source(command)).contains(&format!("{}.py", self.name))
     }
 
     /// Whether `text` has the name, or the last part of its path, as a word.
@@ -69,14 +93,17 @@ impl Missing {
 
     /// A command that succeeds if `command` or one of `files` has the name as a word, and the sandbox lacks it.
     pub fn probe<'a>(&self, command: &Command, files: impl Iterator<Item = &'a String>) -> Option<Command> {
-        let source = match &command.program {
-            Program::Shell(text) | Program::LoginShell(text) => text.clone().into(),
-            Program::Script { content, .. } => content.clone(),
-        };
         let files = String::from_iter(files.map(|path| format!(" '{}'", path.replace('\'', r"'\''"))));
-        let script = format!(r#"grep -rqsFw -e "$EVALQ_NAME" -- -{files} && ! {}"#, self.probe?);
+        let script = format!(r#"grep -rqsFw -e "$EVALQ_NAME" -- -{files} && ! {}"#, self.check()?);
         let env = command.env.iter().cloned().chain([("EVALQ_NAME".into(), self.name.clone())]).collect();
-        Some(Command { program: Program::Shell(script), stdin: source, env, ..command.clone() })
+        Some(Command { program: Program::Shell(script), stdin: source(command), env, ..command.clone() })
+    }
+}
+
+fn source(command: &Command) -> Bytes {
+    match &command.program {
+        Program::Shell(text) | Program::LoginShell(text) => text.clone().into(),
+        Program::Script { content, .. } => content.clone(),
     }
 }
 
@@ -97,6 +124,11 @@ mod tests {
             ("bash: line 1: ./check: Permission denied", "./check"),
             ("bash: test.sh: No such file or directory", "test.sh"),
             ("python3: can't open file '/workspace/check.py': [Errno 2]", "/workspace/check.py"),
+            ("raise child_exception_type(a, b)\nFileNotFoundError: [Errno 2] No such file or directory: 'z3'", "z3"),
+            ("make[1]: gcc: No such file or directory", "gcc"),
+            ("  File \"<string>\", line 1\n    if x\n       ^\nSyntaxError: expected ':'", "SyntaxError: expected ':'"),
+            ("bash: -c: line 2: syntax error: unexpected end of file", "syntax error: unexpected end of file"),
+            ("/dev/run/check.sh: 3: Syntax error: end of file", "Syntax error: end of file"),
             ("Error: Cannot find module 'jest'", "jest"),
             ("cannot load such file -- rspec (LoadError)", "rspec"),
             ("Can't locate JSON.pm in @INC", "JSON.pm"),
@@ -117,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_name_is_a_whole_word() {
-        let missing = Missing { name: "/app/run".into(), probe: None };
+        let missing = Missing { name: "/app/run".into(), wording: None };
         assert!(missing.is_named_in("Write `run`.") && !missing.is_named_in("running a rerun"));
     }
 }

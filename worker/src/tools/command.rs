@@ -8,13 +8,16 @@ use bytes::Bytes;
 use evalq_core::exact_json::ExactJson;
 use evalq_core::plan::CommandTool as Spec;
 use evalq_core::sample::TaskState;
-use evalq_core::transcript::{ToolKind, ToolResult};
+use evalq_core::transcript::{Message, ToolKind, ToolResult};
 use evalq_evalfile::template::{Context, Templates};
 use serde_json::json;
 
 use super::{Call, DeferredTool, Tool};
 use crate::context::{TrialContext, TrialError, duration};
-use crate::output::{self, missing};
+use crate::output::{
+    self,
+    missing::{self, Missing},
+};
 use crate::sandboxes::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Exit, Output, Program, fits_in_a_variable};
 
 /// Linux usually takes 2 MiB, which the arguments share with the command and the sandbox's own variables.
@@ -94,13 +97,21 @@ impl Tool for CommandTool {
     }
 }
 
-/// A tool that names a program which no sandbox of this eval has can never work, and that is not the model's doing.
+/// A tool that names a program or module which no sandbox of this eval has can never work, and that is not the model's doing.
 async fn check_own_programs(trial: &TrialContext, command: Command, done: &Output) -> Result<(), TrialError> {
     let is_broken = async |command: Command, shows_it: fn(&Exit) -> bool| {
         let fresh = trial.fresh_sandbox().await?;
         Ok::<_, TrialError>(shows_it(&fresh.exec(command).await?.exit))
     };
-    let missing = missing::in_output(done).into_iter().find(|it| it.is_program());
+    // What the task or the model has named may be the model's to supply, or its own mistake.
+    let is_mentioned = |it: &Missing| {
+        trial.state().messages.iter().any(|message| match message {
+            Message::Tool(_) => false,
+            Message::Assistant(reply) if reply.tool_calls.iter().any(|call| it.is_named_in(&call.arguments)) => true,
+            message => it.is_named_in(message.content()),
+        })
+    };
+    let missing = missing::in_output(done).into_iter().find(|it| it.needs_installing(&command) && !is_mentioned(it));
     let broken = match (&done.exit, missing.and_then(|it| it.probe(&command, [].iter()))) {
         (Exit::NotStarted(_), _) => {
             let command = Command { timeout: Duration::ZERO, stdin: Bytes::new(), env: Vec::new(), ..command };

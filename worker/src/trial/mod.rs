@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 use evalq_core::events::Event;
 use evalq_core::plan::{Plan, ScorerSpec, SolverSpec};
-use evalq_core::transcript::{Message, Stop};
+use evalq_core::transcript::{Message, Reply, Stop};
 use evalq_core::trial::{EndedBy, Outcome};
 use evalq_evalfile::template::{Context, Templates};
 use indexmap::IndexMap;
@@ -94,9 +94,14 @@ impl TrialRunner {
             Disposition::Score(ended_by) => Ok(ended_by),
             _ => Err(error),
         });
-        let was_cut_off = trial.log.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Length));
+        let was_cut_off = |reply: Option<(_, &Reply)>| reply.is_some_and(|(_, reply)| reply.stop == Some(Stop::Length));
+        let last_was_cut_off = was_cut_off(trial.log.replies().next());
+        let output = &trial.state().output;
+        let output_was_cut_off =
+            !output.is_empty() && was_cut_off(trial.log.replies().find(|(_, reply)| reply.content == *output));
         Ok(match ended_by? {
-            EndedBy::Reply | EndedBy::Stalled | EndedBy::User | EndedBy::Exit if was_cut_off => EndedBy::Length,
+            EndedBy::Reply | EndedBy::Stalled | EndedBy::User | EndedBy::Exit if last_was_cut_off => EndedBy::Length,
+            EndedBy::Submit | EndedBy::Stalled if output_was_cut_off => EndedBy::Length,
             ended_by => ended_by,
         })
     }

@@ -26,8 +26,12 @@ impl Store {
 
     /// Those heard from within one lease.
     pub async fn workers(&self) -> Result<Vec<WorkerStatus>> {
+        self.workers_seen_within(self.lease).await
+    }
+
+    pub async fn workers_seen_within(&self, time: Duration) -> Result<Vec<WorkerStatus>> {
         let alive = self.query("SELECT status FROM workers WHERE seen_at > {now} - $1 ORDER BY id");
-        alive.bind(self.lease.as_millis() as i64).fetch_all(&self.reader).await?.iter().map(|row| row.json(0)).collect()
+        alive.bind(time.as_millis() as i64).fetch_all(&self.reader).await?.iter().map(|row| row.json(0)).collect()
     }
 
     /// Of each lane that has a running run. Trials start in order, so a run's last pending one has waited longest.

@@ -205,7 +205,7 @@ impl Store {
         self.reopen(run, None).await
     }
 
-    /// Makes the trials that errored for one cause pending again, and leaves the run paused.
+    /// Makes the trials that errored for one cause pending again, if the run is paused.
     pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
         self.reopen(run, Some(error_key)).await
     }
@@ -213,7 +213,8 @@ impl Store {
     async fn reopen(&self, run: &RunId, error_key: Option<&str>) -> Result<u64> {
         let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
         let (change, states) = match error_key {
-            Some(_) => (String::new(), "'running', 'paused'"),
+            Some(_) if row.state != RunState::Paused => return Ok(0),
+            Some(_) => (String::new(), "'paused'"),
             None => (format!("{RESUME}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
         };
         let mut reopened = 0;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use evalq_core::trial::{Cause, Outcome, RunId, ScoreRow, Scores, TrialNumber};
+use evalq_core::trial::{Cause, Outcome, Pending, RunId, ScoreRow, Scores, TrialNumber};
 use serde_json::to_string;
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row};
@@ -80,8 +80,10 @@ impl Store {
         let keys = self.query("SELECT DISTINCT pending FROM scores WHERE run = $1 AND pending IS NOT NULL");
         for row in keys.bind(&run.0).fetch_all(&self.reader).await? {
             let key = row.text(0)?;
-            if self.fact::<()>(run, Fact::Supplied, &key).await?.is_some() {
-                while self.settle_some(run, &key).await? {}
+            for evidence in Pending::settled_by(&key) {
+                if self.fact::<()>(run, Fact::Supplied, evidence).await?.is_some() {
+                    while self.settle_some(run, &key).await? {}
+                }
             }
         }
         Ok(())

@@ -1,12 +1,19 @@
 //! What a server's word for the end of a reply means. Gateways pass on each other's, so one table serves every API.
 
 use evalq_core::transcript::Stop;
+use evalq_core::words::plain;
+use serde_json::Value;
 
 use crate::error::{ErrorKind, RequestError};
 
 /// `Ok(None)` for a finished reply. Any word that is not known is an error, since the reply may be incomplete.
 pub fn read(reason: &str) -> Result<Option<Stop>, RequestError> {
     known(reason).unwrap_or_else(|| Err(RequestError::invalid(format!("the reply has the unknown ending `{reason}`"))))
+}
+
+/// The same for a field that may be missing, or be no word at all.
+pub fn read_field(reason: &Value) -> Result<Option<Stop>, RequestError> {
+    if reason.is_null() { Ok(None) } else { read(&plain(reason)) }
 }
 
 /// `None` for a word that is not known.

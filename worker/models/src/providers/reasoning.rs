@@ -78,9 +78,13 @@ fn unopened(text: &str, is_set_apart: bool) -> Option<(&str, &str)> {
 /// Whether a closing tag between these texts ends reasoning, and is not code, a quotation or a word of a sentence.
 fn closes_a_block(before: &str, after: &str) -> bool {
     let line = before.rsplit('\n').next().unwrap_or(before);
-    let is_code = before.matches("```").count() % 2 == 1 || line.replace("```", "").matches('`').count() % 2 == 1;
+    let is_fenced = before.matches("```").count() % 2 == 1 && after.matches("```").count() % 2 == 1;
+    let is_code = is_fenced || line.replace("```", "").matches('`').count() % 2 == 1;
     if is_code || (before.trim().is_empty() && after.trim().is_empty()) {
         return false;
+    }
+    if after.starts_with("\n\n") || line.ends_with(['.', '!', '?']) && after.starts_with(' ') {
+        return true;
     }
     let sentence_goes_on = after.starts_with([',', '.', ';', ')'])
         || after.strip_prefix(' ').is_some_and(|after| after.starts_with(char::is_lowercase));

@@ -11,7 +11,11 @@ use crate::providers;
 async fn streamed(deltas: Vec<Value>) -> Reply {
     let chunks = deltas.into_iter().map(|delta| json!({"choices": [{"delta": delta}]}));
     let server = StandIn::new(Api::OpenAiChat).await;
-    server.queue(respond(200, events(chunks) + "data: [DONE]")).ask().await.unwrap()
+    server
+        .queue(respond(200, events(chunks.chain([json!({"choices": [{"finish_reason": "stop"}]})])) + "data: [DONE]"))
+        .ask()
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
@@ -92,7 +96,10 @@ async fn what_anthropic_would_reject_does_not_go_back() {
 /// What came of one call to a well-known provider that reports 3 tokens of input, and the request that it got.
 async fn call(name: &str, api: Api, messages: &[Message]) -> (Result<Reply, ModelError>, Value) {
     let server = StandIn::named(name, json!({"api": api}), Arc::new(MemoryCounters::default())).await;
-    server.queue(respond(200, r#"{"choices": [{"message": {}}], "output": [], "usage": {"prompt_tokens": 3}}"#));
+    server.queue(respond(
+        200,
+        r#"{"choices": [{"message": {}, "finish_reason": "stop"}], "output": [], "usage": {"prompt_tokens": 3}}"#,
+    ));
     let (model, generate) = (&format!("{name}/m"), &Default::default());
     let request = Request { model, messages, tools: &[], generate, row: &Value::Null };
     (server.models.generate(request, &server.trial).await, server.last_body())
@@ -132,7 +139,11 @@ async fn what_a_chat_server_would_reject_does_not_go_back() {
         (thought, json!({"role": "assistant", "content": "(no content)", "reasoning": "Hm"})),
     ] {
         let messages = [Message::Assistant(streamed(vec![delta]).await)];
-        server.queue(says(json!({"message": {}}))).generate(&messages, &[], json!({})).await.unwrap();
+        server
+            .queue(says(json!({"message": {}, "finish_reason": "stop"})))
+            .generate(&messages, &[], json!({}))
+            .await
+            .unwrap();
         assert_eq!(server.last_body()["messages"][0], sent);
     }
 }

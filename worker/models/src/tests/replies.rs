@@ -141,9 +141,41 @@ async fn log_probabilities_are_kept_once_if_they_were_asked_for() {
 #[tokio::test]
 async fn token_ids_are_joined() {
     let server = StandIn::new(Api::OpenAiChat).await;
-    let chunk =
-        |prompt: Value, id: u32| json!({"prompt_token_ids": prompt, "choices": [{"delta": {}, "token_ids": [id]}]});
+    let chunk = |prompt: Value, id: u32| json!({"prompt_token_ids": prompt, "choices": [{"delta": {"content": "a"}, "token_ids": [id]}]});
     server.queue(respond(200, events([chunk(json!([1, 2]), 3), chunk(Value::Null, 4)]) + "data: [DONE]"));
     let reply = server.generate(&[], &[], json!({"return_token_ids": true})).await.unwrap();
     assert_eq!((reply.prompt_token_ids, reply.token_ids), (vec![1, 2], vec![3, 4]));
+}
+
+#[tokio::test]
+async fn what_is_said_before_a_search_is_commentary() {
+    let server = StandIn::new(Api::Anthropic).await;
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let (search, found) = (json!({"type": "server_tool_use"}), json!({"type": "web_search_tool_result"}));
+    for (content, said) in [
+        (json!([text("Looking."), search, found, text("Ro"), text("me")]), "Rome"),
+        (json!([text("Rome"), search, found]), "Rome"),
+    ] {
+        let response = respond(200, json!({"content": content, "stop_reason": "end_turn"}).to_string());
+        assert_eq!(server.queue(response).ask().await.unwrap().content, said);
+    }
+}
+
+#[tokio::test]
+async fn a_block_that_the_prompt_opened_ends_at_its_tag_however_it_ends() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    for content in ["so it is Paris </think>\n\nrome", "Hmm.</think> rome", "```py\nprint(1)\n</think>\n\nrome"] {
+        let choice = json!({"message": {"content": content}, "finish_reason": "stop"});
+        assert_eq!(server.queue(says(choice)).ask().await.unwrap().content.trim(), "rome");
+    }
+}
+
+#[tokio::test]
+async fn a_reply_with_nothing_in_it_or_a_number_for_an_ending_is_asked_for_again() {
+    let server = StandIn::new(Api::OpenAiChat).await;
+    for choice in [json!({"message": {"role": "assistant"}}), json!({"message": {"content": "Ro"}, "finish_reason": 7})]
+    {
+        server.queue(says(choice)).queue(says(json!({"message": {"content": "Rome"}, "finish_reason": "stop"})));
+        assert_eq!(server.ask().await.unwrap().content, "Rome");
+    }
 }

@@ -11,12 +11,12 @@ use sha2::{Digest, Sha256};
 use super::{Reach, Scoring};
 use crate::context::TrialError;
 use crate::output::{self, missing::Missing};
-use crate::sandboxes::Exit;
+use crate::sandboxes::{Command, Exit};
 
 /// What a trial can show about the things that its scorer lacked in others.
 #[derive(Clone, Copy, Debug)]
 enum Evidence {
-    /// It lacked nothing, on files that the agent had changed.
+    /// On files that the agent had changed, it got further than it does in a fresh sandbox.
     Ran,
     /// It gave more than 0.
     Passed,
@@ -28,7 +28,12 @@ fn passed(scores: &Scores) -> bool {
 
 impl Scoring<'_> {
     /// A scorer that lacks something gives no score, until that is shown to be the model's to supply.
-    pub(super) async fn unless_broken(&self, scores: Scores, mut missing: Vec<Missing>) -> Result<Scores, TrialError> {
+    pub(super) async fn unless_broken(
+        &self,
+        scores: Scores,
+        mut missing: Vec<Missing>,
+        command: &Command,
+    ) -> Result<Scores, TrialError> {
         let Self { spec, state, trial, .. } = *self;
         let (lacks_nothing, is_verifier, has_passed) =
             (missing.is_empty(), spec.value == ValueFrom::Reward, passed(&scores));
@@ -38,15 +43,19 @@ impl Scoring<'_> {
             || spec.agent_supplies.iter().map(String::as_str).chain(instruction.iter().map(Message::content));
         missing.retain(|it| !supplied().any(|text| it.is_named_in(text)));
 
+        let is_cleared = !has_passed
+            && missing.iter().all(|it| self.could_supply(it, command))
+            && trial.runtime.is_supplied(&self.key(Evidence::Passed)?);
+        let lacking =
+            if missing.is_empty() || is_cleared { None } else { self.lacks_anyway(&missing, has_passed).await? };
         let own = scores.values().next().cloned().unwrap_or_default();
         // With no number printed, the scorer crashed on what the model failed to supply.
         let value = own.value.or((!is_verifier).then_some(0.0));
-        let Some((lacking, evidence)) = self.lacks_anyway(&missing, has_passed).await? else {
-            let has_work = trial.workspace.has_changes();
+        let Some((lacking, evidence)) = lacking else {
             if has_passed {
                 trial.runtime.record_supplied(&self.key(Evidence::Passed)?).await?;
             }
-            if has_passed || (lacks_nothing && own.cause.is_none() && has_work) {
+            if has_passed || (lacks_nothing && own.cause.is_none() && trial.workspace.has_changes()) {
                 trial.runtime.record_supplied(&self.key(Evidence::Ran)?).await?;
             }
             return Ok(if own.value.is_none() && !lacks_nothing {
@@ -57,10 +66,11 @@ impl Scoring<'_> {
         };
         let name = &lacking.name;
         let why =
-            format!("the scorer lacks `{name}`, even in a fresh sandbox. Install it, or list it in `agent_supplies`");
+            format!("the scorer fails on `{name}` in a fresh sandbox too. Mend that, or list it in `agent_supplies`");
         let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
-        let pending = Pending { key: self.key(evidence)?, value, explanation: own.explanation };
-        let pending = (!has_passed && !self.is_rows_own(lacking)).then(|| Box::new(pending));
+        let pending =
+            Pending { key: Pending::key_for(&self.key(evidence)?, name), value, explanation: own.explanation };
+        let pending = (!has_passed && self.could_supply(lacking, command)).then(|| Box::new(pending));
         Ok(self.single(Score { pending, ..unscored }))
     }
 
@@ -71,10 +81,6 @@ impl Scoring<'_> {
         has_passed: bool,
     ) -> Result<Option<(&'m Missing, Evidence)>, TrialError> {
         let Self { spec, trial, .. } = *self;
-        let is_cleared = || Ok::<_, TrialError>(trial.runtime.is_supplied(&self.key(Evidence::Passed)?));
-        if missing.is_empty() || (!has_passed && !missing.iter().any(|it| self.is_rows_own(it)) && is_cleared()?) {
-            return Ok(None);
-        }
         let sandbox = self.fresh_sandbox().await?;
         let launch = async |state| {
             let context = Context::new(state);
@@ -92,6 +98,9 @@ impl Scoring<'_> {
             Reach::Scored(scores, missing) => (scores, missing),
             _ => Default::default(),
         };
+        for got_past in fresh_missing.iter().filter(|it| trial.workspace.has_changes() && !missing.contains(it)) {
+            trial.runtime.record_supplied(&Pending::key_for(&self.key(Evidence::Ran)?, &got_past.name)).await?;
+        }
         // A pass counts unless no work at all passes too, as it does with `missing-program | tail`.
         if has_passed && !passed(&fresh_scores) {
             return Ok(None);
@@ -110,9 +119,10 @@ impl Scoring<'_> {
         Ok(None)
     }
 
-    /// Other rows say nothing about what only this one needs, unless an agent could have supplied it.
-    fn is_rows_own(&self, missing: &Missing) -> bool {
-        !self.trial.plan().gives_sandbox(self.trial.task()) && missing.is_named_in(&self.state.row.to_string())
+    /// A model with no sandbox installs nothing, and other rows say nothing about what only its own row needs.
+    fn could_supply(&self, missing: &Missing, command: &Command) -> bool {
+        self.trial.plan().gives_sandbox(self.trial.task())
+            || !(missing.needs_installing(command) || missing.is_named_in(&self.state.row.to_string()))
     }
 
     /// Names one kind of evidence about this scorer on this image.

@@ -108,7 +108,7 @@ impl Scoring<'_> {
         }
         let why_not_started = match self.launch(sandbox, &mut command, &context).await {
             Ok(Reach::Scored(scores, _)) if self.state.interim => return Ok(scores),
-            Ok(Reach::Scored(scores, missing)) => return Box::pin(self.unless_broken(scores, missing)).await,
+            Ok(Reach::Scored(scores, missing)) => return Box::pin(self.unless_broken(scores, missing, &command)).await,
             Ok(Reach::InReplacedFolder(scores)) => {
                 return Ok(match self.launch_without_the_agent(command, &context).await? {
                     Reach::InReplacedFolder(_) => scores,

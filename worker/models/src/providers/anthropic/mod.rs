@@ -52,7 +52,7 @@ impl Provider for Anthropic {
         for call in items_mut(response.get_mut("content")).filter(|block| block["type"] == "tool_use") {
             ensure_id(call, "id");
         }
-        let stop = ending::read(text(&response["stop_reason"]))?;
+        let stop = ending::read_field(&response["stop_reason"])?;
         let mut reply = Reply { stop, ..turn(&response["content"]) };
         reply.raw = (reasoning::separate(&mut reply) || holds_more(&response["content"])).then(|| raw(response));
         Ok(reply)
@@ -81,10 +81,16 @@ fn turn(content: &Value) -> Reply {
         name: text(&block["name"]).into(),
         arguments: arguments(&block["input"]),
     };
+    // What the model says before a tool that the server runs is commentary, where it says more after it.
+    let blocks = content.as_array().map_or(&[][..], Vec::as_slice);
+    let last_text = blocks.iter().rposition(|block| !text(&block["text"]).trim().is_empty()).unwrap_or(0);
+    let is_server_tool = |block: &Value| text(&block["type"]).ends_with("_tool_result");
+    let (commentary, answer) = blocks.split_at(blocks[..last_text].iter().rposition(is_server_tool).unwrap_or(0));
+    let thinking = items(content).map(|block| text(&block["thinking"]));
     Reply {
-        content: content_text(content),
+        content: if commentary.is_empty() { content_text(content) } else { content_text(&answer.into()) },
         tool_calls: items(content).filter(|block| block["type"] == "tool_use").map(call).collect(),
-        reasoning: paragraphs(items(content).map(|block| text(&block["thinking"]))),
+        reasoning: paragraphs(thinking.chain(commentary.iter().map(|block| text(&block["text"])))),
         ..Reply::default()
     }
 }

@@ -47,7 +47,7 @@ impl Provider for Chat {
         let native = ending::known(text(&choice["native_finish_reason"])).unwrap_or(Ok(None));
         let stop = match (native, error_body::within(choice)) {
             (Err(error @ RequestError { kind: ErrorKind::Turn(_), .. }), _) | (_, Some(error)) => return Err(error),
-            (native, None) => native?.or(ending::read(text(&choice["finish_reason"]))?),
+            (native, None) => native?.or(ending::read_field(&choice["finish_reason"])?),
         };
         if stop.is_none() && !choice["message"].is_object() {
             return Err(RequestError::invalid("the reply has no message"));
@@ -62,6 +62,9 @@ impl Provider for Chat {
         let is_empty = reply.stop.is_none() && reply.tool_calls.is_empty() && reply.content.trim().is_empty();
         if is_empty && choice["finish_reason"] == "tool_calls" {
             return Err(RequestError::invalid("the reply ended with `tool_calls`, but holds none"));
+        }
+        if is_empty && text(&choice["finish_reason"]).is_empty() {
+            return Err(RequestError::invalid("the reply has neither text nor an ending"));
         }
         Ok(reply)
     }
