@@ -1,6 +1,7 @@
 //! evalq's worker: it claims trials, runs the model and its tools, scores the result and stores it.
 //!
-//! Each layer imports only those below it: `engine`, `trial`, `solvers`, `tools`, `scorers`, `context`, `output`.
+//! Each layer imports only those below it: `engine`, `trial`, `python`, `solvers`, `tools`, `scorers`, `context`,
+//! `output`.
 //!
 //! To add your own in Rust, implement [`Solver`], [`DeferredTool`] and [`Tool`], or [`Scorer`], and put it in a
 //! [`Registry`]. [`TestTrial`] runs it in a unit test.
@@ -8,6 +9,7 @@
 mod context;
 mod engine;
 mod output;
+pub mod python;
 mod scorers;
 mod solvers;
 mod tools;

@@ -19,6 +19,7 @@ pub enum Event {
     Output {
         text: String,
     },
+    Store(StoreChange),
     /// Time that is not charged, other than in a model call.
     Wait {
         on: String,
@@ -34,6 +35,24 @@ pub enum Event {
     /// The next message of the transcript. A tool's message is also the record of its call.
     #[serde(untagged)]
     Message(Message),
+}
+
+/// A change to the JSON that a trial's code keeps. It holds only the keys that changed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct StoreChange {
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    #[schema(value_type = Object)]
+    pub set: Map<String, Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<String>,
+}
+
+impl StoreChange {
+    pub fn apply(&self, store: &mut Map<String, Value>) {
+        store.retain(|key, _| !self.removed.contains(key));
+        store.extend(self.set.clone());
+    }
 }
 
 /// For whom a model is called.

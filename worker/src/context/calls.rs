@@ -13,7 +13,7 @@ use crate::models::{AgentRequest, Forwarded, ModelError, Request};
 pub struct Prompt<'a> {
     /// Only a call as [`Role::Agent`] counts towards the trial's limits. All count towards the run's budget.
     pub role: Role,
-    /// `provider/model`. It must be one that the eval names.
+    /// `provider/model`. Any that the worker has, though under a cost budget it needs a price.
     pub model: &'a str,
     pub messages: &'a [Message],
     /// Sent to the provider as it is.
@@ -53,9 +53,6 @@ impl TrialContext {
 
     /// Calls a model with messages of your own. The call is logged, and the transcript stays as it is.
     pub async fn ask(&self, Prompt { role, model, messages, generate }: Prompt<'_>) -> Result<Reply, TrialError> {
-        if !self.run.models.iter().any(|named| named == model) {
-            return Err(TrialError::permanent(format!("the eval does not name the model `{model}`")));
-        }
         let row = if role == Role::Agent { &self.state().row } else { &Value::Null };
         let request = Request { model, messages, tools: &[], generate, row };
         // The transcript is the agent's thread 0.

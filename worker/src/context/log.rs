@@ -8,6 +8,7 @@ use evalq_core::sample::TaskState;
 use evalq_core::transcript::{Message, Reply, ToolDefinition};
 use parking_lot::Mutex;
 use serde::Serialize;
+use serde_json::{Map, Value};
 
 /// Beyond this many threads, a request is stored whole.
 const MOST_THREADS: usize = 64;
@@ -22,6 +23,7 @@ pub struct EventLog {
     /// A place in `entries`.
     last_tools: Option<usize>,
     last_requests: Mutex<HashMap<(Role, u32), String>>,
+    store: Mutex<Map<String, Value>>,
 }
 
 enum Entry {
@@ -39,7 +41,8 @@ enum Borrowed<'a> {
 
 impl EventLog {
     pub fn new(state: TaskState, opening: usize) -> Self {
-        Self { state, opening, entries: Mutex::default(), last_tools: None, last_requests: Mutex::default() }
+        let (entries, last_requests, store) = Default::default();
+        Self { state, opening, entries, last_tools: None, last_requests, store }
     }
 
     pub fn state(&self) -> &TaskState {
@@ -73,8 +76,15 @@ impl EventLog {
         }
     }
 
+    pub fn store(&self) -> Map<String, Value> {
+        self.store.lock().clone()
+    }
+
     /// For an event that changes nothing in the state.
     pub fn note(&self, event: Event) {
+        if let Event::Store(change) = &event {
+            change.apply(&mut self.store.lock());
+        }
         self.entries.lock().push(Entry::Other(Box::new(event)));
     }
 

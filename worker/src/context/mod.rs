@@ -15,13 +15,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use evalq_core::checkpoint::Checkpoint;
-use evalq_core::events::Event;
+use evalq_core::events::{Event, StoreChange};
 use evalq_core::plan::{Plan, SolverSpec, Task};
 use evalq_core::sample::TaskState;
 use evalq_core::transcript::{Message, Usage};
 use evalq_core::trial::{EndedBy, Outcome, Scores};
 use evalq_evalfile::template::{Context, Templates};
 use parking_lot::Mutex;
+use serde_json::{Map, Value};
 use tokio::time::timeout;
 
 pub use self::calls::Prompt;
@@ -49,15 +50,12 @@ pub(crate) struct RunContext {
     pub plan: Arc<Plan>,
     pub templates: Arc<Templates>,
     pub scorers: Scorers,
-    /// Those that the plan names.
-    pub models: Vec<String>,
     checkpoint_interval: Duration,
 }
 
 impl RunContext {
     pub fn new(plan: Arc<Plan>, templates: Arc<Templates>, scorers: Scorers, checkpoint_interval: Duration) -> Self {
-        let models = plan.models().into_iter().map(String::from).collect();
-        Self { plan, templates, scorers, models, checkpoint_interval }
+        Self { plan, templates, scorers, checkpoint_interval }
     }
 }
 
@@ -115,6 +113,15 @@ impl TrialContext {
     /// Makes this the answer that scorers read, until the model next says something.
     pub fn set_output(&mut self, text: impl Into<String>) {
         self.log.append(Event::Output { text: text.into() });
+    }
+
+    /// JSON that the trial's solver, tools and scorers keep for each other. It is saved with the log.
+    pub fn store(&self) -> Map<String, Value> {
+        self.log.store()
+    }
+
+    pub fn change_store(&self, change: StoreChange) {
+        self.log.note(Event::Store(change));
     }
 
     /// Runs one of the eval's scorers on the work so far. The result is no part of the final scores.

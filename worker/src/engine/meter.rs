@@ -41,6 +41,10 @@ impl Meter {
         *self.budget.lock() = budget;
     }
 
+    pub fn limits_cost(&self) -> bool {
+        self.budget.lock().cost.is_some()
+    }
+
     fn has_budget(&self) -> bool {
         *self.budget.lock() != Budget::default()
     }

@@ -35,6 +35,12 @@ pub struct EngineRuntime {
 #[async_trait]
 impl Runtime for EngineRuntime {
     async fn generate(&self, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError> {
+        // Code may call a model that the eval does not name, and that admission therefore did not check.
+        if self.run.meter.limits_cost() && !self.run.plan.prices.contains_key(request.model) {
+            let why =
+                format!("the run has a cost budget, and had no price for `{}` when it was submitted", request.model);
+            return Err(ModelError::Rejected(why.into()));
+        }
         self.host.models.generate(request, &Metered { runtime: self, clock }).await
     }
 
