@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::marks::{self, Form, Rank};
 use super::markup::{Stripped, strip};
-use super::re;
+use super::{re, tail};
 
 pub type Letters = BTreeSet<char>;
 
@@ -31,6 +31,7 @@ pub fn answer(reply: &str, options: &[String]) -> Read {
     marked
         .or_else(|| options.called_correct(&reply.text))
         .or_else(|| options.set_apart(&reply))
+        .or_else(|| options.concluded(&reply.text))
         .unwrap_or(Err(NO_LETTER))
 }
 
@@ -51,6 +52,14 @@ fn is_noise(character: char) -> bool {
 fn after_words<'a>(text: &'a str, start: &str) -> Option<&'a str> {
     let (head, rest) = text.split_at_checked(start.len())?;
     (!start.is_empty() && head.eq_ignore_ascii_case(start) && !rest.starts_with(char::is_alphanumeric)).then_some(rest)
+}
+
+/// Whether the words on either side of an option say that it is not the answer.
+fn is_rejected(before: &str, after: &str) -> bool {
+    re!(r"(?i-u:\bnot|n't|\bcannot|\brules? out|\beliminates?)(?: be)?(?: option| choice)? \(?$").is_match(tail(before))
+        || re!(r"^[^.,;\n]{0,40}?(?-u:\b)is(?: wrong| incorrect|(?: not|n't) (?:correct|right|the answer))")
+            .is_match(after)
+        || marks::is_doubted(before)
 }
 
 impl Options {
@@ -171,11 +180,24 @@ impl Options {
         only(letters.filter(|letter| self.has(*letter)).map(|letter| [letter].into()))
     }
 
+    /// A last sentence that ends in an option and names no other: "Thus, option B", or "This corresponds to (B)".
+    fn concluded(&self, text: &str) -> Option<Read> {
+        let line = bare(text).lines().next_back()?;
+        let sentence = line.rsplit(". ").next()?;
+        let found = re!(r"(?x) (?-u:\b) (?i-u: so | thus | therefore | hence | it's | (?: it | this | that | which ) \ (?: is | must\ be )
+            | correspond (?: s | ing ) \ to | match (?: es | ing ) | leaves ) ,? \ ( (?: (?i-u: option | choice ) \ \(? | \( ) [A-Z] (?-u:\b) .* )")
+        .captures(sentence)?.get(1)?;
+        let (letters, rest) = self.letter(found.as_str(), false)?;
+        let before = &sentence[..found.start()];
+        let is_open = re!(r"(?i-u:\b(?:if|whether|either|maybe|option|choice)\b)|\([A-Z]\)").is_match(before);
+        (bare(rest).is_empty() && !is_open && !is_rejected(before, rest)).then_some(Ok(letters))
+    }
+
     /// With no mark: the whole reply, a line or bold text that is just an option, where no other option is shown so.
     fn set_apart(&self, reply: &Stripped) -> Option<Read> {
         let text = reply.text.trim();
         let is_label =
-            |line: &str| re!(r"^[ *_#-]*(?:(?i-u:option) )?\(?[A-Z](?:[.):](?: |$)|$)").is_match(line.trim_end());
+            |line: &str| re!(r"^[ *_#-]*(?:(?i-u:option) )?\(?[A-Z](?:[.):](?: |$)| - |$)").is_match(line.trim_end());
         let is_just_letters = |text: &str| {
             re!(r"^(?:[ (\[]*(?:[A-Z]+|[a-z]|(?i-u:option [a-z])|and)(?:[ ,.)\]]+|$))+$").is_match(bare(text))
         };
@@ -188,18 +210,24 @@ impl Options {
         };
         let read = |text: &str| self.leading(text, false)?.ok();
         let labelled: Vec<&str> = text.lines().filter(|line| is_label(line)).collect();
-        // `A. Lincoln` is no option, so a letter with a dot needs its own text or the start of a sentence after it.
+        // `E. coli` and `C. S. Lewis` are no options.
         let opens = |line: &&str| {
             let has_own_text = line.starts_with(|c: char| c.is_ascii_uppercase())
                 && line.chars().next().is_some_and(|letter| self.after_own_text(letter, &line[1..]).is_some());
             text.starts_with(*line)
-                && (has_own_text || re!(r"^\(?[A-Z](?:\) |\. (?:Because|The|This|It) )").is_match(line))
+                && (has_own_text || re!(r"^\(?[A-Z](?:\) |(?:[.:]| -) [A-Z][^.])").is_match(line))
+                && !is_rejected("", line.split_once(' ').map_or("", |(_, words)| words))
         };
         let line = match labelled.as_slice() {
             [line] if is_option(line) || opens(line) => self.leading(line, false),
+            // A letter alone on the first line, before remarks on the options.
+            [line, others @ ..] if text.starts_with(line) && is_just_letters(line) => {
+                self.leading(line, false).filter(|_| !others.iter().any(|other| is_just_letters(other)))
+            }
             _ => None,
         };
-        let bold = reply.bold.iter().map(|range| reply.text[range.clone()].trim()).filter(|text| is_label(text));
+        let bold = reply.bold.iter().filter(|range| !is_rejected(&reply.text[..range.start], &reply.text[range.end..]));
+        let bold = bold.map(|range| reply.text[range.clone()].trim()).filter(|text| is_label(text));
         line.or_else(|| bold.clone().all(|text| is_option(&text)).then(|| only(bold.filter_map(read)))?)
     }
 }

@@ -30,8 +30,15 @@ pub struct Mark<'a> {
     pub text: &'a str,
     /// Where `text` ends.
     pub end: usize,
-    /// Whether the reply starts with it, so that it may be only the heading of the working.
+    /// Whether it starts the reply or follows a question, so that it may be only the heading of the working.
     pub opens_reply: bool,
+}
+
+/// Whether the text ends inside a clause such as "I don't think that…".
+pub fn is_doubted(before: &str) -> bool {
+    re!(r"(?i-u:(?:n't|not) (?:think|believe|say|mean|sure|true)|\bI doubt)(?: [a-zA-Z']+){0,5}[ (]*$")
+        .find(tail(before))
+        .is_some_and(|clause| !clause.as_str().contains(" but ") && !clause.as_str().contains(" so "))
 }
 
 /// The best first: by rank, and then the latest.
@@ -67,14 +74,16 @@ fn boxes(reply: &Stripped) -> Vec<Range<usize>> {
 fn in_words(text: &str) -> Vec<Mark<'_>> {
     let marker = re!(r#"(?xim)
         (?: (?-u:\b) (?: answers? | (?: correct | best ) \ (?: option | choice ) | respuesta | resposta | risposta | réponse | antwort )
-            | ответ | 答案 | 答え | 정답 ) (?: \ finale? )? ["'*]? \ ? [:=]
+            | ответ | 答案 | 答え | 正解 | 정답 ) (?: \ (?: finale? | corr?e[ct]+[ae] ) )? ["'*]? \ ? [:=]
         | ^ answer \ -\x20
         | ^ [\#\ ]* (?: final\ )? answer \ * \r? $
         | \#\#\#\# \ * -? [0-9] [0-9.,/]* \ * \r? $
-        | (?-u:\b) (?: answers? | options? | choices? | one ) (?: \ (?: here | choice | option | letter | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
+        | (?-u:\b) (?: answers? | options? | choices? | one | statement | letter ) (?: \ (?: here | choice | option | letter | (?: to | for ) \ (?: the | this | your ) \ [a-z]+ ) )?
             \ (?: is | are | (?: must | should | would | will ) \ be ) (?-u:\b)
         | (?-u:\b) (?: i | we ) (?: \ will | \ would | 'll | 'd )? \ (?: choose | select | pick | go\ with ) (?-u:\b)
-        | 答案 [是为為] | [故以应] 选 | 答えは | 정답은 | respuesta\ es | réponse\ est | antwort\ (?: ist | lautet )"#);
+        | 答案 [是为為] | [故以应] 选 | 答えは | 正解は | 정답은
+        | (?: respuesta | resposta | risposta | réponse ) (?: \ (?: finale? | corr?e[ct]+[ae] ) )? \ (?: est? | é | è ) \x20
+        | antwort\ (?: ist | lautet )"#);
     let found: Vec<_> = marker.find_iter(text).collect();
     let limits = found.iter().skip(1).map(regex::Match::start).chain([text.len()]);
     let (mut previous_end, mut is_corrected) = (0, false);
@@ -89,18 +98,13 @@ fn in_words(text: &str) -> Vec<Mark<'_>> {
             if marker.as_str().contains(|c: char| c.is_ascii_digit()) { marker.start() + 4 } else { marker.end() };
         let rest = text[start..limit]
             .trim_start_matches(|character: char| character.is_whitespace() || ":*_".contains(character));
-        let line = rest.lines().next().unwrap_or_default();
+        let line = rest.lines().next().unwrap_or_default().trim_end();
         // Steps or options follow.
         let is_list = text[start..limit - rest.len()].contains('\n')
             && re!(r"^(?:1\. |\(?[A-Z][.)] .*\s+\(?[A-Z][.)] )").is_match(rest);
-        let opens_reply = before.len() < 8 && !before.contains(char::is_alphanumeric);
-        (!is_list).then(|| Mark {
-            rank,
-            form,
-            text: line.trim_end(),
-            end: limit - rest.len() + line.len(),
-            opens_reply,
-        })
+        let opens_reply =
+            (before.len() < 8 && !before.contains(char::is_alphanumeric)) || tail(before).trim_end().ends_with('?');
+        (!is_list).then(|| Mark { rank, form, text: line, end: limit - rest.len() + line.len(), opens_reply })
     });
     marks.collect()
 }
@@ -121,10 +125,15 @@ fn classify(before: &str, marker: &str) -> Option<(Rank, Form)> {
     }
     let is_supposed = re!(r"(?i-u:\b(?:if|whether|suppose|assume)\b)[^.\n]*$").is_match(before);
     let rank = match words.split(['\'', ' ']).next() {
+        _ if is_doubted(before) => return None,
         Some("i" | "we") => Rank::Tentative,
         Some("answer" | "answers") if !(is_correct || is_fitting || is_own) => return None,
         Some("option") if words.contains("letter") => Rank::Stated,
-        Some("option" | "options" | "choice" | "choices" | "one") if !(is_correct || is_fitting) => return None,
+        Some("option" | "options" | "choice" | "choices" | "one" | "statement" | "letter")
+            if !(is_correct || is_fitting) =>
+        {
+            return None;
+        }
         _ if is_supposed || words.ends_with("would be") => Rank::Tentative,
         _ if previous == "final" => Rank::Firm,
         _ => Rank::Stated,

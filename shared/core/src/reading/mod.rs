@@ -11,6 +11,7 @@ pub mod pattern;
 mod tests;
 pub mod typography;
 pub mod words;
+mod working;
 
 /// A regular expression that is compiled at its first use.
 macro_rules! re {

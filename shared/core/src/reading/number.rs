@@ -55,6 +55,12 @@ impl Number {
         Some(Self { exponent, ..self })
     }
 
+    pub(super) fn times(&self, factor: u128) -> Option<Self> {
+        let digits = format!("0{}", self.digits).parse::<u128>().ok()?.checked_mul(factor)?;
+        let product = Self::new(&digits.to_string(), self.exponent, 1).negated_if(self.negative);
+        product.divided_by(&Self::new(&self.denominator.to_string(), 0, 1))
+    }
+
     /// Of two decimals. `None` for a division by zero, or where the digits are too many.
     pub(super) fn divided_by(&self, divisor: &Self) -> Option<Self> {
         let bottom: u128 = divisor.digits.parse().ok()?;

@@ -20,7 +20,7 @@ pub fn all(text: &str) -> impl Iterator<Item = Numeral<'_>> {
         (?: (?: [0-9]+ \ (?: and\ )? )? DIGITS \ ?/\ ? -? DIGITS
           | 10 POWER
           | DIGITS (?: [eE] [-+]? [0-9]+ | \ ? [×x*·⋅] \ ? 10 POWER )? )
-        (?: \ ? [万萬亿億] | \ (?i-u: thousand | million | billion | trillion ) (?-u:\b) )?"
+        (?: \ ? [万萬亿億] | \ (?i-u: dozen | hundred | thousand | lakh | million | crore | billion | trillion ) (?-u:\b) )?"
         .replace("POWER", r"\^ (?: [-+]? [0-9]+ | \{ \ ? [-+]? [0-9]+ \ ? \} | \( [-+]? [0-9]+ \) )")
         .replace(
             "DIGITS",
@@ -39,8 +39,20 @@ pub fn sign_start(before: &str) -> Option<usize> {
     let joins = |c: char| c.is_ascii_digit() || c.is_lowercase() || c.is_uppercase() || ")]}%-".contains(c);
     let before = before.strip_suffix(|c| category(c) == GeneralCategory::CurrencySymbol).unwrap_or(before);
     let spaced = || before.strip_suffix("- ").filter(|rest| rest.ends_with('=') || rest.ends_with("= "));
-    let in_words = || before.strip_suffix("negative ");
+    let in_words = || {
+        let rest = ["negative ", "Negative ", "minus ", "Minus ", "负", "負"]
+            .iter()
+            .find_map(|word| before.strip_suffix(word));
+        rest.filter(|rest| !rest.trim_end().ends_with(|c: char| c.is_ascii_digit()))
+    };
     before.strip_suffix('-').filter(|rest| !rest.ends_with(joins)).or_else(spaced).or_else(in_words).map(str::len)
+}
+
+/// Whether a word is a unit's symbol or an ordinal's ending, which may follow a number with no space between.
+pub fn is_unit(word: &str) -> bool {
+    re!(r"(?xi) ^ (?: [kcmμn]? (?: [gmslvwj] | hz | pa | mol | cal ) | [acfhnp] | [kmg] (?: b | hz | wh? | ph ) | st | nd | rd | th
+        | ft | in | mi | yd | oz | lbs? | hrs? | mins? | secs? | yrs? | am | pm | px | ev | cc | usd | eur ) $")
+    .is_match(word)
 }
 
 impl<'a> Numeral<'a> {
@@ -72,9 +84,13 @@ impl<'a> Numeral<'a> {
 
     pub fn value(&self) -> Option<Number> {
         let power = match self.scale_word().to_ascii_lowercase().as_str() {
+            "dozen" => return self.unscaled_value()?.times(12),
+            "hundred" => 2,
             "thousand" => 3,
             "万" | "萬" => 4,
+            "lakh" => 5,
             "million" => 6,
+            "crore" => 7,
             "亿" | "億" => 8,
             "billion" => 9,
             "trillion" => 12,
@@ -113,7 +129,7 @@ impl<'a> Numeral<'a> {
                 (?: (?: [0-9)\]}%°π] | (?: ^ | [^a-zA-Z'] ) [a-z] ) \ ? [-+*/<>≤≥·⋅] \ ? | [0-9] (?: [:_] | \ x\  )
                   | (?: [\^×÷±√∛] | \\[a-zA-Z]+ | sqrt | (?-u:\b) (?: ln | log | sin | cos | tan ) ) \ ?
                   | (?: square | cube ) \ root\ of\  ) [({]? -? \ ?
-              | [a-zA-Z0-9)}] [({]
+              | [a-zA-Z0-9)}] [({] | (?: [<>!] = | [≤≥≠] ) \ ? | (?: ^ | \  ) [<>]
               | [(\[{] (?: [-0-9./,\ ]+ | [a-z] ) , \ ? | \\[a-z]+ , \ ? ) $");
         let goes_on = re!(r"(?x) ^ (?:
                 \)? \ ? (?: [\^×÷±√∛π] | \\[a-zA-Z] | (?: pi | sqrt | squared | cubed ) (?-u:\b) )
@@ -129,6 +145,55 @@ impl<'a> Numeral<'a> {
             || continues.is_match(before)
             || continues.is_match(tail(&self.text[..self.range.start]))
             || goes_on.is_match(after)
+            || self.is_changed_by_words()
+    }
+
+    /// As in "more than 3", "10 minus 3", "3 and a half", `3M` and "3 hours 20 minutes".
+    fn is_changed_by_words(&self) -> bool {
+        const LARGER: &str = r"\ ? (?: years? | weeks? | days? | hours? | hrs? | h | minutes? | min | feet | foot | ft | pounds? | lbs?
+            | dollars? | kg | km | 小时 ) (?: \ and )? \ ?";
+        const SMALLER: &str = r"\ ? (?: (?: months? | days? | hours? | minutes? | mins? | m | seconds? | s | inch (?: es )? | ounces | oz
+            | cents | g ) (?-u:\b) | 分 )";
+        let leads = re!(
+            r"(?x) (?: (?i-u: more | less | fewer | greater | larger | smaller | higher | lower ) \ than (?: \ or\ equal\ to )?
+            | [bB]etween (?: \ -?[0-9.,]+ %? \ and )? | [0-9] \ (?: plus | minus | divided\ by ) | 大于 | 小于 ) \ ? $"
+        );
+        let follows = re!(&format!(
+            r"(?x) ^ (?: [KMB] (?-u:\b) | \ ? (?: bn | mn ) (?-u:\b) | {LARGER} [0-9]+ {SMALLER} | h[0-9]
+              | [百千] (?: $ | [^克米瓦卡焦分帕] )
+              | \ (?i: (?: hundred | thousands? ) (?-u:\b) | lakhs | crores | mill?ion | milliard | millones | milh[õã] | billion | тысяч | миллион | млн )
+              | (?: \ [a-z]+ )? \ and\ (?: a | one ) [\ -] (?: half | third | quarter ) | %? \ or\ (?: more | less | fewer ) \.? $ )"
+        ));
+        let (before, after) = (tail(self.before()), self.after());
+        let is_smaller_unit = re!(&format!("(?x) [0-9] {LARGER} $")).is_match(before)
+            && re!(&format!("(?x) ^ {SMALLER}")).is_match(after);
+        leads.is_match(before) || follows.is_match(after) || is_smaller_unit
+    }
+
+    /// Whether only what may stand around an answer touches it. Before it, that is a word, `=` or a bullet. After it, that
+    /// is a unit, a word or punctuation. Quotes, brackets and currency signs may come between.
+    pub fn stands_alone(&self) -> bool {
+        // Most targets are only a number, and then a run need not compile these patterns.
+        if self.written() == self.text {
+            return true;
+        }
+        let opening = re!(
+            r#"(?x) (?: ^ (?: [-•]\  )? | (?: ^ | [^<>!] ) = | [≈→] | [-=]> | [0-9] [,;]\  | [a-z]{4} \ -\  | 's | \ a\x20
+              | (?: ^ | [^\\a-zA-Z] ) (?: [a-zA-Z]{2,} | [A-Z] ) | [^\x00-\x7f\p{Greek}\p{Sm}] )
+            [\ "'*_|\#:;,.()\[{]* \+? $"#
+        );
+        let closing = re!(r#"(?x) ^ (?: \ ? \|\ * (?m:$) | [\ "'*_%)\]}]*
+            (?: \\* $ | [\r\n.;:!?\[=≈→\#] | , (?: $ | [^\ a-z] | \ ? (?: [^b-z\ ] | [a-z][a-z] ) ) | \( (?: [^a-z] | [a-z][a-z] )
+              | [^\x00-\x7f\p{Sm}\p{Greek}] | [a-zA-ZμΩ] | / \ ? (?: [a-zA-Z]{2} | [dghmsL] ) | - \ ? [a-zA-Z] | < [/|] ) )"#);
+        let (before, after) = (tail(self.before()), self.after());
+        let attached = &after[..after.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(after.len())];
+        let is_first_of_several =
+            before.trim_end().ends_with(['(', '[', '{']) && after.trim_start().starts_with([',', ';']);
+        opening.is_match(before)
+            && closing.is_match(after)
+            && (attached.is_empty() || attached.len() > 3 || is_unit(attached))
+            && !is_first_of_several
+            && !self.is_part_of_expression()
     }
 
     /// As in `3,5`, which could also be a list.

@@ -8,7 +8,7 @@ use super::{letters, numeric, words};
 
 fn reads(reply: &str, target: &str) -> Option<bool> {
     let target = numeric::target(target).unwrap_or_else(|| panic!("{target} is no target"));
-    numeric::answer(reply).ok().map(|reading| reading.is(&target, |_| false))
+    numeric::answer(reply, "").ok().map(|reading| reading.is(&target, |_| false))
 }
 
 fn assert_all_read(cases: &[(&str, &[&str])]) {
@@ -44,6 +44,19 @@ fn numbers_are_read_as_people_write_them() {
             ],
         ),
         ("-3", &["−3", "x=-3", "(-3)", "-$3", "$-3", r"-\$3", "-€3", "is -3.", "**-3**", "–3", "答案是-3", "x = - 3"]),
+        ("-3", &["ANSWER: - 3", "It is minus 3.", "答案：负3"]),
+        ("700000", &["7 lakh", "7000 hundred"]),
+        (
+            "4",
+            &[
+                "1/3 dozen",
+                "ANSWER: <4>",
+                "ANSWER: <b>4</b><br>",
+                "ANSWER:\n> 4",
+                "ANSWER: 2*2 = <<2*2=4>>4",
+                "ANSWER: $4/day",
+            ],
+        ),
         ("5", &["- 5", "so--5", "so—5", "so.5", "...5", "+5", "10 - 5 = 5", "<<2+3=5>>5"]),
         ("0.5", &[".5", "$.50", "5e-1", "5×10⁻¹", "1/2", "½", "0,5", r"\frac12", r"\dfrac{5}{10}", "1.5/3"]),
         ("2.75", &["2 3/4", "2¾", r"2\frac{3}{4}", "2 and 3/4 cups"]),
@@ -71,7 +84,7 @@ fn near_numbers_are_told_apart() {
         assert_eq!(reads(reply, target), Some(false), "{reply}");
     }
     let target = numeric::target("1.8").unwrap();
-    assert!(numeric::answer("1.8 Billion").unwrap().is(&target, |word| word == "billion"));
+    assert!(numeric::answer("1.8 Billion", "").unwrap().is(&target, |word| word == "billion"));
 }
 
 #[test]
@@ -121,6 +134,53 @@ fn a_marked_number_beats_a_later_one() {
 }
 
 #[test]
+fn a_bold_number_or_an_opening_label_yields_to_more_working() {
+    assert_all_read(&[(
+        "24",
+        &[
+            "He buys **8** tins at $3 each, so he pays $24.",
+            "He has **8 tins**.\n\nSo he pays 8 × 3 = $24.",
+            "1. Tins: 2 + 6 = **8**\n2. Each costs $3.\n\nHe pays $24.",
+            "**Step 1.** Tins: 8\n\nHe pays $24",
+            "**Step 1.**\nHe pays $24",
+            "Answer: 8 tins are on the shelf.\nEach is $3.\nHe pays $24.",
+            "The count is **8**.\n\nSo he pays $24.",
+            "Answer: 3 times 8 is 24",
+            "What does he pay?\nAnswer: 8 tins are bought.\nHe pays $24.",
+            "He buys **8** tins. The cost from these comes to $24.",
+            "To get the answer: 2 + 6 = 8 tins.\n8 * 3 = 24.",
+            "Answer: 24 dollars per day.\nHe buys 8 tins at $3.",
+            "**24**\n\nHe buys 8 tins at $3.",
+            "He pays **$24**.\n\nExplanation: he buys 8 tins at $3.",
+            "He pays **$24**, because each tin is $3.",
+            "He pays **$24** (8 tins, at $3).",
+        ],
+    )]);
+}
+
+#[test]
+fn a_marked_sentence_gives_the_number_that_it_is_about() {
+    assert_all_read(&[(
+        "24",
+        &[
+            "So.\nFinal Answer: He pays **$24** and gets 8 tins.",
+            "So.\nFinal Answer: It takes 24 hours to paint the 3 rooms.",
+            "So.\nFinal Answer: It takes 24 hours to paint 3 rooms.",
+            "So.\nFinal Answer: In 2 days, he earns $24.",
+            "So.\nFinal Answer: The cost of 8 tins is $24.",
+            "So.\nFinal Answer: He buys 8 tins for a total of $24.",
+            "Answer: He earns $24 in 2 days.",
+            "So.\nFinal Answer: 3 rooms take 24 hours.",
+            "The answer is that he earns $24 in 2 days.",
+            "**He earns $24 in 2 days.**",
+        ],
+    )]);
+    for (question, expected) in [("What do 8 tins cost?", "24"), ("How many tins does $24 buy?", "8")] {
+        assert_eq!(numeric::answer("So.\nANSWER: He gets 8 tins for $24.", question).unwrap().written, expected);
+    }
+}
+
+#[test]
 fn part_of_something_is_no_number() {
     let parts = [
         r"\boxed{5\sqrt{7}}",
@@ -138,6 +198,38 @@ fn part_of_something_is_no_number() {
         r"\boxed{7!}",
         r"\boxed{7ab}",
         r"\boxed{7 \text{ h } 5 \text{ min}}",
+        r"\boxed{[7, \infty)}",
+        r"\boxed{(7, t)}",
+        r"\boxed{|t| - 7}",
+        r"\boxed{\lceil t \rceil + 7}",
+        r"\boxed{uv + 7}",
+        r"\boxed{7r}",
+        r"\boxed{7pq}",
+        r"\boxed{<7}",
+        "ANSWER: ≤7",
+        "ANSWER: x >= 7",
+        "ANSWER: 7+",
+        "≥7",
+        ">7",
+        "ANSWER: not 7",
+        r"\boxed{7|t|}",
+        r"\boxed{7θ}",
+        r"\boxed{7/t}",
+        r"\boxed{7, t}",
+        "ANSWER: 7h05",
+        "ANSWER: at least 7",
+        "It is less than 7.",
+        "It is more than **7**.",
+        "It is between 2 and 7.",
+        "ANSWER: 7 or more",
+        "It costs $7M.",
+        "ANSWER: 7 Millionen",
+        "7 hundred thousand",
+        "It is 7 and a half.",
+        "ANSWER: 7 hours 5 minutes",
+        "It is 5 feet and 7 inches.",
+        "10 minus 7",
+        "I don't think the answer is 7.",
         "ln 7",
         "(x, 7)",
         "3⁷",
@@ -167,7 +259,7 @@ fn part_of_something_is_no_number() {
         "3 + 4 = 7\nANSWER: unknown",
         "no digits, - or . here",
     ];
-    let read = parts.iter().filter_map(|reply| Some((*reply, numeric::answer(reply).ok()?.written)));
+    let read = parts.iter().filter_map(|reply| Some((*reply, numeric::answer(reply, "").ok()?.written)));
     assert_eq!(read.collect::<Vec<_>>(), []);
 }
 
@@ -184,6 +276,11 @@ fn a_target_is_one_number() {
         "2^8",
         "x+1",
         "4x",
+        ">4",
+        "≤ 4",
+        "4+",
+        "over 4",
+        "4M",
         "CO2",
         "2024-01-05",
         "1 h 5 min",
@@ -236,6 +333,18 @@ fn letters_are_read_as_models_write_them() {
             "**B**.",
             "b",
             "B) O",
+            "B. Cells need it.",
+            "B - O",
+            "Hence, option B.",
+            "Cells need it. That corresponds to choice (B).",
+            "Cells need it, so it's (B).",
+            "The correct statement is B.",
+            "B\n\nWhy:\nA. Rome is a city\nC. E. coli is alive",
+            "La respuesta correcta es B.",
+            "A resposta correta é B.",
+            "正解はBです",
+            "**A** is wrong, so take **B**.",
+            "I don't think it is a city, so the answer is B.",
             "B\n\nCells need it.",
             "It must be **B) O**, which cells need.",
         ],
@@ -254,7 +363,15 @@ fn prose_and_hedges_choose_nothing() {
             "",
             "A city is never a gas.",
             "B is wrong",
-            "A. Lincoln never said so.",
+            "A. A. Milne never said so.",
+            "B. cereus is alive.",
+            "**A** is wrong. It is a gas.",
+            "It is not **A**.",
+            "A) Rome is incorrect.",
+            "I do not think the answer is A.",
+            "So option A is wrong.",
+            "That rules out option A.",
+            "It is (A) or it is (B).",
             "A) Rome\nB) O\nIt is hard to say.",
             "ANSWER: A good question",
             "ANSWER: I cannot say",
@@ -308,6 +425,10 @@ fn words_are_found_whole() {
             &["It is 57.", "$57", "50-57", "56,57"],
             &["157", "5.7", "57.5", "-57", "−$57", ".57", "1,057", "57,000"],
         ),
+        ("57", &["57kg", "$57.00", "57.0 m"], &["1/57", "57/60", "2^57", "57²", "10:57", "57.05", "57x", "57af9"]),
+        ("1990", &["on 5/6/1990", "1990/91"], &["the 1990s"]),
+        ("1/5", &["It is 1/5."], &["1/50", "11/5"]),
+        ("stick", &["a stick-on label"], &["non-stick", "anti‑stick"]),
         ("-57", &["x = −57"], &["57", "60-57"]),
         ("東京", &["それは東京都です"], &["京都"]),
         ("서울", &["서울입니다"], &["서산"]),
@@ -336,7 +457,7 @@ proptest! {
 
     #[test]
     fn any_text_can_be_read(text in r"(ANSWER:|answer is |\\boxed\{|\\frac|\*\*|####|</answer>| or |negative |[-01.,=≈^/{}()$²½é万AB \n]){0,16}") {
-        let _ = (numeric::answer(&text), numeric::target(&text), letters::answer(&text, &["é".into(), String::new()]));
+        let _ = (numeric::answer(&text, &text), numeric::target(&text), letters::answer(&text, &["é".into(), String::new()]));
         prop_assert_eq!(plain(&plain(&text)).into_owned(), plain(&text));
         prop_assert!(words::spaced(&text).ends_with(' '));
     }

@@ -4,33 +4,64 @@ use icu_properties::CodePointMapData;
 use icu_properties::props::{GeneralCategoryGroup, LineBreak};
 use unicode_segmentation::UnicodeSegmentation;
 
-use super::numeral::sign_start;
+use super::numeral::{is_unit, sign_start};
 use super::typography::category;
+use super::{re, tail};
 
 /// The words and punctuation, each between single spaces, so that one such text holds another only as whole words.
 pub fn spaced(text: &str) -> String {
     let mut spaced = String::from(" ");
-    let mut push = |word: &str| {
-        if !word.trim().is_empty() {
-            spaced.extend([word, " "]);
-        }
-    };
     for (at, word) in text.split_word_bound_indices() {
         let mut before = &text[..at];
-        if word.starts_with(|first: char| first.is_ascii_digit()) {
-            // Unicode leaves the point of `.5` and the sign of `-5` outside the word.
-            let point =
-                before.strip_suffix('.').filter(|rest| !rest.ends_with(|c: char| c.is_alphanumeric() || c == '.'));
-            before = point.unwrap_or(before);
-            let sign = if sign_start(before).is_some() { "-" } else { "" };
-            if point.is_some() || !sign.is_empty() {
-                push(&format!("{sign}{}{word}", &text[before.len()..at]));
-                continue;
-            }
+        if continues(before, &text[at..]) {
+            spaced.pop();
+            spaced.extend([word, " "]);
+            continue;
         }
-        split_further(word, &mut push);
+        let mut push = |word: &str| {
+            if !word.trim().is_empty() {
+                spaced.extend([word, " "]);
+            }
+        };
+        if !word.starts_with(|first: char| first.is_ascii_digit()) {
+            split_further(word, &mut push);
+            continue;
+        }
+        let (number, unit) = word.split_at(word.trim_end_matches(char::is_alphabetic).len());
+        // `1990s` is a decade.
+        let has_unit = is_unit(unit) && !(unit == "S" && number.ends_with('0'));
+        let (number, unit) = if has_unit { (number, unit) } else { (word, "") };
+        let whole = number.split_once('.').filter(|(_, decimals)| decimals.bytes().all(|digit| digit == b'0'));
+        let number = whole.map_or(number, |(whole, _)| whole);
+        // Unicode leaves the point of `.5` and the sign of `-5` outside the word.
+        let point = before.strip_suffix('.').filter(|rest| !rest.ends_with(|c: char| c.is_alphanumeric() || c == '.'));
+        before = point.unwrap_or(before);
+        let sign = if sign_start(before).is_some() { "-" } else { "" };
+        if point.is_some() || !sign.is_empty() {
+            push(&format!("{sign}{}{number}", &text[before.len()..at]));
+        } else {
+            split_further(number, &mut push);
+        }
+        push(unit);
     }
     spaced
+}
+
+/// Whether one word goes on here although Unicode ends it, as in `1/5`, `2^5`, `10:30` and `NON-TOXIC`.
+fn continues(before: &str, after: &str) -> bool {
+    let (before, mark, after) = match (before.as_bytes().last(), after.as_bytes().first()) {
+        (Some(mark @ (b'/' | b'^' | b':' | b'-')), _) => (&before[..before.len() - 1], mark, after),
+        (_, Some(mark @ (b'/' | b'^' | b':' | b'-'))) => (before, mark, &after[1..]),
+        _ => return false,
+    };
+    let is_digit = |character: char| character.is_ascii_digit();
+    if *mark == b'-' {
+        return after.starts_with(char::is_alphabetic) && re!(r"(?-u:\b)(?:NON|ANTI)$").is_match(tail(before));
+    }
+    // The year of a date or a season is a word of its own.
+    let is_year = re!(r"(?-u:\b)(?:1[1-9]|20)[0-9]{2}$").is_match(tail(before))
+        || re!(r"^(?:1[1-9]|20)[0-9]{2}(?-u:\b)").is_match(after);
+    before.ends_with(is_digit) && after.starts_with(is_digit) && !is_year
 }
 
 /// Unicode also keeps `_PARIS_`, `CITY:PARIS`, `1,2,3`, `L'ITALIE`, `PARIS'S` and Korean with its particles whole.

@@ -176,11 +176,22 @@ impl<'a> SampleBuilder<'a> {
             (literal::opens_with_text(text) && !text.starts_with("{\"") && text.trim_end().ends_with([']', ')', '}']))
                 || (row.is_from_table && text.trim_start().starts_with('[') && literal::parse(text).is_ok())
         };
+        let is_bare_list = |text: &str| {
+            let items = text.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or_default();
+            let is_word = |item: &str| item.trim().chars().take_while(|letter| letter.is_alphabetic()).count() > 1;
+            items.contains([',', ';', '|'])
+                && items.split([',', ';', '|']).any(is_word)
+                && literal::parse(text).is_err()
+        };
         let message = match target {
             _ if !self.compares_text || !self.target.is_raw_cell() => return Ok(()),
             Value::String(text) if is_list(text) => {
                 "the target is a list written as text; for several right answers, write \"{{ row.NAME | fromlist }}\", \
                  and for this very text, \"{{ row.NAME | string }}\""
+            }
+            Value::String(text) if is_bare_list(text) => {
+                "the target looks like a list with no quotes; for several right answers, split it, as in \
+                 \"{{ row.NAME[1:-1].split(',') }}\", and for this very text, write \"{{ row.NAME | string }}\""
             }
             _ if target.is_object() || target.as_array().is_some_and(|items| items.iter().any(is_nested)) => {
                 "the target holds a map or an inner list; name the part with the answers, as in \

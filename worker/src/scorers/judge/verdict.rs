@@ -87,15 +87,31 @@ impl Grading {
     }
 }
 
-/// Whether a letter from the judge could be one of the rubric's, as in "C: not attempted" or "from A to F". A rubric
-/// that asks for `GRADE: C` or `GRADE: I`, and for no other letter, means what evalq does.
+/// Whether a letter from the judge could be one of the rubric's: it lists other letters, as in "from A to F", or gives a
+/// letter another meaning than evalq does, as in "C: not attempted". The C of "a C program" is given none.
 fn has_own_letters(rubric: &str) -> bool {
-    #[expect(clippy::expect_used, reason = "the pattern is a constant")]
-    static LETTER: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern = r"(?x-u) (?<usual> (?i:grade) [\ *]* : [\ *]* [CIP] \b ) | \b (?: [B-HJ-Z] \b | [AI] \ ?[-:=)] | [ci] [:=)] )";
-        Regex::new(pattern).expect("a valid pattern")
+    #[expect(clippy::expect_used, reason = "the patterns are constants")]
+    static PATTERNS: LazyLock<[Regex; 4]> = LazyLock::new(|| {
+        [
+            // Other letters as grades, or in a list.
+            r#"(?x) (?i-u: \b (?: grade | give | mark | rate | score ) (?: \ it )? (?: \ an? | \ as )? ) [\ *:"']+ [BD-HJ-OQ-Z] (?-u:\b)
+              | (?-u:\b) [ABD-HJ-OQ-Z] ["'*]* (?: ,? \ (?: or | to | through ) \  | ,\ ? | \ ?[-–/]\ ? ) ["'*]* [A-Z] (?-u:\b)"#,
+            // evalq's letters, after their meaning or its label.
+            r#"(?x) (?i-u:grade) [\ *]* : [\ *]* [CIP] (?-u:\b) | (?-u:\b) (?i-u:correct) \ \(C\) | (?i-u:incorrect) \ \(I\)"#,
+            // A letter that is given a meaning.
+            r#"(?xm) (?: ^ [-*\ ]* [A-Z] \.\  | (?-u:\b) [ci] [:=)]
+              | (?-u:\b) [A-Z] ["'*`]* (?: \ ?[:=)] | \ [-–—(] | \ (?: for | if | when | means | stands | denotes | indicates | is | otherwise ) (?-u:\b) ) )"#,
+            // The meaning is evalq's.
+            r"^[-* ]*(?:C LINK(?i-u:correct|right|matches)|I LINK(?i-u:incorrect|wrong|not|otherwise))(?-u:\b)",
+        ]
+        .map(|pattern| {
+            let link = r"(?:[^a-zA-Z]+(?:for|if|when|means|stands|is|it|the|an?|answer|output|does))*[^a-zA-Z]+";
+            Regex::new(&pattern.replace(" LINK", link)).expect("a valid pattern")
+        })
     });
-    LETTER.captures_iter(rubric).any(|letter| letter.name("usual").is_none())
+    let [others, usual, defined, agrees] = &*PATTERNS;
+    let rest = usual.replace_all(rubric, "");
+    others.is_match(rubric) || defined.find_iter(&rest).any(|letter| !agrees.is_match(&rest[letter.start()..]))
 }
 
 /// At the start of a line or of a sentence. A `>` quotation does not start with either.
@@ -177,14 +193,32 @@ mod tests {
 
     #[test]
     fn a_rubrics_own_letters_are_no_verdict() {
-        for rubric in
-            ["A: right\nB: wrong\nC: no attempt", "Mark it from A to F.", "(a) yes (b) no (c) unsure", "I = ideal"]
-        {
+        for rubric in [
+            "A: right\nB: wrong\nC: no attempt",
+            "Mark it from A to F.",
+            "(a) yes (b) no (c) unsure",
+            "I = ideal",
+            "Use C for contradicts and I for implies.",
+            "Give C if it is not correct.",
+            "One of A, B or C.",
+            "A. good\nC. poor",
+            "C: partly correct",
+        ] {
             let grading = Grading::new(None, rubric);
             assert!(grading.read("GRADE: C", false).is_err() && grading.read("GRADE: I", false).is_err(), "{rubric}");
             assert_eq!(grading.read("Grade: C\nGRADE: FAIL", false), Ok(0.0));
         }
-        for rubric in ["A right answer is all I want.", "Say GRADE: C if it is right, and GRADE: I if not."] {
+        for rubric in [
+            "A right answer is all I want.",
+            "Say GRADE: C if it is right, and GRADE: I if not.",
+            "Write C for a correct answer and I for a wrong one.",
+            "C = correct, I = incorrect",
+            "Is it correct (C) or incorrect (I)?",
+            "Give C if it is right, and I otherwise.",
+            "Does the C code compile?",
+            "It must name vitamin D.",
+            "Is it valid C or C++?",
+        ] {
             assert_eq!(Grading::new(None, rubric).read("GRADE: C", false), Ok(1.0), "{rubric}");
         }
     }

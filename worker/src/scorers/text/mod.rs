@@ -110,9 +110,9 @@ fn number(state: &TaskState, targets: &[&str]) -> Score {
     let Some(expected) = targets.iter().map(|target| numeric::target(target)).collect::<Option<Vec<_>>>() else {
         return Score::unscored("the target is not one number");
     };
-    let asks_in =
-        |word: &str| state.input.messages().iter().any(|message| message.content().to_lowercase().contains(word));
-    match numeric::answer(&state.output) {
+    let messages = state.input.messages();
+    let asks_in = |word: &str| messages.iter().any(|message| message.content().to_lowercase().contains(word));
+    match numeric::answer(&state.output, messages.last().map_or("", |question| question.content())) {
         Ok(reading) => judged(expected.iter().any(|target| reading.is(target, asks_in)), &reading.written),
         Err(why) => Score::unread(why),
     }

@@ -19,6 +19,7 @@ pub(super) struct Records<I> {
 /// What is known of a record that goes on over several lines.
 struct Span {
     room: usize,
+    lines: usize,
     /// Whether each line so far could also be a row of its own. `None` while there is one line.
     could_be_rows: Option<bool>,
 }
@@ -29,7 +30,8 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
     }
 
     fn record(&mut self, mut line: String) -> Result<Vec<String>, String> {
-        let (mut cells, mut at, mut span) = (Vec::new(), 0, Span { room: MAX_ROW_BYTES, could_be_rows: None });
+        let (mut cells, mut at, mut span) =
+            (Vec::new(), 0, Span { room: MAX_ROW_BYTES, lines: 1, could_be_rows: None });
         while cells.len() < MAX_ROW_VALUES {
             let rest = &line[at..];
             match rest.trim_start_matches(' ').strip_prefix('"') {
@@ -43,7 +45,8 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
                     at += length;
                 }
             }
-            if at == line.len() && span.could_be_rows == Some(true) {
+            // Where the separator looks like prose, two lines fit by chance too often.
+            if at == line.len() && span.could_be_rows == Some(true) && (!self.spaced || span.lines > 2) {
                 return Err(
                     "a quote in this row joins lines that could each be a row; set `dataset.quotes` to false if \
                             they are rows, and to true if they are one"
@@ -63,12 +66,14 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
         self.separator == '\t' && closing_quote(inside).is_some_and(|quote| self.cell_end(inside, quote).is_none())
     }
 
-    /// A doubled quote shows that the writer quoted. A comma or semicolon before a space or the line's end is prose.
+    /// A doubled quote shows that the writer quoted. A comma or semicolon before a space or the line's end is prose,
+    /// and ends no cell.
     fn could_be_row(&self, line: &str) -> bool {
-        let follows_prose = |cell: &str| cell.is_empty() || cell.starts_with(' ');
-        let is_prose = self.separator != '\t' && line.split(self.separator).skip(1).any(follows_prose);
-        let fits = |width| width > 1 && (line.trim().is_empty() || line.split(self.separator).count() == width);
-        self.quotes.is_none() && self.width.is_some_and(fits) && !is_prose && !line.contains("\"\"")
+        let is_prose =
+            |cell: &str| self.separator != '\t' && (cell.is_empty() || (cell.starts_with(' ') && !self.spaced));
+        let cells = || 1 + line.split(self.separator).skip(1).filter(|cell| !is_prose(cell)).count();
+        let fits = |width| width > 1 && (line.trim().is_empty() || cells() == width);
+        self.quotes.is_none() && self.width.is_some_and(fits) && !line.contains("\"\"")
     }
 
     /// Where the cell ends, if only spaces lie between that and its closing quote.
@@ -93,6 +98,7 @@ impl<I: Iterator<Item = Numbered<String>>> Records<I> {
             span.room = span.room.checked_sub(line.len() + 1).ok_or(UNCLOSED)?;
             let so_far = span.could_be_rows.unwrap_or_else(|| self.could_be_row(line));
             (*line, *at) = (self.lines.next().ok_or(UNCLOSED)?.1?, 0);
+            span.lines += 1;
             span.could_be_rows = Some(so_far && self.could_be_row(line));
         }
     }

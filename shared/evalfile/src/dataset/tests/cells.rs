@@ -75,6 +75,19 @@ fn a_target_that_may_be_a_list_needs_a_word_from_the_eval() {
 }
 
 #[test]
+fn a_list_with_no_quotes_is_no_target() {
+    let folder = Folder::new();
+    folder
+        .write("rows.csv", "input,target\nq,\"[Oslo,La Paz]\"\n")
+        .refuses("dataset: rows.csv", "a list with no quotes");
+    folder.refuses("dataset: [{input: q, target: '[Oslo; La Paz]'}]", "a list with no quotes");
+    let target = |code| folder.samples(&format!("dataset: rows.csv\ntarget: \"{{{{ {code} }}}}\"")).remove(0).target;
+    assert_eq!(target("row.target[1:-1].split(',')").all(), ["Oslo", "La Paz"]);
+    assert_eq!(target("row.target | string").all(), ["[Oslo,La Paz]"]);
+    assert_eq!(brief(&folder.samples("dataset: [{input: q, target: '[a, b]'}]")), ["1|q|[a, b]"]);
+}
+
+#[test]
 fn options_are_read_in_every_clear_shape() {
     let (texts, letters) = (["old oak", "young elm", "ash"], ["A", "B", "C"]);
     for given in [
@@ -185,6 +198,13 @@ fn stray_quotes_join_no_rows() {
         let with = |quotes| brief(&folder.samples(&format!("dataset: {{path: {name}, quotes: {quotes}}}")));
         assert_eq!(with(false), ["1|\"Wait|1", "2|So|2", "3|A 9\"|3"]);
         assert_eq!(with(true).len(), 1);
+    }
+    for text in [
+        "input,target\n\"Wait, she said,1\nSo,2\nA 9\",3\n",
+        "input,target\n\"Wait,1\nSo, then,2\nA long, thin 9\",3\n",
+        "input, target\n\"Wait, 1\nSo, 2\nA 9\", 3\n",
+    ] {
+        folder.write("rows.csv", text).refuses("dataset: rows.csv", "rows.csv:2: a quote in this row joins lines");
     }
     folder.write("rows.csv", "input,target\n\"Well, then\nwhat\",1\n");
     assert_eq!(brief(&folder.samples("dataset: rows.csv")), ["1|Well, then\nwhat|1"]);
