@@ -51,7 +51,7 @@ pub fn sign_start(before: &str) -> Option<usize> {
 /// Whether a word is a unit's symbol or an ordinal's ending, which may follow a number with no space between.
 pub fn is_unit(word: &str) -> bool {
     re!(r"(?xi) ^ (?: [kcmμn]? (?: [gmslvwj] | hz | pa | mol | cal ) | [acfhnp] | [kmg] (?: b | hz | wh? | ph ) | st | nd | rd | th
-        | ft | in | mi | yd | oz | lbs? | hrs? | mins? | secs? | yrs? | am | pm | px | ev | cc | usd | eur ) $")
+        | [kcm][gml]s | ft | in | mi | yd | oz | lbs? | hrs? | mins? | secs? | yrs? | am | pm | px | ev | cc | usd | eur ) $")
     .is_match(word)
 }
 

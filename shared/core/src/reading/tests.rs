@@ -96,6 +96,7 @@ fn a_marked_number_beats_a_later_one() {
             r"\boxed{20}. No, \boxed{\textbf{24}\text{ tins}}, not 25.",
             r"\boxed{x = 24} after 3 steps",
             "ANSWER: 24\nConfidence: 90%",
+            "ANSWER: 24kgs",
             "**Answer:** $24 (8 tins at $3)",
             "ANSWER: 24\nWith 1 more tin the answer is 27.",
             "So.\nFinal answer: He pays $24.\nI checked 2 ways.",
