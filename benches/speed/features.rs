@@ -110,6 +110,29 @@ fn routes(table: &mut Table, url: &str, [a, b]: [String; 2]) {
     }
 }
 
+/// The same run with a built-in scorer and with one in Python. The difference includes starting the hosts.
+pub fn python() {
+    let mut table = Table::default();
+    for size in SIZES {
+        table.column(format!("{size} trials"));
+        let lab = Lab::new();
+        lab.write("scorer.py", "def correct(trial):\n    return trial.output.endswith(trial.target)\n");
+        let built_in = quiz(&lab, size);
+        let python =
+            with(built_in.clone(), "scorers", json!({"correct": {"type": "python", "function": "scorer.py:correct"}}));
+        let [mut built_in, mut python] =
+            [built_in, python].map(|eval| median(|| measure::run(&lab, eval.clone(), &[])));
+        assert_eq!(python.run().scores["correct"].mean, built_in.run().scores["correct"].mean);
+        table.cell("A built-in scorer", &built_in);
+        table.cell("A Python scorer", &python);
+        table.cell(
+            "Added to each trial",
+            format!("{:.2} ms", (python.seconds - built_in.seconds) * 1000.0 / size as f64),
+        );
+    }
+    table.print();
+}
+
 /// The collector runs on the same cores, so its work counts too.
 pub fn telemetry() {
     let mut table = Table::default();

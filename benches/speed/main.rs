@@ -18,10 +18,11 @@ mod measure;
 mod peers;
 
 fn main() {
-    let parts: [(&str, fn()); 7] = [
+    let parts: [(&str, fn()); 8] = [
         ("datasets", features::datasets),
         ("runs", features::runs),
         ("agents", agents::agents),
+        ("python", features::python),
         ("telemetry", features::telemetry),
         ("scaling", fleet::scaling),
         ("million", fleet::million),

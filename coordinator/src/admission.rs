@@ -90,6 +90,10 @@ impl Coordinator {
         let (mut records, mut library, mut diagnostics) = (Vec::new(), IndexMap::new(), Vec::<Diagnostic>::new());
         for (key, entry) in &submission.eval.tools {
             let key = key.clone();
+            if let Some(function) = entry.function.clone() {
+                records.push(ToolRecord::Function { key, function });
+                continue;
+            }
             if let Some(schema) = entry.schema.clone() {
                 records.push(ToolRecord::Inline {
                     key,
@@ -134,6 +138,10 @@ impl Coordinator {
             .into_iter()
             .filter_map(|model| Some((model.to_string(), *self.rules.prices.get(model).or(plan.prices.get(model))?)));
         plan.prices = priced.collect();
+        if plan.python.is_some() {
+            // Its code may call any model.
+            plan.prices.extend(self.rules.prices.clone());
+        }
         for (score, requirement) in &mut plan.require.scores {
             if let Some(baseline) = &mut requirement.no_worse_than {
                 *baseline = match self.find(baseline).await {

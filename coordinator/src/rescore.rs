@@ -133,6 +133,7 @@ fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
         name: new.name,
         default_task: DefaultTask { sandbox, scorers: new.default_task.scorers, ..old.default_task },
         all_overridden: old.all_overridden && new.all_overridden,
+        python: new.python,
         reduce: new.reduce,
         clustered: new.clustered,
         require: new.require,

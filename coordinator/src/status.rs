@@ -131,10 +131,15 @@ impl Coordinator {
             || run.trials.pending == 0
             || workers.iter().any(|worker| run.lane.suits(&worker.capabilities))
         {
-            return Ok((None, workers.into_iter().find_map(|mut worker| worker.waiting.swap_remove(&run.id))));
+            let mut suited =
+                workers.into_iter().filter(|worker| self.owners.is_some() || run.lane.suits(&worker.capabilities));
+            return Ok((None, suited.find_map(|mut worker| worker.waiting.swap_remove(&run.id))));
         }
         let needs = Vec::from_iter(run.lane.needs()).join(" and ");
         let needs = if needs.is_empty() { needs } else { format!(", which needs {needs}") };
+        // A worker whose Python differs says how.
+        let why = workers.iter().find_map(|worker| worker.waiting.get(&run.id));
+        let needs = why.map_or(needs.clone(), |why| format!("{needs}; {why}"));
         let model = run.heading.model.as_ref().map(|model| format!(" of {model}")).unwrap_or_default();
         Ok((
             Some(format!("no live worker can take this run{needs}")),

@@ -11,6 +11,7 @@ use evalq_evalfile::options::Options;
 use evalq_evalfile::settings;
 use evalq_evalfile::spec::Places;
 use evalq_evalfile::submission::Submission;
+use evalq_worker::python::check_functions;
 use evalq_worker::{Disposition, preflight};
 use serde_json::json;
 use tokio::task::block_in_place;
@@ -40,15 +41,35 @@ fn options(app: &App, source: &SourceArgs) -> Result<Options, Failure> {
 }
 
 /// One submission for each run of a sweep.
-fn prepare(app: &App, EvalArgs { source, model, oracle, limit, epochs }: EvalArgs) -> Result<Vec<Submission>, Failure> {
+async fn prepare(
+    app: &App,
+    EvalArgs { source, model, oracle, limit, epochs }: EvalArgs,
+) -> Result<Vec<Submission>, Failure> {
     let options = Options { models: model, oracle, limit, epochs, ..options(app, &source)? };
-    let submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    let mut submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    check_python(app, &mut submissions).await?;
     for submission in &submissions {
         let checked = app.registry.check(&submission.compile(&Default::default()));
         checked.map_err(|error| Failure::bad_input(format!("{}: {error:#}", source.eval.display())))?;
     }
     notes_of(&submissions).iter().for_each(|note| display::note(&format!("note: {note}")));
     Ok(submissions)
+}
+
+/// The runs of a sweep have the same functions, so the first stands for all.
+async fn check_python(app: &App, submissions: &mut [Submission]) -> Result<(), Failure> {
+    let Some((first, others)) = submissions.split_first_mut() else { return Ok(()) };
+    match check_functions(first).await {
+        Ok(mistakes) if mistakes.0.is_empty() => {}
+        Ok(mistakes) => return Err(mistakes.into()),
+        // Its workers may be able to run them.
+        Err(error) if app.has_cluster() => {
+            first.notes.push(format!("the Python functions were not checked, nor their packages pinned: {error:#}"));
+        }
+        Err(error) => return Err(Failure::service(format!("{error:#}"))),
+    }
+    others.iter_mut().for_each(|other| other.eval.python.clone_from(&first.eval.python));
+    Ok(())
 }
 
 fn notes_of(submissions: &[Submission]) -> BTreeSet<String> {
@@ -78,7 +99,7 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
 }
 
 pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
-    let submissions = prepare(app, eval)?;
+    let submissions = prepare(app, eval).await?;
     let mut notes = BTreeSet::new();
     for submission in &submissions {
         // A cluster's providers and policy are its own, and its keys are on its workers.
@@ -115,7 +136,7 @@ async fn upload(client: &Client, submissions: &[Submission]) -> Result<Vec<RunSt
 }
 
 pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
-    let submissions = prepare(app, eval)?;
+    let submissions = prepare(app, eval).await?;
     if !app.has_cluster() {
         return Err(Failure::bad_input("`submit` needs a cluster: set EVALQ_SERVER, or use `evalq run`"));
     }
@@ -123,7 +144,7 @@ pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
 }
 
 pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
-    let submissions = prepare(app, eval)?;
+    let submissions = prepare(app, eval).await?;
     if app.has_cluster() {
         if capacity.concurrency.or(capacity.sandboxes).is_some() {
             display::note(
@@ -165,6 +186,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     if submissions.len() > 1 {
         submissions.retain(|submission| submission.eval.params == original.params);
     }
+    check_python(app, &mut submissions).await?;
     let [submission] = <[_; 1]>::try_from(submissions)
         .map_err(|_| Failure::bad_input("the eval makes several runs; choose one value for each list with --set"))?;
 

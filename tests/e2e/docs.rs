@@ -10,7 +10,7 @@ use std::process::Command;
 use evalq_core::report::RunStatus;
 use serde_json::Value;
 
-use crate::support::{API_KEY, Lab, say, test_image};
+use crate::support::{API_KEY, Lab, say, test_image, test_python};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// On these pages, every other YAML block is run too, as part of [`MINIMAL`].
@@ -130,6 +130,9 @@ fn the_example_folders_run_and_tell_right_from_wrong() {
     );
     assert_eq!(mean("code", "import os\nos._exit(0)", 0), 0.);
     assert_eq!(mean("ci-gate", "billing", 4), 0.375);
+    lab.set_env("EVALQ_PYTHON", test_python());
+    assert_eq!(mean("symbolic-maths", "Expanding it:\nANSWER: 2*x + x^2 + 1", 0), 0.25);
+    assert_eq!(mean("symbolic-maths", "ANSWER: __import__('os').getpid()", 0), 0.);
     lab.model.fix("gpt-6.2-sol", say("GRADE: C"));
     assert_eq!(mean("judge", "It depends.", 0), 1.);
 }

@@ -16,6 +16,7 @@ mod datasets;
 mod deploy;
 mod docs;
 mod events;
+mod functions;
 mod harbor;
 mod layers;
 mod limits;

@@ -66,7 +66,7 @@ fn progress_summary(run: &RunStatus) -> Markup {
         }
     };
     let tools = run.tools.iter().map(|tool| match tool {
-        ToolRecord::Inline { key, .. } | ToolRecord::Builtin { key } => key.clone(),
+        ToolRecord::Inline { key, .. } | ToolRecord::Builtin { key } | ToolRecord::Function { key, .. } => key.clone(),
         ToolRecord::Library { key, version } => format!("{key} (version {version})"),
     });
     html! {

@@ -90,7 +90,7 @@ def links_to(executable: str) -> Iterator[str]:
 
 
 def main() -> None:
-    if sys.version_info < (3, 10):
+    if sys.version_info < (3, 10):  # noqa: UP036 (this is the check of that minimum)
         sys.exit(f"it is Python {sys.version.split()[0]}, and evalq needs 3.10 or later")
     # Python was told to ignore PYTHONPATH, so that nothing in it is imported here.
     extra = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]

@@ -149,7 +149,7 @@ class _Server(selectors.DefaultSelector):
         except (Error, TrialError) as error:
             kind = error.kind if isinstance(error, Error) else "trial"
             line = _encode({"id": request_id, "error": {"kind": kind, "message": str(error)}})
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 (a `sys.exit` must end only its own request)
             line = _encode({"id": request_id, "error": {"kind": "exception", "message": describe(error)}})
         self.unsent.append(line)
         del self.tasks[request_id]

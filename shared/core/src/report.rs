@@ -153,6 +153,7 @@ pub enum ToolRecord {
     Inline { key: String, schema: Value, description: String },
     Library { key: String, version: u32 },
     Builtin { key: String },
+    Function { key: String, function: String },
 }
 
 /// A worker as it last described itself.

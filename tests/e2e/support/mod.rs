@@ -59,6 +59,11 @@ pub fn test_image() -> String {
     std::env::var("EVALQ_TEST_IMAGE").unwrap_or_else(|_| "evalq-test:latest".into())
 }
 
+/// A Python with the packages that the tests and examples import.
+pub fn test_python() -> String {
+    std::env::var("EVALQ_TEST_PYTHON").expect("EVALQ_TEST_PYTHON is not set; `scripts/test` sets it")
+}
+
 pub fn tool_results(trial: &TrialRecord) -> Vec<&ToolResult> {
     let results = trial.messages.iter().filter_map(|message| match message {
         Message::Tool(result) => Some(result),

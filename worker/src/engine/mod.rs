@@ -5,6 +5,7 @@ mod breaker;
 mod intake;
 mod meter;
 mod permits;
+mod python;
 mod run;
 mod runtime;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use self::permits::Permits;
+use self::python::PythonNeeds;
 use self::run::Run;
 use self::writer::BatchWriter;
 use crate::context::{Signal, TrialError};
@@ -83,6 +85,7 @@ struct Host {
     capabilities: tokio::sync::watch::Sender<Vec<String>>,
     /// What the worker's own leaving asks of its trials.
     leaving: tokio::sync::watch::Sender<Signal>,
+    python: PythonNeeds,
     attempts: TaskTracker,
     has_announced: AtomicBool,
 }
@@ -102,6 +105,7 @@ impl Worker {
             runs: Mutex::default(),
             capabilities: tokio::sync::watch::Sender::default(),
             leaving: tokio::sync::watch::Sender::new(Signal::Go),
+            python: PythonNeeds::default(),
             attempts: TaskTracker::new(),
             has_announced: AtomicBool::new(false),
             services,
@@ -150,8 +154,11 @@ impl Host {
     }
 }
 
-/// Checks that this host can start a plan's sandboxes, so that a missing image costs no model call.
+/// Checks that this host has a plan's Python and can start its sandboxes, so that a missing image costs no model call.
 pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), TrialError> {
+    if let Some(python) = &plan.python {
+        python::check(python).await.map_err(TrialError::transient)?;
+    }
     let sandboxes = Sandboxes::new("", policy);
     let needed: BTreeSet<_> = plan.sandboxes().iter().map(|spec| (spec.kind(), spec.image.as_deref())).collect();
     for (kind, image) in needed {

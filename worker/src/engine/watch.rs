@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Run, intake};
+use super::{Host, Run, intake, python};
 use crate::context::Signal;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -44,7 +44,7 @@ impl Host {
 }
 
 pub async fn watch(host: Arc<Host>, stop: CancellationToken) {
-    tokio::join!(follow_runs(&host, &stop), announce(&host));
+    tokio::join!(follow_runs(&host, &stop), announce(&host), python::follow(&host));
 }
 
 async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken) {
@@ -100,7 +100,11 @@ impl Host {
             sandboxes: self.permits.sandboxes,
             capabilities: self.capabilities.borrow().clone(),
             holding: self.writer.holding(),
-            waiting: runs.iter().filter_map(|run| Some((run.id.clone(), waiting(run)?))).collect(),
+            waiting: runs
+                .iter()
+                .filter_map(|run| Some((run.id.clone(), waiting(run)?)))
+                .chain(self.python.refusals())
+                .collect(),
             failing: runs.iter().filter_map(|run| Some((run.id.clone(), failing(run)?))).collect(),
         }
     }
@@ -153,6 +157,7 @@ async fn probe_capabilities(host: &Host, first: bool) -> Vec<String> {
             Err(_) => {}
         }
     }
+    capabilities.extend(host.python.met());
     if first {
         tracing::info!("worker {} is ready, with {}", host.id, capabilities.join(", "));
     }

@@ -4,6 +4,8 @@
 //! format is described in the Python package's `_host/rpc.py`.
 
 mod callbacks;
+mod confined;
+mod functions;
 mod host;
 mod interpreter;
 mod journal;
@@ -14,6 +16,8 @@ mod request;
 mod tests;
 
 pub use self::callbacks::{Access, CallbackError, Callbacks, parse};
+pub use self::functions::check_functions;
+pub(crate) use self::functions::{FunctionBlueprint, FunctionScorer, FunctionSolver, Functions};
 pub use self::interpreter::Interpreter;
 pub use self::launch::{Launch, Package, Process, Unconfined};
 pub use self::pool::Pool;

@@ -3,7 +3,7 @@
 mod command;
 pub mod judge;
 mod text;
-mod values;
+pub mod values;
 
 use std::sync::Arc;
 

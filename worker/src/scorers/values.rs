@@ -36,9 +36,14 @@ pub fn last_line(name: &str, stdout: &str) -> Result<Scores, String> {
 /// a text `answer` go with it, and any other number, here or under `values`, is the score `NAME.KEY`.
 pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
     let parse = serde_json::from_str::<Map<String, Value>>;
-    let mut fields = parse(stdout)
+    let fields = parse(stdout)
         .or_else(|_| parse(final_line(stdout)))
         .map_err(|_| "the output does not end with a JSON object")?;
+    of_map(name, fields)
+}
+
+/// The same for a map that has been read.
+pub fn of_map(name: &str, mut fields: Map<String, Value>) -> Result<Scores, String> {
     let explanation = fields.shift_remove("explanation").filter(|text| !text.is_null());
     if let Some(Value::Object(values)) = fields.shift_remove("values") {
         fields.extend(values);

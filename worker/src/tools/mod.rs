@@ -14,8 +14,8 @@ use evalq_core::sample::TaskState;
 use evalq_core::transcript::{ToolKind, ToolResult};
 use serde_json::Value;
 
-pub(crate) use self::toolbox::Blueprints;
 pub use self::toolbox::Toolbox;
+pub(crate) use self::toolbox::{Blueprints, BuildTool};
 use crate::context::{TrialContext, TrialError};
 
 /// Something that a model can call.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, anyhow};
 use async_trait::async_trait;
 use evalq_core::exact_json::ExactJson;
-use evalq_core::plan::{Plan, SUBMIT, ToolSource, ToolSpec};
+use evalq_core::plan::{FunctionTool, Plan, SUBMIT, ToolSource, ToolSpec};
 use evalq_core::sample::TaskState;
 use evalq_core::transcript::{ToolCall, ToolDefinition, ToolKind, ToolResult};
 use evalq_evalfile::json_schema::Schema;
@@ -17,7 +17,7 @@ use super::guard::Guard;
 use super::monitor::CallMonitor;
 use super::run_scorer::RunScorerBlueprint;
 use super::{Call, DeferredTool, Tool, answer, mistake, submit};
-use crate::context::TrialError;
+use crate::context::{TrialContext, TrialError};
 use crate::models::parse_arguments;
 
 /// A run's tools, ready to be built for each trial.
@@ -29,8 +29,25 @@ pub struct Blueprints {
 struct Blueprint {
     key: String,
     spec: ToolSpec,
-    source: Arc<dyn DeferredTool>,
+    source: Arc<dyn BuildTool>,
     guard: Arc<Guard>,
+}
+
+/// A [`DeferredTool`] that may have to wait.
+#[async_trait]
+pub trait BuildTool: Send + Sync {
+    async fn build(&self, trial: &TrialContext) -> Result<Option<Box<dyn Tool>>, TrialError>;
+}
+
+#[async_trait]
+impl BuildTool for Arc<dyn DeferredTool> {
+    async fn build(&self, trial: &TrialContext) -> Result<Option<Box<dyn Tool>>, TrialError> {
+        DeferredTool::build(&**self, trial.state()).map_err(TrialError::permanent)
+    }
+}
+
+fn at_once(tool: impl DeferredTool + 'static) -> Arc<dyn BuildTool> {
+    Arc::new(Arc::new(tool) as Arc<dyn DeferredTool>)
 }
 
 impl Blueprints {
@@ -38,25 +55,27 @@ impl Blueprints {
         plan: &Arc<Plan>,
         templates: &Arc<Templates>,
         custom: &IndexMap<String, Arc<dyn DeferredTool>>,
+        function: impl Fn(FunctionTool) -> Arc<dyn BuildTool>,
     ) -> anyhow::Result<Self> {
         let mut entries = Vec::new();
         for (key, spec) in &plan.tools {
             let (plan, templates, mut spec) = (plan.clone(), templates.clone(), spec.clone());
-            let source: Arc<dyn DeferredTool> = match spec.source.clone() {
-                ToolSource::Command(command) => Arc::new(CommandBlueprint { spec: Arc::new(command), templates }),
+            let source = match spec.source.clone() {
+                ToolSource::Function(spec) => function(spec),
+                ToolSource::Command(command) => at_once(CommandBlueprint { spec: Arc::new(command), templates }),
                 ToolSource::RunScorer(offer) => {
                     // It puts its list of scorers after the description.
-                    Arc::new(RunScorerBlueprint { offer, introduction: spec.description.take(), plan, templates })
+                    at_once(RunScorerBlueprint { offer, introduction: spec.description.take(), plan, templates })
                 }
                 ToolSource::Native { name, options } => {
                     let result = mistake("this tool is run by the provider, and cannot be called as a function");
-                    Arc::new(Fixed { kind: ToolKind::Native { name, options }, result })
+                    at_once(Fixed { kind: ToolKind::Native { name, options }, result })
                 }
                 ToolSource::Submit { message, takes_answer } => {
-                    Arc::new(Fixed { kind: submit::definition(takes_answer), result: answer(message) })
+                    at_once(Fixed { kind: submit::definition(takes_answer), result: answer(message) })
                 }
                 ToolSource::Custom(name) => {
-                    custom.get(&name).with_context(|| format!("this worker has no tool `{name}`"))?.clone()
+                    Arc::new(custom.get(&name).with_context(|| format!("this worker has no tool `{name}`"))?.clone())
                 }
             };
             entries.push(Blueprint { key: key.clone(), guard: Arc::new(Guard::new(&spec)?), spec, source });
@@ -64,37 +83,41 @@ impl Blueprints {
         Ok(Self { entries, templates: templates.clone() })
     }
 
-    pub fn build(&self, state: &TaskState) -> anyhow::Result<Toolbox> {
+    pub async fn build(&self, trial: &TrialContext) -> Result<Toolbox, TrialError> {
         let mut toolbox = Toolbox::default();
         if !self.entries.is_empty() {
-            let context = Context::new(state);
+            let context = Context::new(trial.state());
             for blueprint in &self.entries {
-                let added = self.add(&mut toolbox, blueprint, state, &context);
-                added.with_context(|| format!("the tool `{}` cannot be built", blueprint.key))?;
+                self.add(&mut toolbox, blueprint, trial, &context).await.map_err(|error| match error {
+                    TrialError::Permanent(why) => {
+                        why.context(format!("the tool `{}` cannot be built", blueprint.key)).into()
+                    }
+                    other => other,
+                })?;
             }
         }
         Ok(toolbox)
     }
 
-    fn add(
+    async fn add(
         &self,
         toolbox: &mut Toolbox,
         blueprint: &Blueprint,
-        state: &TaskState,
+        trial: &TrialContext,
         context: &Context,
-    ) -> anyhow::Result<()> {
+    ) -> Result<(), TrialError> {
         let Blueprint { key, spec, source, guard } = blueprint;
         if let Some(when) = &spec.when
-            && !self.templates.holds(when, context)?
+            && !self.templates.holds(when, context).map_err(anyhow::Error::new)?
         {
             return Ok(());
         }
-        let Some(tool) = source.build(state).map_err(|why| anyhow!(why))? else { return Ok(()) };
+        let Some(tool) = source.build(trial).await? else { return Ok(()) };
         let mut kind = tool.definition();
         if let (ToolKind::Function { description, .. }, Some(own)) = (&mut kind, &spec.description) {
-            *description = self.templates.render(own, context)?;
+            *description = self.templates.render(own, context).map_err(anyhow::Error::new)?;
         }
-        toolbox.insert(key, kind, tool, guard.clone())
+        Ok(toolbox.insert(key, kind, tool, guard.clone())?)
     }
 }
 

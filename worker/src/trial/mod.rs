@@ -17,6 +17,7 @@ use indexmap::IndexMap;
 
 pub use self::registry::Registry;
 use crate::context::{Disposition, Scorers, TrialContext, TrialError};
+use crate::python::{FunctionBlueprint, Functions};
 use crate::solvers::Solver;
 use crate::tools::{Blueprints, Toolbox};
 
@@ -34,9 +35,10 @@ pub struct TrialRunner {
 impl TrialRunner {
     /// The scorers go into the run's context, where tools and solvers can call them too.
     pub fn new(plan: &Arc<Plan>, registry: &Registry, templates: &Arc<Templates>) -> anyhow::Result<(Self, Scorers)> {
+        let functions = Arc::new(Functions::new(plan.clone()));
         let make_scorers = |specs: &IndexMap<String, ScorerSpec>| -> anyhow::Result<_> {
             let make = |(name, spec): (&String, _)| {
-                let scorer = registry.make_scorer(spec);
+                let scorer = registry.make_scorer(spec, &functions);
                 Ok((name.clone(), scorer.with_context(|| format!("the scorer `{name}` cannot be built"))?))
             };
             specs.iter().map(make).collect()
@@ -47,13 +49,18 @@ impl TrialRunner {
             scorers
                 .overridden
                 .extend(own.scorers.as_ref().map(make_scorers).transpose()?.map(|made| (id.clone(), made)));
-            let solver = own.solver.as_ref().map(|solver| registry.make_solver(solver)).transpose()?;
+            let solver = own.solver.as_ref().map(|solver| registry.make_solver(solver, &functions)).transpose()?;
             overridden_solvers.extend(solver.map(|solver| (id.clone(), solver)));
         }
         // A run that only scores needs neither of these, and this worker may lack them.
         let solving = if plan.rescores.is_some() { &Arc::default() } else { plan };
-        let tools = Blueprints::new(solving, templates, &registry.tools)?;
-        Ok((Self { tools, solver: registry.make_solver(&solving.default_task.solver)?, overridden_solvers }, scorers))
+        let tools = Blueprints::new(solving, templates, &registry.tools, |spec| {
+            Arc::new(FunctionBlueprint::new(functions.clone(), spec))
+        })?;
+        Ok((
+            Self { tools, solver: registry.make_solver(&solving.default_task.solver, &functions)?, overridden_solvers },
+            scorers,
+        ))
     }
 
     /// `history` is the part of the log that the trial's checkpoint covers.
@@ -74,7 +81,7 @@ impl TrialRunner {
             trial.restore(history);
             return Err(TrialError::permanent(format!("the model did not finish this trial in run {original}")));
         }
-        let tools = self.open(trial, history)?;
+        let tools = self.open(trial, history).await?;
         trial.provisioner().check().await?;
         let solver = self.overridden_solvers.get(&trial.state().sample_id).unwrap_or(&self.solver);
         let clock = trial.clock.clone();
@@ -83,7 +90,7 @@ impl TrialRunner {
             clock.run_out().await;
             tokio::time::sleep(OVERTIME).await;
         };
-        let is_custom = matches!(trial.task().solver, SolverSpec::Custom(_));
+        let is_custom = matches!(trial.task().solver, SolverSpec::Custom(_) | SolverSpec::Function(_));
         let result = tokio::select! {
             biased;
             result = solver.solve(trial, &tools) => result,
@@ -107,7 +114,7 @@ impl TrialRunner {
     }
 
     /// Starts the transcript or takes it up, and builds the tools from its opening, so they are the same on every attempt.
-    fn open(&self, trial: &mut TrialContext, history: Vec<Event>) -> Result<Toolbox, TrialError> {
+    async fn open(&self, trial: &mut TrialContext, history: Vec<Event>) -> Result<Toolbox, TrialError> {
         let mut history = history.into_iter();
         if let SolverSpec::Agent(_) = trial.task().solver {
             return Ok(Toolbox::default());
@@ -118,8 +125,8 @@ impl TrialRunner {
             let system = system.transpose()?.map(|content| Message::System { content });
             system.into_iter().chain(trial.state().input.messages()).for_each(|message| trial.record(message));
         }
-        let tools = self.tools.build(trial.state());
+        let tools = self.tools.build(trial).await;
         trial.restore(history);
-        Ok(tools?)
+        tools
     }
 }

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::context::Scorer;
+use crate::python::{FunctionScorer, FunctionSolver, Functions};
 use crate::scorers;
 use crate::solvers::{Solver, ToolLoop};
 use crate::tools::DeferredTool;
@@ -98,15 +99,21 @@ impl Registry {
             .chain(self.solvers.keys().map(|name| lane::solver(name)))
     }
 
-    pub(super) fn make_scorer(&self, spec: &ScorerSpec) -> anyhow::Result<Arc<dyn Scorer>> {
+    pub(super) fn make_scorer(&self, spec: &ScorerSpec, functions: &Arc<Functions>) -> anyhow::Result<Arc<dyn Scorer>> {
         match spec {
             ScorerSpec::Custom(custom) => make("scorer", &self.scorers, custom),
+            ScorerSpec::Python(spec) => {
+                Ok(Arc::new(FunctionScorer { functions: functions.clone(), spec: spec.clone() }))
+            }
             built_in => scorers::build(built_in),
         }
     }
 
-    pub(super) fn make_solver(&self, spec: &SolverSpec) -> anyhow::Result<Arc<dyn Solver>> {
+    pub(super) fn make_solver(&self, spec: &SolverSpec, functions: &Arc<Functions>) -> anyhow::Result<Arc<dyn Solver>> {
         match spec {
+            SolverSpec::Function(spec) => {
+                Ok(Arc::new(FunctionSolver { functions: functions.clone(), spec: spec.clone() }))
+            }
             SolverSpec::Loop => Ok(Arc::new(ToolLoop)),
             SolverSpec::Agent(agent) => Ok(Arc::new(agent.clone())),
             SolverSpec::Custom(custom) => make("solver", &self.solvers, custom),

@@ -40,8 +40,7 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
         if scored.contains_key(name) {
             continue;
         }
-        // A custom scorer may look into the agent's sandbox.
-        if place(scorer) != Some(Place::Live) && !scorers.values().any(|it| matches!(it, ScorerSpec::Custom(_))) {
+        if place(scorer) != Some(Place::Live) && !scorers.values().any(ScorerSpec::is_code) {
             trial.workspace.end_sandbox();
         }
         let left = || scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, it)| place(it));

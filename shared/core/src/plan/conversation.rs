@@ -1,11 +1,11 @@
-//! The eval file's `submit`, `agent`, `user` and `monitor`: who takes part in a trial, and how it ends.
+//! The eval file's `submit`, `agent`, `solver`, `user` and `monitor`: who takes part in a trial, and how it ends.
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Expression, Template};
+use super::{Custom, Expression, PythonFunction, Seconds, SolverSpec, Template, rules};
 
 /// `false` leaves the `submit` tool out, so that a reply with no tool call ends the trial.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +55,34 @@ pub struct Agent {
     pub env: IndexMap<String, Template>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+}
+
+/// Code that replaces the built-in loop. Validation makes sure that it has either `function` or `name`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct SolverEntry {
+    /// A Python function, as `file.py:name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
+    /// Of the function's own time, which leaves out its calls to evalq. The default is 180.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules::seconds)]
+    pub timeout: Option<Seconds>,
+    /// A solver that is compiled into the worker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    /// That solver's own settings. One named `model` is a model that it calls.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub options: Map<String, Value>,
+}
+
+impl From<SolverEntry> for SolverSpec {
+    fn from(SolverEntry { function, timeout, name, options }: SolverEntry) -> Self {
+        match function {
+            Some(function) => Self::Function(PythonFunction { function, timeout }),
+            None => Self::Custom(Custom { name: name.unwrap_or_default(), options }),
+        }
+    }
 }
 
 /// Answers each reply that has no tool call: the next line of a list, or a second model.

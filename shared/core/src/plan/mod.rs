@@ -3,6 +3,7 @@
 mod conversation;
 mod limits;
 mod needs;
+mod python;
 mod reduce;
 pub mod rules;
 mod sandbox;
@@ -16,6 +17,7 @@ use serde_json::{Map, Value};
 
 pub use self::conversation::*;
 pub use self::limits::*;
+pub use self::python::*;
 pub use self::reduce::*;
 pub use self::sandbox::*;
 pub use self::scorers::*;
@@ -56,6 +58,9 @@ pub struct Plan {
     pub tools: IndexMap<String, ToolSpec>,
     pub user: Option<User>,
     pub monitor: Option<Monitor>,
+    /// Set where the run needs Python.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub python: Option<PythonSpec>,
     pub default_task: DefaultTask,
     /// By sample id.
     pub overrides: IndexMap<String, TaskOverride>,
@@ -75,6 +80,7 @@ pub enum SolverSpec {
     Loop,
     Agent(Agent),
     Custom(Custom),
+    Function(PythonFunction),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,4 +1,4 @@
-//! What a plan needs of a worker: models, sandboxes, and code that is compiled in.
+//! What a plan needs of a worker: models, sandboxes, Python packages, and code that is compiled in.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,8 @@ impl Plan {
         let solving = self.model.iter().chain(user).chain(monitor).map(String::as_str);
         let solving = solving.chain(self.custom_solvers().filter_map(Custom::model)).filter(|_| self.solves());
         let judges = self.tasks().flat_map(|task| task.scorers.values()).filter_map(ScorerSpec::model);
-        IndexSet::<_>::from_iter(solving.chain(judges)).into_iter().collect()
+        let of_python = self.python.iter().flat_map(|python| &python.models).map(String::as_str);
+        IndexSet::<_>::from_iter(solving.chain(judges).chain(of_python)).into_iter().collect()
     }
 
     /// Whether the model works in a sandbox in this task.
@@ -27,11 +28,11 @@ impl Plan {
 
     /// Every sandbox that a trial is known to start.
     pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
-        let mut sandboxes = Vec::new();
+        let (mut sandboxes, has_functions) = (Vec::new(), !self.functions().is_empty());
         for task in self.tasks().skip(self.all_overridden.into()) {
             // Custom code may ask for one, which is known only where the eval describes it.
-            let is_custom = matches!(task.solver, SolverSpec::Custom(_)) && task.sandbox.kind() == SandboxKind::Image;
-            if self.solves() && (self.gives_sandbox(task) || is_custom) {
+            let has_code = has_functions || (self.solves() && matches!(task.solver, SolverSpec::Custom(_)));
+            if (self.solves() && self.gives_sandbox(task)) || (has_code && task.sandbox.kind() == SandboxKind::Image) {
                 sandboxes.push(task.sandbox);
             }
             sandboxes.extend(task.scorers.values().filter_map(|scorer| match scorer {
@@ -50,6 +51,10 @@ impl Plan {
             ScorerSpec::Custom(custom) => Some(lane::scorer(&custom.name)),
             _ => None,
         }));
+        needs.extend(self.python.as_ref().map(|python| lane::python(&python.packages)));
+        if !self.functions().is_empty() {
+            needs.insert(SandboxKind::NoImage.name().into());
+        }
         if self.solves() {
             needs.extend(self.custom_solvers().map(|custom| lane::solver(&custom.name)));
             needs.extend(self.tools.values().filter_map(|tool| match &tool.source {
@@ -60,7 +65,7 @@ impl Plan {
         Lane::new(needs, self.solves() && self.tasks().any(|task| self.gives_sandbox(task)))
     }
 
-    fn solves(&self) -> bool {
+    pub(super) fn solves(&self) -> bool {
         self.rescores.is_none()
     }
 

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Files, SandboxSpec, Seconds, Template, rules};
+use super::{Files, PythonFunction, SandboxSpec, Seconds, Template, rules};
 use crate::exact_json::ExactJson;
 use crate::reading::pattern::Pattern;
 use crate::sample::Target;
@@ -26,6 +26,7 @@ pub enum ScorerSpec {
     Json(JsonScorer),
     Judge(JudgeScorer),
     Command(Box<CommandScorer>),
+    Python(PythonFunction),
     /// A scorer that is compiled into the worker.
     Custom(Custom),
 }
@@ -56,6 +57,11 @@ impl ScorerSpec {
         }
     }
 
+    /// Whether it is users' code, which may look into the agent's sandbox, and give named values.
+    pub fn is_code(&self) -> bool {
+        matches!(self, Self::Python(_) | Self::Custom(_))
+    }
+
     /// Whether a sample with no target could only be scored wrongly.
     pub fn needs_target(&self) -> bool {
         match self {
@@ -65,7 +71,7 @@ impl ScorerSpec {
             Self::Regex(scorer) => {
                 regex_syntax::parse(&scorer.pattern).is_ok_and(|parsed| parsed.properties().explicit_captures_len() > 0)
             }
-            Self::Json(_) | Self::Judge(_) | Self::Command(_) | Self::Custom { .. } => false,
+            Self::Json(_) | Self::Judge(_) | Self::Command(_) | Self::Python(_) | Self::Custom { .. } => false,
         }
     }
 }

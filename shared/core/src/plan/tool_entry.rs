@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{Expression, Seconds, Template, rules};
 
-/// Validation makes sure that it has exactly one source: `builtin`, `library`, `native`, or `schema` with `run` or
+/// Validation makes sure that it has exactly one source: `builtin`, `library`, `native`, `function`, or `schema` with `run` or
 /// `script`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -19,6 +19,12 @@ pub struct ToolEntry {
     /// A tool that the provider runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub native: Option<String>,
+    /// A Python function, as `file.py:name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
+    /// The function is given the trial, and returns the tool's own function for it, or None.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub deferred: bool,
     /// Added to the provider's definition of a native tool.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub options: Map<String, Value>,

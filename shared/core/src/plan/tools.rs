@@ -4,7 +4,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Expression, LibraryTool, OfferedScorer, ScorerSpec, Seconds, Submit, Template, ToolEntry};
+use super::{
+    Expression, FunctionTool, LibraryTool, OfferedScorer, PythonFunction, ScorerSpec, Seconds, Submit, Template,
+    ToolEntry,
+};
 
 pub const SUBMIT: &str = "submit";
 
@@ -21,6 +24,7 @@ pub struct ToolSpec {
 #[serde(rename_all = "snake_case")]
 pub enum ToolSource {
     Command(CommandTool),
+    Function(FunctionTool),
     RunScorer(ScorerOffer),
     Submit {
         message: String,
@@ -124,6 +128,12 @@ fn compile(own: &ToolEntry, stored: Option<&LibraryTool>) -> Option<ToolSpec> {
         })
     };
     let source = match (entry.builtin.as_deref(), &entry.native, &entry.schema) {
+        _ if entry.function.is_some() => ToolSource::Function(FunctionTool {
+            function: PythonFunction { function: entry.function.clone()?, timeout: entry.timeout },
+            schema: entry.schema.clone(),
+            deferred: entry.deferred,
+            max_output: entry.max_output,
+        }),
         (Some("bash"), ..) => command(None),
         (Some(name), ..) => {
             ScorerOffer::of(entry).map_or_else(|| ToolSource::Custom(name.into()), ToolSource::RunScorer)

@@ -1,8 +1,8 @@
 //! The eval file's top level.
 
 use evalq_core::plan::{
-    Agent, Budget, Custom, Expression, Limits, Monitor, Reduce, Require, SandboxSpec, ScorerSpec, Submit, Template,
-    ToolEntry, User,
+    Agent, Budget, Expression, Limits, Monitor, PythonSpec, Reduce, Require, SandboxSpec, ScorerSpec, SolverEntry,
+    Submit, Template, ToolEntry, User,
 };
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -66,9 +66,10 @@ pub struct Eval {
     pub submit: Submit,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
-    /// A solver that is compiled into the worker, in place of the built-in loop.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub solver: Option<Custom>,
+    pub solver: Option<SolverEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub python: Option<PythonSpec>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<User>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,6 +108,7 @@ impl Default for Eval {
             submit: Submit::default(),
             agent: None,
             solver: None,
+            python: None,
             user: None,
             monitor: None,
             scorers: IndexMap::new(),

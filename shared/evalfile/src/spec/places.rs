@@ -41,6 +41,9 @@ impl Places {
         let key = match judge {
             _ if plan.model.as_deref() == Some(model) => vec!["model"],
             Some(key) => key,
+            None if plan.python.iter().flat_map(|python| &python.models).any(|it| it == model) => {
+                vec!["python", "models"]
+            }
             None if plan.monitor.as_ref().is_some_and(|monitor| monitor.model == model) => vec!["monitor", "model"],
             None if plan.user.is_some() => vec!["user", "model"],
             None => vec!["solver", "options", "model"],

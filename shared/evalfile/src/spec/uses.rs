@@ -47,6 +47,8 @@ pub(crate) enum AssetUse {
     ToolScript,
     ScorerScript,
     BuildContext,
+    /// Of Python.
+    Module,
 }
 
 impl TemplateUse<'_> {

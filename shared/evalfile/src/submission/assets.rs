@@ -54,7 +54,9 @@ impl Assets {
         let kept = &mut self.kept[&name];
         kept.used = true;
         match wanted {
-            AssetUse::ToolScript | AssetUse::ScorerScript if kept.asset.kind == AssetKind::Folder => {
+            AssetUse::ToolScript | AssetUse::ScorerScript | AssetUse::Module
+                if kept.asset.kind == AssetKind::Folder =>
+            {
                 Err(refuse("this is a folder, not a file"))
             }
             AssetUse::ToolScript | AssetUse::ScorerScript => {
@@ -95,7 +97,7 @@ impl Assets {
         read().map_err(|error| format!("`{}`: {error}", excerpt(path)))
     }
 
-    fn locate(&self, path: &str) -> io::Result<PathBuf> {
+    pub fn locate(&self, path: &str) -> io::Result<PathBuf> {
         let folder = self.folder.as_ref().ok_or_else(|| io::Error::other("the upload has no asset of this name"))?;
         let outside = || io::Error::other("this is outside the eval's folder, where a path must stay, links included");
         if path.trim().is_empty() {

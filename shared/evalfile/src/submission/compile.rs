@@ -18,7 +18,7 @@ impl Submission {
 
 impl Eval {
     pub fn compile(self, library: &IndexMap<String, LibraryTool>) -> Plan {
-        let solver = self.agent.map(SolverSpec::Agent).or(self.solver.map(SolverSpec::Custom)).unwrap_or_default();
+        let solver = self.agent.map(SolverSpec::Agent).or(self.solver.map(SolverSpec::from)).unwrap_or_default();
         let overrides = self.overrides.into_iter().map(|(id, Override { sandbox, limits, agent, scorers })| {
             (id, TaskOverride { sandbox, limits, solver: agent.map(SolverSpec::Agent), scorers })
         });
@@ -36,6 +36,7 @@ impl Eval {
             require: self.require,
             user: self.user,
             monitor: self.monitor,
+            python: self.python,
             default_task: DefaultTask { sandbox: self.sandbox, limits: self.limits, solver, scorers: self.scorers },
             overrides: overrides.collect(),
             ..Plan::default()

@@ -7,6 +7,7 @@ mod assets;
 mod checks;
 mod compile;
 mod dry_run;
+mod functions;
 mod lints;
 mod prepare;
 mod row_path;

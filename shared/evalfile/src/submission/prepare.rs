@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::assets::Assets;
 use super::checks::Checks;
 use super::spool::SpoolWriter;
-use super::{MAX_SAMPLES, MAX_TOTAL_SAMPLE_BYTES, Submission, sweep};
+use super::{MAX_SAMPLES, MAX_TOTAL_SAMPLE_BYTES, Submission, functions, sweep};
 use crate::dataset::{Finder, Origin, Problem, Problems, Renderer, Row, Rows, SampleBuilder};
 use crate::limits::MAX_SAMPLE_BYTES;
 use crate::spec::{Eval, Fewshot, Parsed, Places};
@@ -52,6 +52,7 @@ pub(super) fn prepare(
         let message = if dataset.is_some() { "leave this out when rows follow the eval" } else { "this is missing" };
         return Err(places.diagnostic(&["dataset"], message).into());
     }
+    functions::add_files(&mut eval, &mut assets).map_err(placed)?;
     let renderer = Renderer::new(&eval, dataset.as_ref());
     let rows = dataset.map(|dataset| Rows::open(dataset, &["dataset"], &renderer, finder.as_deref_mut()));
     let rows = rows.transpose().map_err(placed)?;

@@ -28,7 +28,7 @@ use crate::resources::host::{self, Resources};
 use crate::resources::limits::Limits;
 
 /// Who runs the sandbox when the worker is root, so that root inside is nobody outside.
-const NOBODY: u32 = 65534;
+pub const NOBODY: u32 = 65534;
 const ORDINARY_USER: u32 = 1000;
 const SHARED_MEMORY: u64 = 64 << 20;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -111,6 +111,21 @@ fn spawn(program: &[u8], arguments: Vec<String>) -> io::Result<(tokio::net::Unix
     Ok((tokio::net::UnixStream::from_std(ours)?, command.spawn()?))
 }
 
+/// Bubblewrap's arguments for `/proc`, and for the host's programs and libraries, read-only.
+pub fn system_mounts() -> Vec<String> {
+    let mut arguments = Vec::new();
+    let mut add = |words: &[&str]| arguments.extend(words.iter().map(|word| word.to_string()));
+    add(&["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dir", "/etc"]);
+    for folder in SYSTEM_FOLDERS {
+        match std::fs::read_link(folder) {
+            Ok(target) => add(&["--symlink", &target.to_string_lossy(), folder]),
+            Err(_) => add(&["--ro-bind-try", folder, folder]),
+        }
+    }
+    SYSTEM_INDEXES.iter().for_each(|path| add(&["--ro-bind-try", path, path]));
+    arguments
+}
+
 fn arguments(spec: &SandboxSpec, limits: Limits, user: &User) -> Vec<String> {
     let mut arguments = Vec::new();
     let mut add = |words: &[&str]| arguments.extend(words.iter().map(|word| word.to_string()));
@@ -122,16 +137,10 @@ fn arguments(spec: &SandboxSpec, limits: Limits, user: &User) -> Vec<String> {
     add(&["--cap-add", "CAP_DAC_OVERRIDE"]);
     // The second lets the guest take the first from a command.
     add(&["--cap-add", PRIVATE_FOLDER_CAPABILITY, "--cap-add", "CAP_SETPCAP"]);
-    add(&["--size", &limits.disk.to_string(), "--tmpfs", "/", "--ro-bind", "/usr", "/usr", "--proc", "/proc"]);
-    for folder in SYSTEM_FOLDERS {
-        match std::fs::read_link(folder) {
-            Ok(target) => add(&["--symlink", &target.to_string_lossy(), folder]),
-            Err(_) => add(&["--ro-bind-try", folder, folder]),
-        }
-    }
-    add(&["--dir", "/etc", "--dir", &user.home, "--perms", "1777", "--dir", "/tmp"]);
+    add(&["--size", &limits.disk.to_string(), "--tmpfs", "/"]);
+    add(&Vec::from_iter(system_mounts().iter().map(String::as_str)));
+    add(&["--dir", &user.home, "--perms", "1777", "--dir", "/tmp"]);
     add(&["--dir", "/var", "--perms", "1777", "--dir", "/var/tmp"]);
-    SYSTEM_INDEXES.iter().for_each(|path| add(&["--ro-bind-try", path, path]));
     if spec.network == Network::Public {
         add(&["--share-net"]);
         NETWORK_FILES.iter().for_each(|path| add(&["--ro-bind-try", path, path]));

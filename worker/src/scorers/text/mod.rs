@@ -39,7 +39,9 @@ pub fn build(spec: &ScorerSpec) -> Result<Option<TextScorer>, String> {
         ScorerSpec::Json(scorer) => {
             Rule::Json(scorer.clone(), scorer.schema.as_ref().map(Schema::compile).transpose()?)
         }
-        ScorerSpec::Judge(_) | ScorerSpec::Command(_) | ScorerSpec::Custom { .. } => return Ok(None),
+        ScorerSpec::Judge(_) | ScorerSpec::Command(_) | ScorerSpec::Python(_) | ScorerSpec::Custom { .. } => {
+            return Ok(None);
+        }
     };
     Ok(Some(TextScorer(rule)))
 }

@@ -1,6 +1,7 @@
 //! The semantic checks of an eval that has the right shape. This file has the top-level keys, and the rules that
 //! several parts share.
 
+mod python;
 mod sandbox;
 mod scorers;
 mod templates;
@@ -8,7 +9,7 @@ mod tools;
 mod variables;
 
 use evalq_core::diagnostics::{Diagnostic, excerpt, suggest};
-use evalq_core::plan::{Agent, Custom, Reduce, Template, ToolEntry, User};
+use evalq_core::plan::{Agent, Custom, Reduce, SolverEntry, SolverSpec, Template, ToolEntry, User};
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
@@ -25,6 +26,7 @@ pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, collecto
     checks.tools(&Key::top("tools"), &eval.tools);
     checks.tasks(eval);
     checks.variables(eval);
+    eval.python.iter().for_each(|python| checks.python(python));
     checks.require(eval);
     checks.templates(eval);
 }
@@ -89,7 +91,7 @@ impl Checks<'_> {
             );
         }
         if let Some(solver) = &eval.solver {
-            self.custom(&Key::top("solver"), "solver", solver, &self.extensions.solvers);
+            self.solver(&Key::top("solver"), solver);
             let set = [("agent", eval.agent.is_some()), ("user", eval.user.is_some())];
             self.misplaced(&Key::default(), &set, "`solver` takes the place of this key; remove one of them");
         }
@@ -138,6 +140,24 @@ impl Checks<'_> {
                     own_sandbox.as_ref().unwrap_or(&sandbox),
                     own_scorers.as_ref().unwrap_or(&scorers),
                 );
+            }
+        }
+    }
+
+    fn solver(&mut self, key: &Key, solver: &SolverEntry) {
+        match SolverSpec::from(solver.clone()) {
+            SolverSpec::Function(python) => {
+                self.function(key, &python.function);
+                let set = [("name", solver.name.is_some()), ("options", !solver.options.is_empty())];
+                self.misplaced(key, &set, "this key is for a solver in Rust; a function reads `trial.params`");
+            }
+            SolverSpec::Custom(custom) if solver.name.is_some() => {
+                self.custom(key, "solver", &custom, &self.extensions.solvers);
+                self.misplaced(key, &[("timeout", solver.timeout.is_some())], "this key goes only with `function`");
+            }
+            _ => {
+                let message = "a solver needs a `function`, or the `name` of one in Rust";
+                self.collector.refuse_missing(key, &["function", "name"], message);
             }
         }
     }

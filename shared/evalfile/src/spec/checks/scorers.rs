@@ -39,6 +39,7 @@ impl Checks<'_> {
             }
             ScorerSpec::Judge(judge) => self.judge(key, judge),
             ScorerSpec::Command(command) => self.command_scorer(key, command),
+            ScorerSpec::Python(python) => self.function(key, &python.function),
             ScorerSpec::Custom(custom) => {
                 self.custom(key, "scorer", custom, &self.extensions.scorers);
             }
@@ -103,8 +104,7 @@ impl Checks<'_> {
         let mut any_name = false;
         for (name, scorer) in [&eval.scorers].into_iter().chain(own).flatten() {
             let value = if let ScorerSpec::Command(command) = scorer { Some(command.value) } else { None };
-            let is_custom = matches!(scorer, ScorerSpec::Custom { .. });
-            *scorers.entry(name).or_default() |= is_custom || value == Some(ValueFrom::Json);
+            *scorers.entry(name).or_default() |= scorer.is_code() || value == Some(ValueFrom::Json);
             any_name |= value == Some(ValueFrom::Reward);
         }
         for (name, requirement) in &eval.require.scores {

@@ -16,13 +16,14 @@ use crate::template::{is_template, sole_expression};
 const MAX_TOOLS: usize = 1000;
 const MAX_KEY_BYTES: usize = 64;
 const BUILTINS: [&str; 2] = ["bash", "run_scorer"];
-const SOURCE_KEYS: [&str; 6] = ["builtin", "library", "native", "schema", "run", "script"];
+const SOURCE_KEYS: [&str; 7] = ["builtin", "library", "native", "function", "schema", "run", "script"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
     Builtin,
     Library,
     Native,
+    Function,
     Inline,
 }
 
@@ -32,7 +33,9 @@ impl Source {
             tool.builtin.is_some().then_some(Self::Builtin),
             tool.library.is_some().then_some(Self::Library),
             tool.native.is_some().then_some(Self::Native),
-            (tool.schema.is_some() || tool.run.is_some() || tool.script.is_some()).then_some(Self::Inline),
+            tool.function.is_some().then_some(Self::Function),
+            ((tool.schema.is_some() && tool.function.is_none()) || tool.run.is_some() || tool.script.is_some())
+                .then_some(Self::Inline),
         ];
         sources.into_iter().flatten().collect()
     }
@@ -42,6 +45,7 @@ impl Source {
             Self::Builtin => "`builtin`",
             Self::Library => "`library`",
             Self::Native => "`native`",
+            Self::Function => "`function`",
             Self::Inline => "an inline definition (`schema`, `run` or `script`)",
         }
     }
@@ -55,7 +59,11 @@ impl Checks<'_> {
         }
         self.tools(&top, tools);
         for (name, tool) in tools {
-            let set = [("builtin", tool.builtin.is_some()), ("library", tool.library.is_some())];
+            let set = [
+                ("builtin", tool.builtin.is_some()),
+                ("library", tool.library.is_some()),
+                ("function", tool.function.is_some()),
+            ];
             self.misplaced(&top.join(name), &set, "the library holds only inline and native tools");
         }
         let mut uses = Uses::default();
@@ -90,7 +98,7 @@ impl Checks<'_> {
     /// Keys that are only looked up may differ by case, since the library tells them apart.
     fn collisions(&mut self, holder: &Key, tools: &IndexMap<String, ToolEntry>) {
         let is_own =
-            |tool| Source::all_of(tool).iter().any(|source| matches!(source, Source::Builtin | Source::Inline));
+            |tool| Source::all_of(tool).iter().any(|source| !matches!(source, Source::Library | Source::Native));
         let mut alike = HashMap::<_, Vec<_>>::new();
         for (name, tool) in tools {
             let earlier = alike.entry(name.to_ascii_lowercase()).or_default();
@@ -106,8 +114,7 @@ impl Checks<'_> {
     fn tool(&mut self, key: &Key, tool: &ToolEntry) {
         match Source::all_of(tool)[..] {
             [] => {
-                let message =
-                    "a tool needs a source: `builtin`, `library`, `native`, or `schema` with `run` or `script`";
+                let message = "a tool needs a source: `builtin`, `library`, `native`, `function`, or `schema` with `run` or `script`";
                 self.collector.refuse_missing(key, &SOURCE_KEYS, message);
             }
             [source] => self.source(key, tool, source),
@@ -160,9 +167,16 @@ impl Checks<'_> {
                     self.collector.refuse_missing(key, &["schema"], message);
                 }
             }
+            Source::Function => {
+                tool.function.iter().for_each(|function| self.function(key, function));
+                let set = [("user", tool.user.is_some()), ("in", tool.service.is_some())];
+                self.misplaced(key, &set, "a function runs outside the sandbox; pass this to `trial.sandbox.exec`");
+            }
             Source::Builtin | Source::Library => {}
         }
-        let has_options = !tool.options.is_empty() && matches!(source, Source::Builtin | Source::Inline);
+        let has_options = !tool.options.is_empty() && !matches!(source, Source::Library | Source::Native);
+        let is_deferred = tool.deferred && source != Source::Function;
+        self.misplaced(key, &[("deferred", is_deferred)], "this key goes only with `function`");
         self.misplaced(key, &[("options", has_options)], "this key goes only with a native tool");
     }
 

@@ -1,0 +1,235 @@
+"""The host of an eval's functions: it calls each as a tool, a scorer or a solver, and turns what it returns into JSON."""
+
+import asyncio
+import dataclasses
+import enum
+import functools
+import inspect
+import json
+import math
+import os
+import resource
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import loading, rpc
+from .schema import BadSignature, Signature
+from .trial import Image, Link, NeedsThread, ToolError, Trial, Unreadable, content
+
+_MOST_PROCESSES = 32768
+# The plain functions that have waited for evalq, which they can do only on a thread of their own.
+_threaded: set[str] = set()
+_named_modules: set[str] = set()
+
+
+async def setup(params: dict[str, Any], call: rpc.Call) -> None:
+    if (user := params["user"]) is not None:
+        os.setgroups([])
+        os.setresgid(user, user, user)
+        os.setresuid(user, user, user)
+    if not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[1] <= _MOST_PROCESSES:
+        resource.setrlimit(resource.RLIMIT_NPROC, (_MOST_PROCESSES, _MOST_PROCESSES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for reference in params["functions"]:
+        await _on_the_main_thread(functools.partial(loading.load, reference))
+
+
+async def check(params: dict[str, Any], call: rpc.Call) -> dict[str, Any] | None:
+    """Finds what is wrong with a function without calling it. Gives a tool's definition."""
+    try:
+        function = await _on_the_main_thread(functools.partial(loading.load, params["function"]))
+        _named_modules.update(loading.import_the_rest(params["function"]))
+        if any(test(function) for test in (inspect.isgeneratorfunction, inspect.isasyncgenfunction)):
+            raise BadSignature("it must return its result, and not yield it")
+        if params["kind"] == "tool":
+            return _definition(_signature(function, params["has_schema"]))
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError as error:
+            argument = "the trials" if params["kind"] == "metric" else "the trial"
+            raise BadSignature(f"it is called with one argument, {argument}, and that fails: {error}") from None
+        return None
+    except (loading.NotFound, BadSignature) as error:
+        raise rpc.Error("invalid", str(error)) from None
+
+
+async def distributions(params: None, call: rpc.Call) -> list[str]:
+    return loading.distributions(_named_modules)
+
+
+async def _on_the_main_thread(work: Callable[[], Any]) -> Any:
+    """Plain code runs here where it can, since only here may it use signals. It may start an event loop of its own."""
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        return work()
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+async def _on_a_thread(work: Callable[[], Any], link: Link) -> Any:
+    outcome: asyncio.Future[tuple[Any, BaseException | None]] = link.loop.create_future()
+
+    def run() -> None:
+        try:
+            link.loop.call_soon_threadsafe(outcome.set_result, (work(), None))
+        except BaseException as error:  # noqa: BLE001 (raised again on the main thread)
+            link.loop.call_soon_threadsafe(outcome.set_result, (None, error))
+
+    with rpc.computing_threads(1):
+        threading.Thread(target=run, daemon=True).start()
+        try:
+            result, error = await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            # Unanswered until the thread has ended, so that the worker replaces a host in which it never does.
+            link.cancel()
+            await outcome
+            raise
+    if error:
+        raise error
+    return result
+
+
+async def _invoke(name: str, work: Callable[[], Any], link: Link) -> Any:
+    """Calls a function that is plain or async."""
+    if name in _threaded:
+        result = await _on_a_thread(work, link)
+    else:
+        try:
+            result = await _on_the_main_thread(work)
+        finally:
+            # Also where the function caught it.
+            if link.needs_thread:
+                _threaded.add(name)
+                raise NeedsThread
+    return await result if inspect.isawaitable(result) else result
+
+
+def _with_trial(kind: str) -> Callable[[Callable[[dict[str, Any], Trial], Any]], rpc.Handler]:
+    """Gives a handler its trial, and saves what that changed."""
+
+    def decorate(handler: Callable[[dict[str, Any], Trial], Any]) -> rpc.Handler:
+        async def handle(params: dict[str, Any], call: rpc.Call) -> Any:
+            link = Link(call)
+            # Parsed here, so that a function which starts again has the state as it was.
+            state, store = json.loads(params["trial"])
+            trial = Trial(state, store, link, kind)
+            try:
+                return await handler(params, trial)
+            except NeedsThread:
+                return await handle(params, call)
+            except ToolError as error:
+                raise rpc.Error("tool_error", str(error)) if kind == "tool" else error from None
+            except Unreadable as error:
+                raise rpc.Error("unreadable", str(error)) if kind == "scorer" else error from None
+            finally:
+                if not link.needs_thread:
+                    trial._queue_changes()
+                    await link.flush()
+
+        return handle
+
+    return decorate
+
+
+async def _call(params: dict[str, Any], trial: Trial) -> Any:
+    name = params["function"]
+    return await _invoke(name, functools.partial(loading.load(name), trial), trial._link)
+
+
+@_with_trial("scorer")
+async def score(params: dict[str, Any], trial: Trial) -> Any:
+    result = await _call(params, trial)
+    return _values(result) if isinstance(result, Mapping) else _number(result)
+
+
+def _values(values: Mapping[Any, Any]) -> dict[str, Any]:
+    texts = {key: str(values[key]) for key in ("answer", "explanation") if values.get(key) is not None}
+    return {str(key): texts.get(key) or (None if key in texts else _number(value)) for key, value in values.items()}
+
+
+def _number(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"a score is a bool, a number or None, and this is the {type(value).__name__} {value!r:.80}")
+    number = float(value)
+    return number if math.isfinite(number) else None
+
+
+@_with_trial("solver")
+async def solve(params: dict[str, Any], trial: Trial) -> None:
+    if not inspect.iscoroutinefunction(loading.load(params["function"])):
+        _threaded.add(params["function"])
+    try:
+        if (result := await _call(params, trial)) is not None:
+            trial.output = result
+    finally:
+        trial.output = trial._last_reply if trial.output == "" else trial.output
+
+
+_signature = functools.cache(Signature)
+
+
+def _definition(signature: Signature) -> dict[str, Any]:
+    return {"description": signature.description, "schema": signature.schema}
+
+
+async def _tool(params: dict[str, Any], trial: Trial) -> tuple[Any, Signature] | None:
+    if not params["deferred"]:
+        function = loading.load(params["function"])
+        return function, _signature(function, params["has_schema"])
+    if (function := await _call(params, trial)) is None:
+        return None
+    if not callable(function):
+        raise TypeError(f"a deferred tool returns a function or None, and this is {type(function).__name__}")
+    return function, Signature(function, params["has_schema"])
+
+
+@_with_trial("tool")
+async def describe(params: dict[str, Any], trial: Trial) -> dict[str, Any] | None:
+    tool = await _tool(params, trial)
+    return _definition(tool[1]) if tool else None
+
+
+@_with_trial("tool")
+async def call_tool(params: dict[str, Any], trial: Trial) -> dict[str, Any]:
+    if not (tool := await _tool(params, trial)):
+        raise ToolError("this tool is no longer available")
+    function, signature = tool
+    try:
+        arguments = json.loads(params["arguments"])
+    except ValueError as error:
+        raise ToolError(f"the arguments cannot be read: {error}") from None
+    bound = signature.bind(trial, arguments)
+    result = await _invoke(params["function"], functools.partial(function, *bound.args, **bound.kwargs), trial._link)
+    has_images = isinstance(result, list | tuple) and any(isinstance(part, Image) for part in result)
+    if not (has_images or isinstance(result, str | Image)):
+        result = "" if result is None else json.dumps(result, ensure_ascii=False, default=_as_json)
+    return content(result)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    for method in ("model_dump", "tolist", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a tool returns text, JSON or images, and this is {type(value).__name__}")
+
+
+def main() -> None:
+    rpc.serve(
+        {
+            "setup": setup,
+            "check": check,
+            "distributions": distributions,
+            "score": score,
+            "solve": solve,
+            "describe": describe,
+            "call_tool": call_tool,
+        }
+    )

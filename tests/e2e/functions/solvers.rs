@@ -1,0 +1,76 @@
+//! Functions in place of the built-in loop, and the store across hosts and restarts.
+
+use evalq_core::report::RunStatus;
+use evalq_core::trial::EndedBy;
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{cases, lab, scorer, values};
+use crate::support::{call, say, script, submit, until};
+
+const CODE: &str = r#"
+def note(trial, word: str): trial.store.setdefault("words", []).append(word)
+def words(trial): return len(trial.store.get("words", [])) + 10 * trial.store.get("seen", 0)
+
+def loop(trial):
+    while True:
+        reply = trial.generate()
+        if not reply.tool_calls: trial.say("Go on.")
+        trial.run_tools()
+        trial.store["seen"] = len(trial.store.get("words", []))
+
+async def vote(trial):
+    replies = await asyncio.gather(*[trial.generate(trial.input, temperature=1) for _ in range(3)])
+    await trial.generate("And you?", model="mock/other")
+    if trial.row["case"] == "crash": os._exit(3)
+    return "+".join(reply.text for reply in replies)
+def three(trial): return trial.output.count("+") == 2
+"#;
+
+#[test]
+fn a_plain_solver_takes_turns_and_shares_the_store_until_submit_or_a_limit() {
+    let lab = lab(CODE);
+    let note = || call("note", json!({"word": "a"}));
+    let eval = json!({
+        "dataset": [script([say("Hm."), note(), say("Done.").and(submit())]), script([note()])],
+        "solver": {"function": "own.py:loop"},
+        "tools": {"note": {"function": "own.py:note"}},
+        "limits": {"turns": 4},
+        "scorers": scorer("words"),
+    });
+    let run = lab.run(eval, &[]);
+    let trials = lab.results(&run);
+    assert_eq!(values(&lab, &run), [Some(11.), Some(44.)]);
+    assert_eq!([0, 1].map(|n| trials[n].outcome.ended_by), [Some(EndedBy::Submit), Some(EndedBy::Turns)]);
+    assert_eq!((trials[0].messages[2].content(), trials[0].outcome.output.as_str()), ("Go on.", "Done."));
+}
+
+#[test]
+fn a_solver_that_kills_its_host_is_errored_and_no_call_is_paid_twice() {
+    let lab = lab(CODE);
+    let mut rows = vec!["fine"; 30];
+    rows[5] = "crash";
+    let solver = json!({"function": "own.py:vote"});
+    // The other model's call is no turn.
+    let eval = json!({"dataset": cases(&rows), "solver": solver, "scorers": scorer("three"), "limits": {"turns": 3}});
+    let run: RunStatus = lab.start_run(eval, &[]).exits(1).json();
+    assert_eq!((run.trials.errored, run.scores["ok"].scored, run.scores["ok"].mean), (1, 29, Some(1.)));
+    assert!(run.problems[0].contains("own.py:vote"), "{run:#?}");
+    assert!(lab.results(&run).iter().all(|trial| trial.attempts == 1));
+    assert_eq!(lab.model.requests(), 30 * 4);
+}
+
+#[test]
+fn the_store_outlasts_the_process() {
+    let lab = lab(CODE);
+    let note = || call("note", json!({"word": "a"}));
+    let rows = [script([note(), note(), note().behind("third"), submit()])];
+    let eval = json!({"dataset": rows, "tools": {"note": {"function": "own.py:note"}}, "scorers": scorer("words")});
+    let process = lab.start_run(eval, &[]);
+    until("the third turn", || lab.model.arrivals("third") == 1);
+    process.signal(Signal::TERM);
+    process.exits(1);
+    lab.model.open("third");
+    let run: RunStatus = lab.json(&["resume", "latest"]);
+    assert_eq!((run.scores["ok"].mean, lab.model.repeats()), (Some(3.), 1));
+}
