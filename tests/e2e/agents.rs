@@ -7,7 +7,9 @@ use evalq_core::transcript::Message;
 use evalq_core::trial::{EndedBy, RunState, TrialRecord, TrialState};
 use serde_json::{Value, json};
 
-use crate::support::{API_KEY, Cluster, Collector, Lab, bash, call, say, script, test_image, tool_results};
+use crate::support::{
+    API_KEY, Cluster, Collector, Lab, OUTPUT_TOKENS, bash, call, say, script, test_image, tool_results, until,
+};
 
 pub fn example(path: &str) -> String {
     format!("{}/examples/{path}", env!("CARGO_MANIFEST_DIR"))
@@ -267,4 +269,28 @@ fn forty_trials_with_services_run_at_once() {
     let trials = lab.results(&running.exits(0).json());
     let addresses: HashSet<_> = trials.iter().map(|trial| &tool_results(trial)[0].content).collect();
     assert_eq!((addresses.len(), trials.iter().map(|trial| trial.attempts).max()), (40, Some(1)));
+}
+
+#[test]
+fn an_agent_that_starts_again_pays_for_no_reply_twice() {
+    let lab = Lab::new();
+    let cluster = Cluster::new(&lab);
+    let stored = || cluster.sql("SELECT coalesce(sum(json_array_length(replies::json)), 0) FROM replies");
+    let steps = [bash("echo 1"), bash("echo 2").behind("second"), bash("touch done").behind("third"), say("Done")];
+    let run = lab.submit(with_agent(&lab, &[script(steps)], json!({})));
+
+    let mut killed = cluster.worker(&[]);
+    until("the first reply is stored", || lab.model.arrivals("second") == 1 && stored() == "1");
+    killed.kill();
+    lab.model.open("second");
+    let stopped = cluster.worker(&[]);
+    until("the third turn is asked for", || lab.model.arrivals("third") == 1);
+    stopped.terminate();
+    lab.model.open("third");
+    let _last = cluster.worker(&[]);
+
+    assert_eq!(lab.wait(&run).scores["done"].mean, Some(1.));
+    // Each of the two workers lost only the call that it had in flight.
+    assert_eq!((lab.model.requests(), stored().as_str()), (6, "0"));
+    assert_eq!(lab.results(&run)[0].outcome.usage.output_tokens, 4 * OUTPUT_TOKENS);
 }

@@ -22,3 +22,12 @@ ALTER TABLE trials ADD COLUMN failed_attempts TEXT NOT NULL DEFAULT '';
 
 -- A message is one kind of event, so the stored pieces stay as they are.
 ALTER TABLE history RENAME COLUMN messages TO events;
+
+-- What an unfinished trial's model calls gave, in pieces, for a solver that can only start again.
+CREATE TABLE replies (
+    run TEXT NOT NULL,
+    trial BIGINT NOT NULL,
+    start BIGINT NOT NULL,
+    replies TEXT NOT NULL,
+    PRIMARY KEY (run, trial, start)
+);

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 use evalq_backends::store::{self, Change, Claim, Fact, LogPiece, Write, with_retry};
 use evalq_backends::telemetry::{metrics, spans};
 use evalq_core::lane::Lane;
+use evalq_core::plan::SolverSpec;
 use evalq_core::sample::TaskState;
 use evalq_core::trial::{Outcome, TrialState, error_key};
 use futures::FutureExt;
@@ -17,6 +18,7 @@ use tracing::{Instrument, Span};
 
 use super::breaker::{SAMPLES_IN_A_ROW, Ticket};
 use super::permits::{Isolation, Permit};
+use super::replay::Replay;
 use super::runtime::EngineRuntime;
 use super::writer::LeaseGuard;
 use super::{Host, Run};
@@ -50,8 +52,15 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut permit: Permit,
     let suspect = deaths >= SUSPICIOUS_DEATHS;
     // A suspect waits for its neighbours to end, and they may need this permit to do so.
     let sandbox_permit = OnceCell::new_with(permit.sandbox.take().filter(|_| !suspect));
-    let runtime =
-        EngineRuntime { host: host.clone(), run: run.clone(), lease, sandbox_permit, memory: Default::default() };
+    let replay = (!matches!(run.plan.task(&sample.id).solver, SolverSpec::Loop)).then(Replay::default);
+    let runtime = EngineRuntime {
+        host: host.clone(),
+        run: run.clone(),
+        lease,
+        sandbox_permit,
+        memory: Default::default(),
+        replay,
+    };
     let (runtime, state) = (Arc::new(runtime), TaskState::new(sample, epoch, run.plan.params.clone()));
     let attempt = Attempt {
         trial: TrialContext::new(run.context.clone(), runtime.clone(), state, checkpoint),
@@ -86,6 +95,7 @@ impl Attempt {
             biased;
             () = self.lease.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
             () = run.signalled(host, Signal::Abort) => Err(TrialError::Interrupted),
+            never = runtime.keep_saving_replies() => match never {},
             result = AssertUnwindSafe(play(&runtime, &mut self.trial, self.suspect, &mut isolation)).catch_unwind() => {
                 result.unwrap_or_else(|_| Err(TrialError::transient("the worker hit a bug; its log has the details")))
             }
@@ -147,7 +157,14 @@ impl Attempt {
     async fn write(&self, change: &Change) -> store::Result<bool> {
         let (EngineRuntime { host, run, lease, .. }, checkpoints) = (&*self.runtime, &self.trial.checkpoints);
         let log = checkpoints.unsaved(&self.trial.log, matches!(change, Change::Finish(_)))?;
-        host.writer.write(&run.id, Write::new(*lease, change, checkpoints.staged.as_ref(), log)?).await
+        let write = Write::new(*lease, change, checkpoints.staged.as_ref(), log)?;
+        let write = match (&self.runtime.replay, change) {
+            // A `retry` must not meet the same replies, which may be what errored the trial.
+            (Some(replay), Change::Finish(_)) if replay.is_in_store() => write.dropping_replies(),
+            (Some(replay), Change::HandBack | Change::Fail(_)) => write.keeping_replies(replay.drain()?),
+            _ => write,
+        };
+        host.writer.write(&run.id, write).await
     }
 
     /// The last resort, when the database refuses the trial's own content.
@@ -215,6 +232,9 @@ async fn play(
         // Another worker can run it sooner than a suspect here will end.
         Some(host.permits.shared.try_read().map_err(|_| TrialError::Interrupted)?)
     };
+    if let Some(replay) = runtime.replay.as_ref().filter(|_| lease.fence > 1) {
+        replay.load(Box::pin(with_retry(|| store.replies(&run.id, lease.trial))).await?);
+    }
     let history = match covered {
         0 => Vec::new(),
         _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,

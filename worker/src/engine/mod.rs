@@ -6,6 +6,7 @@ mod intake;
 mod meter;
 mod permits;
 mod python;
+mod replay;
 mod run;
 mod runtime;
 #[cfg(test)]

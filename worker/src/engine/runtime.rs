@@ -1,5 +1,6 @@
 //! The engine as a trial sees it: the run's budget, the worker's permits, and the store.
 
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +17,9 @@ use evalq_core::trial::Lease;
 use serde_json::{Map, Value};
 use tempfile::TempPath;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
+use super::replay::{Replay, StoredReply, digest, digest_of};
 use super::{Host, Run};
 use crate::context::{Asset, Clock, Runtime, Signal, TrialError};
 use crate::models::{AgentRequest, Caller, Forwarded, ModelError, Request};
@@ -30,6 +32,28 @@ pub struct EngineRuntime {
     /// One serves all of a trial's sandboxes.
     pub sandbox_permit: OnceCell<OwnedSemaphorePermit>,
     pub memory: MemoryAccount,
+    /// For a solver that can only start again.
+    pub replay: Option<Replay>,
+}
+
+/// A trial that ends sooner than this never stores its replies.
+const REPLY_SAVE_DELAY: Duration = Duration::from_secs(1);
+
+impl EngineRuntime {
+    /// Stores new replies for as long as the attempt lasts.
+    pub async fn keep_saving_replies(&self) -> Infallible {
+        let Some(replay) = &self.replay else { return std::future::pending().await };
+        loop {
+            replay.until_unsaved().await;
+            sleep(REPLY_SAVE_DELAY).await;
+            let save = async {
+                let write = Write::new(self.lease, &Change::Progress, None, LogPiece::default())?;
+                self.host.writer.write(&self.run.id, write.keeping_replies(replay.drain()?)).await
+            };
+            // Replies that are not stored are only paid for again.
+            let _ = Box::pin(save).await;
+        }
+    }
 }
 
 #[async_trait]
@@ -41,7 +65,15 @@ impl Runtime for EngineRuntime {
                 format!("the run has a cost budget, and had no price for `{}` when it was submitted", request.model);
             return Err(ModelError::Rejected(why.into()));
         }
-        self.host.models.generate(request, &Metered { runtime: self, clock }).await
+        let replay = self.replay.as_ref().map(|replay| (replay, digest_of(&request)));
+        if let Some(stored) = replay.as_ref().and_then(|(replay, request)| replay.take(request)) {
+            return Ok(stored.reply);
+        }
+        let reply = self.host.models.generate(request, &Metered { runtime: self, clock }).await?;
+        if let Some((replay, request)) = replay {
+            replay.keep(StoredReply { request, reply: reply.clone(), response: None });
+        }
+        Ok(reply)
     }
 
     async fn forward(
@@ -50,7 +82,19 @@ impl Runtime for EngineRuntime {
         request: &AgentRequest,
         clock: &Clock,
     ) -> Result<Forwarded, ModelError> {
-        self.host.models.forward(model, generate, request, &Metered { runtime: self, clock }).await
+        let replay = self.replay.as_ref().map(|replay| (replay, digest(&request.body())));
+        let stored = replay.as_ref().and_then(|(replay, request)| replay.take(request));
+        if let Some(StoredReply { reply, response, .. }) = stored {
+            let (is_error, (content_type, body)) = (response.is_none(), response.unwrap_or_default());
+            return Ok(Forwarded { reply, content_type, body: body.into(), is_error });
+        }
+        let forwarded = self.host.models.forward(model, generate, request, &Metered { runtime: self, clock }).await?;
+        if let Some((replay, request)) = replay {
+            let Forwarded { content_type, body, is_error, .. } = &forwarded;
+            let response = (!is_error).then(|| (content_type.clone(), String::from_utf8_lossy(body).into()));
+            replay.keep(StoredReply { request, reply: forwarded.reply.clone(), response });
+        }
+        Ok(forwarded)
     }
 
     fn variable(&self, name: &str) -> Result<Option<String>, TrialError> {

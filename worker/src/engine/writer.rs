@@ -145,10 +145,11 @@ impl BatchWriter {
         for (run, Unwritten { mut entries, meters }) in unwritten {
             let meters = Vec::from_iter(meters);
             loop {
-                let mut bytes = 0;
+                // One statement can apply only one write to a trial, so a second goes in the next batch.
+                let (mut bytes, mut leases) = (0, HashSet::new());
                 let fitting = entries.iter().take_while(|entry| {
                     bytes += entry.write.size();
-                    bytes - entry.write.size() < BATCH_BYTES
+                    bytes - entry.write.size() < BATCH_BYTES && leases.insert(entry.write.lease())
                 });
                 let rest = entries.split_off(fitting.count());
                 self.commit(&run, entries, &meters).await;

@@ -17,6 +17,6 @@ pub trait Solver: Send + Sync {
     /// The transcript starts with the eval's `system` and input, and `tools` are the eval's. Pass errors on with `?`:
     /// one that is a limit or `submit` ends the trial, which is then scored.
     ///
-    /// If the trial is paused or moves to another worker, this starts again.
+    /// If the trial is paused or moves to another worker, this starts again, and repeated calls get their old replies.
     async fn solve(&self, trial: &mut TrialContext, tools: &Toolbox) -> Result<EndedBy, TrialError>;
 }

@@ -131,7 +131,9 @@ impl Store {
         let hide = "UPDATE runs SET state = 'deleting', request_key = NULL WHERE id = $1 AND state <> 'running' RETURNING total";
         let Some(row) = self.query(hide).bind(&run.0).fetch_all(&self.writer).await?.pop() else { return Ok(false) };
         for (start, end) in strides(row.number(0)?, TRANSCRIPT_STRIDE) {
-            for (table, key) in [("trials", "n"), ("history", "trial"), ("scores", "trial"), ("samples", "n")] {
+            for (table, key) in
+                [("trials", "n"), ("history", "trial"), ("scores", "trial"), ("replies", "trial"), ("samples", "n")]
+            {
                 let delete = self.query(&format!("DELETE FROM {table} WHERE run = $1 AND {key} >= $2 AND {key} < $3"));
                 self.write("delete", delete.bind(&run.0).bind(start).bind(end)).await?;
             }

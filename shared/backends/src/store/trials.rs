@@ -8,6 +8,7 @@ use evalq_core::sample::Sample;
 use evalq_core::transcript::Message;
 use evalq_core::trial::{Outcome, RunId, TrialNumber, TrialRecord};
 use futures::{Stream, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
 
 use super::sql::Columns;
@@ -55,6 +56,16 @@ impl Store {
             log.extend(piece.json::<Vec<Event>>(2)?);
         }
         Ok(logs)
+    }
+
+    /// Those that a trial's earlier attempts kept, in order.
+    pub async fn replies<T: DeserializeOwned>(&self, run: &RunId, trial: TrialNumber) -> Result<Vec<T>> {
+        let find = self.query("SELECT replies FROM replies WHERE run = $1 AND trial = $2 ORDER BY start");
+        let mut replies = Vec::new();
+        for piece in find.bind(&run.0).bind(trial).fetch_all(&self.reader).await? {
+            replies.extend(piece.json::<Vec<T>>(0)?);
+        }
+        Ok(replies)
     }
 
     pub async fn samples(&self, run: &RunId, positions: Range<i64>) -> Result<Vec<Sample>> {

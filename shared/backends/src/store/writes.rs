@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use evalq_core::checkpoint::{Checkpoint, Files};
 use evalq_core::transcript::Usage;
-use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialState, error_key};
+use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialNumber, TrialState, error_key};
 use serde::Serialize;
 use serde_json::to_string;
 use sqlx::AnyConnection;
@@ -51,6 +51,8 @@ pub struct Write {
     /// The trial's other blobs are no longer needed.
     kept_blob: Option<String>,
     history: Option<(i64, String)>,
+    replies: Option<(i64, String)>,
+    drops_replies: bool,
 }
 
 pub(super) fn failure_line(why: &str) -> Result<String> {
@@ -83,7 +85,21 @@ impl Write {
                 _ => None,
             },
             history: log.0,
+            replies: None,
+            drops_replies: false,
         })
+    }
+
+    /// Also adds to the replies that a later attempt may be answered from.
+    #[must_use]
+    pub fn keeping_replies(self, replies: LogPiece) -> Self {
+        Self { replies: replies.0, ..self }
+    }
+
+    /// Also deletes those replies.
+    #[must_use]
+    pub fn dropping_replies(self) -> Self {
+        Self { drops_replies: true, ..self }
     }
 
     pub fn lease(&self) -> Lease {
@@ -92,7 +108,8 @@ impl Write {
 
     /// Roughly, in bytes.
     pub fn size(&self) -> usize {
-        self.history.as_ref().map_or(0, |(_, events)| events.len()) + self.outcome.as_ref().map_or(0, String::len)
+        self.history.iter().chain(&self.replies).map(|(_, piece)| piece.len()).sum::<usize>()
+            + self.outcome.as_ref().map_or(0, String::len)
     }
 }
 
@@ -140,17 +157,21 @@ impl Store {
         self.write_scores(connection, &Vec::from_iter(scores)).await?;
 
         // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
-        let append =
-            "INSERT INTO history {rows} ON CONFLICT (run, trial, start) DO UPDATE SET events = excluded.events";
-        let pieces: Vec<_> =
-            writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))).collect();
-        self.batch(connection, (append, 4), &pieces, |statement, (trial, (start, events))| {
-            statement.bind(&run.0).bind(trial).bind(start).bind(events)
-        })
-        .await?;
+        let history =
+            Vec::from_iter(writes.iter().filter_map(|write| Some((write.lease.trial, write.history.as_ref()?))));
+        self.append(connection, run, ("history", "events"), &history).await?;
+        let replies =
+            Vec::from_iter(writes.iter().filter_map(|write| Some((write.lease.trial, write.replies.as_ref()?))));
+        self.append(connection, run, ("replies", "replies"), &replies).await?;
+        for write in writes.iter().filter(|write| write.drops_replies) {
+            let delete = self.query("DELETE FROM replies WHERE run = $1 AND trial = $2");
+            delete.bind(&run.0).bind(write.lease.trial).execute(&mut *connection).await?;
+        }
 
         // A trial that saves new turns is getting somewhere, so the deaths before them are not held against it.
-        let advanced = writes.iter().filter(|write| write.state == TrialState::Running && write.history.is_some());
+        let advanced = writes.iter().filter(|write| {
+            write.state == TrialState::Running && write.history.as_ref().or(write.replies.as_ref()).is_some()
+        });
         let advanced: Vec<_> = advanced.map(|write| write.lease.trial).collect();
         let forgive = "WITH v (v_run, v_n) AS ({rows})
                        UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
@@ -165,6 +186,22 @@ impl Store {
         let open =
             self.count_finished(connection, run, count(TrialState::Completed), count(TrialState::Errored)).await?;
         Ok((accepted, open))
+    }
+
+    async fn append(
+        &self,
+        connection: &mut AnyConnection,
+        run: &RunId,
+        (table, column): (&str, &str),
+        pieces: &[(TrialNumber, &(i64, String))],
+    ) -> Result<()> {
+        let insert = format!(
+            "INSERT INTO {table} {{rows}} ON CONFLICT (run, trial, start) DO UPDATE SET {column} = excluded.{column}"
+        );
+        let inserted = self.batch(connection, (&insert, 4), pieces, |statement, (trial, (start, piece))| {
+            statement.bind(&run.0).bind(trial).bind(start).bind(piece)
+        });
+        inserted.await.map(drop)
     }
 
     /// Comes last in a transaction, since every worker waits for this one row. False if the run is over.
