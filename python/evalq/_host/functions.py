@@ -17,6 +17,8 @@ from . import loading, rpc
 from .schema import BadSignature, Signature
 from .trial import Image, Link, NeedsThread, ToolError, Trial, Unreadable, content
 
+_Outcome = tuple[Any, BaseException | None]
+
 _MOST_PROCESSES = 32768
 # The plain functions that have waited for evalq, which they can do only on a thread of their own.
 _threaded: set[str] = set()
@@ -61,32 +63,48 @@ async def distributions(params: None, call: rpc.Call) -> list[str]:
 async def _on_the_main_thread(work: Callable[[], Any]) -> Any:
     """Plain code runs here where it can, since only here may it use signals. It may start an event loop of its own."""
     loop = asyncio.get_running_loop()
-    asyncio._set_running_loop(None)
-    try:
-        return work()
-    finally:
+    outcome: asyncio.Future[_Outcome] = loop.create_future()
+
+    # A callback, since a task cannot run inside another.
+    def run() -> None:
+        asyncio._set_running_loop(None)
+        done = _attempt(work)
         asyncio._set_running_loop(loop)
+        if not outcome.cancelled():
+            outcome.set_result(done)
+
+    loop.call_soon(run)
+    return _result(await outcome)
 
 
 async def _on_a_thread(work: Callable[[], Any], link: Link) -> Any:
-    outcome: asyncio.Future[tuple[Any, BaseException | None]] = link.loop.create_future()
+    outcome: asyncio.Future[_Outcome] = link.loop.create_future()
 
     def run() -> None:
-        try:
-            link.loop.call_soon_threadsafe(outcome.set_result, (work(), None))
-        except BaseException as error:  # noqa: BLE001 (raised again on the main thread)
-            link.loop.call_soon_threadsafe(outcome.set_result, (None, error))
+        link.loop.call_soon_threadsafe(outcome.set_result, _attempt(work))
 
     with rpc.computing_threads(1):
         threading.Thread(target=run, daemon=True).start()
         try:
-            result, error = await asyncio.shield(outcome)
+            done = await asyncio.shield(outcome)
         except asyncio.CancelledError:
             # Unanswered until the thread has ended, so that the worker replaces a host in which it never does.
             link.cancel()
             await outcome
             raise
-    if error:
+    return _result(done)
+
+
+def _attempt(work: Callable[[], Any]) -> _Outcome:
+    try:
+        return work(), None
+    except BaseException as error:  # noqa: BLE001 (`_result` raises it)
+        return None, error
+
+
+def _result(outcome: _Outcome) -> Any:
+    result, error = outcome
+    if error is not None:
         raise error
     return result
 

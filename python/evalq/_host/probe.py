@@ -95,8 +95,8 @@ def main() -> None:
     # Python was told to ignore PYTHONPATH, so that nothing in it is imported here.
     extra = [os.path.abspath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]
     sys.path[:0] = extra
-    real = os.path.realpath(sys.executable)
-    prefixes = {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}
+    executable, real = os.path.abspath(sys.executable), os.path.realpath(sys.executable)
+    prefixes = set(map(os.path.abspath, [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix]))
     prefixes |= {os.path.realpath(prefix) for prefix in prefixes}
     whole = [os.path.join(prefix, part) for prefix in prefixes for part in PREFIX_PARTS] + [real]
     # A Python that is installed in ~/.local shares that folder with the user's data.
@@ -109,14 +109,14 @@ def main() -> None:
     for name, version, info in distributions():
         packages.setdefault(name, version)
         sources.update(editable_packages(name, info))
-    for folder in sys.path:
+    for folder in map(os.path.abspath, sys.path):
         if not is_within(folder, whole):
             sources.update([folder] if os.path.isfile(folder) else importable(folder))
     outside = [path for path in sources if not is_within(path, whole)]
 
     description = {
-        "executable": sys.executable,
-        "links": {link: real for link in links_to(sys.executable) if not is_within(link, whole)},
+        "executable": executable,
+        "links": {link: real for link in links_to(executable) if not is_within(link, whole)},
         "visible": sorted(path for path in {*whole, *outside} if os.path.exists(path)),
         "hidden": sorted({path for package in outside for path in private_files(package)}),
         "variables": {"PYTHONPATH": os.pathsep.join(extra), "PYTHONUSERBASE": site.getuserbase()},

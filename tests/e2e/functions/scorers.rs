@@ -85,6 +85,15 @@ fn a_model_that_the_eval_does_not_name_counts_towards_a_cost_budget_or_is_refuse
 }
 
 #[test]
+fn the_agent_is_not_shown_a_scorers_traceback() {
+    let lab = lab("def score(trial): return {}['the secret'] if trial.interim else 1");
+    let tools = json!({"check": {"builtin": "run_scorer", "feedback": true}});
+    let rows = [script([call("check", json!({"name": "ok"})), submit()])];
+    let trial = lab.trial(json!({"dataset": rows, "tools": tools, "scorers": scorer("score")}));
+    assert!(tool_results(&trial)[0].content.contains(r#""feedback":"the scorer failed""#), "{trial:#?}");
+}
+
+#[test]
 fn it_reads_the_agents_files_for_run_scorer_at_the_end_and_for_rescore() {
     let lab = lab(r#"
 def score(trial):

@@ -20,6 +20,8 @@ use crate::sandboxes::{NOBODY, system_mounts};
 const MODULE: &str = "evalq._host.functions";
 const PACKAGE_FOLDER: &str = "/.evalq/python";
 const EVAL_FOLDER: &str = "/.evalq/eval";
+/// Where container images often keep a project, and so an eval with its keys.
+const SOURCE_FOLDERS: [&str; 2] = ["/usr/src", "/usr/local/src"];
 const TEMPORARY_BYTES: u64 = 1 << 30;
 
 /// One of the eval's files: its name there, and a copy of it.
@@ -99,6 +101,9 @@ impl Launch for Confined {
             None => bwrap.args(["--unshare-user", "--disable-userns"]),
         };
         bwrap.args(system_mounts()).args(["--dev", "/dev"]);
+        for folder in SOURCE_FOLDERS.into_iter().filter(|folder| Path::new(folder).is_dir()) {
+            bwrap.args(["--size", "4096", "--tmpfs", folder]);
+        }
         for folder in ["/tmp", "/dev/shm"] {
             bwrap.args(["--perms", "1777", "--size", &TEMPORARY_BYTES.to_string(), "--tmpfs", folder]);
         }
@@ -109,7 +114,10 @@ impl Launch for Confined {
             bwrap.args(parents.into_iter().rev().flat_map(|parent| [Path::new("--dir"), parent]));
             bwrap.arg(flag).arg(source).arg(destination);
         };
-        let is_shown = |path: &Path| ["/usr", "/bin", "/lib", "/lib64"].iter().any(|system| path.starts_with(system));
+        let is_shown = |path: &Path| {
+            let is_in = |folders: &[&str]| folders.iter().any(|folder| path.starts_with(folder));
+            is_in(&["/usr", "/bin", "/lib", "/lib64"]) && !is_in(&SOURCE_FOLDERS)
+        };
         let is_inner = |path: &Path| visible.iter().any(|outer| outer != path && path.starts_with(outer));
         visible.iter().filter(|path| !is_shown(path) && !is_inner(path)).for_each(|it| mount("--ro-bind-try", it, it));
         links.iter().filter(|(link, _)| !is_shown(link)).for_each(|(link, end)| mount("--symlink", end, link));

@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
+use evalq_core::plan::package_name;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::process::Command;
@@ -58,7 +59,7 @@ impl Interpreter {
 
     /// How its packages differ from `wanted`, if they do.
     pub fn differences(&self, wanted: &BTreeMap<String, String>) -> Option<String> {
-        let differences = wanted.iter().filter_map(|(name, version)| match self.packages.get(name) {
+        let differences = wanted.iter().filter_map(|(name, version)| match self.packages.get(&package_name(name)) {
             Some(own) if own == version => None,
             Some(own) => Some(format!("{name} {own} in place of {version}")),
             None => Some(format!("no {name} {version}")),

@@ -45,6 +45,7 @@ pub async fn check_functions(submission: &mut Submission) -> anyhow::Result<Diag
     if mistakes.is_empty() {
         let imported: Vec<String> = pool.request(Request::new("distributions", &()), Access::None).await?;
         let (installed, python) = (Interpreter::find().await?.packages, submission.eval.python.get_or_insert_default());
+        python.packages = python.packages.iter().map(|(name, version)| (package_name(name), version.clone())).collect();
         for name in imported.iter().map(|name| package_name(name)) {
             if let Some(version) = installed.get(&name) {
                 python.packages.entry(name).or_insert(version.clone());

@@ -39,6 +39,8 @@ impl Scorer for FunctionScorer {
             // As for a command: an agent that broke its sandbox must not drop out of the mean by that.
             Err(Failure::Trial(error)) if error.ends_trial() => Score::of(0.0).because(error.to_string()),
             Err(Failure::Trial(error)) if !is_about_this_trial(&error) => return Err(error),
+            // The agent may be shown the explanation, and a traceback quotes the scorer.
+            Err(_) if state.interim => Score::unscored("the scorer failed"),
             Err(failure) => Score::unscored(failure.to_string()),
         };
         Ok(single(name, score))

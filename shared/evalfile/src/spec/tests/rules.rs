@@ -88,6 +88,14 @@ tools: {t: {INLINE, description: true}}      => tools.t.description => expected 
 tools: {t: {INLINE, native: web_search}}     => tools.t => `native` and an inline
 tools: {t: {INLINE, library: latest}}        => tools.t => `library` and an inline
 tools: {t: {builtin: bash, library: 1}}      => tools.t => one source
+tools: {t: {function: "a.py:f", run: x}}     => tools.t => one source
+tools: {t: {function: "a.py:f", user: root}} => tools.t.user => outside the sandbox
+tools: {t: {function: "a:f"}}                => tools.t.function => a file and a function
+tools: {t: {builtin: bash, deferred: true}}  => tools.t.deferred => only with `function`
+solver: {timeout: 5}                         => solver => needs a `function`
+solver: {function: "a.py:f", name: x}        => solver.name => in Rust
+python: {files: [../a]}                      => python.files[0] => without `..`
+python: {models: [gpt]}                      => python.models[0] => provider/model
 tools: {t: {builtin: bsah}}                  => tools.t.builtin => did you mean `bash`?
 tools: {t: {library: 0}}                     => tools.t.library => `latest` or a whole number
 tools: {t: {library: lastest}}               => tools.t.library => did you mean `latest`?
@@ -177,6 +185,7 @@ overrides: {a: {limits: {turns: 0}}}         => overrides.a.limits.turns => 1 or
 "#;
 
 pub(super) const ACCEPTED: &str = r#"
+tools: {t: {function: "a.py:f", deferred: true, schema: {type: object}}}, solver: {function: "b/c.py:g", timeout: 5}
 name: 2024, epochs: 3, reduce: pass_at_3, limits: {time: 0.5, tokens: 1.0e6, cost: 2}, budget: {cost: 1}
 model: openrouter/meta/llama:free, generate: {temperature: 0.7, stop: [a]}, params: {a: [1, 2], b: x}
 $schema: eval.schema.json, dataset: [{input: "{{ data", target: 1}], group_by: row.a, submit: false
