@@ -294,3 +294,12 @@ fn an_agent_that_starts_again_pays_for_no_reply_twice() {
     assert_eq!((lab.model.requests(), stored().as_str()), (6, "0"));
     assert_eq!(lab.results(&run)[0].outcome.usage.output_tokens, 4 * OUTPUT_TOKENS);
 }
+
+#[test]
+fn the_reply_to_a_side_request_is_not_the_output() {
+    let lab = Lab::new();
+    let title = request("POST", "/v1/chat/completions", json!({"messages": [{"role": "user", "content": "A title?"}]}));
+    let agent = json!({"agent": {"run": format!("python3 agent.py; {title}")}});
+    let trial = lab.trial(with_agent(&lab, &[script([say("Done")])], agent));
+    assert_eq!((trial.outcome.output.as_str(), lab.model.requests()), ("Done", 2));
+}

@@ -79,6 +79,10 @@ pub struct AgentRequest {
 }
 
 impl AgentRequest {
+    pub fn offers_tools(&self) -> bool {
+        self.body.as_ref().is_ok_and(|body| body.get("tools").is_some_and(|tools| items(tools).next().is_some()))
+    }
+
     /// As JSON, less what is dropped. `null` if it is not allowed.
     pub fn body(&self) -> String {
         serde_json::to_string(&self.body.as_ref().ok()).unwrap_or_default()

@@ -4,6 +4,7 @@
 mod dialogue;
 mod proxy;
 
+use std::collections::HashSet;
 use std::pin::pin;
 
 use async_trait::async_trait;
@@ -29,6 +30,8 @@ const MOST_FAILURES: u32 = 8;
 #[derive(Default)]
 struct Session {
     dialogue: Dialogue,
+    /// Where there are any, a request in another thread is on the side, such as for a title, and gives no output.
+    threads_with_tools: HashSet<u32>,
     /// Why the agent's last request for a turn failed, if it did. Should the agent stop there, this is the cause.
     last_failure: Option<TrialError>,
     failures: u32,
@@ -97,10 +100,13 @@ impl Session {
             return Ok(());
         }
         let is_first = trial.turns() == 0;
-        let (result, messages) = match request {
-            Err(why) => (Err(ModelError::Rejected(why.into()).into()), Vec::new()),
+        let (result, messages, is_side_request) = match request {
+            Err(why) => (Err(ModelError::Rejected(why.into()).into()), Vec::new(), false),
             Ok(request) => {
-                (trial.forward(model, &request, self.dialogue.thread_of(&request.messages)).await, request.messages)
+                let thread = self.dialogue.thread_of(&request.messages);
+                self.threads_with_tools.extend(request.offers_tools().then_some(thread));
+                let is_side_request = !self.threads_with_tools.is_empty() && !self.threads_with_tools.contains(&thread);
+                (trial.forward(model, &request, thread).await, request.messages, is_side_request)
             }
         };
         let is_agents = is_first || self.dialogue.goes_on_in(&messages);
@@ -119,7 +125,9 @@ impl Session {
                 } else {
                     answer.send(&forwarded.content_type, forwarded.body);
                 }
+                let output = is_side_request.then(|| trial.state().output.clone());
                 trial.record(Message::Assistant(forwarded.reply));
+                output.into_iter().for_each(|output| trial.set_output(output));
                 return Ok(());
             }
             Err(error) => error,
