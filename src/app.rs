@@ -1,9 +1,12 @@
 //! What every command starts from: the settings, and a client for a coordinator.
 
+use std::sync::OnceLock;
+
 use evalq_coordinator::Rules;
 use evalq_core::policy::Policy;
 use evalq_core::providers::Catalogue;
 use evalq_evalfile::settings::Settings;
+use evalq_worker::python::inspect::Hosts;
 use evalq_worker::{CHECKPOINT_INTERVAL, Registry, WorkerOptions};
 use serde::Serialize;
 
@@ -17,6 +20,8 @@ pub struct App {
     pub settings: Settings,
     pub catalogue: Catalogue,
     pub registry: Registry,
+    /// Those that described an Inspect task, and can go on to run it.
+    pub inspect_hosts: OnceLock<Hosts>,
     pub json: bool,
 }
 
@@ -24,7 +29,7 @@ impl App {
     pub fn load(registry: Registry, json: bool) -> Result<Self, Failure> {
         let settings = Settings::load().map_err(Failure::bad_input)?;
         let catalogue = Catalogue::new(&settings.providers).map_err(Failure::bad_input)?;
-        Ok(Self { settings, catalogue, registry, json })
+        Ok(Self { settings, catalogue, registry, json, inspect_hosts: OnceLock::new() })
     }
 
     pub fn has_cluster(&self) -> bool {
@@ -73,6 +78,7 @@ impl App {
             catalogue: self.catalogue.clone(),
             policy,
             registry: self.registry.clone(),
+            inspect_hosts: self.inspect_hosts.get().cloned(),
             checkpoint_interval: CHECKPOINT_INTERVAL,
         }
     }

@@ -1,6 +1,6 @@
 //! Times the built binary as a user would run it, against a stand-in model, and prints Markdown tables.
 //!
-//! `cargo bench --bench speed -- PART…` runs the parts named, or all but `peers`. A cluster needs the services of
+//! `cargo bench --bench speed -- PART…` runs the parts named, or all but `peers` and `hosted`. A cluster needs the services of
 //! `scripts/services`.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "as in the tests")]
@@ -18,7 +18,7 @@ mod measure;
 mod peers;
 
 fn main() {
-    let parts: [(&str, fn()); 8] = [
+    let parts: [(&str, fn()); 9] = [
         ("datasets", features::datasets),
         ("runs", features::runs),
         ("agents", agents::agents),
@@ -27,6 +27,7 @@ fn main() {
         ("scaling", fleet::scaling),
         ("million", fleet::million),
         ("peers", peers::peers),
+        ("hosted", peers::hosted),
     ];
     // The stand-in model holds thousands of connections.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
@@ -37,7 +38,7 @@ fn main() {
     let known = parts.map(|(name, _)| name);
     assert!(named.iter().all(|name| known.contains(&name.as_str())), "the parts are: {}", known.join(", "));
     for (name, part) in parts {
-        if named.iter().any(|named| named == name) || (named.is_empty() && name != "peers") {
+        if named.iter().any(|named| named == name) || (named.is_empty() && !["peers", "hosted"].contains(&name)) {
             println!("\n## {name}\n");
             part();
         }

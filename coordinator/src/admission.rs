@@ -41,6 +41,11 @@ pub fn check_locally(plan: &Plan, places: &Places, rules: &Rules, offered: &[Str
     }
     let mut refusals: Vec<_> =
         plan.sandboxes().into_iter().flat_map(|sandbox| rules.policy.refusals(sandbox)).collect();
+    match plan.inspect.as_ref().map(|task| &task.image) {
+        Some(Some(image)) => refusals.extend(rules.policy.refusals(&image.sandbox())),
+        Some(None) => diagnostics.extend(rules.policy.may_host_python().err().map(Diagnostic::new)),
+        None => {}
+    }
     refusals.sort_unstable();
     refusals.dedup();
     diagnostics.extend(refusals.into_iter().map(|why| places.diagnostic(&["sandbox"], why)));

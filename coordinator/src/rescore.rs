@@ -44,9 +44,12 @@ impl Coordinator {
         let old = self.store.plan(&original.id).await?;
         let used_sandbox = old.rescores.is_some() || old.lane().keeps_sandbox();
         let new = submission.compile(&IndexMap::new());
+        if new.inspect.is_some() && old.inspect.is_none() {
+            return Err(Error::invalid(format!("run {} is not of an Inspect task, so none can score it", original.id)));
+        }
         let plan = Plan { rescores: Some(original.id.clone()), ..with_new_scoring(old, new, used_sandbox) };
         let runs_commands = plan.tasks().any(|task| task.scorers.values().any(|s| matches!(s, ScorerSpec::Command(_))));
-        if used_sandbox && runs_commands && !original.keeps_files {
+        if used_sandbox && (runs_commands || plan.inspect.is_some()) && !original.keeps_files {
             return Err(Error::Conflict(format!(
                 "the files of run {} have passed `keep_files_days` and are gone",
                 original.id
@@ -134,6 +137,7 @@ fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
         default_task: DefaultTask { sandbox, scorers: new.default_task.scorers, ..old.default_task },
         all_overridden: old.all_overridden && new.all_overridden,
         python: new.python,
+        inspect: new.inspect,
         reduce: new.reduce,
         clustered: new.clustered,
         require: new.require,

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use evalq_coordinator::BudgetChange;
+use evalq_core::plan::Budget;
 
 #[derive(Args)]
 pub struct SourceArgs {
-    /// An eval file, its folder, or a folder of Harbor tasks
+    /// An eval file, its folder, a folder of Harbor tasks, or an Inspect task
     pub eval: PathBuf,
     /// Give one of the eval's `params` a value; repeat it for one run each
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
@@ -16,6 +17,15 @@ pub struct SourceArgs {
     /// Let the eval or the Harbor tasks read this variable; on a cluster, the workers' own
     #[arg(long, value_name = "NAME")]
     pub pass_env: Vec<String>,
+    /// Give one of an Inspect task's roles a provider/model
+    #[arg(long, value_name = "ROLE=MODEL", value_parser = assignment)]
+    pub model_role: Vec<(String, String)>,
+    /// Run an Inspect task's Python in sandboxes of this image
+    #[arg(long, value_name = "IMAGE")]
+    pub python_image: Option<String>,
+    /// Pause the run at this spend, instead of the eval's `budget`
+    #[arg(long, value_name = "tokens=N,cost=N", value_parser = run_budget)]
+    pub budget: Option<Budget>,
 }
 
 #[derive(Args)]
@@ -68,6 +78,12 @@ pub struct SafetyArgs {
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+fn run_budget(text: &str) -> Result<Budget, &'static str> {
+    let BudgetChange { tokens, cost, amount } = budget(text)?;
+    let is_usable = amount.is_none() && tokens != Some(0) && cost.is_none_or(|cost| cost.is_finite() && cost > 0.0);
+    is_usable.then_some(Budget { tokens, cost }).ok_or("write it as tokens=N, cost=N or both, with N above 0")
 }
 
 pub(super) fn budget(text: &str) -> Result<BudgetChange, &'static str> {

@@ -2,6 +2,7 @@
 
 mod doctor;
 mod init;
+mod inspect;
 mod read;
 mod run;
 mod serve;

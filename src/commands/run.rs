@@ -7,6 +7,7 @@ use evalq_core::diagnostics::Diagnostics;
 use evalq_core::plan::Plan;
 use evalq_core::providers::split_model;
 use evalq_core::report::RunStatus;
+use evalq_evalfile::inspect::names_a_task;
 use evalq_evalfile::options::Options;
 use evalq_evalfile::settings;
 use evalq_evalfile::spec::Places;
@@ -16,6 +17,7 @@ use evalq_worker::{Disposition, preflight};
 use serde_json::json;
 use tokio::task::block_in_place;
 
+use super::inspect;
 use crate::app::App;
 use crate::cli::{Capacity, EvalArgs, SourceArgs};
 use crate::client::{ApiCall, Client};
@@ -35,18 +37,31 @@ fn options(app: &App, source: &SourceArgs) -> Result<Options, Failure> {
     Ok(Options {
         set: source.set.clone(),
         pass_env: source.pass_env.clone(),
+        python_image: source.python_image.clone(),
+        budget: source.budget,
         extensions: app.registry.extensions(),
         ..Options::default()
     })
+}
+
+/// `will_work` says that this process goes on to run them.
+async fn read(app: &App, source: &SourceArgs, options: &Options, will_work: bool) -> Result<Vec<Submission>, Failure> {
+    if names_a_task(&source.eval) {
+        return inspect::submissions(app, source, options, will_work).await;
+    } else if !source.model_role.is_empty() || source.python_image.is_some() {
+        return Err(Failure::bad_input("--model-role and --python-image are for Inspect tasks"));
+    }
+    Ok(block_in_place(|| Submission::from_path(&source.eval, options))?)
 }
 
 /// One submission for each run of a sweep.
 async fn prepare(
     app: &App,
     EvalArgs { source, model, oracle, limit, epochs }: EvalArgs,
+    will_work: bool,
 ) -> Result<Vec<Submission>, Failure> {
     let options = Options { models: model, oracle, limit, epochs, ..options(app, &source)? };
-    let mut submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    let mut submissions = read(app, &source, &options, will_work).await?;
     check_python(app, &mut submissions).await?;
     for submission in &submissions {
         let checked = app.registry.check(&submission.compile(&Default::default()));
@@ -58,7 +73,9 @@ async fn prepare(
 
 /// The runs of a sweep have the same functions, so the first stands for all.
 async fn check_python(app: &App, submissions: &mut [Submission]) -> Result<(), Failure> {
-    let Some((first, others)) = submissions.split_first_mut() else { return Ok(()) };
+    let Some((first, others)) = submissions.split_first_mut().filter(|(it, _)| it.eval.inspect.is_none()) else {
+        return Ok(());
+    };
     match check_functions(first).await {
         Ok(mistakes) if mistakes.0.is_empty() => {}
         Ok(mistakes) => return Err(mistakes.into()),
@@ -99,7 +116,7 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
 }
 
 pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
-    let submissions = prepare(app, eval).await?;
+    let submissions = prepare(app, eval, false).await?;
     let mut notes = BTreeSet::new();
     for submission in &submissions {
         // A cluster's providers and policy are its own, and its keys are on its workers.
@@ -136,7 +153,7 @@ async fn upload(client: &Client, submissions: &[Submission]) -> Result<Vec<RunSt
 }
 
 pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
-    let submissions = prepare(app, eval).await?;
+    let submissions = prepare(app, eval, false).await?;
     if !app.has_cluster() {
         return Err(Failure::bad_input("`submit` needs a cluster: set EVALQ_SERVER, or use `evalq run`"));
     }
@@ -144,7 +161,7 @@ pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
 }
 
 pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
-    let submissions = prepare(app, eval).await?;
+    let submissions = prepare(app, eval, !app.has_cluster()).await?;
     if app.has_cluster() {
         if capacity.concurrency.or(capacity.sandboxes).is_some() {
             display::note(
@@ -182,7 +199,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     options.models = Vec::from_iter(original.model.clone());
     options.epochs = Some(original.epochs);
     options.oracle = original.model.is_none() && source.eval.is_dir();
-    let mut submissions = block_in_place(|| Submission::from_path(&source.eval, &options))?;
+    let mut submissions = read(app, &source, &options, !app.has_cluster()).await?;
     if submissions.len() > 1 {
         submissions.retain(|submission| submission.eval.params == original.params);
     }

@@ -18,6 +18,7 @@ mod docs;
 mod events;
 mod functions;
 mod harbor;
+mod inspect;
 mod layers;
 mod limits;
 mod manual;

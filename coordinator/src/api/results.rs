@@ -7,7 +7,9 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use evalq_backends::store::Fact;
 use evalq_core::diagnostics::excerpt;
+use evalq_core::inspect::InspectRecord;
 use evalq_core::trial::TrialRecord;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
@@ -15,7 +17,7 @@ use tokio_util::io::ReaderStream;
 use utoipa::IntoParams;
 
 use crate::error::{Error, Result, blocking};
-use crate::export::ExportFormat;
+use crate::export::{ExportFormat, Hosted};
 use crate::extract::{NamedRun, Params};
 use crate::reports::{Comparison, Safety, SafetyOptions};
 use crate::{Coordinator, ErrorBody};
@@ -76,16 +78,23 @@ pub async fn export(
 ) -> Result<Response> {
     let (status, plan) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?);
     let name = format!("attachment; filename=\"{}.{}\"", run.id, format.extension());
+    let results = coordinator.store.fact(&run.id, Fact::InspectResults, &run.revision.to_string()).await?;
     let pages = coordinator.store.record_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
     let mut records = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());
     let runtime = tokio::runtime::Handle::current();
     // Written whole before any of it is sent, so that a failure is an error and not a file that ends early.
     let file = blocking(move || {
+        let record = |trial| {
+            let logs =
+                runtime.block_on(coordinator.store.logs(&status.id, trial..trial + 1)).map_err(io::Error::other)?;
+            Ok(logs.get(&trial).and_then(|log| InspectRecord::last_in(log)).cloned())
+        };
         let mut file = tempfile::tempfile()?;
         crate::export::export(
             format,
             &status,
             &plan,
+            plan.inspect.as_ref().map(|task| Hosted { task, results, record: &record }),
             std::iter::from_fn(|| runtime.block_on(records.next())),
             file.try_clone()?,
         )?;

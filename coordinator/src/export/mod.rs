@@ -17,6 +17,8 @@ use evalq_core::trial::TrialRecord;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::inspect::Hosted;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ExportFormat {
@@ -55,12 +57,13 @@ pub fn export(
     format: ExportFormat,
     run: &RunStatus,
     plan: &Plan,
+    hosted: Option<Hosted>,
     trials: impl Iterator<Item = io::Result<TrialRecord>>,
     out: File,
 ) -> io::Result<()> {
     match format {
         ExportFormat::Csv => csv::write(run, trials, out),
         ExportFormat::Parquet => parquet::write(run, trials, out),
-        ExportFormat::Inspect => inspect::write(run, plan, trials, out),
+        ExportFormat::Inspect => inspect::write(run, plan, hosted, trials, out),
     }
 }

@@ -33,6 +33,7 @@ fn try_export(format: ExportFormat, trials: impl Iterator<Item = io::Result<Tria
         format,
         &serde_json::from_value(run)?,
         &serde_json::from_value::<Eval>(eval)?.compile(&Default::default()),
+        None,
         trials,
         file.try_clone()?,
     )?;

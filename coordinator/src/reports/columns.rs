@@ -89,7 +89,8 @@ impl<S: Sink> Columns<S> {
         let (mut scorers, mut columns, mut names, mut tasks) = (IndexMap::new(), vec![], HashMap::new(), vec![]);
         for specs in plan.tasks().map(|task| task.scorers) {
             let mut task = Task { scorers: Vec::new(), bare: None };
-            for (name, spec) in specs {
+            let hosted = plan.inspect.iter().flat_map(|task| &task.scores).map(|name| (name, None));
+            for (name, spec) in specs.iter().map(|(name, spec)| (name, Some(spec))).chain(hosted) {
                 let entry = scorers.entry(name.clone());
                 let scorer = entry.index();
                 entry.or_insert_with(|| {
@@ -97,7 +98,8 @@ impl<S: Sink> Columns<S> {
                     let column = |name| Column { name, epochs: Epochs::default(), last_row: 0, sink: sink.clone() };
                     columns.extend([None, Some(name.clone())].map(column));
                     names.insert(name.clone(), (own, scorer));
-                    let gives_json = matches!(spec, ScorerSpec::Command(command) if command.value == ValueFrom::Json);
+                    let gives_json =
+                        matches!(spec, Some(ScorerSpec::Command(command)) if command.value == ValueFrom::Json);
                     Scorer {
                         blank,
                         own,
@@ -109,7 +111,7 @@ impl<S: Sink> Columns<S> {
                     }
                 });
                 task.scorers.push(scorer);
-                if matches!(spec, ScorerSpec::Command(command) if command.value == ValueFrom::Reward) {
+                if matches!(spec, Some(ScorerSpec::Command(command)) if command.value == ValueFrom::Reward) {
                     task.bare.get_or_insert(scorer);
                 }
             }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use crate::inspect::InspectRecord;
 use crate::transcript::{Message, Reply, ToolDefinition};
 use crate::trial::Score;
 
@@ -20,6 +21,8 @@ pub enum Event {
         text: String,
     },
     Store(StoreChange),
+    /// What Inspect recorded of a trial of an Inspect task.
+    Inspect(Box<InspectRecord>),
     /// Time that is not charged, other than in a model call.
     Wait {
         on: String,

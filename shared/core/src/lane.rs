@@ -25,6 +25,9 @@ pub fn scorer(name: &str) -> String {
     format!("scorer:{name}")
 }
 
+/// A worker has this if its policy lets Inspect tasks run outside any sandbox.
+pub const HOST_PYTHON: &str = "python-on-host";
+
 /// Starts the need for a Python with certain packages.
 pub const PYTHON: &str = "python:";
 

@@ -6,6 +6,7 @@ pub mod diagnostics;
 pub mod events;
 pub mod exact_json;
 pub mod files;
+pub mod inspect;
 pub mod lane;
 pub mod plan;
 pub mod policy;

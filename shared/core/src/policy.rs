@@ -28,12 +28,23 @@ pub struct Policy {
     pub pass_env: Option<Vec<String>>,
     /// Lets a sandbox with no image have `network: public`, which there means the host's own network.
     pub share_host_network: bool,
+    /// Where Inspect tasks may run, beside in an image.
+    pub python: Option<PythonPlace>,
     pub max_cpus: Option<f64>,
     pub max_memory: Option<Size>,
     pub max_disk: Option<Size>,
     pub max_processes: Option<u32>,
     /// The start of the /16 that sandboxes' private networks are cut from.
     pub address_pool: Option<Ipv4Addr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PythonPlace {
+    /// On the worker itself, as its user.
+    Host,
+    /// Nowhere else.
+    Image,
 }
 
 impl Policy {
@@ -43,6 +54,7 @@ impl Policy {
         self.builds.get_or_insert(true);
         self.networks.get_or_insert(vec![Network::Public]);
         self.pass_env.get_or_insert(vec![ANY.into()]);
+        self.python.get_or_insert(PythonPlace::Host);
         self
     }
 
@@ -66,6 +78,12 @@ impl Policy {
         }
         refusals.dedup();
         refusals
+    }
+
+    pub fn may_host_python(&self) -> Result<(), &'static str> {
+        let refusal = "the policy does not allow an Inspect task outside a sandbox; name an image with --python-image, \
+                       or the operator can set `python = \"host\"` under [policy]";
+        if self.python == Some(PythonPlace::Host) { Ok(()) } else { Err(refusal) }
     }
 
     pub fn may_build(&self) -> Result<(), String> {

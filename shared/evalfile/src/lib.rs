@@ -2,6 +2,7 @@
 
 pub mod dataset;
 mod harbor;
+pub mod inspect;
 pub mod json_schema;
 pub mod limits;
 mod literal;

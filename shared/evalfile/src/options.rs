@@ -1,5 +1,7 @@
 //! What the command line adds to an eval.
 
+use evalq_core::plan::Budget;
+
 use crate::spec::Extensions;
 
 #[derive(Clone, Debug, Default)]
@@ -15,5 +17,9 @@ pub struct Options {
     pub oracle: bool,
     /// The variables that the eval or the Harbor tasks may read.
     pub pass_env: Vec<String>,
+    /// For an Inspect task: the image that its hosts run in.
+    pub python_image: Option<String>,
+    /// Replaces the eval's.
+    pub budget: Option<Budget>,
     pub extensions: Extensions,
 }

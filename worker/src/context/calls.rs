@@ -52,9 +52,18 @@ impl TrialContext {
     }
 
     /// Calls a model with messages of your own. The call is logged, and the transcript stays as it is.
-    pub async fn ask(&self, Prompt { role, model, messages, generate }: Prompt<'_>) -> Result<Reply, TrialError> {
+    pub async fn ask(&self, prompt: Prompt<'_>) -> Result<Reply, TrialError> {
+        self.ask_with_tools(prompt, &[]).await
+    }
+
+    /// The same, offering tools. The caller answers their calls.
+    pub async fn ask_with_tools(
+        &self,
+        Prompt { role, model, messages, generate }: Prompt<'_>,
+        tools: &[ToolDefinition],
+    ) -> Result<Reply, TrialError> {
         let row = if role == Role::Agent { &self.state().row } else { &Value::Null };
-        let request = Request { model, messages, tools: &[], generate, row };
+        let request = Request { model, messages, tools, generate, row };
         // The transcript is the agent's thread 0.
         let mut call = ModelCall::new(role, u32::from(role == Role::Agent), model);
         let response = self.runtime.generate(request, &self.clock);
@@ -63,7 +72,7 @@ impl TrialContext {
             _ => self.clock.pause_for(response).await.map_err(TrialError::from),
         };
         (call.reply, call.error) = (reply.as_ref().ok().cloned(), reply.as_ref().err().map(ToString::to_string));
-        self.log.note_call(call, Some(request_of(messages, &[], generate).to_string()));
+        self.log.note_call(call, Some(request_of(messages, tools, generate).to_string()));
         reply
     }
 

@@ -52,7 +52,8 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, mut permit: Permit,
     let suspect = deaths >= SUSPICIOUS_DEATHS;
     // A suspect waits for its neighbours to end, and they may need this permit to do so.
     let sandbox_permit = OnceCell::new_with(permit.sandbox.take().filter(|_| !suspect));
-    let replay = (!matches!(run.plan.task(&sample.id).solver, SolverSpec::Loop)).then(Replay::default);
+    let starts_again = run.inspect.is_some() || !matches!(run.plan.task(&sample.id).solver, SolverSpec::Loop);
+    let replay = starts_again.then(Replay::default);
     let runtime = EngineRuntime {
         host: host.clone(),
         run: run.clone(),
@@ -239,6 +240,9 @@ async fn play(
         0 => Vec::new(),
         _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,
     };
+    if let Some(runner) = run.inspect_runner()? {
+        return Box::pin(runner.run(trial, history)).await;
+    }
     let runner = run.runner.as_ref().map_err(|error| TrialError::permanent(format!("{error:#}")))?;
     runner.run(trial, history).await
 }

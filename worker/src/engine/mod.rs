@@ -2,6 +2,7 @@
 
 mod attempt;
 mod breaker;
+mod inspect;
 mod intake;
 mod meter;
 mod permits;
@@ -37,6 +38,7 @@ use self::run::Run;
 use self::writer::BatchWriter;
 use crate::context::{Signal, TrialError};
 use crate::models::Models;
+use crate::python::inspect::Hosts;
 use crate::sandboxes::Sandboxes;
 use crate::trial::Registry;
 
@@ -61,6 +63,8 @@ pub struct WorkerOptions {
     pub catalogue: Catalogue,
     pub policy: Policy,
     pub registry: Registry,
+    /// Hosts that have built the Inspect tasks already. With none, each run gets its own.
+    pub inspect_hosts: Option<Hosts>,
     pub checkpoint_interval: Duration,
 }
 
@@ -76,6 +80,8 @@ struct Host {
     pub models: Models,
     pub sandboxes: Sandboxes,
     pub registry: Registry,
+    pub policy: Policy,
+    pub inspect_hosts: Option<Hosts>,
     pub templates: Arc<Templates>,
     pub checkpoint_interval: Duration,
     pub writer: BatchWriter,
@@ -97,7 +103,9 @@ impl Worker {
             id: hex::encode(rand::random::<[u8; 6]>()),
             models: Models::new(options.catalogue.clone(), services.counters.clone()),
             catalogue: options.catalogue,
-            sandboxes: Sandboxes::new(services.store.deployment(), options.policy),
+            sandboxes: Sandboxes::new(services.store.deployment(), options.policy.clone()),
+            policy: options.policy,
+            inspect_hosts: options.inspect_hosts,
             registry: options.registry,
             templates: Arc::default(),
             checkpoint_interval: options.checkpoint_interval,

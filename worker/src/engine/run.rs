@@ -15,6 +15,7 @@ use super::Host;
 use super::breaker::CircuitBreaker;
 use super::meter::Meter;
 use crate::context::{Asset, RunContext, Scorers, Signal, TrialError};
+use crate::python::inspect::Runner;
 use crate::sandboxes::SandboxError;
 use crate::trial::TrialRunner;
 
@@ -25,6 +26,8 @@ pub struct Run {
     pub context: Arc<RunContext>,
     /// An error makes each trial errored.
     pub runner: anyhow::Result<TrialRunner>,
+    /// In its place, for an Inspect task.
+    pub inspect: Option<anyhow::Result<Runner>>,
     signal: watch::Sender<Signal>,
     assets: Memo<Arc<Asset>>,
     images: Memo<String>,
@@ -50,7 +53,7 @@ impl<T: Clone> Memo<T> {
 
 impl Host {
     /// `None` unless the run is running.
-    pub(super) async fn run(&self, id: &RunId) -> store::Result<Option<Arc<Run>>> {
+    pub(super) async fn run(self: &Arc<Self>, id: &RunId) -> store::Result<Option<Arc<Run>>> {
         if let Some(run) = self.runs.lock().get(id) {
             return Ok(Some(run.clone()));
         }
@@ -68,6 +71,7 @@ impl Host {
             meter: Meter::new(self, id, row.budget).await?,
             context: Arc::new(RunContext::new(plan.clone(), self.templates.clone(), scorers, self.checkpoint_interval)),
             runner,
+            inspect: plan.inspect.as_ref().map(|task| super::inspect::runner(self, id, &plan, task)),
             plan,
             signal: watch::Sender::new(Signal::Go),
             assets: Memo::new(),
@@ -98,6 +102,11 @@ impl Host {
 }
 
 impl Run {
+    pub(super) fn inspect_runner(&self) -> Result<Option<&Runner>, TrialError> {
+        let runner = self.inspect.as_ref().map(Result::as_ref).transpose();
+        runner.map_err(|error| TrialError::permanent(format!("{error:#}")))
+    }
+
     pub(super) fn raise(&self, signal: Signal) {
         self.signal.send_if_modified(|current| std::mem::replace(current, signal.max(*current)) < signal);
     }

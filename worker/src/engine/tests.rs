@@ -147,6 +147,7 @@ fn spawn_worker(services: &Services, probe: &Probe, stop: &CancellationToken) ->
         catalogue: Catalogue::new(&Default::default()).unwrap(),
         policy: Default::default(),
         registry: Registry::default().tool("probe", probe.clone()),
+        inspect_hosts: None,
         checkpoint_interval: CHECKPOINT_INTERVAL,
     };
     tokio::spawn(Worker::new(services.clone(), options).run(stop.clone()))

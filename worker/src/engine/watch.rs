@@ -157,6 +157,7 @@ async fn probe_capabilities(host: &Host, first: bool) -> Vec<String> {
             Err(_) => {}
         }
     }
+    capabilities.extend(host.policy.may_host_python().is_ok().then(|| lane::HOST_PYTHON.into()));
     capabilities.extend(host.python.met());
     if first {
         tracing::info!("worker {} is ready, with {}", host.id, capabilities.join(", "));

@@ -114,6 +114,11 @@ impl Package {
         Ok(package)
     }
 
+    /// Paths inside the package, and their text.
+    pub fn files() -> impl Iterator<Item = (&'static str, &'static str)> {
+        FILES.iter().copied()
+    }
+
     /// What goes on the search path.
     pub fn folder(&self) -> PathBuf {
         self.0.path().join("package")

@@ -7,6 +7,7 @@ mod callbacks;
 mod confined;
 mod functions;
 mod host;
+pub mod inspect;
 mod interpreter;
 mod journal;
 mod launch;

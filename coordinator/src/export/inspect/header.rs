@@ -9,7 +9,7 @@ use super::messages::usage;
 use super::{Log, without_nulls};
 
 /// `ids` are those of the samples in the log, by which `read_eval_log_samples` goes through it.
-pub fn header(log: &Log, ids: &IndexSet<String>) -> Value {
+pub fn header(log: &Log, ids: &IndexSet<Value>) -> Value {
     let Log { run, plan, model, .. } = *log;
     let status = match run.state {
         RunState::Completed => "success",

@@ -4,12 +4,14 @@
 
 mod events;
 mod header;
+mod hosted;
 mod messages;
 mod sample;
 
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, Write};
 
+use evalq_core::inspect::InspectUsage;
 use evalq_core::plan::Plan;
 use evalq_core::report::RunStatus;
 use evalq_core::trial::{ScoreRow, TrialRecord, TrialState};
@@ -19,6 +21,7 @@ use serde_json::{Value, json};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
+pub use self::hosted::Hosted;
 use self::sample::{Sample, safe_id};
 use crate::reports::SampleScores;
 
@@ -33,6 +36,7 @@ struct Log<'a> {
 pub fn write(
     run: &RunStatus,
     plan: &Plan,
+    hosted: Option<Hosted>,
     trials: impl Iterator<Item = io::Result<TrialRecord>>,
     out: File,
 ) -> io::Result<()> {
@@ -45,20 +49,31 @@ pub fn write(
     // A zip is written one member at a time, so the summaries wait in a file.
     let mut summaries = BufWriter::new(tempfile::tempfile()?);
     let mut separator = "";
-    let mut ids = IndexSet::new();
+    let (mut ids, mut usage) = (IndexSet::new(), InspectUsage::new());
     let mut scores = SampleScores::collector(plan);
-    for trial in trials {
+    for (number, trial) in (0..).zip(trials) {
         let trial = trial?;
         if !matches!(trial.state, TrialState::Completed | TrialState::Errored) {
             continue;
         }
         let sample = Sample::new(&log, &trial);
-        zip.start_file(sample.file_name(), member)?;
-        zip.write_all(&serde_json::to_vec(&sample.in_full())?)?;
+        let record = hosted.as_ref().map(|hosted| (hosted.record)(number)).transpose()?.flatten();
+        // Inspect looks a sample up by the id in its record.
+        let own_name = record.as_ref().filter(|_| !trial.sample_id.split('/').any(|part| part == ".."));
+        let own_name = own_name.map(|_| format!("samples/{}_epoch_{}.json", trial.sample_id, trial.epoch));
+        zip.start_file(own_name.unwrap_or_else(|| sample.file_name()), member)?;
         summaries.write_all(separator.as_bytes())?;
-        serde_json::to_writer(&mut summaries, &sample.summary())?;
+        if let Some(record) = record {
+            zip.write_all(record.sample.as_bytes())?;
+            summaries.write_all(record.summary.as_bytes())?;
+            hosted::add_usage(&mut usage, &record.usage);
+            ids.insert(record.id);
+        } else {
+            zip.write_all(&serde_json::to_vec(&sample.in_full())?)?;
+            serde_json::to_writer(&mut summaries, &sample.summary())?;
+            ids.insert(safe_id(&trial.sample_id).into());
+        }
         separator = ",";
-        ids.insert(safe_id(&trial.sample_id).into_owned());
         scores.add(&score_row(trial));
     }
 
@@ -71,10 +86,18 @@ pub fn write(
     zip.write_all(b"]")?;
 
     zip.start_file("reductions.json", member.large_file(is_large))?;
-    write_reductions(&log, &scores.finish(), BufWriter::new(&mut zip))?;
+    match hosted.as_ref().and_then(|hosted| hosted.results.as_ref()) {
+        Some(results) => zip.write_all(results.reductions.as_bytes())?,
+        None => write_reductions(&log, &scores.finish(), BufWriter::new(&mut zip))?,
+    }
 
     zip.start_file("header.json", member)?;
-    zip.write_all(&serde_json::to_vec(&header::header(&log, &ids))?)?;
+    let header = header::header(&log, &ids);
+    let header = match &hosted {
+        Some(hosted) => hosted.header(header, &usage)?,
+        None => header.to_string(),
+    };
+    zip.write_all(header.as_bytes())?;
     zip.finish()?.flush()
 }
 

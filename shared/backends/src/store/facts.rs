@@ -25,6 +25,8 @@ pub enum Fact {
     Supplied,
     /// The name is an error key that has paused the run, and so will not again.
     PausedFor,
+    /// What an Inspect task's metrics gave, by the run's revision.
+    InspectResults,
 }
 
 impl Fact {
@@ -35,6 +37,7 @@ impl Fact {
             Self::Note => "note",
             Self::Spend => "spend",
             Self::Supplied => "supplied",
+            Self::InspectResults => "inspect_results",
             Self::PausedFor => "paused_for",
         }
     }

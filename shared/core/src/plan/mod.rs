@@ -23,6 +23,7 @@ pub use self::sandbox::*;
 pub use self::scorers::*;
 pub use self::tool_entry::*;
 pub use self::tools::{CommandTool, SUBMIT, ScorerOffer, Source, ToolSource, ToolSpec, compile_tools};
+use crate::inspect::InspectTask;
 use crate::providers::Price;
 use crate::trial::RunId;
 
@@ -61,6 +62,8 @@ pub struct Plan {
     /// Set where the run needs Python.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub python: Option<PythonSpec>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inspect: Option<InspectTask>,
     pub default_task: DefaultTask,
     /// By sample id.
     pub overrides: IndexMap<String, TaskOverride>,

@@ -23,6 +23,7 @@ impl Plan {
     /// Whether the model works in a sandbox in this task.
     pub fn gives_sandbox(&self, task: Task) -> bool {
         matches!(task.solver, SolverSpec::Agent(_))
+            || self.inspect.as_ref().is_some_and(|inspect| inspect.has_sandbox)
             || self.tools.values().any(|tool| matches!(tool.source, ToolSource::Command(_)))
     }
 
@@ -32,7 +33,8 @@ impl Plan {
         for task in self.tasks().skip(self.all_overridden.into()) {
             // Custom code may ask for one, which is known only where the eval describes it.
             let has_code = has_functions || (self.solves() && matches!(task.solver, SolverSpec::Custom(_)));
-            if (self.solves() && self.gives_sandbox(task)) || (has_code && task.sandbox.kind() == SandboxKind::Image) {
+            let is_used = self.solves() || self.inspect.is_some();
+            if (is_used && self.gives_sandbox(task)) || (has_code && task.sandbox.kind() == SandboxKind::Image) {
                 sandboxes.push(task.sandbox);
             }
             sandboxes.extend(task.scorers.values().filter_map(|scorer| match scorer {
@@ -52,6 +54,10 @@ impl Plan {
             _ => None,
         }));
         needs.extend(self.python.as_ref().map(|python| lane::python(&python.packages)));
+        needs.extend(self.inspect.as_ref().map(|inspect| match inspect.image {
+            Some(_) => SandboxKind::Image.name().into(),
+            None => lane::HOST_PYTHON.into(),
+        }));
         if !self.functions().is_empty() {
             needs.insert(SandboxKind::NoImage.name().into());
         }

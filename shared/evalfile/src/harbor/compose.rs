@@ -1,17 +1,19 @@
 //! A task's Compose file: `main` becomes the sandbox and the rest its services. A key with no equivalent is refused.
 
-use evalq_core::diagnostics::excerpt;
+use std::path::Path;
+
+use evalq_core::diagnostics::{Diagnostics, excerpt};
 use evalq_core::plan::{Healthcheck, SandboxSpec, Service, Template};
 use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::environment::COMPOSE_FILE;
 use super::literal;
-use super::section::Section;
+use super::section::{Collector, Section};
 use super::task::TaskFolder;
-use super::variables::{env_value, plain};
+use super::variables::{Variables, env_value, plain};
 use crate::dataset::text_of;
-use crate::spec::Format;
+use crate::spec::{Format, Places};
 
 const MAIN: &str = "main";
 /// Those of Harbor's variables that have a meaning here. The log folders are made in every sandbox.
@@ -52,6 +54,27 @@ impl TaskFolder<'_> {
         file.refuse_rest();
         sandbox
     }
+}
+
+/// For a Compose file that is not Harbor's, whose build contexts start at the root. Gives all of its services, and
+/// those of `pass_env` that they read.
+pub(crate) fn read_services(
+    document: Value,
+    variables: IndexMap<String, String>,
+    pass_env: &[String],
+) -> Result<(IndexMap<String, Service>, Vec<String>), Diagnostics> {
+    let (found, read_file) = (Collector::default(), &|path: &str, _| Err(format!("`{path}` cannot be read")));
+    let collector = &found;
+    let task =
+        &TaskFolder { root: Path::new("/"), inner: "", read_file, collector, variables: Variables::new(pass_env) };
+    let (compose, mut file) =
+        (Compose { task, folder: ".", variables }, Section::new(collector, Places::default(), document));
+    let mut all = file.section("services");
+    let services = all.keys().into_iter().map(|name| (name.clone(), compose.service(&name, all.section(&name))));
+    let read = (services.collect(), task.variables.used());
+    file.ignore(&["version", "name"]);
+    file.refuse_rest();
+    found.finish().map(|_| read)
 }
 
 impl Compose<'_, '_> {

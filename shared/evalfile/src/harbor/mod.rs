@@ -16,6 +16,7 @@ use evalq_core::plan::{Network, Template, ToolEntry};
 use indexmap::IndexMap;
 use serde_json::{Value, json};
 
+pub(crate) use self::compose::read_services;
 use self::section::Collector;
 use self::task::TaskFolder;
 use self::variables::Variables;

@@ -1,5 +1,6 @@
 //! The eval file's top level.
 
+use evalq_core::inspect::InspectTask;
 use evalq_core::plan::{
     Agent, Budget, Expression, Limits, Monitor, PythonSpec, Reduce, Require, SandboxSpec, ScorerSpec, SolverEntry,
     Submit, Template, ToolEntry, User,
@@ -71,6 +72,8 @@ pub struct Eval {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub python: Option<PythonSpec>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub inspect: Option<InspectTask>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<User>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub monitor: Option<Monitor>,
@@ -109,6 +112,7 @@ impl Default for Eval {
             agent: None,
             solver: None,
             python: None,
+            inspect: None,
             user: None,
             monitor: None,
             scorers: IndexMap::new(),

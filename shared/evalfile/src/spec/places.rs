@@ -41,6 +41,7 @@ impl Places {
         let key = match judge {
             _ if plan.model.as_deref() == Some(model) => vec!["model"],
             Some(key) => key,
+            None if plan.inspect.is_some() => Vec::new(),
             None if plan.python.iter().flat_map(|python| &python.models).any(|it| it == model) => {
                 vec!["python", "models"]
             }

@@ -81,7 +81,10 @@ impl<'a> Checks<'a> {
         check_name("id", &sample.id)?;
         self.ids.add(&sample.id, origin)?;
         for input in [&sample.input].into_iter().chain(&sample.later_inputs) {
-            require_content(input)?;
+            // An Inspect task's solver may write the whole prompt.
+            if self.eval.inspect.is_none() {
+                require_content(input)?;
+            }
             check_images(input)?;
         }
         let mut own = None;

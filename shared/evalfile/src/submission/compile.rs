@@ -37,6 +37,7 @@ impl Eval {
             user: self.user,
             monitor: self.monitor,
             python: self.python,
+            inspect: self.inspect,
             default_task: DefaultTask { sandbox: self.sandbox, limits: self.limits, solver, scorers: self.scorers },
             overrides: overrides.collect(),
             ..Plan::default()

@@ -8,6 +8,7 @@ mod checks;
 mod compile;
 mod dry_run;
 mod functions;
+mod inspect;
 mod lints;
 mod prepare;
 mod row_path;
@@ -87,7 +88,7 @@ impl Submission {
         let folder = if path.is_dir() { path } else { folder_of(path) };
         let assets = || Assets::in_folder(folder).map_err(|error| Diagnostic::in_file(path.display(), error));
         let models: IndexSet<_> = options.models.iter().collect();
-        let (parsed, mut notes) = if path.is_dir() {
+        let (mut parsed, mut notes) = if path.is_dir() {
             let files = assets()?;
             let tasks = harbor::convert(path, &|path, limit| files.read(path, limit), options)?;
             (for_each_model(&models, options, |flags| tasks.parse(flags, &options.extensions))?, tasks.notes)
@@ -102,6 +103,12 @@ impl Submission {
             let parse = |flags: &Flags| spec::parse(&name, &bytes, format, flags, &options.extensions);
             (for_each_model(&models, options, parse)?, Vec::new())
         };
+        // A task runs outside any sandbox, and an eval file must be safe to run whoever wrote it.
+        if parsed.eval.inspect.is_some() {
+            let message = "an eval file cannot name an Inspect task; use `evalq run task.py`";
+            return Err(parsed.places.diagnostic(&["inspect"], message).into());
+        }
+        parsed.eval.budget = options.budget.unwrap_or(parsed.eval.budget);
         for parts in parsed.eval.parts() {
             let mut passed = parts.sandbox.into_iter().flat_map(|sandbox| &sandbox.pass_env);
             if let Some(name) = passed.find(|name| !options.pass_env.contains(name)) {

@@ -115,7 +115,9 @@ impl Checks<'_> {
         let sandbox = Part { key: Key::top("sandbox"), value: &eval.sandbox };
         let scorers = Part { key: Key::top("scorers"), value: &eval.scorers };
         self.sandbox(&sandbox.key, sandbox.value);
-        self.scorers(&scorers.key, scorers.value);
+        if eval.inspect.is_none() {
+            self.scorers(&scorers.key, scorers.value);
+        }
         eval.agent.iter().for_each(|agent| self.agent(&Key::top("agent"), agent));
         eval.agent.iter().for_each(|agent| self.user(&Key::top("agent"), agent.user.as_ref(), &sandbox));
         self.task(&eval.tools, &sandbox, &scorers);

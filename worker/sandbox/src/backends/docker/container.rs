@@ -27,8 +27,9 @@ use crate::guest::channel::{Channel, Disconnect, GuestProcess};
 use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
 use crate::resources::limits::Limits;
 
-/// The main container's entrypoint is not run. This holds it, quoted for a shell, so that `setup` can run it.
+/// The main container's entrypoint and command are not run. These hold them, quoted for a shell, for `setup` to run.
 const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
+const COMMAND_VARIABLE: &str = "EVALQ_COMMAND";
 /// The guest's volume may have been pruned, or be half filled by another evalq.
 const START_ATTEMPTS: usize = 3;
 /// How long a container gets to go by itself once its channel has closed.
@@ -55,9 +56,11 @@ impl Plan {
         let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
         let usual_workdir = if name == MAIN && service.workdir.is_none() { DEFAULT_WORKDIR } else { "/" };
         let image_workdir = config.working_dir.as_deref().filter(|path| !path.is_empty()).unwrap_or(usual_workdir);
-        let entrypoint = config.entrypoint.as_ref().filter(|words| name == MAIN && !words.concat().is_empty());
-        let entrypoint = entrypoint.and_then(|words| shlex::try_join(words.iter().map(String::as_str)).ok());
-        let image_env = image_env.chain(entrypoint.as_deref().map(|line| (ENTRYPOINT_VARIABLE, line)));
+        let lines = [(ENTRYPOINT_VARIABLE, &config.entrypoint), (COMMAND_VARIABLE, &config.cmd)].map(|(key, words)| {
+            let words = words.as_ref().filter(|words| name == MAIN && !words.concat().is_empty())?;
+            Some((key, shlex::try_join(words.iter().map(String::as_str)).ok()?))
+        });
+        let image_env = image_env.chain(lines.iter().flatten().map(|(key, line)| (*key, line.as_str())));
         let setup = Setup {
             env: image_env.map(|(name, value)| (name.into(), value.into())).chain(service.env.clone()).collect(),
             workdir: Path::new("/")

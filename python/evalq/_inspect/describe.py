@@ -1,0 +1,147 @@
+"""What evalq needs to know of a task before it runs: its samples, limits, models and sandboxes."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+from inspect_ai._eval.run import ensure_unique_ids, to_metric_specs
+from inspect_ai._eval.task.constants import TASK_ALL_PARAMS_ATTR
+from inspect_ai._eval.task.images import capture_task_input_media, materialize_sample_input
+from inspect_ai._eval.task.log import TaskLogger, plan_to_eval_plan
+from inspect_ai._eval.task.run import resolve_plan
+from inspect_ai._eval.task.sandbox import resolve_sandbox
+from inspect_ai._eval.task.task import task_score_names
+from inspect_ai._util.json import jsonable_python
+from inspect_ai._util.registry import has_registry_params, registry_log_name, registry_params
+from inspect_ai.log import EvalConfig
+from inspect_ai.scorer._reducer.registry import reducer_log_names, validate_reducer
+from inspect_ai.scorer._scorer import as_scorer_spec
+
+from . import compose, messages, models, rows
+from .records import score_name
+from .settings import check_supported
+from .tasks import NO_MODEL, Hosted
+from .trial import Json
+
+UNSUPPORTED = {
+    "sample_source": "a `SampleSource`",
+    "early_stopping": "`early_stopping`",
+    "sentinel": "a `sentinel`",
+    "checkpoint": "Inspect's own `checkpoint`",
+}
+NEED_A_PERSON = ("human", "human_cli", "human_agent")
+SETTINGS = ("message_limit", "token_limit", "token_limit_type", "turn_limit", "time_limit", "working_limit")
+
+
+async def describe(hosted: Hosted, source: Json, limit: int | None, epochs: int | None, samples_file: Path) -> Json:
+    task = hosted.task
+    epochs = epochs or task.epochs or 1
+    _check(hosted, epochs)
+    sandboxes: dict[str, int] = {}
+    uses: Json = {}
+    with samples_file.open("w", errors="replace") as file:
+        for sample in task.dataset[:limit]:
+            services = []
+            if spec := await resolve_sandbox(hosted.resolved.sandbox, sample, task.name, task_dir=hosted.folder):
+                sandbox = compose.describe(spec, sample)
+                services = sandbox["services"]
+                uses[str(sample.id)] = sandboxes.setdefault(json.dumps(sandbox, default=str), len(sandboxes))
+            sample = await materialize_sample_input(sample, capture_task_input_media([sample]))
+            shown: Any = sample.input
+            if not isinstance(shown, str):
+                messages.check_sendable(shown)
+                shown = [messages.to_evalq(message, {}) for message in shown]
+            stored = {"id": str(sample.id), "input": shown, "target": sample.target}
+            file.write(json.dumps({**stored, "row": rows.to_row(sample, services)}, ensure_ascii=False) + "\n")
+    file_name, function = hosted.resolved.task_file, task.registry_name
+    model = models.evalq_name(str(hosted.resolved.model))
+    return {
+        "name": task.name,
+        "source": source
+        | {"task": f"{file_name}@{function}" if file_name else function, "file_hash": hosted.file_hash},
+        "model": None if model == NO_MODEL else model,
+        "models": list(dict.fromkeys([*models.named, *_graders(hosted)])),
+        "params": rows.plain(hosted.resolved.task_args),
+        "epochs": epochs,
+        "reducers": reducer_log_names(task.epochs_reducer) or [],
+        "time": hosted.seconds,
+        "scores": [score_name(name) for name in hosted.score_names],
+        "cost": task.cost_limit,
+        "sandboxes": [json.loads(sandbox) for sandbox in sandboxes],
+        "uses": uses,
+        "header": _header(hosted, limit, epochs),
+        "samples": str(samples_file),
+    }
+
+
+def _check(hosted: Hosted, epochs: int) -> None:
+    task = hosted.task
+    for name, feature in UNSUPPORTED.items():
+        if getattr(task, name):
+            raise NotImplementedError(f"evalq cannot host {feature}")
+    plan = plan_to_eval_plan(resolve_plan(task, None), task.config)
+    approvers = [registry_log_name(policy.approver) for policy in task.approval or []]
+    for name in [*(step.solver for step in plan.steps), *approvers]:
+        if name in NEED_A_PERSON:
+            raise NotImplementedError(f"evalq cannot host `{name}`, which needs a person")
+    check_supported(task.config)
+    ensure_unique_ids(task.dataset)
+    for reducer in task.epochs_reducer or []:
+        validate_reducer(epochs, reducer)
+
+
+def _graders(hosted: Hosted) -> Iterator[str]:
+    """The models in the scorers' arguments, which a scorer asks for only once it runs. A role may replace them."""
+    for scorer in [] if hosted.resolved.model_roles else hosted.task.scorer or []:
+        for value in registry_params(scorer).values() if has_registry_params(scorer) else []:
+            for name in value if isinstance(value, list) else [value]:
+                if isinstance(name, str) and "/" in name and name.split("/")[0] in models.providers:
+                    yield models.evalq_name(name)
+
+
+def _header(hosted: Hosted, limit: int | None, epochs: int) -> str:
+    """The parts of the log's header that are known before the run."""
+    task, resolved = hosted.task, hosted.resolved
+    config = EvalConfig(
+        **{name: getattr(task, name) for name in (*SETTINGS, "cost_limit")},
+        limit=limit,
+        epochs=epochs,
+        epochs_reducer=reducer_log_names(task.epochs_reducer),
+        fail_on_error=False,
+        log_buffer=1,
+    )
+    spec = TaskLogger(
+        task_name=task.name,
+        task_version=task.version,
+        task_file=resolved.task_file,
+        task_registry_name=task.registry_name,
+        task_display_name=task.display_name,
+        task_description=task.description,
+        task_id=resolved.id,
+        eval_set_id=None,
+        run_id="",
+        solver=None,
+        tags=task.tags,
+        model=resolved.model,
+        model_roles=resolved.model_roles,
+        dataset=task.dataset,
+        scorer=[as_scorer_spec(scorer) for scorer in task.scorer] if task.scorer else None,
+        score_names=task_score_names(task),
+        metrics=to_metric_specs(task.metrics) if task.metrics else None,
+        headline_metric=task.headline_metric,
+        sandbox=resolved.sandbox,
+        task_attribs=task.attribs,
+        task_args=getattr(task, TASK_ALL_PARAMS_ATTR, resolved.task_args),
+        task_args_passed=resolved.task_args,
+        model_args={},
+        eval_config=config,
+        metadata=task.metadata,
+        viewer=task.viewer,
+        recorder=cast(Any, None),
+        header_only=True,
+    ).eval
+    # The export lists the samples that it holds.
+    spec.dataset.sample_ids = None
+    plan = plan_to_eval_plan(resolve_plan(task, None), task.config)
+    return json.dumps(rows.plain({"eval": jsonable_python(spec), "plan": jsonable_python(plan)}))

@@ -1,0 +1,129 @@
+"""Messages and tools between Inspect's form and evalq's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inspect_ai.model import (
+    ChatCompletionChoice,
+    ChatMessage,
+    ChatMessageAssistant,
+    Content,
+    ContentImage,
+    ContentReasoning,
+    ContentText,
+    Logprob,
+    Logprobs,
+    ModelOutput,
+    ModelUsage,
+    StopReason,
+    TopLogprob,
+)
+from inspect_ai.model._call_tools import parse_tool_call
+from inspect_ai.tool import ToolInfo
+from inspect_ai.util._json import json_schema_dump
+
+from .trial import Json
+
+STOPS: dict[str, StopReason] = {
+    "length": "max_tokens",
+    "context": "model_length",
+    "refusal": "content_filter",
+    "paused": "unknown",
+    "malformed": "unknown",
+}
+
+
+def check_sendable(messages: Sequence[ChatMessage]) -> None:
+    for message in messages:
+        for part in [] if isinstance(message.content, str) else message.content:
+            is_image = part.type == "image" and message.role in ("user", "tool")
+            if not is_image and part.type not in ("text", "reasoning"):
+                raise NotImplementedError(f"evalq cannot send {part.type} content in a {message.role} message")
+
+
+def to_evalq(message: ChatMessage, replies: Mapping[str | None, Json]) -> Json:
+    """Content that evalq has no form for is left out."""
+    if message.role == "system":
+        return {"role": "system", "content": message.text}
+    if message.role == "user":
+        return {"role": "user", **_with_images(message.content)}
+    if message.role == "tool":
+        error = message.error and message.error.message
+        shown = {"content": f"Error: {error}"} if message.error else _with_images(message.content)
+        call = {"name": message.function or "", "tool_call_id": message.tool_call_id or ""}
+        return {"role": "tool", "error": error, **call, **shown}
+    calls = [
+        {"id": call.id, "name": call.function, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        for call in message.tool_calls or []
+    ]
+    parts = [] if isinstance(message.content, str) else message.content
+    reasoning = "\n".join(part.reasoning for part in parts if isinstance(part, ContentReasoning)) or None
+    said = {"content": message.text, "tool_calls": calls, "reasoning": reasoning}
+    reply = replies.get(message.id, {})
+    # The provider's own JSON holds its signatures, and goes back to it unless the task has changed the message.
+    return {**reply, "role": "assistant", **said, "raw": reply.get("raw") if _says_the_same(reply, said) else None}
+
+
+def _says_the_same(reply: Json, said: Json) -> bool:
+    def calls(message: Json) -> list[tuple[str, str, Any]]:
+        made = message.get("tool_calls", [])
+        return [(c["id"], c["name"], parse_tool_call(c["id"], c["name"], c["arguments"]).arguments) for c in made]
+
+    same_text = all((reply.get(key) or None) == (said[key] or None) for key in ("content", "reasoning"))
+    return "raw" in reply and same_text and calls(reply) == calls(said)
+
+
+def _with_images(content: str | Sequence[Content]) -> Json:
+    if isinstance(content, str):
+        return {"content": content}
+    text, images = "", []
+    for part in content:
+        if isinstance(part, ContentText):
+            text += f"\n{part.text}" if text else part.text
+        elif isinstance(part, ContentImage) and part.image.startswith("data:"):
+            head, data = part.image.split(",", 1)
+            media_type = head.removeprefix("data:").split(";")[0]
+            images.append({"media_type": media_type, "data": data, "at": len(text.encode(errors="replace"))})
+    return {"content": text, "images": images}
+
+
+def tool_definition(tool: ToolInfo) -> Json:
+    function = {"description": tool.description, "schema": json_schema_dump(tool.parameters)}
+    return {"name": tool.name, "kind": {"function": function}}
+
+
+def to_output(model: str, reply: Json, tools: list[ToolInfo]) -> ModelOutput:
+    calls = [parse_tool_call(c["id"], c["name"], c["arguments"], tools) for c in reply.get("tool_calls", [])]
+    content: str | list[Content] = reply["content"]
+    if reply.get("reasoning"):
+        content = [ContentReasoning(reasoning=reply["reasoning"]), ContentText(text=reply["content"])]
+    logprobs = [
+        Logprob(
+            token=entry["token"],
+            logprob=entry["logprob"],
+            top_logprobs=[TopLogprob(token=token, logprob=logprob) for token, logprob in entry.get("top", [])],
+        )
+        for entry in reply.get("logprobs", [])
+    ]
+    choice = ChatCompletionChoice(
+        message=ChatMessageAssistant(content=content, tool_calls=calls or None, model=model, source="generate"),
+        stop_reason=STOPS.get(reply.get("stop", ""), "tool_calls" if calls else "stop"),
+        logprobs=Logprobs(content=logprobs) if logprobs else None,
+    )
+    return ModelOutput(model=model, choices=[choice], usage=_usage(reply.get("usage", {})))
+
+
+def _usage(usage: Json) -> ModelUsage:
+    """Inspect's `input_tokens` leaves out the cached ones."""
+    sent, received = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
+    read, written = usage.get("cache_read_tokens"), usage.get("cache_write_tokens")
+    return ModelUsage(
+        input_tokens=sent - (read or 0) - (written or 0),
+        output_tokens=received,
+        total_tokens=sent + received,
+        input_tokens_cache_read=read,
+        input_tokens_cache_write=written,
+        reasoning_tokens=usage.get("reasoning_tokens"),
+        total_cost=usage.get("cost"),
+    )
