@@ -63,6 +63,17 @@ impl ExactJson {
     }
 }
 
+/// Roughly the bytes of memory that a value holds.
+pub fn json_size(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(json_size).sum(),
+            Value::Object(fields) => fields.iter().map(|(name, field)| name.len() + json_size(field)).sum(),
+            _ => 0,
+        }
+}
+
 impl FromStr for ExactJson {
     type Err = serde_json::Error;
 

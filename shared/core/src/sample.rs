@@ -6,6 +6,7 @@ use utoipa::ToSchema;
 
 use crate::transcript::Message;
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Sample {
     pub id: String,
@@ -19,9 +20,7 @@ pub struct Sample {
     /// The options in the order shown. The target is then their letters.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub choices: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<String>,
 }
 
@@ -103,18 +102,7 @@ impl TaskState {
 
     /// The same trial before anything was said.
     pub fn at_start(&self) -> Self {
-        Self {
-            row: self.row.clone(),
-            sample_id: self.sample_id.clone(),
-            epoch: self.epoch,
-            input: self.input.clone(),
-            target: self.target.clone(),
-            choices: self.choices.clone(),
-            params: self.params.clone(),
-            messages: Vec::new(),
-            output: String::new(),
-            interim: false,
-        }
+        Self { messages: Vec::new(), output: String::new(), interim: false, ..self.clone() }
     }
 }
 

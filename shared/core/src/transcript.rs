@@ -27,11 +27,12 @@ impl Message {
         Self::User { content: content.into(), images: Vec::new() }
     }
 
+    pub fn as_reply(&self) -> Option<&Reply> {
+        if let Self::Assistant(reply) = self { Some(reply) } else { None }
+    }
+
     pub fn as_tool_result(&self) -> Option<&ToolResult> {
-        match self {
-            Self::Tool(result) => Some(result),
-            _ => None,
-        }
+        if let Self::Tool(result) = self { Some(result) } else { None }
     }
 
     pub fn content(&self) -> &str {
@@ -71,24 +72,39 @@ pub struct Image {
     pub at: usize,
 }
 
+pub enum Piece<'a> {
+    Text(&'a str),
+    Image(&'a Image),
+}
+
+impl<'a> Piece<'a> {
+    /// A message's text with each image in its place. No text is empty.
+    pub fn all(text: &'a str, images: &'a [Image]) -> impl Iterator<Item = Self> {
+        let (mut pieces, mut start) = (Vec::new(), 0);
+        for image in images {
+            let end = text.floor_char_boundary(image.at).max(start);
+            pieces.extend([Self::Text(&text[start..end]), Self::Image(image)]);
+            start = end;
+        }
+        pieces.push(Self::Text(&text[start..]));
+        pieces.into_iter().filter(|piece| !matches!(piece, Self::Text("")))
+    }
+}
+
 /// One turn of a model.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Reply {
     pub content: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// Reasoning and commentary as readable text, where the provider shows any.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reasoning: Option<String>,
     /// The provider's own JSON for this turn, which goes back to it untouched so that signatures and caches hold.
     /// Absent when the fields above already say all of it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub raw: Option<Value>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<Stop>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub usage: Option<Usage>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
     /// One for each token that was generated, if the request asked for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

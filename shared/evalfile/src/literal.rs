@@ -4,6 +4,7 @@ use evalq_core::diagnostics::excerpt;
 use serde_json::{Map, Value};
 
 use crate::limits::{MAX_ROW_DEPTH, MAX_ROW_VALUES};
+use crate::text::quoted_length;
 
 /// Numbers become text, and so keep their spelling.
 pub(crate) fn parse(text: &str) -> Result<Value, String> {
@@ -59,7 +60,7 @@ impl Parser<'_> {
         let (word, rest) = text.split_at(text.find(|letter| !is_word(letter)).unwrap_or(text.len()));
         self.rest = rest;
         match (word, rest.chars().next()) {
-            ("" | "u", Some(quote @ ('\'' | '"'))) => self.text(quote).map(Value::String),
+            ("" | "u", Some('\'' | '"')) => self.text().map(Value::String),
             ("", None) => Err("it is not closed"),
             ("...", _) => Err("`...` stands for items that were left out when it was printed"),
             (name, Some('(')) if matches!(name, "array" | "list") || name.starts_with("np.") => self.wrapped(depth),
@@ -115,17 +116,10 @@ impl Parser<'_> {
         Ok(Value::Object(entries))
     }
 
-    fn text(&mut self, quote: char) -> Parsed<String> {
-        let mut escaped = false;
-        let closes = |letter: char| {
-            let closes = letter == quote && !escaped;
-            escaped = letter == '\\' && !escaped;
-            closes
-        };
-        let length = self.rest[1..].find(closes).ok_or("a quote is not closed")?;
-        let (quoted, rest) = self.rest.split_at(length + 2);
+    fn text(&mut self) -> Parsed<String> {
+        let (quoted, rest) = self.rest.split_at(quoted_length(self.rest).ok_or("a quote is not closed")?);
         self.rest = rest;
-        let text = serde_json::from_str(quoted).ok().or_else(|| unescaped(&quoted[1..=length]));
+        let text = serde_json::from_str(quoted).ok().or_else(|| unescaped(&quoted[1..quoted.len() - 1]));
         text.ok_or("a backslash in a text must be doubled")
     }
 }

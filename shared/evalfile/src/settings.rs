@@ -11,6 +11,7 @@ use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
 use indexmap::IndexMap;
 use serde::Deserialize;
+use smart_default::SmartDefault;
 
 use crate::spec::Source;
 
@@ -34,7 +35,7 @@ pub const VARIABLES: [&str; 12] = [
 ];
 
 /// Not `Debug`, since it holds tokens and passwords.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, SmartDefault, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Where these were read, if there was a file.
@@ -45,44 +46,24 @@ pub struct Settings {
     pub token: Option<String>,
     /// A second token that a coordinator accepts, for reading only.
     pub read_token: Option<String>,
+    #[default(".evalq".into())]
     pub data_dir: PathBuf,
     pub database_url: Option<String>,
     pub amqp_url: Option<String>,
     pub redis_url: Option<String>,
+    #[default("127.0.0.1:7700")]
     pub listen: String,
     /// Where a worker serves `/healthz` and `/metrics`.
     pub metrics_listen: Option<String>,
     pub concurrency: Option<NonZeroUsize>,
     pub sandboxes: Option<NonZeroUsize>,
     /// How long after a run ends its trials' files are kept for `rescore`.
+    #[default(30)]
     pub keep_files_days: u32,
     pub providers: IndexMap<String, ProviderSettings>,
     /// By `provider/model`.
     pub prices: IndexMap<String, Price>,
     pub policy: Policy,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            file: None,
-            server: None,
-            token: None,
-            read_token: None,
-            data_dir: ".evalq".into(),
-            database_url: None,
-            amqp_url: None,
-            redis_url: None,
-            listen: "127.0.0.1:7700".into(),
-            metrics_listen: None,
-            concurrency: None,
-            sandboxes: None,
-            keep_files_days: 30,
-            providers: IndexMap::new(),
-            prices: IndexMap::new(),
-            policy: Policy::default(),
-        }
-    }
 }
 
 impl Settings {

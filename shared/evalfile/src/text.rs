@@ -17,3 +17,14 @@ pub(crate) fn refuse_code_fence(start: &[u8]) -> Result<(), &'static str> {
         Ok(())
     }
 }
+
+/// The bytes of the quoted string that `text` starts with, quotes included. `None` if it is not closed.
+pub(crate) fn quoted_length(text: &str) -> Option<usize> {
+    let ((quote, rest), mut escaped) = (text.as_bytes().split_first()?, false);
+    let closes = |byte: &u8| {
+        let closes = !escaped && byte == quote;
+        escaped = !escaped && *byte == b'\\';
+        closes
+    };
+    rest.iter().position(closes).map(|length| length + 2)
+}

@@ -4,14 +4,16 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use smart_default::SmartDefault;
 
 use super::{Custom, Expression, PythonFunction, Seconds, SolverSpec, Template, rules};
 
 /// `false` leaves the `submit` tool out, so that a reply with no tool call ends the trial.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, SmartDefault, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, deny_unknown_fields)]
 pub enum Submit {
-    Offered(bool),
+    #[default]
+    Offered(#[default(true)] bool),
     Custom {
         /// What the tool answers.
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -20,12 +22,6 @@ pub enum Submit {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         answer: bool,
     },
-}
-
-impl Default for Submit {
-    fn default() -> Self {
-        Self::Offered(true)
-    }
 }
 
 impl Submit {
@@ -44,32 +40,29 @@ impl Submit {
 }
 
 /// A command-line agent that replaces the built-in loop.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Agent {
     pub run: String,
     /// Runs first, off the clock.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub install: Option<String>,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
 }
 
 /// Code that replaces the built-in loop. Validation makes sure that it has either `function` or `name`.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SolverEntry {
     /// A Python function, as `file.py:name`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<String>,
     /// Of the function's own time, which leaves out its calls to evalq. The default is 180.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::seconds)]
     pub timeout: Option<Seconds>,
     /// A solver that is compiled into the worker.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// That solver's own settings. One named `model` is a model that it calls.
     #[serde(skip_serializing_if = "Map::is_empty")]

@@ -2,39 +2,34 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use super::{Seconds, rules};
 
 /// For each trial.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, SmartDefault, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     #[schemars(range(min = 1))]
+    #[default(250)]
     pub turns: u32,
     #[schemars(transform = rules::seconds)]
+    #[default(3600.0)]
     pub time: Seconds,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::positive)]
     pub cost: Option<f64>,
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self { turns: 250, time: 3600.0, tokens: None, cost: None }
-    }
-}
-
 /// For the run, over all workers.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema, utoipa::ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Budget {
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub tokens: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::positive)]
     pub cost: Option<f64>,
 }

@@ -1,18 +1,21 @@
 //! The eval file's `reduce`.
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_with::SerializeDisplay;
 
 use super::rules;
 
 /// How a sample's epochs become one value: `mean`, `max` or `pass_at_K`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, SerializeDisplay, Deserialize, JsonSchema)]
+#[strum(serialize_all = "lowercase")]
+#[serde(try_from = "String")]
 #[schemars(transform = rules::reduce)]
 pub enum Reduce {
     #[default]
     Mean,
     Max,
+    #[strum(to_string = "pass_at_{0}")]
     PassAt(u32),
 }
 
@@ -25,16 +28,6 @@ impl TryFrom<String> for Reduce {
             ("max", _) => Ok(Self::Max),
             (_, Some(Ok(k @ 1..))) => Ok(Self::PassAt(k)),
             _ => Err(format!("`{text}` is not `mean`, `max` or `pass_at_K`, such as `pass_at_3`")),
-        }
-    }
-}
-
-impl From<Reduce> for String {
-    fn from(reduce: Reduce) -> Self {
-        match reduce {
-            Reduce::Mean => "mean".into(),
-            Reduce::Max => "max".into(),
-            Reduce::PassAt(k) => format!("pass_at_{k}"),
         }
     }
 }

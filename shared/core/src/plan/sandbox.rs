@@ -9,23 +9,20 @@ use serde::{Deserialize, Serialize};
 use super::{Seconds, Template, rules};
 use crate::diagnostics::excerpt;
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct SandboxSpec {
     /// A Docker image. With neither this nor `build`, the sandbox is bubblewrap.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Template>,
     /// A folder beside the eval that holds a Dockerfile.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub build: Option<Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::seconds)]
     pub build_timeout: Option<Seconds>,
     /// Where each goes in the sandbox, and what it holds.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub files: Files,
     /// Runs once, after the files are in place.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<String>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
@@ -33,24 +30,17 @@ pub struct SandboxSpec {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pass_env: Vec<String>,
     /// An absolute path, or `.` for Docker's own choice: the image's, else `/`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::positive)]
     pub cpus: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
     /// How much the sandbox may write.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub disk: Option<Size>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub processes: Option<u32>,
     pub network: Network,
     /// Must pass before the sandbox is used.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub healthcheck: Option<Healthcheck>,
     /// More containers on a private network, each reached by its name.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
@@ -145,31 +135,23 @@ impl FromStr for Size {
     }
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Service {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub build: Option<Template>,
     /// Replaces the image's entrypoint.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub entrypoint: Option<Vec<String>>,
     /// Replaces the image's command.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::positive)]
     pub cpus: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Size>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub healthcheck: Option<Healthcheck>,
     /// Services that must be healthy before this one starts.
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -157,25 +157,21 @@ pub enum Sees {
     Transcript,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct CommandScorer {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
     /// A file beside the eval, run by its shebang.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub env: IndexMap<String, Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stdin: Option<Template>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub files: Files,
     /// The default is 180.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::seconds)]
     pub timeout: Option<Seconds>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     #[serde(rename = "where")]
     pub place: Place,
@@ -183,10 +179,9 @@ pub struct CommandScorer {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub carry: Vec<String>,
     /// For `clean`: a sandbox other than the eval's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<SandboxSpec>,
     /// For `live`: the service to run in.
-    #[serde(rename = "in", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "in")]
     pub service: Option<String>,
     pub value: ValueFrom,
     /// Programs and modules that are the agent's to supply, so that one which is missing scores 0.
@@ -243,12 +238,11 @@ pub struct Require {
     pub scores: IndexMap<String, Requirement>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Requirement {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub min: Option<f64>,
     /// A run that this one must not be significantly worse than.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub no_worse_than: Option<String>,
 }

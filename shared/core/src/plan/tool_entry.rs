@@ -8,19 +8,16 @@ use super::{Expression, Seconds, Template, rules};
 
 /// Validation makes sure that it has exactly one source: `builtin`, `library`, `native`, `function`, or `schema` with `run` or
 /// `script`.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ToolEntry {
     /// `bash`, `run_scorer`, or a tool that is compiled into the worker.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub builtin: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub library: Option<LibraryVersion>,
     /// A tool that the provider runs.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub native: Option<String>,
     /// A Python function, as `file.py:name`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<String>,
     /// The function is given the trial, and returns the tool's own function for it, or None.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -29,18 +26,13 @@ pub struct ToolEntry {
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub options: Map<String, Value>,
     /// JSON Schema of the arguments. Its strings are templates.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub schema: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::prose)]
     pub description: Option<Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
     /// A file beside the eval, run by its shebang.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub script: Option<String>,
     /// The tool is offered only where this is true.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub when: Option<Expression>,
     /// Regular expressions over the argument values that flag a call.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -49,25 +41,19 @@ pub struct ToolEntry {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub deny: Vec<String>,
     /// The default is 180.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::seconds)]
     pub timeout: Option<Seconds>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
     /// Bytes of output that the model sees. The default is 16384.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
     pub max_output: Option<usize>,
     /// The service to run in.
-    #[serde(rename = "in", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "in")]
     pub service: Option<String>,
     /// For `run_scorer`: the scorers on offer. The default is all of them.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub scorers: Option<Vec<OfferedScorer>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub default_max_calls: Option<u32>,
     /// For `run_scorer`: whether the agent sees explanations.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<bool>,
 }
 
@@ -84,16 +70,14 @@ pub enum Latest {
     Latest,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct OfferedScorer {
     pub name: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules::prose)]
     pub description: Option<Template>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_calls: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub feedback: Option<bool>,
 }
 

@@ -14,32 +14,25 @@ pub enum Dataset {
     Selection(Selection),
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     /// A file, a glob or an `hf://datasets/…` path, or a list of them.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<Paths>,
     /// Rows written in place, instead of `path`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rows: Option<Vec<Value>>,
     /// The default goes by each file's extension.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub format: Option<DatasetFormat>,
     /// Names the columns of a table that has no header. An empty name skips its column.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub columns: Option<Vec<String>>,
     /// Whether a table puts quotes around cells. With `false`, a quote is text like any other.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub quotes: Option<bool>,
     /// Keeps the rows for which this is true.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub filter: Option<Expression>,
     /// Keeps this many rows, drawn at random after `filter`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<usize>,
     /// For `sample`. The default is 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub seed: Option<u64>,
 }
 
@@ -92,17 +85,15 @@ pub enum Choices {
     Detailed(ChoiceSettings),
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ChoiceSettings {
     /// A template that gives the list, or a template for each option. The default is the row's `choices`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub options: Option<Value>,
     /// How the target names the right option. Needed where it could be read in two ways.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<TargetForm>,
     /// Replaces the sentence that asks for an `ANSWER:` line.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub instruction: Option<String>,
 }
 
@@ -148,17 +139,15 @@ pub enum Fewshot {
     Detailed(Box<FewshotSettings>),
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct FewshotSettings {
     /// Where the examples come from. The default is the eval's own dataset.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dataset: Option<Dataset>,
     /// The default is every row of `dataset`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<usize>,
     /// The reply that each example shows. The default is its target.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub answer: Option<Template>,
 }
 

@@ -1,4 +1,4 @@
-//! The eval file. These types have the file's own shape, so an eval is stored and sent as it was written.
+//! The eval file. These types have the file's own shape, so an eval is sent as it was written.
 //!
 //! `eval` has the top level and `dataset` the rows' settings. The parts that a plan keeps are in [`evalq_core::plan`].
 //! The other files read and check one; start at `validation`.

@@ -71,6 +71,19 @@ impl TemplateUse<'_> {
 }
 
 impl Eval {
+    /// What any trial renders and reads, each part once.
+    pub(super) fn all_uses(&self) -> Uses<'_> {
+        let mut uses = Uses::default();
+        uses.common(self);
+        for parts in self.parts() {
+            let key = Key::default().extend(&parts.key);
+            parts.sandbox.inspect(|sandbox| uses.sandbox(&key, sandbox));
+            parts.scorers.inspect(|scorers| uses.scorers(&key, scorers));
+            parts.agent.inspect(|agent| uses.agent(&key, agent));
+        }
+        uses
+    }
+
     /// What a trial of this sample renders and reads. What makes the sample itself is left out.
     pub(crate) fn uses(&self, sample_id: &str) -> Uses<'_> {
         let own = self.overrides.get(sample_id);
@@ -92,6 +105,8 @@ impl Eval {
 pub(crate) struct Uses<'a> {
     pub templates: Vec<TemplateUse<'a>>,
     pub files: Vec<FileUse<'a>>,
+    /// Each `env`, with the key of the map that holds it.
+    pub(super) envs: Vec<(Key, &'a IndexMap<String, Template>)>,
     when: Option<&'a str>,
     late: bool,
 }
@@ -172,6 +187,7 @@ impl<'a> Uses<'a> {
 
     fn env(&mut self, holder: &Key, env: &'a IndexMap<String, Template>) {
         env.iter().for_each(|(name, value)| self.text(holder, &["env", name], Some(value)));
+        self.envs.push((holder.clone(), env));
     }
 
     fn files(&mut self, holder: &Key, files: &'a Files) {

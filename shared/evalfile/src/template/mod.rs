@@ -10,10 +10,10 @@ mod tags;
 mod tests;
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use evalq_core::exact_json::json_size;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Expression};
 use parking_lot::RwLock;
@@ -69,7 +69,7 @@ impl Context {
 
     fn to_json(&self, value: &minijinja::Value) -> Result<Value, TemplateError> {
         let json = serde_json::to_value(value).map_err(TemplateError::new)?;
-        self.count(weight(&json)).map(|()| json)
+        self.count(json_size(&json)).map(|()| json)
     }
 }
 
@@ -105,7 +105,7 @@ impl Templates {
         if !is_template(template) {
             return Ok(template.to_owned());
         }
-        let owner = self.templates.get(template, compile)?;
+        let owner = cached(&self.templates, template, compile)?;
         let text = context.run(|names| owner.get_template("")?.render(names))?;
         context.count(text.len()).map(|()| text)
     }
@@ -125,7 +125,7 @@ impl Templates {
     }
 
     pub fn holds(&self, condition: &str, context: &Context) -> Result<bool, TemplateError> {
-        let compiled = self.conditions.get(condition, |condition| compile_expression(condition, Code::Condition))?;
+        let compiled = cached(&self.conditions, condition, |condition| compile_expression(condition, Code::Condition))?;
         Ok(context.run(|names| compiled.eval(names))?.is_true())
     }
 
@@ -156,14 +156,8 @@ impl Templates {
     }
 
     fn value_of(&self, expression: &str, context: &Context) -> Result<minijinja::Value, TemplateError> {
-        let compiled = self.expressions.get(expression, |code| compile_expression(code, Code::Expression))?;
+        let compiled = cached(&self.expressions, expression, |code| compile_expression(code, Code::Expression))?;
         context.run(|names| compiled.eval(names))
-    }
-}
-
-impl fmt::Debug for Templates {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Templates").finish_non_exhaustive()
     }
 }
 
@@ -207,39 +201,21 @@ fn compile_expression(expression: &str, kind: Code) -> Compiled<Expression<'stat
     })
 }
 
-/// About how much memory a value takes.
-fn weight(value: &Value) -> usize {
-    size_of::<Value>()
-        + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(weight).sum(),
-            Value::Object(entries) => entries.iter().map(|(key, value)| key.len() + weight(value)).sum(),
-            _ => 0,
-        }
-}
+/// By source, with the bytes that they take.
+type Cache<T> = RwLock<(HashMap<String, Arc<T>>, usize)>;
 
-struct Cache<T>(RwLock<(HashMap<String, Arc<T>>, usize)>);
-
-impl<T> Default for Cache<T> {
-    fn default() -> Self {
-        Self(RwLock::default())
+fn cached<T>(cache: &Cache<T>, source: &str, compile: fn(&str) -> Compiled<T>) -> Result<Arc<T>, TemplateError> {
+    const OVERHEAD_BYTES: usize = 2048;
+    const BYTES_PER_TOKEN: usize = 128;
+    if let Some(compiled) = cache.read().0.get(source) {
+        return Ok(Arc::clone(compiled));
     }
-}
-
-impl<T> Cache<T> {
-    fn get(&self, source: &str, compile: fn(&str) -> Compiled<T>) -> Result<Arc<T>, TemplateError> {
-        const OVERHEAD_BYTES: usize = 2048;
-        const BYTES_PER_TOKEN: usize = 128;
-        if let Some(compiled) = self.0.read().0.get(source) {
-            return Ok(Arc::clone(compiled));
-        }
-        let (compiled, tokens) = compile(source).map(|(compiled, tokens)| (Arc::new(compiled), tokens))?;
-        let (entries, bytes) = &mut *self.0.write();
-        if *bytes > MAX_CACHED_BYTES {
-            (*entries, *bytes) = Default::default();
-        }
-        *bytes += 2 * source.len() + tokens * BYTES_PER_TOKEN + OVERHEAD_BYTES;
-        entries.insert(source.to_owned(), Arc::clone(&compiled));
-        Ok(compiled)
+    let (compiled, tokens) = compile(source).map(|(compiled, tokens)| (Arc::new(compiled), tokens))?;
+    let (entries, bytes) = &mut *cache.write();
+    if *bytes > MAX_CACHED_BYTES {
+        (*entries, *bytes) = Default::default();
     }
+    *bytes += 2 * source.len() + tokens * BYTES_PER_TOKEN + OVERHEAD_BYTES;
+    entries.insert(source.to_owned(), Arc::clone(&compiled));
+    Ok(compiled)
 }

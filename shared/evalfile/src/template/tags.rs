@@ -2,6 +2,7 @@
 //! and drops a nested value, by recursion with no limit of its own. All other syntax errors are left to it.
 
 use super::{Code, TemplateError};
+use crate::text::quoted_length;
 
 /// Each takes far more memory compiled than written.
 const MAX_TOKENS: usize = 100_000;
@@ -133,15 +134,7 @@ fn token_length(text: &str) -> usize {
     let span = |from: usize, takes: fn(char) -> bool| text.len() - text[from..].trim_start_matches(takes).len();
     let digits = |from| span(from, |letter| letter.is_ascii_digit() || letter == '_');
     match text.as_bytes() {
-        [quote @ (b'"' | b'\''), rest @ ..] => {
-            let mut escaped = false;
-            let closes = |byte: &u8| {
-                let closes = !escaped && byte == quote;
-                escaped = !escaped && *byte == b'\\';
-                closes
-            };
-            rest.iter().position(closes).map_or(text.len(), |length| length + 2)
-        }
+        [b'"' | b'\'', ..] => quoted_length(text).unwrap_or(text.len()),
         [b'0', b'b' | b'B' | b'o' | b'O', ..] => digits(2),
         [b'0', b'x' | b'X', ..] => span(2, |letter| letter.is_ascii_hexdigit() || letter == '_'),
         [b'0'..=b'9', ..] => {

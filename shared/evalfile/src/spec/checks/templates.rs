@@ -18,15 +18,7 @@ impl Checks<'_> {
                 .iter()
                 .for_each(|expression| self.compiles(&Key::top(key), TemplateSource::Expression(expression)));
         }
-        let mut uses = Uses::default();
-        uses.common(eval);
-        for parts in eval.parts() {
-            let key = Key::default().extend(&parts.key);
-            parts.sandbox.inspect(|sandbox| uses.sandbox(&key, sandbox));
-            parts.scorers.inspect(|scorers| uses.scorers(&key, scorers));
-            parts.agent.inspect(|agent| uses.agent(&key, agent));
-        }
-        self.syntax(uses);
+        self.syntax(eval.all_uses());
     }
 
     pub(super) fn syntax(&mut self, uses: Uses<'_>) {

@@ -3,42 +3,21 @@
 use std::collections::HashSet;
 
 use evalq_core::diagnostics::excerpt;
-use evalq_core::plan::{SandboxSpec, ScorerSpec, Template};
-use indexmap::IndexMap;
 
 use super::Checks;
 use crate::spec::Eval;
-use crate::spec::collector::Key;
 
 impl Checks<'_> {
     pub(super) fn variables(&mut self, eval: &Eval) {
         let passed: HashSet<_> = eval.tasks().flat_map(|task| &task.sandbox.pass_env).map(String::as_str).collect();
-        for parts in eval.parts() {
-            let holder = Key::default().extend(&parts.key);
-            let mut all = parts.sandbox.map(|sandbox| of_sandbox(&holder, sandbox)).unwrap_or_default();
-            all.extend(parts.agent.map(|agent| (holder.join("agent"), &agent.env)));
-            for (name, scorer) in parts.scorers.into_iter().flatten() {
-                if let ScorerSpec::Command(command) = scorer {
-                    let key = holder.join("scorers").join(name);
-                    all.extend(command.sandbox.iter().flat_map(|sandbox| of_sandbox(&key, sandbox)));
-                    all.push((key, &command.env));
-                }
-            }
-            for (key, env) in all {
-                for (name, value) in env {
-                    if let Some(message) = unexpanded(name, value, &passed) {
-                        self.collector.refuse(&key.join("env").join(name), message);
-                    }
+        for (holder, env) in eval.all_uses().envs {
+            for (name, value) in env {
+                if let Some(message) = unexpanded(name, value, &passed) {
+                    self.collector.refuse(&holder.join("env").join(name), message);
                 }
             }
         }
     }
-}
-
-fn of_sandbox<'a>(holder: &Key, sandbox: &'a SandboxSpec) -> Vec<(Key, &'a IndexMap<String, Template>)> {
-    let key = holder.join("sandbox");
-    let services = sandbox.services.iter().map(|(name, service)| (key.join("services").join(name), &service.env));
-    services.chain([(key.clone(), &sandbox.env)]).collect()
 }
 
 /// A value may also be a script or a password, so only what can be meant in no other way counts: the variable's own
