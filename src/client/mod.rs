@@ -57,17 +57,8 @@ impl Client {
         let mut authorization =
             HeaderValue::try_from(bearer).map_err(|_| Failure::bad_input("EVALQ_TOKEN is not a token"))?;
         authorization.set_sensitive(true);
-        let mut http = reqwest::Client::builder()
-            .connect_timeout(Duration::from_secs(10))
-            .redirect(reqwest::redirect::Policy::none());
-        if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            // HTTP_PROXY could not reach it, and would be shown the token.
-            http = http.no_proxy();
-        }
-        if base.scheme() == "http" {
-            // Loading the system's certificates would take longer than most commands.
-            http = http.tls_certs_only([]);
-        }
+        let http = evalq_backends::http::client_for(&base).connect_timeout(Duration::from_secs(10));
+
         Ok(Self {
             transport: Transport::Remote { http: http.build().map_err(Failure::service)?, base, authorization },
             retry_period: RETRY_PERIOD,

@@ -1,6 +1,7 @@
 //! The services that coordinators and workers share: the store, the queue, the counters and telemetry.
 
 pub mod counters;
+pub mod http;
 pub mod queue;
 pub mod retry;
 pub mod services;

@@ -31,7 +31,7 @@ pub trait Caller: Send + Sync {
 
 /// Runs `wait` with the caller's clock paused, and gives it up when the caller is halted.
 pub async fn with_clock_paused<T>(caller: &dyn Caller, wait: impl Future<Output = T>) -> Result<T, ModelError> {
-    let _pause = ClockPause::new(caller);
+    let _pause = pause_clock(caller);
     tokio::select! {
         biased;
         outcome = wait => Ok(outcome),
@@ -39,18 +39,8 @@ pub async fn with_clock_paused<T>(caller: &dyn Caller, wait: impl Future<Output 
     }
 }
 
-/// Keeps the caller's clock paused until it is dropped.
-pub struct ClockPause<'a>(&'a dyn Caller);
-
-impl<'a> ClockPause<'a> {
-    pub fn new(caller: &'a dyn Caller) -> Self {
-        caller.pause_clock(true);
-        Self(caller)
-    }
-}
-
-impl Drop for ClockPause<'_> {
-    fn drop(&mut self) {
-        self.0.pause_clock(false);
-    }
+/// Keeps the caller's clock paused until the result is dropped.
+pub fn pause_clock(caller: &dyn Caller) -> impl Send {
+    caller.pause_clock(true);
+    scopeguard::guard(caller, |caller| caller.pause_clock(false))
 }

@@ -10,7 +10,8 @@ use crate::redact::Redactor;
 
 const MAX_MESSAGE_BYTES: usize = 1000;
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum ModelError {
     #[error("the context is full: {0}")]
     ContextFull(Cause),
@@ -38,16 +39,7 @@ pub enum ModelError {
 impl ModelError {
     /// For `error.type` in spans and metrics.
     pub fn kind(&self) -> &'static str {
-        match self {
-            Self::ContextFull(_) => "context_full",
-            Self::Refusal(_) => "refusal",
-            Self::BadKey(_) => "bad_key",
-            Self::Billing(_) => "billing",
-            Self::Rejected(_) => "rejected",
-            Self::Unavailable(_) => "unavailable",
-            Self::InvalidResponse(_) => "invalid_response",
-            Self::Halted => "halted",
-        }
+        self.into()
     }
 }
 

@@ -97,8 +97,8 @@ impl AgentRequest {
                 )
             })?;
         let Value::Object(mut body) = body else { return Err("the request is not a JSON object".into()) };
-        let allowed = restrict(&mut body, provider.proxy().fields());
-        let mut messages = provider.proxy().transcript(&body);
+        let allowed = restrict(&mut body, provider.fields());
+        let mut messages = provider.transcript(&body);
         name_results(&mut messages);
         let betas = headers.iter().filter(|(name, _)| *name == BETA_HEADER);
         let headers = betas.map(|(name, value)| (name.clone(), value.clone())).collect();
@@ -125,9 +125,9 @@ impl AgentRequest {
 
         // Written anew from the whole, redacted response: the provider's own stream could hold the key in pieces.
         let (content_type, body) = if wants_stream {
-            ("text/event-stream", self.provider.proxy().stream(&answer.response))
+            ("text/event-stream", self.provider.stream(&answer.response))
         } else {
-            ("application/json", self.provider.proxy().json(&answer.response))
+            ("application/json", self.provider.json(&answer.response))
         };
         Ok(Forwarded {
             reply: answer.reply,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::Instrument;
 
-use crate::caller::{Caller, ClockPause, with_clock_paused};
+use crate::caller::{Caller, pause_clock, with_clock_paused};
 use crate::concurrency::{ConcurrencyLimiter, Permit};
 use crate::error::{Cause, ErrorKind, ModelError, RequestError};
 use crate::http::{Call, Http};
@@ -181,7 +181,7 @@ impl Gateway {
         caller: &dyn Caller,
         wait: &mut Option<Wait<'_>>,
     ) -> Result<Answer, RequestError> {
-        let (started, pause, mut first_byte) = (Instant::now(), ClockPause::new(caller), None);
+        let (started, pause, mut first_byte) = (Instant::now(), pause_clock(caller), None);
         let silence = self.waits.begin(call.model, Reason::FirstByte, String::new());
         let on_first_byte = || {
             drop((pause, silence, wait.take()));

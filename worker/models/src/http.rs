@@ -53,20 +53,12 @@ impl Http {
         let url = &endpoint.base_url;
 
         evalq_core::tls::install_tls_provider();
-        let mut builder = Client::builder()
+        let builder = evalq_backends::http::client_for(url)
             .user_agent(concat!("evalq/", env!("CARGO_PKG_VERSION")))
-            // A redirect would carry the prompt, and a key in a header of the provider's own, to another host.
-            .redirect(reqwest::redirect::Policy::none())
             // HTTP/2 would put every call on one connection, where servers allow about a hundred at once.
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT);
-        if url.scheme() == "http" {
-            // Loading the system's roots takes longer than the rest of start-up.
-            builder = builder.tls_certs_only([]);
-        }
-        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            builder = builder.no_proxy();
-        }
+
         Ok(Self { client: builder.build()?, headers, base_url: url.clone(), read_timeout: endpoint.read_timeout })
     }
 

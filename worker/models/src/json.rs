@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use evalq_core::exact_json::ExactJson;
+use evalq_core::exact_json::{ExactJson, json_size};
 use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
@@ -135,16 +135,7 @@ fn is_reasoning(part: &Value) -> bool {
 
 /// Roughly the bytes of memory that these values hold.
 pub fn size<'a>(values: impl IntoIterator<Item = &'a Value>) -> usize {
-    fn of(value: &Value) -> usize {
-        size_of::<Value>()
-            + match value {
-                Value::String(text) => text.len(),
-                Value::Array(items) => items.iter().map(of).sum(),
-                Value::Object(fields) => fields.iter().map(|(name, field)| name.len() + of(field)).sum(),
-                _ => 0,
-            }
-    }
-    values.into_iter().map(of).sum()
+    values.into_iter().map(json_size).sum()
 }
 
 #[cfg(test)]

@@ -60,13 +60,17 @@ pub(super) fn install(meter: &Meter) {
         worker_trial_slots: gauge("evalq.worker.trial_slots", "Trials that this worker may run at once"),
         worker_sandboxes: gauge("evalq.worker.sandboxes", "Sandbox slots in use on this worker"),
         worker_sandbox_slots: gauge("evalq.worker.sandbox_slots", "Sandboxes that this worker may run at once"),
-        sent: counter(names::SENT_METRIC, "Messages put on the queue"),
-        consumed: counter(names::CONSUMED_METRIC, "Messages taken from the queue"),
+        sent: counter("messaging.client.sent.messages", "Messages put on the queue"),
+        consumed: counter("messaging.client.consumed.messages", "Messages taken from the queue"),
         store_transactions: counter("evalq.store.transactions", "Database transactions"),
         counter_calls: counter("evalq.counter.calls", "Calls to the counters that a fleet shares"),
-        model_duration: seconds(names::MODEL_DURATION_METRIC, "Time that a request to a model took", CALL_SECONDS),
+        model_duration: seconds(
+            "gen_ai.client.operation.duration",
+            "Time that a request to a model took",
+            CALL_SECONDS,
+        ),
         tokens: meter
-            .u64_histogram(names::TOKEN_USAGE_METRIC)
+            .u64_histogram("gen_ai.client.token.usage")
             .with_description("Tokens that a request to a model used")
             .with_unit("{token}")
             .with_boundaries(TOKENS.to_vec())
@@ -175,7 +179,7 @@ pub fn model_call(provider: &str, model: &str, seconds: f64, error: Option<&'sta
 
 pub fn model_usage(provider: &str, model: &str, usage: &Usage) {
     with(|all| {
-        let mut labels = model_labels(provider, model, KeyValue::new(names::TOKEN_TYPE, "input"));
+        let mut labels = model_labels(provider, model, KeyValue::new("gen_ai.token.type", "input"));
         all.tokens.record(usage.input_tokens, &labels);
         labels[3].value = "output".into();
         all.tokens.record(usage.output_tokens, &labels);
@@ -212,10 +216,7 @@ fn label(name: &'static str, value: &str) -> KeyValue {
 }
 
 fn trial_labels(state: TrialState, ended_by: Option<EndedBy>) -> [KeyValue; 2] {
-    [
-        KeyValue::new(names::STATE, state.as_str()),
-        KeyValue::new(names::ENDED_BY, ended_by.map_or("none", EndedBy::as_str)),
-    ]
+    [KeyValue::new("state", state.as_str()), KeyValue::new("ended_by", ended_by.map_or("none", EndedBy::as_str))]
 }
 
 fn scorer_labels(granted: bool) -> [KeyValue; 1] {

@@ -131,10 +131,10 @@ pub fn prometheus_text() -> String {
 fn resource(service: &'static str) -> Resource {
     Resource::builder()
         .with_service_name(service)
-        .with_attribute(KeyValue::new(names::SERVICE_VERSION, env!("CARGO_PKG_VERSION")))
-        .with_attribute(KeyValue::new(names::SERVICE_INSTANCE, hex::encode(rand::random::<[u8; 8]>())))
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
+        .with_attribute(KeyValue::new("service.instance.id", hex::encode(rand::random::<[u8; 8]>())))
         .with_detector(Box::new(EnvResourceDetector::new()))
-        .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new(names::SERVICE_NAME, name)))
+        .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
         .build()
 }
 

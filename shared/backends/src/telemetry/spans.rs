@@ -2,13 +2,14 @@
 //!
 //! Nothing here records a prompt, an output or an error's text, unless [`content::wanted`].
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::time::SystemTime;
 
 use evalq_core::transcript::{Message, Reply};
 use evalq_core::trial::{EndedBy, RunId, Score};
 use futures::TryFutureExt;
-use opentelemetry::propagation::{Extractor, TextMapPropagator};
+use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanBuilder, Status, TraceContextExt};
 use opentelemetry::{Array, Context, KeyValue, Value};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
@@ -17,6 +18,8 @@ use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::traces::TRACER;
 use super::{content, names};
+
+const TRACEPARENT: &str = "traceparent";
 
 /// Does `work` inside `span`, which gets the error kind `failure` if it fails.
 pub fn within<T, E>(
@@ -28,7 +31,7 @@ pub fn within<T, E>(
 }
 
 pub fn submit(run: &RunId, run_name: &str) -> Span {
-    info_span!("submit", { names::RUN_ID } = run.0.as_str(), { names::RUN_NAME } = run_name)
+    info_span!("submit", { names::RUN_ID } = run.0.as_str(), "evalq.run.name" = run_name)
 }
 
 pub fn send(system: &'static str, lane: &str, messages: usize) -> Span {
@@ -40,7 +43,7 @@ pub fn send(system: &'static str, lane: &str, messages: usize) -> Span {
         { names::MESSAGING_OPERATION } = "send",
         { names::MESSAGING_OPERATION_TYPE } = "send",
         { names::DESTINATION } = lane,
-        { names::BATCH_SIZE } = signed(messages),
+        "messaging.batch.message_count" = signed(messages),
     )
 }
 
@@ -70,13 +73,14 @@ pub fn attempt(info: AttemptInfo) -> Span {
         { names::MESSAGING_OPERATION_TYPE } = "process",
         { names::DESTINATION } = info.lane,
         { names::RUN_ID } = info.run.0.as_str(),
-        { names::SAMPLE_ID } = info.sample_id,
-        { names::EPOCH } = i64::from(info.epoch),
-        { names::ATTEMPT } = i64::from(info.attempt),
+        "evalq.sample.id" = info.sample_id,
+        "evalq.epoch" = i64::from(info.epoch),
+        "evalq.attempt" = i64::from(info.attempt),
     );
     let Some(tracer) = TRACER.get().filter(|_| !span.is_disabled()) else { return span };
     if let Some(header) = info.submission {
-        let submission = TraceContextPropagator::new().extract_with_context(&Context::new(), &Traceparent(header));
+        let headers = HashMap::from([(TRACEPARENT.to_owned(), header.to_owned())]);
+        let submission = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
         span.add_link(submission.span().span_context().clone());
     }
     // Claims are made in batches, before it is known which attempts they start.
@@ -87,7 +91,7 @@ pub fn attempt(info: AttemptInfo) -> Span {
 }
 
 pub fn sandbox_start(kind: &str) -> Span {
-    info_span!("start sandbox", { names::SANDBOX_KIND } = kind)
+    info_span!("start sandbox", "evalq.sandbox.kind" = kind)
 }
 
 pub fn chat(provider: &str, model: &str) -> Span {
@@ -107,12 +111,12 @@ pub fn execute_tool(name: &str, call_id: &str) -> Span {
         otel.name = ["execute_tool ", name].concat(),
         { names::OPERATION } = "execute_tool",
         { names::TOOL_NAME } = name,
-        { names::TOOL_CALL_ID } = call_id,
+        "gen_ai.tool.call.id" = call_id,
     )
 }
 
 pub fn score(scorer: &str) -> Span {
-    info_span!("score", otel.name = ["score ", scorer].concat(), { names::SCORER } = scorer)
+    info_span!("score", otel.name = ["score ", scorer].concat(), "evalq.scorer" = scorer)
 }
 
 pub fn checkpoint() -> Span {
@@ -127,21 +131,22 @@ pub fn record_reply(span: &Span, asked: &[Message], reply: &Reply) {
     let context = span.context();
     let span = context.span();
     let reasons = Array::String(vec![content::finish_reason(reply).into()]);
-    span.set_attribute(KeyValue::new(names::FINISH_REASONS, Value::Array(reasons)));
+    span.set_attribute(KeyValue::new("gen_ai.response.finish_reasons", Value::Array(reasons)));
     if let Some(usage) = reply.usage {
-        let totals = [(names::INPUT_TOKENS, usage.input_tokens), (names::OUTPUT_TOKENS, usage.output_tokens)];
+        let totals =
+            [("gen_ai.usage.input_tokens", usage.input_tokens), ("gen_ai.usage.output_tokens", usage.output_tokens)];
         let cached = [
-            (names::CACHE_READ_TOKENS, usage.cache_read_tokens),
-            (names::CACHE_WRITE_TOKENS, usage.cache_write_tokens),
+            ("gen_ai.usage.cache_read.input_tokens", usage.cache_read_tokens),
+            ("gen_ai.usage.cache_creation.input_tokens", usage.cache_write_tokens),
         ];
         let counts = totals.into_iter().chain(cached.into_iter().filter(|(_, count)| *count > 0));
-        let cost = usage.cost.map(|cost| KeyValue::new(names::COST, cost));
+        let cost = usage.cost.map(|cost| KeyValue::new("evalq.cost", cost));
         span.set_attributes(counts.map(|(name, count)| KeyValue::new(name, signed(count))).chain(cost));
     }
     if content::wanted() && span.is_recording() {
         span.set_attributes([
-            KeyValue::new(names::INPUT_MESSAGES, content::input(asked)),
-            KeyValue::new(names::OUTPUT_MESSAGES, content::output(reply)),
+            KeyValue::new("gen_ai.input.messages", content::input(asked)),
+            KeyValue::new("gen_ai.output.messages", content::output(reply)),
         ]);
     }
 }
@@ -155,7 +160,7 @@ pub fn record_error(span: &Span, kind: &'static str) {
 /// Says on an [`attempt`] span how its trial ended.
 pub fn record_ending(span: &Span, ended_by: Option<EndedBy>) {
     if let Some(ended_by) = ended_by {
-        span.set_attribute(names::TRIAL_ENDED_BY, ended_by.as_str());
+        span.set_attribute("evalq.ended_by", ended_by.as_str());
     }
 }
 
@@ -164,37 +169,21 @@ pub fn record_score(span: &Span, name: &str, score: &Score) {
         return;
     }
     let value = match score.value {
-        Some(value) => KeyValue::new(names::EVALUATION_VALUE, value),
-        None => KeyValue::new(names::EVALUATION_LABEL, "unscored"),
+        Some(value) => KeyValue::new("gen_ai.evaluation.score.value", value),
+        None => KeyValue::new("gen_ai.evaluation.score.label", "unscored"),
     };
-    let mut attributes = vec![KeyValue::new(names::EVALUATION_NAME, name.to_owned()), value];
+    let mut attributes = vec![KeyValue::new("gen_ai.evaluation.name", name.to_owned()), value];
     if let Some(explanation) = score.explanation.as_deref().filter(|_| content::wanted()) {
-        attributes.push(KeyValue::new(names::EVALUATION_EXPLANATION, content::cut(explanation).to_owned()));
+        attributes.push(KeyValue::new("gen_ai.evaluation.explanation", content::cut(explanation).to_owned()));
     }
-    span.add_event(names::EVALUATION_EVENT, attributes);
+    span.add_event("gen_ai.evaluation.result", attributes);
 }
 
 /// The W3C header that names a span to another process. `None` when traces are off.
 pub fn traceparent(span: &Span) -> Option<String> {
-    let mut headers = std::collections::HashMap::new();
+    let mut headers = HashMap::new();
     TraceContextPropagator::new().inject_context(&span.context(), &mut headers);
-    headers.remove(Traceparent::HEADER)
-}
-
-struct Traceparent<'a>(&'a str);
-
-impl Traceparent<'_> {
-    const HEADER: &'static str = "traceparent";
-}
-
-impl Extractor for Traceparent<'_> {
-    fn get(&self, key: &str) -> Option<&str> {
-        (key == Self::HEADER).then_some(self.0)
-    }
-
-    fn keys(&self) -> Vec<&str> {
-        vec![Self::HEADER]
-    }
+    headers.remove(TRACEPARENT)
 }
 
 /// OTLP's only integer type.

@@ -1,6 +1,6 @@
 //! What the APIs share in writing a request. It borrows from the transcript, which is sent again on every turn.
 
-use evalq_core::transcript::Image;
+use evalq_core::transcript::{Image, Piece};
 use serde::de::IgnoredAny;
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -37,21 +37,9 @@ pub fn native_tool(mut defaults: Value, options: &Object) -> Value {
     defaults
 }
 
-pub enum Piece<'a> {
-    Text(&'a str),
-    Image(&'a Image),
-}
-
-/// A message's text with each image in its place.
+/// Servers reject a blank text.
 pub fn pieces<'a>(content: &'a str, images: &'a [Image]) -> impl Iterator<Item = Piece<'a>> {
-    let (mut pieces, mut start) = (Vec::new(), 0);
-    for image in images {
-        let end = content.floor_char_boundary(image.at).max(start);
-        pieces.extend([Piece::Text(&content[start..end]), Piece::Image(image)]);
-        start = end;
-    }
-    pieces.push(Piece::Text(&content[start..]));
-    pieces.into_iter().filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
+    Piece::all(content, images).filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
 }
 
 pub struct DataUrl<'a>(pub &'a Image);

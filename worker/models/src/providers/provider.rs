@@ -37,7 +37,7 @@ impl<'a> Asked<'a> {
     }
 }
 
-pub trait Provider: Sync {
+pub trait Provider: Proxy {
     /// The generation endpoint under a base path that has no slash at its end.
     fn path(&self, base: &str) -> String;
 
@@ -55,8 +55,6 @@ pub trait Provider: Sync {
 
     /// Zero where the server says nothing.
     fn usage(&self, usage: &Value) -> Usage;
-
-    fn proxy(&self) -> &dyn Proxy;
 }
 
 /// Puts a stream's events together as the response that would have come without streaming.

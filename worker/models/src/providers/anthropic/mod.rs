@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 
 use super::encoding::repair_name;
 use super::provider::{Asked, Assembler, Provider};
-use super::proxy::Proxy;
 use super::{ending, reasoning};
 use crate::error::RequestError;
 use crate::json::{
@@ -68,10 +67,6 @@ impl Provider for Anthropic {
             reasoning_tokens: count(&usage["output_tokens_details"]["thinking_tokens"]),
             ..Usage::default()
         }
-    }
-
-    fn proxy(&self) -> &dyn Proxy {
-        self
     }
 }
 

@@ -1,15 +1,13 @@
 //! A transcript as a Messages request.
 
-use std::borrow::Cow;
-
-use evalq_core::transcript::{Message, Reply, ToolDefinition, ToolKind};
+use evalq_core::transcript::{Message, Piece, Reply, ToolDefinition, ToolKind};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::RAW;
 use crate::json::{Object, items, paragraphs, text};
-use crate::providers::encoding::{Content, NOTHING, Piece, body, native_tool, object_or_empty, pieces, valid_name};
+use crate::providers::encoding::{Content, NOTHING, body, native_tool, object_or_empty, pieces, valid_name};
 use crate::providers::schema::flattened;
 use crate::request::Request;
 
@@ -26,7 +24,7 @@ struct Fields<'a> {
     system: Option<String>,
     messages: Vec<Entry<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tools: Vec<Tool<'a>>,
+    tools: Vec<Value>,
 }
 
 #[derive(Serialize)]
@@ -65,18 +63,8 @@ struct Source<'a> {
     data: &'a str,
 }
 
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Tool<'a> {
-    Function { name: &'a str, description: &'a str, input_schema: Cow<'a, Value> },
-    Native(Value),
-}
-
 pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec<u8>> {
-    let last_turn = request.messages.iter().rev().find_map(|message| match message {
-        Message::Assistant(reply) => Some(reply),
-        _ => None,
-    });
+    let last_turn = request.messages.iter().rev().find_map(Message::as_reply);
     if let Some(container) = last_turn.and_then(|reply| reply.raw.as_ref()?.get("container")) {
         settings.entry("container").or_insert_with(|| container.clone());
     }
@@ -150,14 +138,14 @@ fn block(piece: Piece) -> Block {
     }
 }
 
-fn tool(tool: &ToolDefinition) -> Tool<'_> {
+fn tool(tool: &ToolDefinition) -> Value {
     match &tool.kind {
         ToolKind::Function { description, schema } => {
-            Tool::Function { name: &tool.name, description, input_schema: flattened(schema) }
+            json!({"name": tool.name, "description": description, "input_schema": flattened(schema)})
         }
         ToolKind::Native { name, options } => {
             let version = NATIVE_VERSIONS.iter().find(|known| known.0 == name).map_or(name.as_str(), |known| known.1);
-            Tool::Native(native_tool(json!({"type": version, "name": name}), options))
+            native_tool(json!({"type": version, "name": name}), options)
         }
     }
 }

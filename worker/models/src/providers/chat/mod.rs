@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 
 use super::encoding::{NOTHING, repair_call};
 use super::provider::{Asked, Assembler, Provider};
-use super::proxy::Proxy;
 use super::{ending, reasoning};
 use crate::error::{ErrorKind, RequestError};
 use crate::error_body;
@@ -82,10 +81,6 @@ impl Provider for Chat {
             reasoning_tokens: count(&usage["completion_tokens_details"]["reasoning_tokens"]),
             ..Usage::default()
         }
-    }
-
-    fn proxy(&self) -> &dyn Proxy {
-        self
     }
 }
 

@@ -3,14 +3,14 @@
 use std::borrow::Cow;
 
 use evalq_core::providers::{Endpoint, Vendor};
-use evalq_core::transcript::{Message, ToolCall, ToolKind};
+use evalq_core::transcript::{Message, Piece, ToolCall, ToolKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::RAW;
 use crate::json::Object;
 use crate::providers::encoding::{
-    Content, DataUrl, NOTHING, Piece, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
+    Content, DataUrl, NOTHING, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
 };
 use crate::providers::schema::as_object;
 use crate::request::Request;
@@ -19,7 +19,7 @@ use crate::request::Request;
 struct Fields<'a> {
     messages: Vec<Entry<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tools: Vec<Tool<'a>>,
+    tools: Vec<Value>,
 }
 
 #[derive(Serialize)]
@@ -76,37 +76,19 @@ struct Invocation<'a> {
     arguments: &'a str,
 }
 
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum Tool<'a> {
-    Function {
-        function: Signature<'a>,
-    },
-    #[serde(untagged)]
-    Native(Value),
-}
-
-#[derive(Serialize)]
-struct Signature<'a> {
-    name: &'a str,
-    description: &'a str,
-    parameters: Cow<'a, Value>,
-}
-
 pub fn encode(request: &Request, mut settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
     rename_max_tokens(&mut settings, &endpoint.max_tokens_field);
     let mut tools = Vec::new();
     for tool in request.tools {
         match &tool.kind {
             ToolKind::Function { description, schema } => {
-                tools.push(Tool::Function {
-                    function: Signature { name: &tool.name, description, parameters: as_object(schema) },
-                });
+                let function = json!({"name": tool.name, "description": description, "parameters": as_object(schema)});
+                tools.push(json!({"type": "function", "function": function}));
             }
             ToolKind::Native { name, options } if name == "web_search" && !options.contains_key("type") => {
                 settings.insert("web_search_options".into(), options.clone().into());
             }
-            ToolKind::Native { name, options } => tools.push(Tool::Native(native_tool(json!({"type": name}), options))),
+            ToolKind::Native { name, options } => tools.push(native_tool(json!({"type": name}), options)),
         }
     }
     body(settings, Fields { messages: entries(request.messages, endpoint), tools })

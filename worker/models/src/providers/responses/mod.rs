@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use super::encoding::repair_call;
 use super::provider::{Asked, Assembler, Provider};
-use super::proxy::Proxy;
 use super::{ending, reasoning};
 use crate::error::RequestError;
 use crate::json::{
@@ -69,10 +68,6 @@ impl Provider for Responses {
             reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
             ..Usage::default()
         }
-    }
-
-    fn proxy(&self) -> &dyn Proxy {
-        self
     }
 }
 

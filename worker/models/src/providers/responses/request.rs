@@ -1,17 +1,13 @@
 //! A transcript as a Responses request.
 
-use std::borrow::Cow;
-
 use evalq_core::providers::{Endpoint, Vendor};
-use evalq_core::transcript::{Message, Reply, ToolDefinition, ToolKind};
+use evalq_core::transcript::{Message, Piece, Reply, ToolDefinition, ToolKind};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::RAW;
 use crate::json::{Object, items};
-use crate::providers::encoding::{
-    Content, DataUrl, Piece, body, native_tool, object_or_empty, rename_max_tokens, valid_name,
-};
+use crate::providers::encoding::{Content, DataUrl, body, native_tool, object_or_empty, rename_max_tokens, valid_name};
 use crate::providers::schema::flattened;
 use crate::request::Request;
 
@@ -19,7 +15,7 @@ use crate::request::Request;
 struct Fields<'a> {
     input: Vec<Item<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    tools: Vec<Tool<'a>>,
+    tools: Vec<Value>,
 }
 
 #[derive(Serialize)]
@@ -47,20 +43,6 @@ enum Item<'a> {
 enum Part<'a> {
     InputText { text: &'a str },
     InputImage { image_url: DataUrl<'a>, detail: &'static str },
-}
-
-#[derive(Serialize)]
-#[serde(tag = "type", rename_all = "lowercase")]
-enum Tool<'a> {
-    Function {
-        name: &'a str,
-        description: &'a str,
-        parameters: Cow<'a, Value>,
-        /// Strict mode, this API's default, would make optional parameters required.
-        strict: bool,
-    },
-    #[serde(untagged)]
-    Native(Value),
 }
 
 pub fn encode(request: &Request, mut settings: Object, endpoint: &Endpoint) -> serde_json::Result<Vec<u8>> {
@@ -114,11 +96,13 @@ fn part(piece: Piece) -> Part {
     }
 }
 
-fn tool(tool: &ToolDefinition) -> Tool<'_> {
+fn tool(tool: &ToolDefinition) -> Value {
     match &tool.kind {
         ToolKind::Function { description, schema } => {
-            Tool::Function { name: &tool.name, description, parameters: flattened(schema), strict: false }
+            let (name, schema) = (&tool.name, flattened(schema));
+            // Strict mode, this API's default, would make optional parameters required.
+            json!({"type": "function", "name": name, "description": description, "parameters": schema, "strict": false})
         }
-        ToolKind::Native { name, options } => Tool::Native(native_tool(json!({"type": name}), options)),
+        ToolKind::Native { name, options } => native_tool(json!({"type": name}), options),
     }
 }
