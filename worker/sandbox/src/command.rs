@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use evalq_guest::protocol::{Launch, Run};
+use smart_default::SmartDefault;
 
 #[derive(Clone, Debug)]
 pub enum Program {
@@ -21,16 +22,19 @@ pub enum Program {
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
 pub const DEFAULT_MAX_OUTPUT: usize = 16 << 10;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Command {
+    #[default(Program::Shell(String::new()))]
     pub program: Program,
     pub env: Vec<(String, String)>,
     pub stdin: Bytes,
     pub user: Option<String>,
     /// The container to run in, if not the main one.
     pub service: Option<String>,
+    #[default(DEFAULT_TIMEOUT)]
     pub timeout: Duration,
     /// The bytes to keep of each stream: half from its head, half from its tail.
+    #[default(DEFAULT_MAX_OUTPUT)]
     pub max_output: usize,
     /// A variable, and the content of the file that it names while the command runs.
     pub attachment: Option<(String, Bytes)>,
@@ -45,17 +49,7 @@ pub fn fits_in_a_variable((name, value): &(String, String)) -> bool {
 
 impl Command {
     pub fn new(program: Program) -> Self {
-        Self {
-            program,
-            env: Vec::new(),
-            stdin: Bytes::new(),
-            user: None,
-            service: None,
-            timeout: DEFAULT_TIMEOUT,
-            max_output: DEFAULT_MAX_OUTPUT,
-            attachment: None,
-            private_folder: None,
-        }
+        Self { program, ..Self::default() }
     }
 }
 

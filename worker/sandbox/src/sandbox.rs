@@ -14,7 +14,7 @@ use crate::backends::teardown::Teardown;
 use crate::backends::{MAIN, Started, StartedService};
 use crate::command::Command;
 use crate::error::SandboxError;
-use crate::guest::archive::{Content, Snapshot, Source, replay_snapshot};
+use crate::guest::archive::{Content, Snapshot, replay_snapshot};
 use crate::guest::{Guest, proxy};
 use crate::resources::cpu::{CpuMonitor, CpuWait, Expiry, MAX_SLOWDOWN};
 use crate::resources::host;
@@ -94,7 +94,7 @@ impl Sandbox {
 
     /// Replaces whatever is at `path`, which is under the working folder if it is relative.
     /// Follows the image's own links on the way there, and replaces any other.
-    pub async fn put(&self, service: Option<&str>, path: &str, content: Content<'_>) -> Result<(), SandboxError> {
+    pub async fn put(&self, service: Option<&str>, path: &str, content: Content) -> Result<(), SandboxError> {
         self.put_as(None, service, path, content).await
     }
 
@@ -104,9 +104,12 @@ impl Sandbox {
         user: Option<&str>,
         service: Option<&str>,
         path: &str,
-        content: Content<'_>,
+        content: Content,
     ) -> Result<(), SandboxError> {
-        self.write(user, service, path, content.into()).await
+        let guest = self.guest(service)?;
+        let destination = guest.destination(path)?;
+        let request = Request::Unpack(None, user.map(String::from));
+        guest.unpack(request, SandboxError::Refused, move |out| content.write(&destination, out)).await
     }
 
     /// Whether `inner` is `folder` or lies in it. Relative paths start at the working folder.
@@ -126,7 +129,7 @@ impl Sandbox {
             folder = format!("{SCRATCH}/{:x}", rand::random::<u128>());
             command.private_folder = Some((guest.destination(path)?, folder.clone().into()));
         }
-        self.write(None, service, &folder, Source::OpenFolder).await?;
+        self.put(service, &folder, Content::OpenFolder).await?;
         Ok(folder)
     }
 
@@ -162,19 +165,6 @@ impl Sandbox {
         let (sender, connections) = mpsc::channel(1);
         tokio::spawn(proxy::accept(self.main.caller(), port, sender));
         Ok((port as u16, connections))
-    }
-
-    async fn write(
-        &self,
-        user: Option<&str>,
-        service: Option<&str>,
-        path: &str,
-        source: Source,
-    ) -> Result<(), SandboxError> {
-        let guest = self.guest(service)?;
-        let destination = guest.destination(path)?;
-        let request = Request::Unpack(None, user.map(String::from));
-        guest.unpack(request, SandboxError::Refused, move |out| source.write(&destination, out)).await
     }
 
     pub(crate) fn guests(&self) -> Vec<&Guest> {

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::backends::StartedService;
-use crate::command::{Command, Program};
+use crate::command::Command;
 use crate::error::SandboxError;
 use crate::sandbox::{Daemon, Sandbox};
 
@@ -96,7 +96,7 @@ impl Sandbox {
 }
 
 fn request(launch: Launch) -> Run {
-    Run { launch, max_output: KEPT_OUTPUT, ..Command::new(Program::Shell(String::new())).into() }
+    Run { launch, max_output: KEPT_OUTPUT, ..Command::default().into() }
 }
 
 fn describe(Output { stdout, stderr, exit }: &Output) -> String {

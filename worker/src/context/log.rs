@@ -134,10 +134,7 @@ impl EventLog {
 
     /// The model's own replies, latest first, each with the number of messages after it.
     pub fn replies(&self) -> impl Iterator<Item = (usize, &Reply)> {
-        self.own_messages().iter().rev().enumerate().filter_map(|(later, message)| match message {
-            Message::Assistant(reply) => Some((later, reply)),
-            _ => None,
-        })
+        self.own_messages().iter().rev().enumerate().filter_map(|(later, message)| Some((later, message.as_reply()?)))
     }
 
     pub fn events_from(&self, start: usize) -> Vec<Event> {

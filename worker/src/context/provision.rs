@@ -182,10 +182,10 @@ impl Provisioner<'_> {
                     if is_folder {
                         destination = format!("{}/{}", destination.trim_end_matches('/'), file_name(&path));
                     }
-                    Content::File { path: &asset.file, executable }
+                    Content::File { path: asset.file.to_path_buf(), executable }
                 }
-                AssetKind::Folder if adds_to(&destination) => Content::Additions { tar: &asset.file },
-                AssetKind::Folder => Content::Folder { tar: &asset.file },
+                AssetKind::Folder if adds_to(&destination) => Content::Additions(asset.file.to_path_buf()),
+                AssetKind::Folder => Content::Folder(asset.file.to_path_buf()),
             };
             sandbox.put_as(user, service, &destination, content).await?;
         }

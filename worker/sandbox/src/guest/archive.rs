@@ -16,20 +16,18 @@ const SNAPSHOT_HEADER: &[u8] = b"evalq snapshot 1\n";
 const COMPRESSION_LEVEL: i32 = 1;
 
 /// What to put at a path in a sandbox.
-pub enum Content<'a> {
+pub enum Content {
     Bytes(Bytes),
     File {
-        path: &'a Path,
+        path: PathBuf,
         executable: bool,
     },
     /// A tar of the folder's contents.
-    Folder {
-        tar: &'a Path,
-    },
+    Folder(PathBuf),
     /// The same, added to what the folder holds already. Only files of the same name are replaced.
-    Additions {
-        tar: &'a Path,
-    },
+    Additions(PathBuf),
+    /// An empty folder that every user may write to.
+    OpenFolder,
 }
 
 /// Every change to a sandbox's files since it started.
@@ -71,38 +69,21 @@ pub fn replay_snapshot(path: &Path, out: &mut dyn Write) -> io::Result<()> {
     zstd::stream::copy_decode(file, out).map_err(invalid_unless_system)
 }
 
-/// [`Content`] that can move to another thread.
-pub enum Source {
-    Bytes(Bytes),
-    File(PathBuf, bool),
-    /// With the kind of entry that each folder in it becomes.
-    Tar(PathBuf, fn() -> Kind),
-    OpenFolder,
-}
-
-impl From<Content<'_>> for Source {
-    fn from(content: Content) -> Self {
-        match content {
-            Content::Bytes(bytes) => Self::Bytes(bytes),
-            Content::File { path, executable } => Self::File(path.into(), executable),
-            Content::Folder { tar } => Self::Tar(tar.into(), || Kind::Folder(Vec::new())),
-            Content::Additions { tar } => Self::Tar(tar.into(), || Kind::AnyFolder),
-        }
-    }
-}
-
-impl Source {
-    pub fn write(self, destination: &Path, out: &mut dyn Write) -> io::Result<()> {
+impl Content {
+    pub(crate) fn write(self, destination: &Path, out: &mut dyn Write) -> io::Result<()> {
         // One time for all, so that `make` sees no order among the files.
         let mut archive = Archive { out, now: jiff::Timestamp::now().as_second() };
         match self {
             Self::Bytes(bytes) => archive.file(destination, 0o644, bytes.len() as u64, &bytes[..])?,
-            Self::File(path, executable) => {
+            Self::File { path, executable } => {
                 let file = File::open(path)?;
                 archive.file(destination, if executable { 0o755 } else { 0o644 }, file.metadata()?.len(), file)?;
             }
-            Self::Tar(path, folder) => {
-                archive.tar(destination, File::open(path)?, folder).map_err(invalid_unless_system)?
+            Self::Folder(tar) => archive
+                .tar(destination, File::open(tar)?, || Kind::Folder(Vec::new()))
+                .map_err(invalid_unless_system)?,
+            Self::Additions(tar) => {
+                archive.tar(destination, File::open(tar)?, || Kind::AnyFolder).map_err(invalid_unless_system)?
             }
             Self::OpenFolder => archive.entry(destination, 0o777, Kind::Folder(Vec::new()))?,
         }

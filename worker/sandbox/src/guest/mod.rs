@@ -146,7 +146,7 @@ impl Guest {
             while let Some(chunk) = received.recv().await {
                 self.within(FILE_TIMEOUT, sender.upload(chunk)).await?;
             }
-            joined(writing.await).map_err(|error| match error.kind() {
+            writing.await.map_err(io::Error::from).flatten().map_err(|error| match error.kind() {
                 io::ErrorKind::InvalidData => SandboxError::Refused(format!("cannot copy files in: {error}")),
                 _ => SandboxError::cannot("read the files to copy in", error),
             })?;
@@ -179,7 +179,11 @@ impl Guest {
             SandboxError::Refused(why) => SandboxError::Broken(why),
             other => other,
         })?;
-        let snapshot = joined(saving.await).map_err(|error| SandboxError::cannot("save a snapshot", error))?;
+        let snapshot = saving
+            .await
+            .map_err(io::Error::from)
+            .flatten()
+            .map_err(|error| SandboxError::cannot("save a snapshot", error))?;
         Ok(Snapshot { exact, ..snapshot })
     }
 
@@ -217,10 +221,6 @@ impl Guest {
 fn decoded<T: borsh::BorshDeserialize>(mut data: &[u8]) -> Result<T, SandboxError> {
     let length = data.len();
     read_frame(&mut data, length).map_err(|error| SandboxError::cannot("read the sandbox's answer", error))
-}
-
-pub fn joined<T>(result: Result<io::Result<T>, tokio::task::JoinError>) -> io::Result<T> {
-    result?
 }
 
 struct Chunks(mpsc::Sender<Vec<u8>>);

@@ -5,18 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
+use smart_default::SmartDefault;
 use tokio::sync::oneshot;
 
 /// Groups the sandboxes of one trial, which may need a second before it can give up its first.
+#[derive(SmartDefault)]
 pub struct MemoryAccount {
+    #[default(rand::random())]
     id: u64,
     has_started: AtomicBool,
-}
-
-impl Default for MemoryAccount {
-    fn default() -> Self {
-        Self { id: rand::random(), has_started: AtomicBool::new(false) }
-    }
 }
 
 #[derive(Clone, Default)]

@@ -30,8 +30,8 @@ async fn files_and_folders_replace_what_is_there(lab: &Lab) {
     std::fs::write(&file, &large).unwrap();
 
     let puts = tokio::try_join!(
-        sandbox.put(None, "./repo/", Content::Folder { tar: tar.path() }),
-        sandbox.put(None, "tool", Content::File { path: file.path(), executable: true }),
+        sandbox.put(None, "./repo/", Content::Folder(tar.path().to_path_buf())),
+        sandbox.put(None, "tool", Content::File { path: file.path().to_path_buf(), executable: true }),
         sandbox.put(None, "/new/folder/empty", Content::Bytes("".into())),
     );
     puts.unwrap();
@@ -98,8 +98,8 @@ async fn a_bad_path_or_archive_is_refused_and_harms_nothing(lab: &Lab) {
         sandbox.put(None, "/", Content::Bytes("".into())).await,
         sandbox.put(None, "a\0b", Content::Bytes(vec![0; 9 << 20].into())).await,
         sandbox.put(None, &"a".repeat(300), Content::Bytes("".into())).await,
-        sandbox.put(None, "repo", Content::Folder { tar: escaping.path() }).await,
-        sandbox.put(None, "repo", Content::Folder { tar: noise.path() }).await,
+        sandbox.put(None, "repo", Content::Folder(escaping.path().to_path_buf())).await,
+        sandbox.put(None, "repo", Content::Folder(noise.path().to_path_buf())).await,
         sandbox.restore(noise.path(), None).await,
     ];
     assert!(results.iter().all(|result| matches!(result, Err(SandboxError::Refused(_)))), "{results:?}");

@@ -13,7 +13,6 @@ use evalq_core::trial::{Cause, Score, Scores};
 use evalq_evalfile::template::Context;
 use tokio::time::timeout;
 
-use self::reward::RewardFolder;
 use super::values;
 use crate::context::{AgentFiles, Disposition, Recipient, Scorer, Signal, TrialContext, TrialError, duration, single};
 use crate::output::{
@@ -22,7 +21,7 @@ use crate::output::{
 };
 use crate::sandboxes::{Command, DEFAULT_TIMEOUT, Exit, Sandbox, fits_in_a_variable};
 
-/// Of each stream.
+/// Of each stream, and of a reward file.
 const MOST_BYTES: usize = 1 << 20;
 
 #[async_trait]
@@ -135,7 +134,7 @@ impl Scoring<'_> {
 
     /// `command` keeps the kind of reward folder that it got, so that a second launch gets the same.
     async fn launch(&self, sandbox: &Sandbox, command: &mut Command, context: &Context) -> Result<Reach, TrialError> {
-        let Self { spec, name, trial, .. } = *self;
+        let Self { spec, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
         let holds_work = |folder: &str| {
             let mut work = [".", "/tmp"].into_iter().chain(spec.carry.iter().map(String::as_str));
@@ -144,7 +143,8 @@ impl Scoring<'_> {
         let recipient = Recipient { service: spec.service.as_deref(), user: spec.user.as_deref() };
         trial.provisioner().put_files(sandbox, recipient, &spec.files, context, holds_work).await?;
         let rewards = match spec.value {
-            ValueFrom::Reward => Some(RewardFolder::give_to(command, sandbox).await?),
+            // Empty, and closed to the processes that the agent left behind.
+            ValueFrom::Reward => Some(sandbox.give_folder(command, reward::FOLDER).await?),
             _ => None,
         };
         let done = sandbox.exec(command.clone()).await?;
@@ -161,10 +161,13 @@ impl Scoring<'_> {
             (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
             (Exit::TimedOut, Some(_)) => Ok(self.single(Score::unscored(&explanation))),
             (Exit::TimedOut, None) => Ok(self.single(Score { cause: Some(Cause::TimedOut), ..Score::of(0.0) })),
-            (Exit::Code(_), Some(rewards)) => match (rewards.scores(name).await?, rewards.open_scores(name).await?) {
-                (Err(_), Some(scores)) => return Ok(Reach::InReplacedFolder(scores)),
-                (read, _) => read,
-            },
+            (Exit::Code(_), Some(rewards)) => {
+                match (self.reward(sandbox, &rewards).await?, self.reward(sandbox, reward::FOLDER).await?) {
+                    // Somebody has put an open folder in place of the closed one.
+                    (Err(_), Ok(scores)) => return Ok(Reach::InReplacedFolder(scores)),
+                    (read, _) => read,
+                }
+            }
             (Exit::Code(code), None) => self.printed_scores(*code, &output::text(&done.stdout)),
         };
         let mut scores = match read {

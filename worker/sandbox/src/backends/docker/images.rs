@@ -21,7 +21,6 @@ use tokio_util::io::ReaderStream;
 use super::context::without_ignored;
 use super::{Docker, status, unreachable};
 use crate::error::SandboxError;
-use crate::guest::joined;
 
 const BUILD_REPOSITORY: &str = "evalq-build";
 const DEFAULT_BUILD_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -170,11 +169,11 @@ impl Docker {
 
     async fn run_build(&self, name: &str, context: &Path) -> Result<(), SandboxError> {
         let context = context.to_owned();
-        let context =
-            joined(spawn_blocking(move || without_ignored(&context)).await).map_err(|error| match error.kind() {
-                ErrorKind::InvalidData => SandboxError::Refused(error.to_string()),
-                _ => SandboxError::cannot("read a build context", error),
-            })?;
+        let context = spawn_blocking(move || without_ignored(&context)).await.map_err(std::io::Error::from).flatten();
+        let context = context.map_err(|error| match error.kind() {
+            ErrorKind::InvalidData => SandboxError::Refused(error.to_string()),
+            _ => SandboxError::cannot("read a build context", error),
+        })?;
         let body = bollard::body_try_stream(ReaderStream::with_capacity(tokio::fs::File::from_std(context), 128 << 10));
         let options = BuildImageOptions {
             dockerfile: "Dockerfile".into(),

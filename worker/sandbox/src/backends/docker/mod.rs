@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bollard::errors::Error;
+use smart_default::SmartDefault;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
 use super::teardown::Teardown;
@@ -40,6 +41,7 @@ const STARTS_AT_ONCE: usize = 16;
 
 type Labels = HashMap<String, String>;
 
+#[derive(SmartDefault)]
 pub struct Docker {
     deployment: String,
     policy: Policy,
@@ -47,20 +49,13 @@ pub struct Docker {
     resources: OnceCell<Resources>,
     images: Images,
     guest_volume: GuestVolume,
+    #[default(Semaphore::new(STARTS_AT_ONCE))]
     starts: Semaphore,
 }
 
 impl Docker {
     pub fn new(deployment: &str, policy: Policy) -> Self {
-        Self {
-            deployment: deployment.into(),
-            policy,
-            client: OnceCell::new(),
-            resources: OnceCell::new(),
-            images: Images::default(),
-            guest_volume: GuestVolume::default(),
-            starts: Semaphore::new(STARTS_AT_ONCE),
-        }
+        Self { deployment: deployment.into(), policy, ..Self::default() }
     }
 
     async fn client(&self) -> Result<&bollard::Docker, SandboxError> {
