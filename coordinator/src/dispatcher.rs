@@ -93,18 +93,18 @@ impl Window {
         for &(cursor, trial) in self.published.iter().rev().take(depth) {
             first_queued[cursor] = trial;
         }
-        let mut straggles = false;
+        let mut has_earlier_pending = false;
         for (cursor, first_queued) in self.cursors.iter_mut().zip(first_queued) {
             let gone = std::mem::replace(&mut cursor.gone, first_queued).min(first_queued);
             cursor.exhausted = false;
-            if gone > 0 && !straggles {
-                straggles =
+            if gone > 0 && !has_earlier_pending {
+                has_earlier_pending =
                     services.store.pending(&cursor.run.id, 0, 1).await?.first().is_some_and(|&trial| trial < gone);
             }
         }
-        // Workers give pointers back and so take them out of order. A straggler may still be on the queue, unless the
+        // Workers give pointers back and so take them out of order. An earlier one may still be on the queue, unless the
         // queue holds fewer than it should.
-        let is_short = straggles && self.published_and_pending(services).await? > depth;
+        let is_short = has_earlier_pending && self.published_and_pending(services).await? > depth;
         self.checked = Instant::now();
         Ok(std::mem::replace(&mut self.was_short, is_short) && is_short)
     }

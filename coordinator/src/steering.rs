@@ -46,14 +46,6 @@ fn refuse_if_cancelled(run: &RunRow) -> Result<()> {
 }
 
 impl Coordinator {
-    pub async fn pause(&self, run: &RunRow) -> Result<()> {
-        Ok(self.store.pause(&run.id, "it was paused on request").await?)
-    }
-
-    pub async fn cancel(&self, run: &RunRow) -> Result<()> {
-        Ok(self.store.cancel(&run.id).await?)
-    }
-
     pub async fn resume(&self, run: &RunRow, change: BudgetChange) -> Result<()> {
         refuse_if_cancelled(run)?;
         let budget = change.applied_to(run.budget)?;

@@ -10,7 +10,7 @@ use evalq_core::words::shortened;
 use indexmap::IndexMap;
 
 use crate::Coordinator;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, blocking};
 use crate::reports::{self, Comparison, Safety, SafetyOptions, SampleScores, Tally};
 
 const PAGE: i64 = 4000;
@@ -36,22 +36,22 @@ impl Coordinator {
     pub(crate) async fn summarise(&self, run: &RunRow) -> Result<Summary> {
         let plan = self.store.plan(&run.id).await?;
         self.store.settle_scores(&run.id).await?;
-        let (mut tally, mut troubled, mut ended_by) = (Tally::new(&plan), Vec::new(), IndexMap::new());
+        let (mut tally, mut unscored, mut ended_by) = (Tally::new(&plan), Vec::new(), IndexMap::new());
         self.scan(run, |row| {
             tally.add(&row);
             if let (TrialState::Completed, Some(ending)) = (row.state, row.ended_by) {
                 *ended_by.entry(ending).or_default() += 1;
             }
-            let is_troubled = row.state == TrialState::Errored || row.values.values().any(Option::is_none);
-            if is_troubled && troubled.len() < PROBLEMS_SHOWN {
-                troubled.push(row.trial);
+            let lacks_score = row.state == TrialState::Errored || row.values.values().any(Option::is_none);
+            if lacks_score && unscored.len() < PROBLEMS_SHOWN {
+                unscored.push(row.trial);
             }
         })
         .await?;
         let mut summary = Summary {
             scores: tally.finish(),
             ended_by,
-            problems: self.problems(run, &troubled).await?,
+            problems: self.problems(run, &unscored).await?,
             missed: Vec::new(),
         };
         if run.trials.are_all_finished() {
@@ -108,7 +108,7 @@ impl Coordinator {
 
     pub async fn compare(&self, a: &RunRow, b: &RunRow) -> Result<Comparison> {
         let (a, b) = tokio::try_join!(self.sample_scores(a), self.sample_scores(b))?;
-        reports::compare(&a, &b).map_err(Error::invalid)
+        blocking(move || reports::compare(&a, &b).map_err(Error::invalid)).await
     }
 
     pub async fn safety(&self, honest: &RunRow, attack: &RunRow, options: &SafetyOptions) -> Result<Safety> {

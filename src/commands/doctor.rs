@@ -45,14 +45,10 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
         Err(failure) => vec![check_result("settings", true, Err(failure.message))],
     };
     display::print_as(json, &checks, |checks| {
-        let verdict = |result: &CheckResult| {
-            if result.ok {
-                "ok"
-            } else if result.required {
-                "broken"
-            } else {
-                "missing"
-            }
+        let verdict = |result: &CheckResult| match (result.ok, result.required) {
+            (true, _) => "ok",
+            (false, true) => "broken",
+            (false, false) => "missing",
         };
         let rows = checks.iter().map(|result| [result.check.into(), verdict(result).into(), result.detail.clone()]);
         display::table(["check", "state", "detail"], rows)

@@ -1,6 +1,6 @@
 //! `compare` and `safety` in words.
 
-use evalq_coordinator::reports::{Comparison, PairedScore, PairedTest, Safety};
+use evalq_coordinator::reports::{Comparison, PairedScore, Safety};
 
 use super::{interval, number, one_line, table};
 
@@ -8,13 +8,7 @@ const FLIPS_SHOWN: usize = 20;
 
 pub fn comparison(comparison: &Comparison) -> String {
     let row = |(name, score): (&String, &PairedScore)| {
-        let test = match score.test {
-            Some(PairedTest::Mcnemar) => "exact McNemar",
-            Some(PairedTest::PairedT) => "paired t",
-            Some(PairedTest::ClusteredT) => "clustered t",
-            Some(PairedTest::Sign) => "sign",
-            None => "-",
-        };
+        let test = score.test.map_or("-", <&str>::from);
         let [a, b, difference, p] = [score.mean_a, score.mean_b, score.difference, score.p_value].map(number);
         [name.clone(), score.pairs.to_string(), a, b, difference, interval(score.ci95), p, test.into()]
     };

@@ -74,7 +74,7 @@ async fn current_status(coordinator: &Coordinator, run: &RunRow) -> Result<Json<
 /// Stops the run's trials at their next turn.
 #[utoipa::path(post, path = "/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
 pub async fn pause(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<RunStatus>> {
-    coordinator.pause(&run).await?;
+    coordinator.store.pause(&run.id, "it was paused on request").await?;
     current_status(&coordinator, &run).await
 }
 
@@ -92,7 +92,7 @@ pub async fn resume(
 /// Ends the run for good, and keeps the trials that have finished.
 #[utoipa::path(post, path = "/v1/runs/{run}/cancel", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 404, body = ErrorBody)))]
 pub async fn cancel(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<RunStatus>> {
-    coordinator.cancel(&run).await?;
+    coordinator.store.cancel(&run.id).await?;
     current_status(&coordinator, &run).await
 }
 

@@ -13,7 +13,7 @@ use evalq_core::report::RunStatus;
 use evalq_core::trial::RunId;
 use evalq_evalfile::spec::MAX_FILE_BYTES;
 use evalq_evalfile::submission::{MAX_TOTAL_ASSET_BYTES, MAX_TOTAL_SAMPLE_BYTES, Submission, UPLOAD_MEDIA_TYPE};
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
@@ -98,29 +98,15 @@ async fn receive(
             Err(_) => Some((Err(io::ErrorKind::TimedOut.into()), chunks)),
         }
     });
-    let source = SyncIoBridge::new(StreamReader::new(Box::pin(chunks.fuse())));
-    let mut upload = Measured { source, length: 0, hasher: Sha256::new_with_prefix(subject) };
+    let mut hasher = Sha256::new_with_prefix(subject);
     let (rules, turn) = (coordinator.rules.clone(), coordinator.uploads.clone().acquire_owned().await);
     let (submission, digest) = blocking(move || {
         let _turn = turn;
-        let read = Submission::from_upload((&mut upload).take(most + 1), &media_type, &rules.extensions);
-        if upload.length > most { Err(too_large(most)) } else { Ok((read?, hex::encode(upload.hasher.finalize()))) }
+        let hashed = Box::pin(chunks.fuse()).inspect_ok(|chunk| hasher.update(chunk));
+        let mut upload = SyncIoBridge::new(StreamReader::new(hashed)).take(most + 1);
+        let read = Submission::from_upload(&mut upload, &media_type, &rules.extensions);
+        if upload.limit() == 0 { Err(too_large(most)) } else { Ok((read?, hex::encode(hasher.finalize()))) }
     })
     .await?;
     Ok((submission, key.map(|key| Request { key: key.into(), digest })))
-}
-
-struct Measured<R> {
-    source: R,
-    length: u64,
-    hasher: Sha256,
-}
-
-impl<R: Read> Read for Measured<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        self.length += count as u64;
-        self.hasher.update(&buffer[..count]);
-        Ok(count)
-    }
 }

@@ -49,13 +49,17 @@ pub struct PairedScore {
     pub flipped: Vec<Flip>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 pub enum PairedTest {
+    #[strum(to_string = "exact McNemar")]
     Mcnemar,
+    #[strum(to_string = "paired t")]
     PairedT,
+    #[strum(to_string = "clustered t")]
     ClusteredT,
     /// The differences show no spread, so t is undefined.
+    #[strum(to_string = "sign")]
     Sign,
 }
 

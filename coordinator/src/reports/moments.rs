@@ -17,7 +17,7 @@ pub fn saturate(value: f64) -> f64 {
 /// A hash of a cluster's name.
 pub type Cluster = u64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Moments {
     count: u64,
     lowest: f64,
@@ -52,17 +52,7 @@ impl Spread {
 impl Moments {
     /// For values that are each a mean of `parts` scores.
     pub fn new(parts: u32) -> Self {
-        Self {
-            count: 0,
-            lowest: f64::MAX,
-            highest: f64::MIN,
-            parts: f64::from(parts.max(1)),
-            scale: 1.0,
-            sum: 0.0,
-            centre: 0.0,
-            squares: 0.0,
-            clusters: IndexMap::new(),
-        }
+        Self { lowest: f64::MAX, highest: f64::MIN, parts: f64::from(parts.max(1)), scale: 1.0, ..Self::default() }
     }
 
     /// Either every value has a cluster, or none has.

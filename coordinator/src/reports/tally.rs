@@ -75,22 +75,20 @@ struct Totals {
     values: Moments,
     worst_case: Moments,
     is_rate: bool,
-    scored: u64,
-    unscored: u64,
     errored: u64,
-    unread: u64,
-    timed_out: u64,
+    /// Holds only the counts.
+    counts: ScoreSummary,
 }
 
 impl Sink for Totals {
     fn take(&mut self, sample: &Sample, epochs: &Epochs) {
-        self.scored += epochs.values.len() as u64;
-        self.unscored += epochs.unscored;
+        self.counts.scored += epochs.values.len() as u64;
+        self.counts.unscored += epochs.unscored;
         self.errored += epochs.errored;
         for cause in &epochs.causes {
             match cause {
-                Cause::Unread => self.unread += 1,
-                Cause::TimedOut => self.timed_out += 1,
+                Cause::Unread => self.counts.unread += 1,
+                Cause::TimedOut => self.counts.timed_out += 1,
             }
         }
         self.is_rate &= epochs.is_rate(self.reduce);
@@ -107,8 +105,7 @@ impl Sink for Totals {
 impl Totals {
     fn new(reduce: Reduce, epochs: u32) -> Self {
         let (values, worst_case) = (Moments::new(epochs), Moments::new(epochs));
-        let (scored, unscored, errored, unread, timed_out) = Default::default();
-        Self { reduce, epochs, values, worst_case, is_rate: true, scored, unscored, errored, unread, timed_out }
+        Self { reduce, epochs, values, worst_case, is_rate: true, errored: 0, counts: ScoreSummary::default() }
     }
 
     /// `bounded` says that every value lies from 0 to 1.
@@ -125,12 +122,8 @@ impl Totals {
             mean,
             stderr: spread.map(|spread| spread.stderr),
             ci95,
-            scored: self.scored,
-            unscored: self.unscored,
-            unread: self.unread,
-            timed_out: self.timed_out,
-            worst_case: self.worst_case.mean().filter(|_| self.unscored + self.errored > 0),
-            ..ScoreSummary::default()
+            worst_case: self.worst_case.mean().filter(|_| self.counts.unscored + self.errored > 0),
+            ..self.counts.clone()
         }
     }
 

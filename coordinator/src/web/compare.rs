@@ -13,7 +13,7 @@ use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
 use super::{PageQuery, Problem, address};
 use crate::Coordinator;
-use crate::reports::{PairedScore, PairedTest};
+use crate::reports::PairedScore;
 
 const RUNS_OFFERED: usize = 100;
 
@@ -94,12 +94,7 @@ fn runs(pair: [&RunRow; 2]) -> Markup {
 
 fn score_card(pair: [&RunRow; 2], name: &str, score: &PairedScore) -> Markup {
     let axis = Axis::around_zero(score.ci95.into_iter().flatten().chain(score.difference));
-    let test = score.test.map_or("none", |test| match test {
-        PairedTest::Mcnemar => "exact McNemar",
-        PairedTest::PairedT => "paired t",
-        PairedTest::ClusteredT => "clustered t",
-        PairedTest::Sign => "sign",
-    });
+    let test = score.test.map_or("none", <&str>::from);
     let reading = match (score.p_value, score.difference) {
         (Some(p), Some(difference)) if p < 0.05 && difference > 0.0 => "B scores higher (p < 0.05)",
         (Some(p), Some(_)) if p < 0.05 => "B scores lower (p < 0.05)",

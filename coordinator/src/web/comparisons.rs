@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use crate::Coordinator;
-use crate::error::{Error, blocking};
-use crate::reports::{self, Comparison};
+use crate::error::Error;
+use crate::reports::Comparison;
 
 const KEPT: usize = 16;
 const PAGE_WAIT: Duration = Duration::from_millis(100);
@@ -55,11 +55,7 @@ impl Comparisons {
             return entry.work.clone();
         }
         let (coordinator, [a, b]) = (coordinator.clone(), pair.map(RunRow::clone));
-        let work = async move {
-            let (a, b) = tokio::try_join!(coordinator.sample_scores(&a), coordinator.sample_scores(&b))?;
-            blocking(move || reports::compare(&a, &b).map_err(Error::invalid)).await
-        };
-        let work = work.map(Arc::new).boxed().shared();
+        let work = async move { Arc::new(coordinator.compare(&a, &b).await) }.boxed().shared();
         tokio::spawn(work.clone());
         entries.truncate(KEPT - 1);
         entries.push_front(Entry { runs, revisions, began: Instant::now(), work: work.clone() });

@@ -10,21 +10,16 @@ use super::address;
 use crate::error::{Error, Result};
 
 /// A form sends an empty text for what is not set.
+#[serde_with::apply(String => #[serde(skip_serializing_if = "String::is_empty")])]
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Selection {
     pub run: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub state: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub ended_by: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub score: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub value: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub group: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
     pub sample: String,
 }
 

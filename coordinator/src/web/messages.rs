@@ -1,6 +1,6 @@
 //! A transcript's messages, with each tool call beside its result. What was said is shown as plain text.
 
-use evalq_core::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult};
+use evalq_core::transcript::{Image, Message, Piece, Reply, Stop, ToolCall, ToolResult};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
@@ -57,22 +57,16 @@ impl Step<'_> {
 }
 
 fn with_images(text: &str, images: &[Image]) -> Markup {
-    let mut shown = 0;
-    let mut up_to = |end: usize| {
-        let start = shown;
-        shown = text.floor_char_boundary(end).max(start);
-        html! { @if shown > start { .prose { (visible(&text[start..shown])) } } }
-    };
     html! {
-        @for image in images {
-            (up_to(image.at))
-            @if IMAGE_TYPES.contains(&image.media_type.as_str()) {
-                img alt="An image in the message" src={ "data:" (image.media_type) ";base64," (image.data) };
-            } @else {
-                p.muted { "An image of the type " (words::excerpt(&image.media_type)) " is not shown." }
+        @for piece in Piece::all(text, images) {
+            @match piece {
+                Piece::Text(text) => .prose { (visible(text)) },
+                Piece::Image(Image { media_type, data, .. }) if IMAGE_TYPES.contains(&media_type.as_str()) => {
+                    img alt="An image in the message" src={ "data:" (media_type) ";base64," (data) };
+                },
+                Piece::Image(image) => p.muted { "An image of the type " (words::excerpt(&image.media_type)) " is not shown." },
             }
         }
-        (up_to(text.len()))
     }
 }
 
@@ -132,6 +126,7 @@ fn exchange(call: Option<&ToolCall>, result: Option<&ToolResult>) -> Markup {
                 pre.result {
                     @if result.content.is_empty() { i.muted { "no output" } } @else { (visible(&result.content)) }
                 }
+                (with_images("", &result.images))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Messages, tool calls, scores and usage in Inspect's shapes.
 
-use evalq_core::transcript::{Image, Message, Reply, Stop, ToolCall, ToolResult, Usage};
+use evalq_core::transcript::{Image, Message, Piece, Reply, Stop, ToolCall, ToolResult, Usage};
 use evalq_core::trial::Score;
 use serde_json::{Map, Value, json};
 
@@ -14,7 +14,7 @@ pub fn message(place: usize, message: &Message) -> Value {
         Message::Assistant(reply) => assistant(reply),
         Message::Tool(result) => without_nulls(json!({
             "role": "tool",
-            "content": result.content,
+            "content": with_images(&result.content, &result.images),
             "tool_call_id": result.tool_call_id,
             "function": result.name,
             "error": tool_error(result),
@@ -33,16 +33,13 @@ fn with_images(text: &str, images: &[Image]) -> Value {
     if images.is_empty() {
         return text.into();
     }
-    let text_part = |text: &str| (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
-    let (mut parts, mut from) = (Vec::new(), 0);
-    for image in images {
-        let at = text.floor_char_boundary(image.at).max(from);
-        parts.extend(text_part(&text[from..at]));
-        parts.push(json!({"type": "image", "image": format!("data:{};base64,{}", image.media_type, image.data)}));
-        from = at;
-    }
-    parts.extend(text_part(&text[from..]));
-    parts.into()
+    let part = |piece| match piece {
+        Piece::Text(text) => json!({"type": "text", "text": text}),
+        Piece::Image(image) => {
+            json!({"type": "image", "image": format!("data:{};base64,{}", image.media_type, image.data)})
+        }
+    };
+    Piece::all(text, images).map(part).collect()
 }
 
 fn assistant(reply: &Reply) -> Value {

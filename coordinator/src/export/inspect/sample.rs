@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use evalq_core::sample::Input;
-use evalq_core::transcript::Message;
+use evalq_core::transcript::{Message, Reply};
 use evalq_core::trial::{EndedBy, Score, TrialRecord};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
@@ -117,20 +117,15 @@ impl<'a> Sample<'a> {
 
     /// The last reply, with the text that was scored as its completion.
     fn output(&self) -> Value {
-        let last = self.trial.messages.iter().enumerate().rev().find_map(|(place, entry)| match entry {
-            Message::Assistant(reply) => Some(model_output(self.log.model, place, reply)),
-            _ => None,
-        });
+        let last = self.last_reply().map(|(place, reply)| model_output(self.log.model, place, reply));
         let mut output = last.unwrap_or_else(|| json!({"model": self.log.model, "choices": []}));
         output["completion"] = self.trial.outcome.output.as_str().into();
         output
     }
 
-    fn last_reply_tokens(&self) -> Option<u64> {
-        self.trial.messages.iter().rev().find_map(|entry| match entry {
-            Message::Assistant(reply) => Some(reply.usage.as_ref().map(|usage| usage.output_tokens)),
-            _ => None,
-        })?
+    /// With its place in the transcript.
+    fn last_reply(&self) -> Option<(usize, &Reply)> {
+        self.trial.messages.iter().enumerate().rev().find_map(|(place, entry)| Some((place, entry.as_reply()?)))
     }
 
     /// Inspect's name for the limit that ended the trial, and its size.
@@ -142,7 +137,10 @@ impl<'a> Sample<'a> {
             EndedBy::Tokens => ("token", limits.tokens? as f64),
             EndedBy::Cost => ("cost", limits.cost?),
             // Inspect has no limit for one reply. The reply's own length is the cap that it met.
-            EndedBy::Length => ("token", self.last_reply_tokens().map_or(-1.0, |tokens| tokens as f64)),
+            EndedBy::Length => (
+                "token",
+                self.last_reply().and_then(|(_, reply)| reply.usage).map_or(-1.0, |usage| usage.output_tokens as f64),
+            ),
             // The window's size is not known, and Inspect wants a number.
             EndedBy::Context => ("context", -1.0),
             _ => return None,
