@@ -72,7 +72,7 @@ fn a_trial_goes_on_elsewhere(ending: Ending) {
     assert_eq!(results[2].content, "one\ntwo\n");
     assert_eq!([1, 3, 4].map(|call| results[call].interim.is_some()), [true, true, false]);
     assert_eq!((trial.outcome.ended_by, trial.outcome.usage.output_tokens), (Some(EndedBy::Turns), 30));
-    assert!(trial.outcome.seconds >= delay.as_secs_f64());
+    assert!(trial.outcome.seconds + trial.outcome.waited >= delay.as_secs_f64());
     assert_eq!((trial.attempts, lab.model.repeats()), (1 + u32::from(ending == Ending::Killed), 1));
 }
 
