@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use evalq_backends::store::StoreError;
 use evalq_core::diagnostics::Diagnostics;
-use evalq_core::report::RunStatus;
+use evalq_core::report::{Metric, RunStatus};
 use evalq_core::trial::RunState;
 
 pub type Outcome = Result<Exit, Failure>;
@@ -14,7 +14,7 @@ pub type Outcome = Result<Exit, Failure>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
     Fine = 0,
-    /// The run has errored or unscored trials, was cancelled, or is paused.
+    /// The run has errored or unscored trials or a failed metric, was cancelled, or is paused.
     Incomplete = 1,
     BadInput = 2,
     /// A service could not be reached, or refused us.
@@ -27,10 +27,11 @@ impl Exit {
     pub fn of(run: &RunStatus) -> Self {
         let too_many_errors = run.trials.errored > run.max_errored.unwrap_or(0);
         let unscored = run.scores.values().any(|score| score.unscored > 0);
+        let metric_failed = run.metrics.values().any(Metric::has_failed);
         match run.state {
             RunState::Completed if !run.missed.is_empty() => Self::Missed,
             RunState::Paused | RunState::Cancelled => Self::Incomplete,
-            _ if too_many_errors || unscored => Self::Incomplete,
+            _ if too_many_errors || unscored || metric_failed => Self::Incomplete,
             _ => Self::Fine,
         }
     }

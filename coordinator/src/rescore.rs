@@ -1,6 +1,6 @@
 //! A new run that scores another run's transcripts and final files.
 //!
-//! It takes its scorers, targets and groups from the new eval, so a corrected answer key counts. All that shaped the
+//! It takes its scorers, metrics, targets and groups from the new eval, so a corrected answer key counts. All that shaped the
 //! generation stays as it was.
 
 use std::collections::HashMap;
@@ -140,6 +140,7 @@ fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
         inspect: new.inspect,
         reduce: new.reduce,
         clustered: new.clustered,
+        metrics: new.metrics,
         require: new.require,
         budget: new.budget,
         ..old

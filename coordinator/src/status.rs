@@ -55,7 +55,8 @@ impl Coordinator {
     pub async fn wait(&self, mut run: RunRow, timeout: Duration) -> Result<RunStatus> {
         let began = Instant::now();
         while began.elapsed() < timeout && !self.is_abandoned(&run) {
-            if run.is_at_rest() || (run.trials.are_all_finished() && run.trials.total <= SMALL) {
+            let lacks_only_summary = run.trials.are_all_finished() && !run.has_metrics;
+            if run.is_at_rest() || (lacks_only_summary && run.trials.total <= SMALL) {
                 break;
             }
             // Often enough that waiting adds about a hundredth to the run's time.
@@ -94,6 +95,7 @@ impl Coordinator {
             epochs: run.epochs as u32,
             trials,
             scores: summary.scores,
+            metrics: run.metrics,
             ended_by: summary.ended_by,
             problems: summary.problems,
             missed: summary.missed,
@@ -128,12 +130,16 @@ impl Coordinator {
         }
         let workers = self.store.workers().await?;
         if self.owners.is_some()
-            || run.trials.pending == 0
+            || (run.trials.pending == 0 && !run.awaits_metrics())
             || workers.iter().any(|worker| run.lane.suits(&worker.capabilities))
         {
             let mut suited =
                 workers.into_iter().filter(|worker| self.owners.is_some() || run.lane.suits(&worker.capabilities));
-            return Ok((None, suited.find_map(|mut worker| worker.waiting.swap_remove(&run.id))));
+            let for_metrics = run.awaits_metrics().then(|| "its metrics are being computed".into());
+            return Ok((
+                None,
+                for_metrics.or_else(|| suited.find_map(|mut worker| worker.waiting.swap_remove(&run.id))),
+            ));
         }
         let needs = Vec::from_iter(run.lane.needs()).join(" and ");
         let needs = if needs.is_empty() { needs } else { format!(", which needs {needs}") };

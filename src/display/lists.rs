@@ -19,7 +19,10 @@ pub fn scores(run: &RunStatus) -> String {
         let unscored = if score.unscored > 0 { format!(" ({} unscored)", score.unscored) } else { String::new() };
         format!("{name} {}{error}{unscored}", number(score.mean))
     });
-    Vec::from_iter(shown).join(", ") + if run.partial && !run.scores.is_empty() { " (partial)" } else { "" }
+    let metrics =
+        run.metrics.iter().take(SCORES_SHOWN).map(|(name, metric)| format!("{name} {}", number(metric.value)));
+    Vec::from_iter(shown.chain(metrics)).join(", ")
+        + if run.partial && !run.scores.is_empty() { " (partial)" } else { "" }
 }
 
 pub fn runs(runs: &[RunStatus]) -> String {

@@ -1,6 +1,6 @@
 //! A run's summary, and the one table of a sweep.
 
-use evalq_core::report::{RunStatus, ScoreSummary};
+use evalq_core::report::{Metric, RunStatus, ScoreSummary};
 use evalq_core::trial::{EndedBy, RunState};
 use evalq_core::words::{is_replay, plain};
 
@@ -60,6 +60,9 @@ fn one(run: &RunStatus) -> String {
     if !run.scores.is_empty() {
         lines.extend([String::new(), scores(run)]);
     }
+    if !run.metrics.is_empty() {
+        lines.extend([String::new(), metrics(run)]);
+    }
     let remarks = remarks(run);
     if !remarks.is_empty() {
         lines.extend([String::new(), remarks.join("\n")]);
@@ -92,6 +95,14 @@ fn scores(run: &RunStatus) -> String {
     table([title, "mean", "stderr", "95% interval", "scored", "unscored", "worst case"].into_iter().take(columns), rows)
 }
 
+fn metrics(run: &RunStatus) -> String {
+    let columns = if run.metrics.values().any(|metric| metric.left_out.is_some()) { 3 } else { 2 };
+    let rows = run.metrics.iter().map(|(name, metric)| {
+        [name.clone(), number(metric.value), metric.left_out.map(count).unwrap_or_default()].into_iter().take(columns)
+    });
+    table(["metric", "value", "trials left out"].into_iter().take(columns), rows)
+}
+
 /// What went wrong, and what to do next.
 fn remarks(run: &RunStatus) -> Vec<String> {
     let mut remarks = Vec::from_iter(run.waiting.as_ref().or(run.reason.as_ref()).map(|reason| match run.state {
@@ -112,7 +123,16 @@ fn remarks(run: &RunStatus) -> Vec<String> {
         }
         _ => {}
     }
-    remarks.iter().map(|remark| one_line(remark)).collect()
+    let mut remarks = Vec::from_iter(remarks.iter().map(|remark| one_line(remark)));
+    // A traceback keeps its lines, indented so that none passes for one of the summary's.
+    remarks.extend(run.metrics.iter().filter_map(|(name, metric)| {
+        let why = metric.error.as_ref()?.trim_end().replace('\n', "\n  ");
+        Some(format!("Metric `{}` has no value: {why}", one_line(name)))
+    }));
+    if run.metrics.values().any(Metric::has_failed) {
+        remarks.push(format!("To compute the metrics with corrected code: evalq rescore {} EVAL", run.id));
+    }
+    remarks
 }
 
 fn sweep(runs: &[RunStatus]) -> String {

@@ -22,6 +22,7 @@ mod inspect;
 mod layers;
 mod limits;
 mod manual;
+mod metrics;
 mod outcomes;
 mod recovery;
 mod released;

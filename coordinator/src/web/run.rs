@@ -16,6 +16,7 @@ pub const GROUPS_SHOWN: usize = 100;
 /// More groups than this start folded.
 const GROUPS_OPEN: usize = 12;
 const SCORES_SHOWN: usize = 50;
+const METRICS_SHOWN: usize = 200;
 
 pub async fn page(
     State(coordinator): State<Coordinator>,
@@ -40,6 +41,7 @@ pub async fn page(
         }
         #standing data-live { (progress_summary(&run)) (remarks(&run)) }
         #scores data-live {
+            @if !run.metrics.is_empty() { (metrics(&run)) }
             @for (name, score) in run.scores.iter().take(SCORES_SHOWN) { (score_card(&run, name, score)) }
             @if run.scores.len() > SCORES_SHOWN { p.muted { "The exports have all " (run.scores.len()) " scores." } }
         }
@@ -106,6 +108,31 @@ fn remarks(run: &RunStatus) -> Markup {
         }
         @for advice in run.advice() { p.notice { (advice) } }
         @for note in &run.notes { p.notice { b { "Note: " } (note) } }
+    }
+}
+
+fn metrics(run: &RunStatus) -> Markup {
+    let shown = || run.metrics.iter().take(METRICS_SHOWN);
+    html! {
+        section.card #metrics {
+            h2 { "Metrics" }
+            dl.facts {
+                @for (name, metric) in shown() {
+                    (fact(name, html! {
+                        b { (number(metric.value)) }
+                        @if let Some(trials) = metric.left_out { span.muted { " without " (count(trials)) " of the trials" } }
+                    }))
+                }
+            }
+            @for (name, metric) in shown() {
+                @if let Some(error) = &metric.error {
+                    .notice.bad { b { (name) " has no value" } pre { (words::visible(error)) } }
+                }
+            }
+            @if run.metrics.len() > METRICS_SHOWN {
+                p.muted { code { "evalq status" } " has all " (run.metrics.len()) " metrics." }
+            }
+        }
     }
 }
 

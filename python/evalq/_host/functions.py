@@ -1,4 +1,4 @@
-"""The host of an eval's functions: it calls each as a tool, a scorer or a solver, and turns what it returns into JSON."""
+"""The host of an eval's functions: it calls each as a tool, scorer, solver or metric, and turns its result into JSON."""
 
 import asyncio
 import dataclasses
@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import loading, rpc
+from .metrics import scored_trials
 from .schema import BadSignature, Signature
 from .trial import Image, Link, NeedsThread, ToolError, Trial, Unreadable, content
 
@@ -171,9 +172,22 @@ def _number(value: Any) -> float | None:
     if value is None:
         return None
     if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
-        raise TypeError(f"a score is a bool, a number or None, and this is the {type(value).__name__} {value!r:.80}")
+        raise TypeError(f"a value is a bool, a number or None, and this is the {type(value).__name__} {value!r:.80}")
     number = float(value)
     return number if math.isfinite(number) else None
+
+
+async def metric(params: dict[str, Any], call: rpc.Call) -> dict[str, Any]:
+    function = await _on_the_main_thread(functools.partial(loading.load, params["function"]))
+    trials = await scored_trials(call)
+    # Counted first, since the function may change the list. Over no trials, a sum would pass for a score of 0.
+    if not (count := len(trials)):
+        return {"trials": 0, "result": None}
+    result = await _on_the_main_thread(functools.partial(function, trials))
+    result = await result if inspect.isawaitable(result) else result
+    if isinstance(result, Mapping):
+        return {"trials": count, "result": {str(key): _number(value) for key, value in result.items()}}
+    return {"trials": count, "result": _number(result)}
 
 
 @_with_trial("solver")
@@ -246,6 +260,7 @@ def main() -> None:
             "check": check,
             "distributions": distributions,
             "score": score,
+            "metric": metric,
             "solve": solve,
             "describe": describe,
             "call_tool": call_tool,

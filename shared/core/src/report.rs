@@ -33,6 +33,10 @@ pub struct RunStatus {
     pub partial: bool,
     #[schema(value_type = HashMap<String, ScoreSummary>)]
     pub scores: IndexMap<String, ScoreSummary>,
+    /// The values of the eval's `metrics`, once the run is completed.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = HashMap<String, Metric>)]
+    pub metrics: Metrics,
     pub usage: Usage,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<ToolRecord>,
@@ -136,6 +140,32 @@ pub struct ScoreSummary {
     /// The values of single trials, from low to high. Groups have none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub histogram: Vec<Bin>,
+}
+
+/// A number about the whole run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Metric {
+    /// Finite, if there is one.
+    pub value: Option<f64>,
+    /// Why it could not be computed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// How many errored and unscored trials it did not see. Present only when there are some.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub left_out: Option<u64>,
+}
+
+/// By name.
+pub type Metrics = IndexMap<String, Metric>;
+
+impl Metric {
+    pub fn failed(why: impl Into<String>) -> Self {
+        Self { error: Some(why.into()), ..Self::default() }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
 }
 
 /// `low` and `high` are the least and the greatest value in the bin, or its edges if it is empty.

@@ -24,7 +24,8 @@ use super::writer::LeaseGuard;
 use super::{Host, Run};
 use crate::context::{Disposition, Runtime, Signal, TrialContext, TrialError};
 
-const MOST_ATTEMPTS: u32 = 3;
+pub(super) const MOST_ATTEMPTS: u32 = 3;
+pub(super) const BUG: &str = "the worker hit a bug; its log has the details";
 const TIME_TO_AGREE: Duration = Duration::from_secs(10);
 /// A trial that was in hand when this many workers died runs alone, and is blamed if its worker dies again.
 const SUSPICIOUS_DEATHS: u32 = 2;
@@ -98,7 +99,7 @@ impl Attempt {
             () = run.signalled(host, Signal::Abort) => Err(TrialError::Interrupted),
             never = runtime.keep_saving_replies() => match never {},
             result = AssertUnwindSafe(play(&runtime, &mut self.trial, self.suspect, &mut isolation)).catch_unwind() => {
-                result.unwrap_or_else(|_| Err(TrialError::transient("the worker hit a bug; its log has the details")))
+                result.unwrap_or_else(|_| Err(TrialError::transient(BUG)))
             }
         };
         let change = self.decide(result).await;

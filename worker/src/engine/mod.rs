@@ -9,6 +9,7 @@ mod permits;
 mod python;
 mod replay;
 mod run;
+mod run_metrics;
 mod runtime;
 #[cfg(test)]
 mod tests;

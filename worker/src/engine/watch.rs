@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Host, Run, intake, python};
+use super::{Host, Run, intake, python, run_metrics};
 use crate::context::Signal;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -52,9 +52,13 @@ async fn follow_runs(host: &Arc<Host>, stop: &CancellationToken) {
     loop {
         let followed: store::Result<()> = async {
             let active = with_retry(|| host.services.active_runs()).await?;
-            for ActiveRun { id, lane, budget, .. } in active.iter().filter(|run| host.suits(&run.lane)) {
+            for ActiveRun { id, lane, budget, metrics_are_due, .. } in active.iter().filter(|run| host.suits(&run.lane))
+            {
                 if let Some(run) = host.runs.lock().get(id) {
                     run.meter.set_budget(*budget);
+                }
+                if *metrics_are_due && !stop.is_cancelled() {
+                    run_metrics::spawn(host, id);
                 }
                 intakes.entry(lane.clone()).or_insert_with(|| {
                     let intake = intake::take_from(host.clone(), lane.clone(), stop.clone());

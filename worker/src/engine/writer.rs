@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Run;
 
-const RENEWALS_PER_LEASE: u32 = 5;
+pub(super) const RENEWALS_PER_LEASE: u32 = 5;
 /// How long spend may go unrecorded when no trial has anything to write.
 const SPEND_DELAY: Duration = Duration::from_millis(500);
 const BATCH_BYTES: usize = 8 << 20;

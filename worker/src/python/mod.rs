@@ -11,6 +11,7 @@ pub mod inspect;
 mod interpreter;
 mod journal;
 mod launch;
+pub(crate) mod metrics;
 mod pool;
 mod request;
 #[cfg(test)]

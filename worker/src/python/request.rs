@@ -42,12 +42,22 @@ pub struct Request<'a> {
     pub callbacks: Option<&'a dyn Callbacks>,
     /// Whether the code may go on after a callback has ended the model's part.
     pub handles_endings: bool,
+    /// Whether the answers to its callbacks are kept, to be given again if its host is lost. Plain reads need not be.
+    pub is_journaled: bool,
 }
 
 impl Request<'_> {
     pub fn new(method: &'static str, params: &impl Serialize) -> Self {
         let params = to_raw_value(params);
-        Self { method, params, name: method, timeout: None, callbacks: None, handles_endings: false }
+        Self {
+            method,
+            params,
+            name: method,
+            timeout: None,
+            callbacks: None,
+            handles_endings: false,
+            is_journaled: true,
+        }
     }
 }
 
@@ -241,7 +251,9 @@ impl Session<'_> {
                     Ok(result) => format!(r#""result":{result}"#).into(),
                     Err(error) => format!(r#""error":{}"#, self.note(error)).into(),
                 };
-                self.journal.lock().add(key, outcome.clone());
+                if self.request.is_journaled {
+                    self.journal.lock().add(key, outcome.clone());
+                }
                 outcome
             }
         };

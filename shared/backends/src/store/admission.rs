@@ -49,8 +49,8 @@ impl Store {
     async fn insert_run(&self, run: &NewRun<'_>, epochs: i64, total: i64) -> Result<()> {
         let mut transaction = self.begin("admit").await?;
         self.query(
-            "INSERT INTO runs (id, state, lane, traceparent, created_at, epochs, total, budget, heading)
-             VALUES ($1, 'admitting', $2, $3, {now}, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+            "INSERT INTO runs (id, state, lane, traceparent, created_at, epochs, total, budget, heading, has_metrics)
+             VALUES ($1, 'admitting', $2, $3, {now}, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING",
         )
         .bind(&run.id.0)
         .bind(run.plan.lane().0)
@@ -59,6 +59,7 @@ impl Store {
         .bind(total)
         .bind(to_string(&run.plan.budget)?)
         .bind(to_string(run.heading)?)
+        .bind(i64::from(run.plan.has_metrics()))
         .execute(&mut *transaction)
         .await?;
         let plan = self.query("INSERT INTO plans VALUES ($1, $2) ON CONFLICT DO NOTHING");

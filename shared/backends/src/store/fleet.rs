@@ -35,12 +35,14 @@ impl Store {
     }
 
     /// Of each lane that has a running run. Trials start in order, so a run's last pending one has waited longest.
+    /// Metrics that are yet to be computed count as one trial, so that a fleet which scales by this keeps a worker.
     pub async fn backlog(&self) -> Result<Vec<Backlog>> {
         let lanes = self.query(
             "SELECT lane, CAST(sum(pending) AS BIGINT), coalesce(max(waited), 0) FROM (
                  SELECT lane,
                         total - completed - errored
-                            - (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running') AS pending,
+                            - (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running')
+                            + CASE WHEN completed + errored = total THEN has_metrics ELSE 0 END AS pending,
                         (SELECT {now} - CASE WHEN ready_at > runs.ready_at THEN ready_at ELSE runs.ready_at END
                          FROM trials WHERE run = runs.id AND state = 'pending' ORDER BY n DESC LIMIT 1) AS waited
                  FROM runs WHERE state = 'running'

@@ -15,6 +15,7 @@ use evalq_core::trial::{Lease, Outcome, RunId, TrialNumber};
 use serde_json::to_string;
 use sqlx::any::AnyRow;
 
+use super::run_metrics::HAND_BACK;
 use super::sql::{Columns, with_deadline};
 use super::writes::failure_line;
 use super::{Change, LogPiece, Result, Store, Write, with_retry};
@@ -25,7 +26,8 @@ pub(super) const DEFAULT_LEASE: Duration = Duration::from_secs(20);
 const WORKER_LOST: &str = "its worker died, or lost touch with the database";
 
 /// The lease clock, from the table `deployment`.
-const CLOCK: &str = "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
+pub(super) const CLOCK: &str =
+    "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
 
 #[derive(Debug)]
 pub struct Claim {
@@ -58,16 +60,17 @@ impl Store {
         Self { lease, ..self }
     }
 
-    /// The assignment that starts a lease, or starts it again.
-    fn new_lease(&self) -> String {
-        format!("lease_until = (SELECT {CLOCK} FROM deployment) + {}", self.lease.as_millis())
+    /// The end of a lease that starts now.
+    pub(super) fn new_lease(&self) -> String {
+        format!("(SELECT {CLOCK} FROM deployment) + {}", self.lease.as_millis())
     }
 
     /// Claims those of `trials` that are pending, if the run is running. A claim whose answer is lost expires.
     pub async fn claim(&self, run: &RunId, trials: &[TrialNumber]) -> Result<Vec<Claim>> {
         let claim = format!(
             "WITH v (v_run, v_n) AS ({{rows}})
-             UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, alone = 0, {}
+             UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, alone = 0,
+                               lease_until = {}
              FROM v WHERE run = v_run AND n = v_n AND state || '' = 'pending'
                       AND (SELECT state FROM runs WHERE id = v_run) = 'running'
              RETURNING n, fence, attempts, deaths, checkpoint,
@@ -109,7 +112,7 @@ impl Store {
 
     /// Returns the leases that still hold.
     pub async fn renew(&self, run: &RunId, leases: &[Lease]) -> Result<HashSet<Lease>> {
-        self.update_held("renew", &self.new_lease(), run, leases).await
+        self.update_held("renew", &format!("lease_until = {}", self.new_lease()), run, leases).await
     }
 
     /// Notes that the holder runs nothing else, so that its death is attributed to this trial.
@@ -170,12 +173,14 @@ impl Store {
         Ok(reaped)
     }
 
-    /// Frees all of a run's trials at once, for a caller who knows that their holder is gone.
+    /// Frees all of a run's trials at once, and the job on its metrics, for a caller who knows that their holder is gone.
     pub async fn release_all(&self, run: &RunId) -> Result<()> {
         let free = self.query(
             "UPDATE trials SET state = 'pending', failed_attempts = failed_attempts || $2
              WHERE run = $1 AND state = 'running'",
         );
-        self.write("reap", free.bind(&run.0).bind(failure_line(WORKER_LOST)?)).await.map(drop)
+        self.write("reap", free.bind(&run.0).bind(failure_line(WORKER_LOST)?)).await?;
+        let free = self.query(&format!("UPDATE runs SET {HAND_BACK} WHERE id = $1 AND metrics_lease_until > 0"));
+        self.write("reap", free.bind(&run.0)).await.map(drop)
     }
 }

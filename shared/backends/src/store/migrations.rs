@@ -10,10 +10,11 @@ use super::scores::cells;
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store, StoreError};
 
-const MIGRATIONS: [&str; 3] = [
+const MIGRATIONS: [&str; 4] = [
     include_str!("../../migrations/0001_initial.sql"),
     include_str!("../../migrations/0002_clocks.sql"),
     include_str!("../../migrations/0003_scores.sql"),
+    include_str!("../../migrations/0004_metrics.sql"),
 ];
 
 impl Store {

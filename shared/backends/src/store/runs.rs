@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use evalq_core::lane::Lane;
 use evalq_core::plan::{Budget, Plan};
-use evalq_core::report::{ScoreSummary, ToolRecord, TrialCounts};
+use evalq_core::report::{Metric, Metrics, ScoreSummary, ToolRecord, TrialCounts};
 use evalq_core::trial::{EndedBy, RunId, RunState, TrialState};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use serde_json::{Map, Value, to_string};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use super::run_metrics::{self, RESET};
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store};
 
@@ -55,11 +56,19 @@ pub struct RunRow {
     pub summarised_at: i64,
     /// False once the trials' files have been dropped for their age.
     pub keeps_files: bool,
+    pub has_metrics: bool,
+    /// Empty until the run is completed.
+    pub metrics: Metrics,
 }
 
 impl RunRow {
     pub fn is_at_rest(&self) -> bool {
         self.trials.are_at_rest(self.state)
+    }
+
+    /// Whether its metrics are all that a running run lacks.
+    pub fn awaits_metrics(&self) -> bool {
+        self.has_metrics && self.state == RunState::Running && self.trials.are_all_finished()
     }
 
     /// Cancelling a run rewrites none of its trials.
@@ -78,6 +87,8 @@ pub struct ActiveRun {
     pub lane: Lane,
     pub traceparent: Option<Arc<str>>,
     pub budget: Budget,
+    /// Whether a worker could claim the job on its metrics.
+    pub metrics_are_due: bool,
 }
 
 const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
@@ -85,7 +96,7 @@ const RESUME: &str =
     "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, lane, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
-    created_at, finished_at, {now}, revision, summary, summarised, summarised_at, keeps_files";
+    created_at, finished_at, {now}, revision, summary, summarised, summarised_at, keeps_files, has_metrics, metrics";
 
 fn run_row(row: &AnyRow) -> Result<RunRow> {
     let state = row.parsed(1)?;
@@ -116,6 +127,8 @@ fn run_row(row: &AnyRow) -> Result<RunRow> {
         summary_is_current: row.number(16)? == row.number(14)?,
         summarised_at: row.number(17)?,
         keeps_files: row.number(18)? == 1,
+        has_metrics: row.number(19)? == 1,
+        metrics: row.json::<Option<_>>(20)?.unwrap_or_default(),
     })
 }
 
@@ -144,11 +157,20 @@ impl Store {
 
     /// Oldest first.
     pub async fn active_runs(&self) -> Result<Vec<ActiveRun>> {
-        let find = self
-            .query("SELECT id, lane, traceparent, budget FROM runs WHERE state = 'running' ORDER BY created_at, id");
+        let find = self.query(&format!(
+            "SELECT id, lane, traceparent, budget, CASE WHEN {} THEN has_metrics ELSE 0 END
+             FROM runs WHERE state = 'running' ORDER BY created_at, id",
+            run_metrics::is_due()
+        ));
         let active = |row: &AnyRow| {
             let traceparent = row.maybe_text(2)?.map(Arc::from);
-            Ok(ActiveRun { id: RunId(row.text(0)?), lane: Lane(row.text(1)?), traceparent, budget: row.json(3)? })
+            Ok(ActiveRun {
+                id: RunId(row.text(0)?),
+                lane: Lane(row.text(1)?),
+                traceparent,
+                budget: row.json(3)?,
+                metrics_are_due: row.number(4)? == 1,
+            })
         };
         find.fetch_all(&self.reader).await?.iter().map(active).collect()
     }
@@ -165,9 +187,10 @@ impl Store {
     }
 
     /// Keeps a summary of the run as it stood at `revision`. If it still stands so, and every trial has finished, the
-    /// run is completed in the same step. A completed run therefore always has its final summary.
+    /// run is completed in the same step, unless it has metrics. A completed run therefore always has its final summary.
     pub async fn save_summary(&self, run: &RunId, revision: i64, summary: &Summary) -> Result<()> {
-        let done = "revision = $2 AND completed + errored = total AND state IN ('running', 'paused')";
+        let done =
+            "revision = $2 AND completed + errored = total AND has_metrics = 0 AND state IN ('running', 'paused')";
         let save = self.query(&format!(
             "UPDATE runs SET summary = $3, summarised = $2, summarised_at = {{now}},
              state = CASE WHEN {done} THEN 'completed' ELSE state END,
@@ -200,8 +223,16 @@ impl Store {
         self.write("steer", cancel.bind(&run.0)).await.map(drop)
     }
 
-    /// Makes the errored trials pending again, from their checkpoints, and says how many there were.
+    /// Makes the errored trials pending again, from their checkpoints, and says how many there were. The metrics are
+    /// computed again after them, and also if one of the metrics failed.
     pub async fn retry(&self, run: &RunId) -> Result<u64> {
+        let only_metrics_failed = |row: RunRow| row.trials.errored == 0 && row.metrics.values().any(Metric::has_failed);
+        if self.run(run).await?.is_some_and(only_metrics_failed) {
+            let again = self.query(&format!(
+                "UPDATE runs SET {RESUME}, finished_at = NULL, {RESET} WHERE id = $1 AND state = 'completed'"
+            ));
+            self.write("steer", again.bind(&run.0)).await?;
+        }
         self.reopen(run, None).await
     }
 
@@ -227,7 +258,7 @@ impl Store {
             );
             let trials = again.bind(&run.0).bind(start).bind(end).bind(error_key).execute(&mut *transaction).await?;
             let count = self.query(&format!(
-                "UPDATE runs SET {change} errored = errored - $2, revision = revision + 1
+                "UPDATE runs SET {change} errored = errored - $2, revision = revision + 1, {RESET}
                  WHERE id = $1 AND state IN ({states})"
             ));
             if trials > 0 && count.bind(&run.0).bind(trials as i64).execute(&mut *transaction).await? > 0 {

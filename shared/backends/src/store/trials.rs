@@ -15,8 +15,8 @@ use super::sql::Columns;
 use super::{Result, RunRow, Store, StoreError};
 
 /// A stream of records sizes its pages to about this many bytes of transcript.
-const PAGE_BYTES: usize = 4 << 20;
-const LARGEST_PAGE: i64 = 1024;
+pub(super) const PAGE_BYTES: usize = 4 << 20;
+pub(super) const LARGEST_PAGE: i64 = 1024;
 
 impl Store {
     /// The first pending trials from number `from` on.

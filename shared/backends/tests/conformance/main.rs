@@ -22,6 +22,7 @@ mod counters;
 mod database;
 mod leases;
 mod queue;
+mod run_metrics;
 mod store;
 
 use std::time::Duration;

@@ -53,6 +53,8 @@ pub struct Plan {
     pub reduce: Reduce,
     /// Whether standard errors are by cluster.
     pub clustered: bool,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub metrics: IndexMap<String, PythonFunction>,
     pub budget: Budget,
     pub require: Require,
     /// With `submit`, where it is offered.
@@ -130,6 +132,11 @@ impl Plan {
             solver: own.and_then(|own| own.solver.as_ref()).unwrap_or(solver),
             scorers: own.and_then(|own| own.scorers.as_ref()).unwrap_or(scorers),
         }
+    }
+
+    /// Whether the run completes only when a worker has computed metrics from its finished trials.
+    pub fn has_metrics(&self) -> bool {
+        !self.metrics.is_empty()
     }
 
     pub fn submit_takes_answer(&self) -> bool {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use indexmap::IndexSet;
 
-use super::{Custom, Plan, SandboxKind, SandboxSpec, ScorerSpec, SolverSpec, Task, ToolSource, User};
+use super::{Custom, FunctionKind, Plan, SandboxKind, SandboxSpec, ScorerSpec, SolverSpec, Task, ToolSource, User};
 use crate::lane::{self, Lane};
 use crate::providers::split_model;
 
@@ -29,7 +29,8 @@ impl Plan {
 
     /// Every sandbox that a trial is known to start.
     pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
-        let (mut sandboxes, has_functions) = (Vec::new(), !self.functions().is_empty());
+        let (mut sandboxes, has_functions) =
+            (Vec::new(), self.functions().iter().any(|it| it.kind != FunctionKind::Metric));
         for task in self.tasks().skip(self.all_overridden.into()) {
             // Custom code may ask for one, which is known only where the eval describes it.
             let has_code = has_functions || (self.solves() && matches!(task.solver, SolverSpec::Custom(_)));

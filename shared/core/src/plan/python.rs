@@ -106,6 +106,9 @@ impl Plan {
                 }
             }
         }
+        for (name, metric) in &self.metrics {
+            uses.push(FunctionUse::new(&["metrics", name], &metric.function, FunctionKind::Metric));
+        }
         uses
     }
 }

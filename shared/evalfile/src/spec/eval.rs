@@ -2,8 +2,8 @@
 
 use evalq_core::inspect::InspectTask;
 use evalq_core::plan::{
-    Agent, Budget, Expression, Limits, Monitor, PythonSpec, Reduce, Require, SandboxSpec, ScorerSpec, SolverEntry,
-    Submit, Template, ToolEntry, User,
+    Agent, Budget, Expression, Limits, Monitor, PythonFunction, PythonSpec, Reduce, Require, SandboxSpec, ScorerSpec,
+    SolverEntry, Submit, Template, ToolEntry, User,
 };
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -79,6 +79,9 @@ pub struct Eval {
     pub monitor: Option<Monitor>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scorers: IndexMap<String, ScorerSpec>,
+    /// Numbers about the whole run, which Python functions compute from its trials.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub metrics: IndexMap<String, PythonFunction>,
     pub require: Require,
     /// Settings that replace the eval's for single samples, by id.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
@@ -116,6 +119,7 @@ impl Default for Eval {
             user: None,
             monitor: None,
             scorers: IndexMap::new(),
+            metrics: IndexMap::new(),
             require: Require::default(),
             overrides: IndexMap::new(),
         }

@@ -32,6 +32,7 @@ impl Eval {
             epochs: self.epochs,
             reduce: self.reduce,
             clustered: self.cluster_by.is_some(),
+            metrics: self.metrics,
             budget: self.budget,
             require: self.require,
             user: self.user,

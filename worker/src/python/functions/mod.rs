@@ -47,15 +47,9 @@ impl Functions {
         Fetch: Future<Output = Result<Arc<Asset>, TrialError>>,
     {
         let start = async {
-            let (mut files, mut assets) = (Vec::new(), Vec::new());
-            for name in self.plan.python.as_ref().map_or(&[][..], |python| &python.files) {
-                let asset = fetch(name).await?;
-                files.push(EvalFile { name: name.clone(), kind: asset.kind, copy: asset.file.to_path_buf() });
-                assets.push(asset);
-            }
-            let launch = confine(files).await.map_err(TrialError::Transient)?;
+            let launch = confine_run(&self.plan, fetch).await?;
             let pool = |are_solvers: bool| {
-                let functions = self.plan.functions().into_iter();
+                let functions = self.plan.functions().into_iter().filter(|it| it.kind != FunctionKind::Metric);
                 let own = functions.filter(|it| (it.kind == FunctionKind::Solver) == are_solvers);
                 pool(launch.clone(), own.map(|it| it.function).collect())
             };
@@ -70,6 +64,30 @@ impl Functions {
             None => trial.clock.pause_for(Box::pin(self.pools(|name| trial.runtime.asset(name)))).await,
         }
     }
+}
+
+/// Its host imports each metric when it is called, so that one which fails to import spares the others.
+pub(super) async fn pool_for_metrics<'a, Fetch>(
+    plan: &'a Plan,
+    fetch: impl Fn(&'a str) -> Fetch,
+) -> Result<Pool, TrialError>
+where
+    Fetch: Future<Output = Result<Arc<Asset>, TrialError>>,
+{
+    Ok(pool(confine_run(plan, fetch).await?, IndexSet::new())?.with_size(1))
+}
+
+async fn confine_run<'a, Fetch>(plan: &'a Plan, fetch: impl Fn(&'a str) -> Fetch) -> Result<Confined, TrialError>
+where
+    Fetch: Future<Output = Result<Arc<Asset>, TrialError>>,
+{
+    let (mut files, mut assets) = (Vec::new(), Vec::new());
+    for name in plan.python.as_ref().map_or(&[][..], |python| &python.files) {
+        let asset = fetch(name).await?;
+        files.push(EvalFile { name: name.clone(), kind: asset.kind, copy: asset.file.to_path_buf() });
+        assets.push(asset);
+    }
+    confine(files).await.map_err(TrialError::Transient)
 }
 
 async fn confine(files: Vec<EvalFile>) -> anyhow::Result<Confined> {

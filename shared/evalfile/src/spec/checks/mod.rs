@@ -27,6 +27,7 @@ pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, collecto
     checks.tasks(eval);
     checks.variables(eval);
     eval.python.iter().for_each(|python| checks.python(python));
+    checks.metrics(&eval.metrics);
     checks.require(eval);
     checks.templates(eval);
 }

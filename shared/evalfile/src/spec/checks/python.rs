@@ -1,7 +1,8 @@
-//! The rules for `function` and `python`. Whether the code itself is right is found by importing it.
+//! The rules for `function`, `python` and `metrics`. Whether the code itself is right is found by importing it.
 
 use evalq_core::diagnostics::excerpt;
-use evalq_core::plan::{PythonSpec, split_function};
+use evalq_core::plan::{PythonFunction, PythonSpec, split_function};
+use indexmap::IndexMap;
 
 use super::Checks;
 use crate::spec::collector::Key;
@@ -22,6 +23,17 @@ impl Checks<'_> {
         let key = Key::top("python");
         python.files.iter().enumerate().for_each(|(n, file)| self.python_file(&key.join("files").join(n), file));
         python.models.iter().enumerate().for_each(|(n, model)| self.model(&key.join("models").join(n), model));
+    }
+
+    pub(super) fn metrics(&mut self, metrics: &IndexMap<String, PythonFunction>) {
+        for (name, metric) in metrics {
+            let key = Key::top("metrics").join(name);
+            if name.trim().is_empty() || name.contains('.') {
+                self.collector
+                    .refuse(&key, "a metric's name cannot be blank or hold `.`, which sets off its named values");
+            }
+            self.function(&key, &metric.function);
+        }
     }
 
     fn python_file(&mut self, key: &Key, file: &str) {

@@ -1,0 +1,27 @@
+"""The trials that a metric is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from . import rpc
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredTrial:
+    """A completed trial that has a value for each of its scores."""
+
+    sample_id: str
+    epoch: int
+    row: Any
+    scores: dict[str, float]
+
+
+async def scored_trials(call: rpc.Call) -> list[ScoredTrial]:
+    trials: list[ScoredTrial] = []
+    start = 0
+    while start is not None:
+        page, start = await call("scored_trials", start)
+        for sample_id, epoch, row, scores in page:
+            is_same_sample = bool(trials) and trials[-1].sample_id == sample_id
+            trials.append(ScoredTrial(sample_id, epoch, trials[-1].row if is_same_sample else row, scores))
+    return trials
