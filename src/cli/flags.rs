@@ -9,7 +9,7 @@ use evalq_core::plan::Budget;
 
 #[derive(Args)]
 pub struct SourceArgs {
-    /// An eval file, its folder, a folder of Harbor tasks, or an Inspect task
+    /// An eval file, its folder, a folder of Harbor tasks, an Inspect task, or - for JSON on standard input
     pub eval: PathBuf,
     /// Give one of the eval's `params` a value; repeat it for one run each
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]

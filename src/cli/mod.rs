@@ -18,8 +18,8 @@ Example:
 
 A RUN is a run's id, the start of one, or `latest`. With EVALQ_SERVER set, commands talk to that coordinator.
 
-Exit codes: 0 fine; 1 the run has errored or unscored trials, was cancelled or is paused; 2 bad input or usage;
-3 a service could not be reached or refused us; 4 the eval's `require` was missed.";
+Exit codes: 0 fine; 1 the run has errored or unscored trials or a failed metric, was cancelled or is paused;
+2 bad input or usage; 3 a service could not be reached or refused us; 4 the eval's `require` was missed.";
 
 /// Runs evaluations of language models and agents, on a laptop or on a fleet.
 #[derive(Parser)]
@@ -51,6 +51,9 @@ pub enum Command {
         eval: EvalArgs,
         #[command(flatten)]
         capacity: Capacity,
+        /// Refuse a sweep, for the Python client's `run`
+        #[arg(long, hide = true)]
+        one_run: bool,
     },
     /// Send an eval to the cluster without waiting for it
     #[command(after_help = "Example:\n  EVALQ_SERVER=http://127.0.0.1:7700 evalq submit eval.yaml")]

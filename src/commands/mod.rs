@@ -40,7 +40,7 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
     match command {
         Command::Init { dir } => init::init(&dir, json),
         Command::Validate(eval) => run::validate(&app()?, eval).await,
-        Command::Run { eval, capacity } => run::run(&app()?, eval, capacity).await,
+        Command::Run { eval, capacity, one_run } => run::run(&app()?, eval, capacity, one_run).await,
         Command::Submit(eval) => run::submit(&app()?, eval).await,
         Command::Wait { run } => run::wait(&app()?, &run).await,
         Command::Rescore { run, source, capacity } => run::rescore(&app()?, &run, source, capacity).await,

@@ -160,8 +160,12 @@ pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
     summary::print(app.json, &upload(&app.client().await?, &submissions).await?)
 }
 
-pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity) -> Outcome {
+pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity, one_run: bool) -> Outcome {
     let submissions = prepare(app, eval, !app.has_cluster()).await?;
+    if one_run && submissions.len() > 1 {
+        let advice = "choose one task, one model and one value for each of `params`, or use `evalq.sweep`";
+        return Err(Failure::bad_input(format!("the eval makes {} runs; {advice}", submissions.len())));
+    }
     if app.has_cluster() {
         if capacity.concurrency.or(capacity.sandboxes).is_some() {
             display::note(

@@ -1,10 +1,14 @@
 //! Follows runs until they are at rest: a bar for each on a terminal, and an occasional line anywhere else.
+//! With `EVALQ_PROGRESS=json`, the program that started evalq gets each update, and shows it in its own way.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 
 use evalq_core::report::RunStatus;
 use evalq_core::trial::RunId;
+use futures::future::try_join_all;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::process::{Signal, getpid, kill_process};
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::{count, duration, note, number, one_line};
@@ -15,7 +19,39 @@ use crate::exit::Failure;
 const ON_A_TERMINAL: f64 = 0.25;
 const IN_A_LOG: f64 = 10.0;
 
+enum Output {
+    Bar(ProgressBar),
+    Log,
+    Json,
+}
+
+impl Output {
+    fn show(&self, id: &RunId, done: u64, total: u64, text: String) {
+        match self {
+            Self::Bar(bar) => {
+                bar.set_length(total);
+                bar.set_position(done);
+                bar.set_message(text);
+            }
+            Self::Log => note(&format!("{id}: {text}")),
+            Self::Json => {
+                let line =
+                    format!("evalq progress: {}\n", json!({"id": id, "done": done, "total": total, "text": text}));
+                // The reader has died, and a run must not go on spending with nobody to stop it.
+                if std::io::stderr().write_all(line.as_bytes()).is_err() {
+                    let _ = kill_process(getpid(), Signal::TERM);
+                }
+            }
+        }
+    }
+}
+
 pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, Failure> {
+    if std::env::var_os("EVALQ_PROGRESS").is_some_and(|format| format == "json") {
+        // At once, so that the reader knows which runs to pause.
+        runs.iter().for_each(|run| Output::Json.show(run, 0, 0, "starting".into()));
+        return try_join_all(runs.iter().map(|run| follow_one(client, run, Output::Json))).await;
+    }
     let bars = std::io::stderr().is_terminal().then(MultiProgress::new);
     let style = ProgressStyle::with_template("{prefix} {bar:12.cyan/dim} {wide_msg}").map_err(Failure::service)?;
     let following = runs.iter().map(|run| {
@@ -23,27 +59,20 @@ pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, F
             .with_style(style.clone())
             .with_prefix(run.0.clone())
             .with_finish(ProgressFinish::AndClear);
-        follow_one(client, run, bars.as_ref().map(|bars| bars.add(bar)))
+        follow_one(client, run, bars.as_ref().map_or(Output::Log, |bars| Output::Bar(bars.add(bar))))
     });
-    futures::future::try_join_all(following).await
+    try_join_all(following).await
 }
 
-async fn follow_one(client: &Client, id: &RunId, bar: Option<ProgressBar>) -> Result<RunStatus, Failure> {
-    let interval = if bar.is_some() { ON_A_TERMINAL } else { IN_A_LOG };
+async fn follow_one(client: &Client, id: &RunId, output: Output) -> Result<RunStatus, Failure> {
+    let interval = if matches!(output, Output::Log) { IN_A_LOG } else { ON_A_TERMINAL };
     let mut first = None;
     let show = |run: &RunStatus| {
         let done = run.trials.completed + run.trials.errored;
         let (since, done_before) = *first.get_or_insert((Instant::now(), done));
         let pace = (done > done_before).then(|| since.elapsed().as_secs_f64() / (done - done_before) as f64);
         let line = describe(run, pace.map(|pace| pace * (run.trials.total - done) as f64));
-        match &bar {
-            Some(bar) => {
-                bar.set_length(run.trials.total);
-                bar.set_position(done);
-                bar.set_message(line);
-            }
-            None => note(&format!("{id}: {line}")),
-        }
+        output.show(id, done, run.trials.total, line);
     };
     client.follow(id, interval, show).await
 }

@@ -52,6 +52,9 @@ pub const MAX_LIBRARY_SCRIPT_BYTES: u64 = 16 << 20;
 /// In one sweep.
 pub const MAX_RUNS: usize = 256;
 
+/// What messages call an eval that is read from standard input. It is also its default name.
+const STDIN: &str = "eval";
+
 #[derive(Clone, Debug)]
 pub struct Submission {
     /// With no `dataset` or `fewshot`, which are in the samples, and with one value for each of `params`.
@@ -192,6 +195,10 @@ fn folder_of(file: &Path) -> &Path {
 }
 
 fn read_file(path: &Path) -> Result<(String, Vec<u8>, Format), Diagnostics> {
+    if path == Path::new("-") {
+        let bytes = read_eval(io::stdin()).map_err(|error| Diagnostic::in_file(STDIN, error))?;
+        return Ok((STDIN.into(), bytes, Format::Json));
+    }
     let bytes = File::open(path).and_then(read_eval).map_err(|error| Diagnostic::in_file(path.display(), error))?;
     Ok((path.display().to_string(), bytes, Format::of_path(path)?))
 }
