@@ -50,7 +50,7 @@ fn a_quiz_is_scored_by_its_own_code_exported_as_inspect_would_and_rescored() {
     let log: Value = lab.start(&mut read).exits(0).json();
     assert_eq!(log["choices"], json!([[1, "I"], [2, "C"], [3, "I"], [4, "C"]]));
     assert_eq!((&log["task_args"], &log["steps"]), (&json!({"least": 3}), &json!(["multiple_choice"])));
-    assert_eq!(log["tokens"], json!({"mock/script": 800, "mock/grader": 800}));
+    assert_eq!(log["tokens"], json!({"openai-api/mock/script": 800, "openai-api/mock/grader": 800}));
     assert_eq!(log["calls"], json!([null, "grader"]));
 
     // A scorer's exception errors the trial, and loses no answer.

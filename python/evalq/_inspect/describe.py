@@ -96,7 +96,7 @@ def _graders(hosted: Hosted) -> Iterator[str]:
     for scorer in [] if hosted.resolved.model_roles else hosted.task.scorer or []:
         for value in registry_params(scorer).values() if has_registry_params(scorer) else []:
             for name in value if isinstance(value, list) else [value]:
-                if isinstance(name, str) and "/" in name and name.split("/")[0] in models.providers:
+                if isinstance(name, str) and "/" in name and name.split("/")[0] in {*models.providers, *models.apis}:
                     yield models.evalq_name(name)
 
 

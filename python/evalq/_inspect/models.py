@@ -29,13 +29,19 @@ LEFT_TO_THE_WORKER = {
 apis: dict[str, str] = {}
 """The API of each provider that evalq knows."""
 providers: set[str] = set()
-"""Those, and Inspect's."""
+"""Those that Inspect knows."""
 named: dict[str, None] = {}
 """The models that have been asked for so far, by evalq's names."""
 
 
 def evalq_name(model: str) -> str:
     return model.removeprefix(COMPATIBLE)
+
+
+def inspect_name(model: str) -> str:
+    """As Inspect would name the model, since a task may put that in its prompt."""
+    provider = model.split("/")[0]
+    return COMPATIBLE + model if provider in apis and provider not in providers else model
 
 
 def forget() -> None:
@@ -53,6 +59,9 @@ class HostedAPI(ModelAPI):  # type: ignore[misc, unused-ignore]
         if base_url:
             raise NotImplementedError(f"evalq cannot host a `base_url` for {self.name}; set it in evalq.toml")
         named[self.name] = None
+
+    def canonical_name(self) -> str:
+        return self.name.split("/", 1)[-1]
 
     def tool_result_images(self) -> bool:
         return True
@@ -83,7 +92,7 @@ class HostedAPI(ModelAPI):  # type: ignore[misc, unused-ignore]
         elif "ended_by" in answer:
             await trial.end(answer)
         reply: Json = answer["reply"]
-        output = messages.to_output(self.model_name, reply, tools)
+        output = messages.to_output(model, reply, tools)
         trial.replies[output.message.id] = {key: value for key, value in reply.items() if key != "logprobs"}
         return output
 
@@ -94,8 +103,7 @@ def install(known: Mapping[str, str]) -> None:
         if registry_info(entry).type == "modelapi" and registry_unqualified_name(entry) not in INSPECTS_OWN:
             providers.add(registry_unqualified_name(entry))
             del _registry[key]
-    providers.update(known)
-    for provider in providers:
+    for provider in providers | known.keys():
         modelapi(provider)(type("HostedAPI", (HostedAPI,), {"provider": provider, "__module__": __name__}))
 
     resolve = Model._resolve_config
