@@ -1,0 +1,88 @@
+"""The Inspect adapter's conversions. Whole tasks are run in tests/e2e/inspect.rs."""
+
+import json
+import math
+
+import pytest
+from evalq._inspect import messages, records, rows
+from evalq._inspect.settings import settings
+from inspect_ai.dataset import MemoryDataset, Sample
+from inspect_ai.model import ChatMessageTool, ChatMessageUser, ContentAudio, ContentImage, ContentText, GenerateConfig
+from inspect_ai.scorer import Score
+from inspect_ai.tool import ToolCallError, ToolFunction
+
+CONFIG = GenerateConfig(max_tokens=9, temperature=0, stop_seqs=["END"], seed=1, max_connections=3)
+
+
+@pytest.mark.parametrize(
+    ("api", "model", "choice", "expected"),
+    [
+        ("openai-chat", "m", "any", {"temperature": 0, "stop": ["END"], "seed": 1, "tool_choice": "required"}),
+        ("openai-responses", "gpt-4.1", "auto", {"temperature": 0}),
+        ("openai-responses", "gpt-6-luna", ToolFunction("f"), {"tool_choice": {"type": "function", "name": "f"}}),
+        ("anthropic", "m", ToolFunction("f"), {"stop_sequences": ["END"], "tool_choice": {"type": "tool", "name": "f"}}),
+        ("anthropic", "m", None, {"stop_sequences": ["END"]}),
+    ],
+)
+def test_settings_are_put_in_each_apis_words(api, model, choice, expected):
+    assert settings(api, model, CONFIG, choice) == {"max_tokens": 9, **expected}
+
+
+def test_reasoning_is_asked_for_in_each_apis_words():
+    config = GenerateConfig(reasoning_effort="low", extra_body={"own": 1})
+    assert [settings(api, "m", config, None) for api in ("openai-chat", "openai-responses", "anthropic")] == [
+        {"reasoning_effort": "low", "own": 1},
+        {"reasoning": {"effort": "low"}, "own": 1},
+        {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}, "own": 1},
+    ]
+
+
+def test_a_providers_own_json_goes_back_only_with_an_unchanged_message():
+    call = {"id": "1", "name": "f", "arguments": '{ "a":1}'}
+    reply = {"content": "Hi", "reasoning": "Hm", "tool_calls": [call], "raw": {"signed": True}}
+    message = messages.to_output("m", reply, []).message
+    assert messages.to_evalq(message, {message.id: reply})["raw"] == {"signed": True}
+    message.tool_calls[0].arguments["a"] = 2
+    assert messages.to_evalq(message, {message.id: reply})["raw"] is None
+
+
+def test_images_keep_their_places_and_audio_is_refused():
+    parts = [ContentText(text="é"), ContentImage(image="data:image/png;base64,AAAA"), ContentText(text="b")]
+    shown = messages.to_evalq(ChatMessageUser(content=parts), {})
+    assert (shown["content"], shown["images"]) == ("é\nb", [{"media_type": "image/png", "data": "AAAA", "at": 2}])
+    failed = ChatMessageTool(content="", error=ToolCallError("timeout", "Too slow."))
+    assert messages.to_evalq(failed, {})["content"] == "Error: Too slow."
+    with pytest.raises(NotImplementedError, match="audio"):
+        messages.check_sendable([ChatMessageUser(content=[ContentAudio(audio="a.wav", format="wav")])])
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("P", {"s": 0.5}),
+        (True, {"s": 1}),
+        ("7.5", {"s": 7.5}),
+        ("maybe", {"s": None}),
+        (math.nan, {"s": None}),
+        ({"a": "C", "label": "cat", "b": math.nan}, {"s.a": 1, "s.b": None}),
+        ([1, "no"], {"s.0": 1, "s.1": 0}),
+    ],
+)
+def test_only_what_is_a_number_is_scored(value, expected):
+    assert {name: score["value"] for name, score in records._numbers("s", Score(value=value)).items()} == expected
+
+
+def test_a_row_gives_its_sample_back_with_what_json_cannot_hold():
+    samples = [Sample("a", id=1, metadata={"pair": (1, 2), "by": {3: math.inf}}), Sample("b", id="x", metadata={"n": 1})]
+    stored = json.loads(json.dumps([rows.to_row(sample, []) for sample in samples], allow_nan=False))
+    assert [rows.from_row(row, lambda: rows.objects_in(MemoryDataset(samples[::-1]))) for row in stored] == samples
+    with pytest.raises(NotImplementedError, match="metadata"):
+        rows.from_row(stored[0], dict)
+
+
+def test_a_file_that_a_worker_lacks_is_not_taken_for_its_content(tmp_path):
+    (file := tmp_path / "data").write_text("1")
+    row = rows.to_row(Sample("a", files={"data": str(file)}), [])
+    file.unlink()
+    with pytest.raises(FileNotFoundError):
+        rows.from_row(row, dict)
