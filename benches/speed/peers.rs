@@ -105,7 +105,7 @@ pub fn hosted() {
         let mut ours = median(|| {
             process(peer(&lab, env!("CARGO_BIN_EXE_evalq")).args(["run", &task, "--model", &model, "--json"]))
         });
-        assert_eq!(ours.run().scores[0].mean, Some(workload.score));
+        assert_eq!(ours.run().metrics[0].value, Some(workload.score));
         table.cell(workload.title, format!("{}: **{:.1}x**", measure::time(ours.seconds), theirs / ours.seconds));
     }
     table.print();

@@ -40,7 +40,7 @@ fn a_quiz_is_scored_by_its_own_code_exported_as_inspect_would_and_rescored() {
     lab.model.fix("grader", say("C"));
     let run: RunStatus = start(&lab, "quiz", &[role, "--set", "least=3"]).exits(0).json();
     assert_eq!(means(&run), [("choice", 0.5), ("graded.agreed", 1.0), ("graded.sees_key", 0.0), ("weighed", 0.5)]);
-    assert_eq!(run.usage.input_tokens, 1600);
+    assert_eq!((run.metrics["weighed/max/grams"].value, run.usage.input_tokens), (Some(7.0), 1600));
     let trial = &lab.results(&run)[0];
     assert_eq!((trial.messages.len(), &*trial.outcome.output, trial.outcome.usage.input_tokens), (2, "ANSWER: A", 100));
 
@@ -50,6 +50,7 @@ fn a_quiz_is_scored_by_its_own_code_exported_as_inspect_would_and_rescored() {
     let log: Value = lab.start(&mut read).exits(0).json();
     assert_eq!(log["choices"], json!([[1, "I"], [2, "C"], [3, "I"], [4, "C"]]));
     assert_eq!((&log["task_args"], &log["steps"]), (&json!({"least": 3}), &json!(["multiple_choice"])));
+    assert_eq!((&log["metrics"]["choice/max/accuracy"], &log["reductions"]), (&json!(0.5), &json!(6)));
     assert_eq!(log["tokens"], json!({"openai-api/mock/script": 800, "openai-api/mock/grader": 800}));
     assert_eq!(log["calls"], json!([null, "grader"]));
 
@@ -60,7 +61,7 @@ fn a_quiz_is_scored_by_its_own_code_exported_as_inspect_would_and_rescored() {
     lab.model.fix("grader", say("I"));
     let again: RunStatus = rescore("least=4").exits(0).json();
     assert_eq!(means(&again), [("choice", 0.5), ("graded.agreed", 0.0), ("graded.sees_key", 0.0), ("weighed", 0.25)]);
-    assert_eq!(again.usage.input_tokens, 800);
+    assert_eq!((again.metrics["weighed/mean/grams"].value, again.usage.input_tokens), (Some(4.0), 800));
     assert!(lab.evalq(&["compare", &run.id.0, &again.id.0]).exits(0).stdout.contains("graded.agreed"));
 }
 
@@ -120,7 +121,7 @@ fn a_fault_of_the_task_errors_its_own_trial_and_a_bad_key_pauses_the_run() {
     assert!(errors[1].contains("no such shelf") && errors[1].contains("tasks.py\", line"), "{errors:?}");
     assert!(errors[2].contains("exit status: 3"), "{errors:?}");
     assert_eq!([0, 3].map(|n| (trials[n].state, trials[n].attempts)), [(TrialState::Completed, 1); 2]);
-    assert_eq!(means(&run), [("includes", 0.5)]);
+    assert_eq!((means(&run), run.metrics["includes/accuracy"].value), (vec![("includes", 0.5)], Some(0.5)));
 }
 
 #[test]
@@ -167,5 +168,5 @@ fn a_cluster_runs_a_task_where_the_policy_allows_and_pays_no_call_twice() {
     lab.model.open("end");
     let _second = cluster.worker(&[]);
     let run: RunStatus = running.exits(0).json();
-    assert_eq!((means(&run), lab.model.requests()), (vec![("includes", 1.0)], 3));
+    assert_eq!((run.metrics["includes/accuracy"].value, lab.model.requests()), (Some(1.0), 3));
 }

@@ -57,6 +57,9 @@ async fn compute(host: &Arc<Host>, run: &Arc<Run>, claim: &MetricsClaim) -> Resu
     }
     let store = host.services.store.clone();
     let row = with_retry(|| store.run(&run.id)).await?.ok_or(TrialError::Interrupted)?;
+    if let Some(runner) = run.inspect_runner()? {
+        return runner.metrics(&store, &row).await;
+    }
     metrics::compute(&run.plan, &FinishedRun { store, row }, |name| run.asset(host, name)).await
 }
 

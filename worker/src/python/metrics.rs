@@ -48,7 +48,8 @@ where
 
 /// What is stored when [`compute`] is given up.
 pub(crate) fn all_failed(plan: &Plan, why: &str) -> Metrics {
-    plan.metrics.keys().map(|name| (name.clone(), failed(why.into()))).collect()
+    let of_inspect = plan.inspect.as_ref().map(|_| plan.name.clone());
+    plan.metrics.keys().cloned().chain(of_inspect).map(|name| (name, failed(why.into()))).collect()
 }
 
 fn failed(why: String) -> Metric {

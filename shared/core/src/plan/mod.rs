@@ -136,7 +136,7 @@ impl Plan {
 
     /// Whether the run completes only when a worker has computed metrics from its finished trials.
     pub fn has_metrics(&self) -> bool {
-        !self.metrics.is_empty()
+        !self.metrics.is_empty() || self.inspect.is_some()
     }
 
     pub fn submit_takes_answer(&self) -> bool {

@@ -3,6 +3,7 @@
 mod callbacks;
 mod hosts;
 mod image;
+mod metrics;
 mod runner;
 
 pub use self::hosts::{Hosts, Question};

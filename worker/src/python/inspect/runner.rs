@@ -17,7 +17,7 @@ use crate::context::{TrialContext, TrialError};
 use crate::python::{Failure, Request};
 
 /// How long a task's own code may run for one sample, not counting its calls to models and sandboxes.
-const OWN_TIME: Duration = Duration::from_secs(3600);
+pub(super) const OWN_TIME: Duration = Duration::from_secs(3600);
 
 pub struct Runner {
     pub(super) hosts: Hosts,
