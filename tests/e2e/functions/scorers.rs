@@ -71,6 +71,24 @@ def nested(trial):
 }
 
 #[test]
+fn a_wait_for_cpu_is_not_charged() {
+    // A second of work, on a quarter of a core.
+    let lab = lab(r#"
+import subprocess
+def score(trial):
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    others = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    end = time.process_time() + 1
+    while time.process_time() < end: pass
+    for other in others: other.kill()
+    return True
+"#);
+    let mut eval = json!({"model": "replay/a", "dataset": cases(&[""]), "scorers": scorer("score")});
+    eval["scorers"]["ok"]["timeout"] = json!(3);
+    assert_eq!(lab.run(eval, &[]).scores["ok"].mean, Some(1.));
+}
+
+#[test]
 fn a_model_that_the_eval_does_not_name_counts_towards_a_cost_budget_or_is_refused() {
     let code = "async def score(trial): return bool(await trial.generate('Well?', model=trial.row['case']))";
     let lab = lab_with(

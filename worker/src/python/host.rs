@@ -18,6 +18,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::sync::CancellationToken;
 
+use super::cpu_wait::CpuWait;
 use super::launch::Process;
 
 const MOST_LINE_BYTES: usize = 256 << 20;
@@ -70,6 +71,7 @@ struct Line {
 }
 
 pub struct Host {
+    pub cpu_wait: CpuWait,
     turn: Arc<Semaphore>,
     lines: mpsc::UnboundedSender<String>,
     state: Mutex<State>,
@@ -92,10 +94,11 @@ struct State {
 
 impl Host {
     /// It runs until it is killed, or nothing refers to it.
-    pub fn new(Process { input, output, mut end }: Process) -> Arc<Self> {
+    pub fn new(Process { input, output, mut end, id }: Process) -> Arc<Self> {
         let (lines, unwritten) = mpsc::unbounded_channel();
         let (turn, lost) = (Arc::new(Semaphore::new(1)), CancellationToken::new());
-        let host = Arc::new(Self { turn, lines, state: Mutex::default(), lost: lost.clone() });
+        let host =
+            Arc::new(Self { cpu_wait: CpuWait::new(id), turn, lines, state: Mutex::default(), lost: lost.clone() });
         let weak = Arc::downgrade(&host);
         tokio::spawn(lost.run_until_cancelled_owned(async move {
             let reading =

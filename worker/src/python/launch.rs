@@ -36,6 +36,8 @@ pub struct Process {
     pub output: Box<dyn AsyncRead + Send + Unpin>,
     /// Says how the host ended. Dropping it kills the host.
     pub end: BoxFuture<'static, String>,
+    /// Where it is a process of this machine's.
+    pub id: Option<u32>,
 }
 
 impl Process {
@@ -59,6 +61,7 @@ impl Process {
         else {
             return Err(io::Error::other("the process has no pipes"));
         };
+        let id = group.0.id();
         let end = async move {
             let (_keep_thread, mut printed) = (keep_thread, Vec::new());
             let mut logging = Box::pin(log_output(errors, &mut printed).fuse());
@@ -75,7 +78,7 @@ impl Process {
             let status = status.map_or_else(|error| error.to_string(), |status| status.to_string());
             format!("Python ended ({status})\n{}", String::from_utf8_lossy(&printed)).trim_end().to_owned()
         };
-        Ok(Self { input: Box::new(input), output: Box::new(output), end: end.boxed() })
+        Ok(Self { input: Box::new(input), output: Box::new(output), end: end.boxed(), id })
     }
 }
 

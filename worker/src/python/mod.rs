@@ -5,6 +5,7 @@
 
 mod callbacks;
 mod confined;
+mod cpu_wait;
 mod functions;
 mod host;
 pub mod inspect;

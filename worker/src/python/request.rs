@@ -28,6 +28,8 @@ use crate::models::ModelError;
 
 /// How often a request that is slow is checked against its timeout.
 const TICK: Duration = Duration::from_millis(50);
+/// A request that has waited for CPU until this many times its timeout shows that the machine is overloaded.
+const MOST_SLOWDOWN: u32 = 10;
 /// A request that was open in this many hosts that died while idle runs alone.
 const SUSPICIOUS_LOSSES: u32 = 3;
 
@@ -36,7 +38,7 @@ pub struct Request<'a> {
     pub params: serde_json::Result<Box<RawValue>>,
     /// Names the code that is run. A host may grow freely during the first request of each name.
     pub name: &'a str,
-    /// Of the code's own time, which leaves out its callbacks and its waits for the host.
+    /// Of the code's own time, which leaves out its callbacks, and its waits for the host and for CPU.
     pub timeout: Option<Duration>,
     /// Asked before the callbacks that every request has.
     pub callbacks: Option<&'a dyn Callbacks>,
@@ -170,6 +172,7 @@ impl Session<'_> {
     async fn exchange(&self, mut exchange: Exchange) -> Ending {
         let (host, id) = (exchange.host.clone(), exchange.id);
         let (mut calls, mut aborts, mut own_time) = (FuturesUnordered::new(), HashMap::new(), Duration::ZERO);
+        let (mut starved, mut last_cpu_wait) = (Duration::ZERO, None);
         let ending = loop {
             let (since, is_waiting) = (Instant::now(), !calls.is_empty());
             let may_be_running = !is_waiting || host.holder() == Some(id);
@@ -188,8 +191,15 @@ impl Session<'_> {
                 () = sleep(TICK), if may_be_running && self.request.timeout.is_some() => None,
             };
             let holder = host.holder();
-            if may_be_running && holder.map_or(!is_waiting, |holder| holder == id) {
+            let was_running = may_be_running && holder.map_or(!is_waiting, |holder| holder == id);
+            if was_running {
                 own_time += since.elapsed();
+            }
+            // Read only between ticks, so that a quick request costs no system call for it.
+            let cpu_wait = (was_running && event.is_none()).then(|| host.cpu_wait.total());
+            if let (Some(before), Some(now)) = (std::mem::replace(&mut last_cpu_wait, cpu_wait), cpu_wait) {
+                starved += now.saturating_sub(before);
+                self.clock.iter().for_each(|clock| clock.refund(now.saturating_sub(before)));
             }
             match event {
                 Some(Event::Answered(answer)) => {
@@ -213,12 +223,18 @@ impl Session<'_> {
                 },
                 None => {}
             }
-            if let Some(timeout) = self.request.timeout.filter(|timeout| own_time >= *timeout) {
+            let Some(timeout) = self.request.timeout else { continue };
+            if own_time >= timeout + starved {
                 // A host that is stuck may be stuck in another request's code, which a timer woke.
                 let is_shown = holder.is_none() || host.open_requests() == 1;
                 host.kill("a function timed out".into(), is_shown);
                 let failure = Failure::TimedOut(timeout);
                 break if is_shown { Ending::Done(Err(failure)) } else { Ending::Suspect(failure) };
+            }
+            if own_time >= timeout * MOST_SLOWDOWN {
+                let why =
+                    format!("the machine is overloaded: `{}` waited for CPU for most of its time", self.request.name);
+                break Ending::Done(Err(TrialError::transient(why).into()));
             }
         };
         drop(exchange);

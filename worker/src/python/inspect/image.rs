@@ -47,5 +47,5 @@ pub async fn start_in_image(sandbox: Sandbox, image: &HostImage) -> anyhow::Resu
     };
     let (output, input) = tokio::io::split(connection);
     let end = end.inspect(move |_| drop(connections)).boxed();
-    Ok(Process { input: Box::new(input), output: Box::new(output), end })
+    Ok(Process { input: Box::new(input), output: Box::new(output), end, id: None })
 }
