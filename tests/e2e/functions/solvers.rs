@@ -61,6 +61,25 @@ fn a_solver_that_kills_its_host_is_errored_and_no_call_is_paid_twice() {
 }
 
 #[test]
+fn a_solver_that_starts_again_is_answered_from_its_log() {
+    let lab = lab(CODE);
+    let note = || call("note", json!({"word": "a"}));
+    let eval = json!({
+        "dataset": [script([note(), note(), submit().behind("third")])],
+        "solver": {"function": "own.py:loop"},
+        "tools": {"note": {"function": "own.py:note"}},
+        "scorers": scorer("words"),
+    });
+    let process = lab.start_run(eval, &[]);
+    until("the third turn", || lab.model.arrivals("third") == 1);
+    process.signal(Signal::TERM);
+    process.exits(1);
+    lab.model.open("third");
+    let run: RunStatus = lab.json(&["resume", "latest"]);
+    assert_eq!((run.scores["ok"].mean, lab.model.repeats()), (Some(22.), 1));
+}
+
+#[test]
 fn the_store_outlasts_the_process() {
     let lab = lab(CODE);
     let note = || call("note", json!({"word": "a"}));
