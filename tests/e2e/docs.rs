@@ -135,4 +135,9 @@ fn the_example_folders_run_and_tell_right_from_wrong() {
     assert_eq!(mean("symbolic-maths", "ANSWER: __import__('os').getpid()", 0), 0.);
     lab.model.fix("gpt-6.2-sol", say("GRADE: C"));
     assert_eq!(mean("judge", "It depends.", 0), 1.);
+    for (verdict, f_score) in [("**Right**", 1.), ("DECLINED", 0.)] {
+        lab.model.fix("gpt-6.2-sol", say(verdict));
+        let run: RunStatus = lab.json(&["run", "examples/judged-benchmark/eval.yaml"]);
+        assert_eq!((run.metrics["f_score"].value, run.scores["grade.attempted"].mean), (Some(f_score), Some(f_score)));
+    }
 }
