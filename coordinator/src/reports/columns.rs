@@ -49,6 +49,7 @@ struct Column<S> {
 }
 
 /// Numbers are places in `Columns::columns`.
+#[derive(Default)]
 struct Scorer {
     blank: usize,
     own: usize,
@@ -100,15 +101,7 @@ impl<S: Sink> Columns<S> {
                     names.insert(name.clone(), (own, scorer));
                     let gives_json =
                         matches!(spec, Some(ScorerSpec::Command(command)) if command.value == ValueFrom::Json);
-                    Scorer {
-                        blank,
-                        own,
-                        named: Vec::new(),
-                        last_row: 0,
-                        last_failure: 0,
-                        last_bare_zero: 0,
-                        gives_json,
-                    }
+                    Scorer { blank, own, gives_json, ..Scorer::default() }
                 });
                 task.scorers.push(scorer);
                 if matches!(spec, Some(ScorerSpec::Command(command)) if command.value == ValueFrom::Reward) {

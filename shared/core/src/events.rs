@@ -69,6 +69,7 @@ pub enum Role {
     User,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ModelCall {
     pub role: Role,
@@ -76,12 +77,9 @@ pub struct ModelCall {
     pub thread: u32,
     pub model: String,
     /// Absent where the request is the transcript so far, with the last `tools` and the eval's `generate`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<Edit>,
     /// Absent where the call failed, or where its reply is the next one in the transcript.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reply: Option<Reply>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     /// The seconds of a call by the agent that were not charged.
     pub waited: f64,

@@ -35,7 +35,7 @@ impl Sandboxes {
     pub fn new(deployment: &str, policy: Policy) -> Self {
         Self {
             with_image: Arc::new(Docker::new(deployment, policy.clone())),
-            without_image: Arc::new(Bubblewrap::new(policy.clone())),
+            without_image: Arc::new(Bubblewrap { policy: policy.clone() }),
             policy,
             teardowns: TeardownQueue::new(),
             cpu: Arc::default(),

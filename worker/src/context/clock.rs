@@ -101,14 +101,8 @@ impl Clock {
 
     /// Runs `wait` with the clock paused.
     pub async fn pause_for<T>(&self, wait: impl Future<Output = T>) -> T {
-        struct Pause<'a>(&'a Clock);
-        impl Drop for Pause<'_> {
-            fn drop(&mut self) {
-                self.0.set_paused(false);
-            }
-        }
         self.set_paused(true);
-        let _pause = Pause(self);
+        scopeguard::defer!(self.set_paused(false));
         wait.await
     }
 

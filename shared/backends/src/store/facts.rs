@@ -11,7 +11,8 @@ use sqlx::AnyConnection;
 use super::sql::Columns;
 use super::{Result, Store, StoreError};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, strum::AsRefStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Fact {
     /// A [`StoredAsset`], by its path beside the eval.
     Asset,
@@ -29,20 +30,6 @@ pub enum Fact {
     InspectResults,
 }
 
-impl Fact {
-    fn column(self) -> &'static str {
-        match self {
-            Self::Asset => "asset",
-            Self::Image => "image",
-            Self::Note => "note",
-            Self::Spend => "spend",
-            Self::Supplied => "supplied",
-            Self::InspectResults => "inspect_results",
-            Self::PausedFor => "paused_for",
-        }
-    }
-}
-
 /// A file or folder that came with the eval.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StoredAsset {
@@ -53,13 +40,13 @@ pub struct StoredAsset {
 impl Store {
     pub async fn facts<T: DeserializeOwned>(&self, run: &RunId, kind: Fact) -> Result<Vec<(String, T)>> {
         let find = self.query("SELECT name, value FROM facts WHERE run = $1 AND kind = $2 ORDER BY name");
-        let rows = find.bind(&run.0).bind(kind.column()).fetch_all(&self.reader).await?;
+        let rows = find.bind(&run.0).bind(kind.as_ref()).fetch_all(&self.reader).await?;
         rows.iter().map(|row| Ok((row.json(0)?, row.json(1)?))).collect()
     }
 
     pub async fn fact<T: DeserializeOwned>(&self, run: &RunId, kind: Fact, name: &str) -> Result<Option<T>> {
         let find = self.query("SELECT value FROM facts WHERE run = $1 AND kind = $2 AND name = $3");
-        let rows = find.bind(&run.0).bind(kind.column()).bind(to_string(name)?).fetch_all(&self.reader).await?;
+        let rows = find.bind(&run.0).bind(kind.as_ref()).bind(to_string(name)?).fetch_all(&self.reader).await?;
         rows.first().map(|row| row.json(0)).transpose()
     }
 
@@ -72,7 +59,7 @@ impl Store {
         value: &T,
     ) -> Result<T> {
         let insert = self.query("INSERT INTO facts VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING");
-        self.write("fact", insert.bind(&run.0).bind(kind.column()).bind(to_string(name)?).bind(to_string(value)?))
+        self.write("fact", insert.bind(&run.0).bind(kind.as_ref()).bind(to_string(name)?).bind(to_string(value)?))
             .await?;
         self.fact(run, kind, name).await?.ok_or_else(|| StoreError::Failed("the run was deleted".into()))
     }
@@ -88,7 +75,7 @@ impl Store {
                 "INSERT INTO facts SELECT id, $2, $3, $4 FROM runs WHERE id = $1
                  ON CONFLICT (run, kind, name) DO UPDATE SET value = excluded.value",
             );
-            let record = record.bind(&run.0).bind(Fact::Spend.column()).bind(to_string(meter)?).bind(to_string(usage)?);
+            let record = record.bind(&run.0).bind(Fact::Spend.as_ref()).bind(to_string(meter)?).bind(to_string(usage)?);
             record.execute(&mut *connection).await?;
         }
         Ok(())

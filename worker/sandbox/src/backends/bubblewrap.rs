@@ -42,13 +42,7 @@ const ADVICE: &str = "A sandbox with no image needs Linux, bubblewrap 0.8 or lat
     `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. Or name a Docker `image`";
 
 pub struct Bubblewrap {
-    policy: Policy,
-}
-
-impl Bubblewrap {
-    pub fn new(policy: Policy) -> Self {
-        Self { policy }
-    }
+    pub policy: Policy,
 }
 
 #[async_trait]
