@@ -190,4 +190,12 @@ mod tests {
         assert_eq!(page.matches("<img").count(), 1);
         assert!(page.contains("é!") && page.contains("data:image/png;base64,AAAA"));
     }
+
+    #[test]
+    fn a_tools_images_are_shown_unless_they_are_documents() {
+        let image = |media_type: &str| Image { media_type: media_type.into(), data: "AAAA".into(), at: 0 };
+        let result = ToolResult { images: vec![image("image/png"), image("image/svg+xml")], ..ToolResult::default() };
+        let page = exchange(None, Some(&result)).into_string();
+        assert!(page.contains("data:image/png;base64,AAAA") && !page.contains("data:image/svg"), "{page}");
+    }
 }

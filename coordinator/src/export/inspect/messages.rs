@@ -135,3 +135,16 @@ pub fn score(score: &Score) -> Option<Value> {
 pub fn error(message: &str) -> Value {
     json!({"message": message, "traceback": message, "traceback_ansi": message})
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tools_image_stands_at_its_place_in_the_text() {
+        let images = vec![Image { media_type: "image/png".into(), data: "AAAA".into(), at: 3 }];
+        let result = ToolResult { content: "see".into(), images, ..ToolResult::default() };
+        let parts = json!([{"type": "text", "text": "see"}, {"type": "image", "image": "data:image/png;base64,AAAA"}]);
+        assert_eq!(message(0, &Message::Tool(result))["content"], parts);
+    }
+}
