@@ -60,10 +60,7 @@ pub enum Command {
     Submit(EvalArgs),
     /// Wait for a run to end and print its summary
     #[command(after_help = "Example:\n  evalq wait latest")]
-    Wait {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Wait(RunArg),
     /// List runs, newest first
     #[command(after_help = "Example:\n  evalq runs --limit 5")]
     Runs {
@@ -73,16 +70,10 @@ pub enum Command {
     },
     /// Say how a run stands
     #[command(after_help = "Example:\n  evalq status latest --json")]
-    Status {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Status(RunArg),
     /// Print every trial of a run as JSON Lines
     #[command(after_help = "Example:\n  evalq results latest | jq -r 'select(.error) | .sample_id'")]
-    Results {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Results(RunArg),
     /// Print a sample's transcript and scores
     #[command(after_help = "Example:\n  evalq show latest 7")]
     Show {
@@ -130,10 +121,7 @@ pub enum Command {
     },
     /// Stop a run's trials at their next turn
     #[command(after_help = "Example:\n  evalq pause latest")]
-    Pause {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Pause(RunArg),
     /// Go on with a run that was paused or killed
     #[command(after_help = "Example:\n  evalq resume latest --budget tokens=50000000")]
     Resume {
@@ -155,16 +143,10 @@ pub enum Command {
     },
     /// End a run for good, keeping its finished trials
     #[command(after_help = "Example:\n  evalq cancel 3f2a")]
-    Cancel {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Cancel(RunArg),
     /// Delete a run with its transcripts and files
     #[command(after_help = "Example:\n  evalq delete 3f2a")]
-    Delete {
-        #[arg(help = RUN)]
-        run: String,
-    },
+    Delete(RunArg),
     /// The library of shared tools
     #[command(subcommand, after_help = "Example:\n  evalq tools push tools.yaml")]
     Tools(ToolsCommand),
@@ -203,6 +185,12 @@ pub enum Command {
         /// The shell to complete in
         shell: clap_complete::Shell,
     },
+}
+
+#[derive(clap::Args)]
+pub struct RunArg {
+    #[arg(help = RUN)]
+    pub run: String,
 }
 
 #[derive(Subcommand)]

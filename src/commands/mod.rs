@@ -14,7 +14,7 @@ use evalq_backends::telemetry;
 use evalq_worker::Registry;
 
 use crate::app::App;
-use crate::cli::{Cli, Command, ToolsCommand};
+use crate::cli::{Cli, Command, RunArg, ToolsCommand};
 use crate::exit::{Exit, Failure};
 use crate::{Outcome, display};
 
@@ -42,23 +42,23 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
         Command::Validate(eval) => run::validate(&app()?, eval).await,
         Command::Run { eval, capacity, one_run } => run::run(&app()?, eval, capacity, one_run).await,
         Command::Submit(eval) => run::submit(&app()?, eval).await,
-        Command::Wait { run } => run::wait(&app()?, &run).await,
+        Command::Wait(RunArg { run }) => run::wait(&app()?, &run).await,
         Command::Rescore { run, source, capacity } => run::rescore(&app()?, &run, source, capacity).await,
         Command::Runs { limit } => read::runs(&app()?, limit).await,
-        Command::Status { run } => read::status(&app()?, &run).await,
-        Command::Results { run } => read::results(&app()?, &run).await,
+        Command::Status(RunArg { run }) => read::status(&app()?, &run).await,
+        Command::Results(RunArg { run }) => read::results(&app()?, &run).await,
         Command::Show { run, sample, epoch } => read::show(&app()?, &run, &sample, epoch).await,
         Command::Compare { a, b } => read::compare(&app()?, &a, &b).await,
         Command::Safety(runs) => read::safety(&app()?, &runs).await,
         Command::Export { run, format, output } => read::export(&app()?, &run, format, output).await,
         Command::Workers => read::workers(&app()?).await,
-        Command::Pause { run } => steer::stop(&app()?, &run, "pause").await,
-        Command::Cancel { run } => steer::stop(&app()?, &run, "cancel").await,
+        Command::Pause(RunArg { run }) => steer::stop(&app()?, &run, "pause").await,
+        Command::Cancel(RunArg { run }) => steer::stop(&app()?, &run, "cancel").await,
         Command::Resume { run, budget, capacity } => {
             steer::continue_run(&app()?, &run, "resume", budget, capacity).await
         }
         Command::Retry { run, capacity } => steer::continue_run(&app()?, &run, "retry", None, capacity).await,
-        Command::Delete { run } => steer::delete(&app()?, &run).await,
+        Command::Delete(RunArg { run }) => steer::delete(&app()?, &run).await,
         Command::Tools(ToolsCommand::Push { file }) => tools::push(&app()?, &file).await,
         Command::Tools(ToolsCommand::List) => tools::list(&app()?).await,
         Command::View { listen } => serve::view(&app()?, listen).await,

@@ -141,9 +141,9 @@ impl Store {
     /// Advances the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone
     /// is errored instead. Call it every second.
     pub async fn reap(&self) -> Result<u64> {
-        let wind = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
+        let advance = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
         metrics::store_transaction("reap");
-        let clock = self.query(&wind).fetch_all(&self.writer).await?.first().map_or(Ok(0), |row| row.number(0))?;
+        let clock = self.query(&advance).fetch_all(&self.writer).await?.first().map_or(Ok(0), |row| row.number(0))?;
         let find =
             self.query("SELECT DISTINCT run FROM trials WHERE state = 'running' AND lease_until < $1").bind(clock);
         let error = Some("its worker died three times, the last time with no other trial in hand".into());

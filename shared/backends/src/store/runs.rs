@@ -163,7 +163,7 @@ impl Store {
             run_metrics::is_due()
         ));
         let active = |row: &AnyRow| {
-            let traceparent = row.maybe_text(2)?.map(Arc::from);
+            let traceparent = row.try_get::<Option<&str>, _>(2)?.map(Arc::from);
             Ok(ActiveRun {
                 id: RunId(row.text(0)?),
                 lane: Lane(row.text(1)?),

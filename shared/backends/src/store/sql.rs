@@ -145,7 +145,6 @@ impl Store {
 pub trait Columns {
     fn number(&self, column: usize) -> Result<i64>;
     fn text(&self, column: usize) -> Result<String>;
-    fn maybe_text(&self, column: usize) -> Result<Option<String>>;
     /// NULL reads as JSON's `null`.
     fn json<T: DeserializeOwned>(&self, column: usize) -> Result<T>;
     fn parsed<T: std::str::FromStr<Err = String>>(&self, column: usize) -> Result<T>;
@@ -158,10 +157,6 @@ impl Columns for AnyRow {
     }
 
     fn text(&self, column: usize) -> Result<String> {
-        Ok(self.try_get(column)?)
-    }
-
-    fn maybe_text(&self, column: usize) -> Result<Option<String>> {
         Ok(self.try_get(column)?)
     }
 

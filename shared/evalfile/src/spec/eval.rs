@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use smart_default::SmartDefault;
 
 use super::{Choices, Dataset, Fewshot, Shuffle};
 
@@ -16,45 +17,36 @@ pub const MAX_EPOCHS: u32 = 10_000;
 /// Often written outside `generate`, where they would do nothing.
 pub(crate) const GENERATE_KEYS: [&str; 4] = ["temperature", "top_p", "max_tokens", "reasoning_effort"];
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, SmartDefault, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Eval {
     /// Defaults to the file's name.
     pub name: String,
     /// `provider/model`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// Sent to the provider. Nothing else is.
     #[serde(skip_serializing_if = "Map::is_empty")]
     pub generate: Map<String, Value>,
     /// A path, a list of rows, or a map. A stored eval has none, since its samples are stored.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dataset: Option<Dataset>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<Template>,
     /// A template, or a list of chat messages whose texts are templates.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub input: Option<Value>,
     /// A template, or a list of them.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<Value>,
     /// The options of a multiple-choice question.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub choices: Option<Choices>,
     /// Shuffles the choices: `true`, or a seed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub shuffle: Option<Shuffle>,
     /// Worked examples to put first.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub fewshot: Option<Fewshot>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub system: Option<Template>,
     #[schemars(range(min = 1, max = MAX_EPOCHS))]
+    #[default(1)]
     pub epochs: u32,
     pub reduce: Reduce,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub group_by: Option<Expression>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cluster_by: Option<Expression>,
     /// Values for templates. A list makes one run for each item.
     #[serde(skip_serializing_if = "Map::is_empty")]
@@ -65,17 +57,11 @@ pub struct Eval {
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub tools: IndexMap<String, ToolEntry>,
     pub submit: Submit,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub solver: Option<SolverEntry>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub python: Option<PythonSpec>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub inspect: Option<InspectTask>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<User>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub monitor: Option<Monitor>,
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scorers: IndexMap<String, ScorerSpec>,
@@ -88,54 +74,13 @@ pub struct Eval {
     pub overrides: IndexMap<String, Override>,
 }
 
-impl Default for Eval {
-    fn default() -> Self {
-        Self {
-            name: String::new(),
-            model: None,
-            generate: Map::new(),
-            dataset: None,
-            id: None,
-            input: None,
-            target: None,
-            choices: None,
-            shuffle: None,
-            fewshot: None,
-            system: None,
-            epochs: 1,
-            reduce: Reduce::Mean,
-            group_by: None,
-            cluster_by: None,
-            params: Map::new(),
-            limits: Limits::default(),
-            budget: Budget::default(),
-            sandbox: SandboxSpec::default(),
-            tools: IndexMap::new(),
-            submit: Submit::default(),
-            agent: None,
-            solver: None,
-            python: None,
-            inspect: None,
-            user: None,
-            monitor: None,
-            scorers: IndexMap::new(),
-            metrics: IndexMap::new(),
-            require: Require::default(),
-            overrides: IndexMap::new(),
-        }
-    }
-}
-
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Override {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<SandboxSpec>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<Limits>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<Agent>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub scorers: Option<IndexMap<String, ScorerSpec>>,
 }
 
