@@ -112,11 +112,19 @@ def _result(outcome: _Outcome) -> Any:
 
 async def _invoke(name: str, work: Callable[[], Any], link: Link) -> Any:
     """Calls a function that is plain or async."""
+
+    def hold_main_thread() -> Any:
+        link.holds_main_thread = True
+        try:
+            return work()
+        finally:
+            link.holds_main_thread = False
+
     if name in _threaded:
         result = await _on_a_thread(work, link)
     else:
         try:
-            result = await _on_the_main_thread(work)
+            result = await _on_the_main_thread(hold_main_thread)
         finally:
             # Also where the function caught it.
             if link.needs_thread:

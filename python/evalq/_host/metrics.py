@@ -6,6 +6,15 @@ from typing import Any
 from . import rpc
 
 
+class _Scores(dict[str, float]):
+    def __missing__(self, name: str) -> float:
+        """As in the summary, a scorer's bare 0, such as after a timeout, stands for each of its named values."""
+        scorer = name.partition(".")[0]
+        if self.get(scorer) == 0 and not any(key.startswith(f"{scorer}.") for key in self):
+            return 0.0
+        raise KeyError(name)
+
+
 @dataclass(frozen=True, slots=True)
 class ScoredTrial:
     """A completed trial that has a value for each of its scores."""
@@ -23,5 +32,5 @@ async def scored_trials(call: rpc.Call) -> list[ScoredTrial]:
         page, start = await call("scored_trials", start)
         for sample_id, epoch, row, scores in page:
             is_same_sample = bool(trials) and trials[-1].sample_id == sample_id
-            trials.append(ScoredTrial(sample_id, epoch, trials[-1].row if is_same_sample else row, scores))
+            trials.append(ScoredTrial(sample_id, epoch, trials[-1].row if is_same_sample else row, _Scores(scores)))
     return trials

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import concurrent.futures
+import copy
 import functools
 import json
 import shlex
@@ -83,6 +84,7 @@ class Link:
     def __init__(self, call: rpc.Call) -> None:
         self._call = call
         self.loop = asyncio.get_running_loop()
+        self.holds_main_thread = False
         self.needs_thread = False
         self._is_over = False
         self._waits: set[concurrent.futures.Future[Any]] = set()
@@ -107,7 +109,8 @@ class Link:
         running = asyncio._get_running_loop()
         if running is self.loop:
             return work
-        if threading.current_thread() is threading.main_thread():
+        # Also for a thread that such a function started: the loop cannot answer it while the function waits.
+        if self.holds_main_thread or threading.current_thread() is threading.main_thread():
             work.close()
             self.needs_thread = True
             raise NeedsThread
@@ -201,8 +204,19 @@ class Trial(TaskState):
         self.sandbox = Sandbox(link)
         self._link, self._kind = link, kind
         self.store, self._saved_store = store, _serialised(store)
-        self._saved_output = self.output
+        self._output: str = state["output"]
+        self._saved_output = self._output
+        # The output of a solver that gives none, and takes no turn in the transcript.
         self._last_reply = ""
+        self._saved_messages = copy.deepcopy(self.messages) if kind == "solver" else []
+
+    @property
+    def output(self) -> str:
+        return self._output
+
+    @output.setter
+    def output(self, text: str) -> None:
+        self._output, self._last_reply = text, ""
 
     @_plain_or_async
     async def generate(self, /, prompt: Any = None, *, model: str | None = None, **settings: Any) -> Reply:
@@ -232,8 +246,9 @@ class Trial(TaskState):
     def say(self, message: str | Image | Sequence[str | Image]) -> None:
         """For a solver: adds a user's message to the transcript."""
         self._require_solver()
-        self.messages.append({"role": "user", **content(message)})
-        self._link.queued.append(("record", self.messages[-1]))
+        said = {"role": "user", **content(message)}
+        self._add_messages([said])
+        self._link.queued.append(("record", said))
 
     @_plain_or_async
     async def run_tools(self) -> list[dict[str, Any]]:
@@ -251,14 +266,23 @@ class Trial(TaskState):
         if self._kind != "solver":
             raise TypeError(f"only a solver can do this, and this function is a {self._kind}")
 
+    def _add_messages(self, messages: list[dict[str, Any]]) -> None:
+        self._saved_messages += messages
+        self.messages += copy.deepcopy(messages)
+
     async def _solve(self, method: str, params: Any) -> Any:
         """Makes a callback that may read or change the state."""
         self._require_solver()
+        if self.messages != self._saved_messages:
+            raise TypeError(
+                "`trial.messages` was changed, which the model would not see; "
+                "use `trial.say`, or give a copy to `trial.generate`"
+            )
         self._queue_changes()
         result = await self._link.call(method, params)
         state = await self._link.call("state", len(self.messages))
-        self.messages += state["messages"]
-        self.output = self._saved_output = state["output"]
+        self._add_messages(state["messages"])
+        self._output = self._saved_output = state["output"]
         # Values that did not change stay the same objects, since the solver may hold them.
         theirs = _serialised(state["store"])
         self.store.update({key: state["store"][key] for key in theirs if theirs[key] != self._saved_store.get(key)})

@@ -30,6 +30,33 @@ def score(trial):
 }
 
 #[test]
+fn an_unreadable_answer_is_0_in_each_named_value_and_for_a_metric() {
+    let lab = lab(r#"
+def score(trial):
+    if trial.row["case"] == "unreadable": raise evalq.Unreadable("no box")
+    return {"value": 1, "recall": 1}
+def recall(trials): return sum(trial.scores["ok.recall"] for trial in trials) / len(trials)
+"#);
+    let mut eval = json!({"model": "replay/a", "dataset": cases(&["unreadable", "fine"]), "scorers": scorer("score")});
+    eval["metrics"] = json!({"recall": {"function": "own.py:recall"}});
+    let run = lab.run(eval, &[]);
+    assert_eq!((run.scores["ok.recall"].mean, run.metrics["recall"].value), (Some(0.5), Some(0.5)));
+}
+
+#[test]
+fn a_plain_scorer_can_ask_judges_from_its_own_threads() {
+    let lab = lab(r#"
+from concurrent.futures import ThreadPoolExecutor
+def score(trial):
+    with ThreadPoolExecutor() as pool:
+        return sum(pool.map(lambda question: trial.generate(question, model="mock/judge").text == "yes", "abc"))
+"#);
+    lab.model.fix("judge", say("yes"));
+    let run = lab.run(json!({"model": "replay/a", "dataset": cases(&[""; 4]), "scorers": scorer("score")}), &[]);
+    assert_eq!((values(&lab, &run), lab.model.requests()), (vec![Some(3.); 4], 12));
+}
+
+#[test]
 fn a_hang_or_a_crash_costs_only_its_own_trial() {
     let lab = lab(r#"
 def score(trial):

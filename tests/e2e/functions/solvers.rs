@@ -24,6 +24,15 @@ async def vote(trial):
     await trial.generate("And you?", model="mock/other")
     if trial.row["case"] == "crash": os._exit(3)
     return "+".join(reply.text for reply in replies)
+async def abstain(trial):
+    case = trial.row["case"]
+    if case == "edits":
+        trial.messages.append({"role": "user", "content": "Be brief."})
+        await trial.generate()
+    await trial.generate("Go")
+    if case == "sets": trial.output = ""
+    if case == "returns": return ""
+def answered(trial): return trial.output == "42"
 def three(trial): return trial.output.count("+") == 2
 "#;
 
@@ -43,6 +52,20 @@ fn a_plain_solver_takes_turns_and_shares_the_store_until_submit_or_a_limit() {
     assert_eq!(values(&lab, &run), [Some(11.), Some(44.)]);
     assert_eq!([0, 1].map(|n| trials[n].outcome.ended_by), [Some(EndedBy::Submit), Some(EndedBy::Turns)]);
     assert_eq!((trials[0].messages[2].content(), trials[0].outcome.output.as_str()), ("Go on.", "Done."));
+}
+
+#[test]
+fn a_solvers_empty_output_stands_and_an_edit_of_its_messages_is_an_error() {
+    let lab = lab(CODE);
+    let eval = json!({
+        "model": "replay/recorded",
+        "dataset": cases(&["silent", "sets", "returns", "edits"]),
+        "solver": {"function": "own.py:abstain"},
+        "scorers": scorer("answered"),
+    });
+    let run: RunStatus = lab.start_run(eval, &[]).exits(1).json();
+    assert_eq!(values(&lab, &run), [Some(1.), Some(0.), Some(0.), None]);
+    assert!(run.problems[0].contains("`trial.messages` was changed"), "{run:#?}");
 }
 
 #[test]
