@@ -260,7 +260,14 @@ class Trial(TaskState):
     @_plain_or_async
     async def score(self, scorer: str) -> dict[str, float | None]:
         """For a solver: runs one of the eval's scorers on the work so far, and returns its values by name."""
-        return {name: score["value"] for name, score in (await self._solve("score", scorer)).items()}
+        # It is given the output that the trial would have if the solver ended here.
+        given = self._output
+        self._output = given or self._last_reply
+        try:
+            return {name: score["value"] for name, score in (await self._solve("score", scorer)).items()}
+        finally:
+            if self._output == self._last_reply:
+                self._output = given
 
     def _require_solver(self) -> None:
         if self._kind != "solver":

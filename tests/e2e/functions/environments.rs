@@ -39,13 +39,14 @@ def score(trial): return eval(trial.row["case"])
     }
     let private = [".env", "answers.jsonl", "project/.env", "project/notes.txt", "project/shelf/.env", "venv/pip.conf"];
     private.iter().for_each(|file| lab.write(file, "secret"));
+    std::os::unix::fs::symlink(".env", lab.path("link.py")).unwrap();
     let mut claims = Vec::from(private.map(|file| format!("not text({file:?}) and not text({:?})", lab.path(file))));
     claims.extend([
         "shelf.SIZE == 3 and text('data/table.txt') == text('named.txt') == '# here'".into(),
         format!("{API_KEY:?} not in str(os.environ) and os.getuid() != 0"),
         "[name for _, name in socket.if_nameindex()] == ['lo']".into(),
         "not any(os.access(path, os.W_OK) for path in ['.', '/', shelf.__file__, os.__file__, evalq.__file__])".into(),
-        "os.access('/tmp', os.W_OK)".into(),
+        "os.access('/tmp', os.W_OK) and not text('link.py')".into(),
     ]);
     let mut eval = eval(&Vec::from_iter(claims.iter().map(String::as_str)));
     (eval["python"], eval["sandbox"]) = (json!({"files": ["data"]}), json!({"files": {"a": {"path": "named.txt"}}}));

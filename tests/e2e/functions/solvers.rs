@@ -30,6 +30,7 @@ async def abstain(trial):
         trial.messages.append({"role": "user", "content": "Be brief."})
         await trial.generate()
     await trial.generate("Go")
+    assert await trial.score("ok") == {"ok": 1}
     if case == "sets": trial.output = ""
     if case == "returns": return ""
 def answered(trial): return trial.output == "42"

@@ -43,7 +43,12 @@ pub(super) fn add_files(eval: &mut Eval, assets: &mut Assets) -> Result<(), Prob
     Ok(())
 }
 
-/// The `.py` files in a folder and in its packages. A server finds none, since an upload lists them already.
+fn is_module(path: &Path) -> bool {
+    path.extension().is_some_and(|it| it == "py")
+}
+
+/// The `.py` files in a folder and in its packages, less links to other kinds of file.
+/// A server finds none, since an upload lists them already.
 fn modules_in(folder: &str, assets: &Assets) -> Vec<String> {
     let entries = assets.locate(folder).and_then(fs::read_dir).into_iter().flatten().flatten();
     let mut modules = Vec::new();
@@ -54,7 +59,9 @@ fn modules_in(folder: &str, assets: &Assets) -> Vec<String> {
         let path = asset_name(&format!("{folder}/{name}"));
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.path().join("__init__.py").is_file() {
             modules.extend(modules_in(&path, assets));
-        } else if Path::new(&name).extension().is_some_and(|it| it == "py") && assets.is_folder(&path) == Some(false) {
+        } else if is_module(Path::new(&name))
+            && assets.locate(&path).is_ok_and(|real| is_module(&real) && real.is_file())
+        {
             modules.push(path);
         }
     }
