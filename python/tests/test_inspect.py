@@ -20,7 +20,12 @@ CONFIG = GenerateConfig(max_tokens=9, temperature=0, stop_seqs=["END"], seed=1, 
         ("openai-chat", "m", "any", {"temperature": 0, "stop": ["END"], "seed": 1, "tool_choice": "required"}),
         ("openai-responses", "gpt-4.1", "auto", {"temperature": 0}),
         ("openai-responses", "gpt-6-luna", ToolFunction("f"), {"tool_choice": {"type": "function", "name": "f"}}),
-        ("anthropic", "m", ToolFunction("f"), {"stop_sequences": ["END"], "tool_choice": {"type": "tool", "name": "f"}}),
+        (
+            "anthropic",
+            "m",
+            ToolFunction("f"),
+            {"stop_sequences": ["END"], "tool_choice": {"type": "tool", "name": "f"}},
+        ),
         ("anthropic", "m", None, {"stop_sequences": ["END"]}),
     ],
 )
@@ -73,7 +78,10 @@ def test_only_what_is_a_number_is_scored(value, expected):
 
 
 def test_a_row_gives_its_sample_back_with_what_json_cannot_hold():
-    samples = [Sample("a", id=1, metadata={"pair": (1, 2), "by": {3: math.inf}}), Sample("b", id="x", metadata={"n": 1})]
+    samples = [
+        Sample("a", id=1, metadata={"pair": (1, 2), "by": {3: math.inf}}),
+        Sample("b", id="x", metadata={"n": 1}),
+    ]
     stored = json.loads(json.dumps([rows.to_row(sample, []) for sample in samples], allow_nan=False))
     assert [rows.from_row(row, lambda: rows.objects_in(MemoryDataset(samples[::-1]))) for row in stored] == samples
     with pytest.raises(NotImplementedError, match="metadata"):

@@ -13,5 +13,6 @@ def main() -> None:
     from . import server
 
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
     server.serve()
