@@ -202,9 +202,9 @@ impl Coordinator {
         let store = &self.store;
         let traceparent = telemetry::traceparent(&tracing::Span::current());
         let (name, model, params) = (plan.name.clone(), plan.model.clone(), plan.params.clone());
-        let heading = RunHeader { name, model, params, tools, max_errored: plan.require.max_errored };
+        let header = RunHeader { name, model, params, tools, max_errored: plan.require.max_errored };
         let new =
-            NewRun { id, plan: &plan, heading: &heading, samples: count as i64, traceparent: traceparent.as_deref() };
+            NewRun { id, plan: &plan, header: &header, samples: count as i64, traceparent: traceparent.as_deref() };
         store.begin_run(new).await?;
 
         let (batches, mut received) = mpsc::channel(1);

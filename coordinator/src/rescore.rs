@@ -63,7 +63,7 @@ impl Coordinator {
         }
 
         let mut originals = self.originals(original).await?;
-        let draft = Draft { plan, tools: original.heading.tools.clone(), samples: originals.by_id.len() as u64 };
+        let draft = Draft { plan, tools: original.header.tools.clone(), samples: originals.by_id.len() as u64 };
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
         let span = spans::submit(&id, &draft.plan.name);

@@ -86,11 +86,11 @@ impl Coordinator {
             seconds: (run.finished_at.unwrap_or(run.read_at) - run.created_at) as f64 / 1000.0,
             partial: !run.trials.are_all_finished() || run.state == RunState::Running,
             id: run.id,
-            name: run.heading.name,
-            model: run.heading.model,
-            params: run.heading.params,
-            tools: run.heading.tools,
-            max_errored: run.heading.max_errored,
+            name: run.header.name,
+            model: run.header.model,
+            params: run.header.params,
+            tools: run.header.tools,
+            max_errored: run.header.max_errored,
             state: run.state,
             epochs: run.epochs as u32,
             trials,
@@ -146,7 +146,7 @@ impl Coordinator {
         // A worker whose Python differs says how.
         let why = workers.iter().find_map(|worker| worker.waiting.get(&run.id));
         let needs = why.map_or(needs.clone(), |why| format!("{needs}; {why}"));
-        let model = run.heading.model.as_ref().map(|model| format!(" of {model}")).unwrap_or_default();
+        let model = run.header.model.as_ref().map(|model| format!(" of {model}")).unwrap_or_default();
         Ok((
             Some(format!("no live worker can take this run{needs}")),
             Some(format!("no live worker can take this run{model}{needs}")),

@@ -73,6 +73,10 @@ fn each_call_is_logged_with_its_role_and_its_request() {
     lab.evalq(&["rescore", "latest", "eval.json"]).exits(0);
     let judged = Vec::from_iter(calls(&cluster).into_iter().filter(|(_, call)| call["role"] == "judge"));
     assert_eq!(Vec::from_iter(judged.iter().map(|(_, call)| &call["reply"]["content"])), ["GRADE: FAIL"]);
+    let mut unjudged: Value = serde_json::from_slice(&std::fs::read(lab.path("eval.json")).unwrap()).unwrap();
+    unjudged["scorers"] = json!({"ok": {"type": "command", "run": "true"}});
+    lab.evalq(&["rescore", "latest", lab.eval(unjudged)]).exits(0);
+    assert!(calls(&cluster).iter().all(|(_, call)| call["role"] != "judge"));
 }
 
 #[test]

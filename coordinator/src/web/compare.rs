@@ -71,7 +71,7 @@ fn choice(label: &str, name: &str, chosen: Option<&RunRow>, recent: &[RunRow]) -
             option value="" { "Choose a run" }
             @for run in chosen.into_iter().chain(recent.iter().filter(|run| !is_chosen(run))) {
                 option value=(run.id) selected[is_chosen(run)] {
-                    (run.heading.name) " · " (run.heading.model.as_deref().unwrap_or("no model")) " · " (run.id)
+                    (run.header.name) " · " (run.header.model.as_deref().unwrap_or("no model")) " · " (run.id)
                 }
             }
         } }
@@ -83,8 +83,8 @@ fn runs(pair: [&RunRow; 2]) -> Markup {
         .halves {
             @for (letter, run) in ["A", "B"].into_iter().zip(pair) {
                 p.card {
-                    b { (letter) ": " } a href=(words::run_address(&run.id)) { (run.heading.name) }
-                    " · " (words::model(run.heading.model.as_deref()))
+                    b { (letter) ": " } a href=(words::run_address(&run.id)) { (run.header.name) }
+                    " · " (words::model(run.header.model.as_deref()))
                     @if !run.trials.are_all_finished() { " " span.badge.warn { "partial" } }
                 }
             }

@@ -64,9 +64,9 @@ pub async fn page(
                 }
                 p.muted {
                     a href=(selection.table_address()) {
-                        (run.heading.name) @if selection.is_filtered() { " (filtered)" }
+                        (run.header.name) @if selection.is_filtered() { " (filtered)" }
                     }
-                    " · " (words::model(run.heading.model.as_deref()))
+                    " · " (words::model(run.header.model.as_deref()))
                 }
             }
             (pager(("Previous", previous), ("Next", next)))
@@ -81,7 +81,7 @@ pub async fn page(
             }
         }
     };
-    Ok(Page::new(format!("Sample {} of {}", excerpt(&trial.sample_id), run.heading.name), body).live(unfinished))
+    Ok(Page::new(format!("Sample {} of {}", excerpt(&trial.sample_id), run.header.name), body).live(unfinished))
 }
 
 fn part_of(step: &Step) -> usize {
@@ -149,7 +149,7 @@ fn highlights(steps: &[Step], address: &str) -> Markup {
 fn transcript(run: &RunRow, steps: &[Step], part: usize, address: &str) -> Markup {
     let (turns, last_part) = steps.last().map_or((0, 0), |last| (last.turn, part_of(last)));
     let part = part.min(last_part);
-    let speaker = if words::is_replay(run.heading.model.as_deref()) { "Recording" } else { "Assistant" };
+    let speaker = if words::is_replay(run.header.model.as_deref()) { "Recording" } else { "Assistant" };
     let parts = html! {
         @if last_part > 0 {
             nav.parts aria-label="Parts of the transcript" {

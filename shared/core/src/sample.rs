@@ -102,7 +102,19 @@ impl TaskState {
 
     /// The same trial before anything was said.
     pub fn at_start(&self) -> Self {
-        Self { messages: Vec::new(), output: String::new(), interim: false, ..self.clone() }
+        // Field by field, so that the transcript is not copied.
+        Self {
+            row: self.row.clone(),
+            sample_id: self.sample_id.clone(),
+            input: self.input.clone(),
+            target: self.target.clone(),
+            choices: self.choices.clone(),
+            params: self.params.clone(),
+            messages: Vec::new(),
+            output: String::new(),
+            interim: false,
+            epoch: self.epoch,
+        }
     }
 }
 

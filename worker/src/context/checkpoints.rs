@@ -33,6 +33,10 @@ impl Checkpoints {
 
     /// The events that the database lacks: all of them if the trial ends, and else those of the staged checkpoint.
     pub fn unsaved(&self, log: &EventLog, trial_ends: bool) -> Result<LogPiece, StoreError> {
+        // The stored log of a rescored trial goes on with the other run's judges.
+        if trial_ends && self.stored.ended_by.is_some() && log.len() == self.stored.events {
+            return Ok(LogPiece::end_at(log.len()));
+        }
         log.piece(
             self.stored.events,
             if trial_ends { log.len() } else { self.staged.as_ref().unwrap_or(&self.stored).events },

@@ -131,9 +131,11 @@ impl TrialContext {
 
     /// The agent's own sandbox, which this starts if need be. Starting it is not charged to the trial's time.
     pub async fn sandbox(&self) -> Result<&Arc<Sandbox>, TrialError> {
-        match self.workspace.started() {
-            Some(sandbox) => Ok(sandbox),
-            None => self.wait_for("the sandbox", Box::pin(self.workspace.start(&self.provisioner()))).await,
+        match (self.workspace.started(), self.workspace.why_gone()) {
+            (Some(sandbox), _) => Ok(sandbox),
+            // One that is restored without the agent's processes could give a wrong score.
+            (None, Some(why)) => Err(TrialError::permanent(why)),
+            (None, None) => self.wait_for("the sandbox", Box::pin(self.workspace.start(&self.provisioner()))).await,
         }
     }
 

@@ -98,7 +98,7 @@ impl Attempt {
             () = self.lease.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
             () = run.signalled(host, Signal::Abort) => Err(TrialError::Interrupted),
             never = runtime.keep_saving_replies() => match never {},
-            result = AssertUnwindSafe(play(&runtime, &mut self.trial, self.suspect, &mut isolation)).catch_unwind() => {
+            result = AssertUnwindSafe(run_trial(&runtime, &mut self.trial, self.suspect, &mut isolation)).catch_unwind() => {
                 result.unwrap_or_else(|_| Err(TrialError::transient(BUG)))
             }
         };
@@ -213,7 +213,7 @@ impl Attempt {
     }
 }
 
-async fn play(
+async fn run_trial(
     runtime: &EngineRuntime,
     trial: &mut TrialContext,
     suspect: bool,

@@ -129,10 +129,10 @@ impl Worker {
         let sweeper = host.clone();
         let sweep = AbortOnDropHandle::new(tokio::spawn(async move { sweeper.sandboxes.sweep().await }));
         // In this task, so that a panic in one of them ends the worker and does not leave it half alive.
-        let duties = async { tokio::join!(host.writer.keep(), watch::watch(host.clone(), stop.clone())) };
+        let background = async { tokio::join!(host.writer.run(), watch::watch(host.clone(), stop.clone())) };
         let deadline = tokio::select! {
             deadline = host.hand_back_at(&stop) => deadline,
-            _ = duties => unreachable!("the duties never end"),
+            _ = background => unreachable!("the background tasks never end"),
         };
         let retire = async {
             if host.has_announced.load(Ordering::Relaxed) {

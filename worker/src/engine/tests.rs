@@ -93,9 +93,9 @@ impl Engine {
         let turns = calls.iter().map(|args| json!({"tool": "probe", "args": args})).chain([json!({"say": "Done."})]);
         let json =
             json!({"id": "1", "input": "Go", "target": "", "row": {"replay": Vec::from_iter(turns)}}).to_string();
-        let (run, heading) = (RunId::random(), RunHeader::default());
+        let (run, header) = (RunId::random(), RunHeader::default());
         store
-            .begin_run(NewRun { id: &run, plan: &plan, heading: &heading, samples: 1, traceparent: None })
+            .begin_run(NewRun { id: &run, plan: &plan, header: &header, samples: 1, traceparent: None })
             .await
             .unwrap();
         let sample = StoredSample { id: "1".into(), group: None, cluster: None, fingerprint: 0, json };

@@ -112,7 +112,7 @@ impl BatchWriter {
     }
 
     /// Never returns. Renewing and writing take turns, because they lock the same rows.
-    pub async fn keep(&self) {
+    pub async fn run(&self) {
         loop {
             let _ = timeout(SPEND_DELAY, self.0.arrived.notified()).await;
             if self.0.renewed.lock().elapsed() > self.0.store.lease() / RENEWALS_PER_LEASE {

@@ -169,9 +169,9 @@ pub(super) async fn call(method: &str, params: &RawValue, trial: &Access<'_>) ->
             Value::Null
         }
         "score" => json!(trial.read().await?.score(&parse::<String>(params)?).await?),
-        "exec" => exec(parse(params)?, with_sandbox(&*trial.read().await?)?).await?,
-        "read" => read(parse(params)?, with_sandbox(&*trial.read().await?)?).await?,
-        "write" => write(parse(params)?, with_sandbox(&*trial.read().await?)?).await?,
+        "exec" => exec(parse(params)?, &*trial.read().await?).await?,
+        "read" => read(parse(params)?, &*trial.read().await?).await?,
+        "write" => write(parse(params)?, &*trial.read().await?).await?,
         _ => return Err(CallbackError::Invalid(format!("there is no callback `{method}` here"))),
     })
 }
@@ -193,11 +193,6 @@ async fn ask(Ask { role, model, messages, generate }: Ask, trial: &TrialContext)
     let mut settings = if role == Role::Agent { trial.plan().generate.clone() } else { Map::new() };
     settings.extend(generate);
     Ok(json!(trial.ask(Prompt { role, model, messages: &messages, generate: &settings }).await?))
-}
-
-/// A sandbox that is restored without the agent's processes could give a wrong score.
-fn with_sandbox(trial: &TrialContext) -> Result<&TrialContext, TrialError> {
-    trial.workspace.why_gone().map_or(Ok(trial), |why| Err(TrialError::permanent(why)))
 }
 
 /// `exit_code` is null for a command that timed out.

@@ -15,7 +15,7 @@ use super::{Result, RunHeader, Store, StoreError, with_retry};
 pub struct NewRun<'a> {
     pub id: &'a RunId,
     pub plan: &'a Plan,
-    pub heading: &'a RunHeader,
+    pub header: &'a RunHeader,
     pub samples: i64,
     pub traceparent: Option<&'a str>,
 }
@@ -58,7 +58,7 @@ impl Store {
         .bind(epochs)
         .bind(total)
         .bind(to_string(&run.plan.budget)?)
-        .bind(to_string(run.heading)?)
+        .bind(to_string(run.header)?)
         .bind(i64::from(run.plan.has_metrics()))
         .execute(&mut *transaction)
         .await?;

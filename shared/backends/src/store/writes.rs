@@ -33,6 +33,11 @@ impl LogPiece {
     pub fn new(start: usize, events: &[impl Serialize]) -> Result<Self> {
         Ok(Self(if events.is_empty() { None } else { Some((start as i64, to_string(events)?)) }))
     }
+
+    /// Ends the log at `start`.
+    pub fn end_at(start: usize) -> Self {
+        Self(Some((start as i64, "[]".into())))
+    }
 }
 
 /// One fenced write, serialised by its own trial so that a batch has little left to do.
@@ -173,9 +178,9 @@ impl Store {
             write.state == TrialState::Running && write.history.as_ref().or(write.replies.as_ref()).is_some()
         });
         let advanced: Vec<_> = advanced.map(|write| write.lease.trial).collect();
-        let forgive = "WITH v (v_run, v_n) AS ({rows})
+        let reset_deaths = "WITH v (v_run, v_n) AS ({rows})
                        UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
-        self.batch(connection, (forgive, 2), &advanced, |statement, n| statement.bind(&run.0).bind(n)).await?;
+        self.batch(connection, (reset_deaths, 2), &advanced, |statement, n| statement.bind(&run.0).bind(n)).await?;
 
         for (write, hash) in writes.iter().filter_map(|write| Some((write, write.kept_blob.as_ref()?))) {
             let replaced = self.query("DELETE FROM blobs WHERE run = $1 AND owner = $2 AND hash <> $3");

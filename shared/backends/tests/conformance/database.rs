@@ -126,13 +126,13 @@ impl Database {
     pub async fn hidden_run(&self, samples: i64, epochs: u32) -> RunId {
         let (id, mut plan) = (RunId::random(), Plan::default());
         (plan.epochs, plan.name) = (epochs, AWKWARD.into());
-        let heading = RunHeader { name: AWKWARD.into(), ..RunHeader::default() };
+        let header = RunHeader { name: AWKWARD.into(), ..RunHeader::default() };
         let stored = |n| {
             let (json, Sample { id, group, cluster, .. }) = (serde_json::to_string(&sample(n)).unwrap(), sample(n));
             (n, StoredSample { id, group, cluster, fingerprint: i64::MIN + n, json })
         };
         for _ in 0..2 {
-            let run = NewRun { id: &id, plan: &plan, heading: &heading, samples, traceparent: Some("00-trace") };
+            let run = NewRun { id: &id, plan: &plan, header: &header, samples, traceparent: Some("00-trace") };
             self.store.begin_run(run).await.unwrap();
             self.store.add_samples(&id, &Vec::from_iter((0..samples).map(stored))).await.unwrap();
         }

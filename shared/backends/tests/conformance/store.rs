@@ -121,7 +121,7 @@ async fn a_run_is_hidden_until_it_is_whole(db: Database) {
     assert_eq!(store.leftover_runs(HOUR).await.unwrap(), []);
     assert_eq!(store.active_runs().await.unwrap()[0].traceparent.as_deref(), Some("00-trace"));
     assert_eq!(store.pending(&run, 9999, 9).await.unwrap(), [9999, 10_000, 10_001]);
-    assert_eq!(db.row(&run).await.heading.name, AWKWARD);
+    assert_eq!(db.row(&run).await.header.name, AWKWARD);
     assert_eq!(store.plan(&run).await.unwrap().name, AWKWARD);
 }
 

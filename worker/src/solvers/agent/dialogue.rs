@@ -18,7 +18,7 @@ pub struct Dialogue {
 impl Dialogue {
     /// An agent sends its whole history each time, perhaps cut or abridged. This gives the part of it that
     /// `transcript` lacks. The model's turns are recorded as they arrive, and not as the agent repeats them.
-    pub fn news(&mut self, mut messages: Vec<Message>, transcript: &[Message]) -> Vec<Message> {
+    pub fn unrecorded(&mut self, mut messages: Vec<Message>, transcript: &[Message]) -> Vec<Message> {
         let is_turn = |message: &Message| matches!(message, Message::Assistant(_));
         // What follows a new turn is new, even if the same was said before.
         let last_turn = messages.iter().rposition(is_turn).filter(|_| transcript.last().is_some_and(is_turn));
@@ -75,8 +75,8 @@ mod tests {
             ("task >reworded ok", Some(">c")),
             ("task summary", Some(">d")),
         ] {
-            let news = dialogue.news(request.split(' ').map(message).collect(), &transcript);
-            transcript.extend(news.into_iter().chain(reply.map(message)));
+            let unrecorded = dialogue.unrecorded(request.split(' ').map(message).collect(), &transcript);
+            transcript.extend(unrecorded.into_iter().chain(reply.map(message)));
         }
         let words: Vec<_> = transcript.iter().map(Message::content).collect();
         assert_eq!(words.join(" "), "example >shown task >a ok >b ok >c summary >d");

@@ -111,11 +111,11 @@ impl Session {
         };
         let is_agents = is_first || self.dialogue.goes_on_in(&messages);
         if is_agents || result.is_ok() {
-            let news = self.dialogue.news(messages, &trial.state().messages);
+            let unrecorded = self.dialogue.unrecorded(messages, &trial.state().messages);
             if trial.state().messages.is_empty() {
-                trial.log.set_opening(news.len());
+                trial.log.set_opening(unrecorded.len());
             }
-            news.into_iter().for_each(|message| trial.record(message));
+            unrecorded.into_iter().for_each(|message| trial.record(message));
         }
         let error = match result {
             Ok(forwarded) => {
