@@ -1,6 +1,6 @@
 //! Has a host describe the Inspect tasks that a command names, and makes a submission of each.
 
-use evalq_core::inspect::TaskSource;
+use evalq_core::plan::TaskSource;
 use evalq_evalfile::options::Options;
 use evalq_evalfile::submission::Submission;
 use evalq_worker::python::inspect::{Hosts, Question};

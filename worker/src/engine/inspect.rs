@@ -4,8 +4,7 @@ use std::sync::{Arc, Weak};
 
 use anyhow::Context as _;
 use async_trait::async_trait;
-use evalq_core::inspect::{HostImage, InspectTask};
-use evalq_core::plan::{Network, Plan, SandboxSpec};
+use evalq_core::plan::{HostImage, InspectTask, Network, Plan, SandboxSpec};
 use evalq_core::trial::RunId;
 
 use super::Host;

@@ -2,7 +2,8 @@
 
 use std::io;
 
-use evalq_core::inspect::{InspectRecord, InspectResults, InspectTask, InspectUsage};
+use evalq_core::inspect::{InspectRecord, InspectResults, InspectUsage};
+use evalq_core::plan::InspectTask;
 use evalq_core::trial::TrialNumber;
 use serde_json::{Map, Value, json};
 

@@ -1,6 +1,7 @@
 //! A compiled eval, which is what a run stores and workers read. All that could change while it runs is pinned.
 
 mod conversation;
+mod inspect;
 mod limits;
 mod needs;
 mod python;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub use self::conversation::*;
+pub use self::inspect::*;
 pub use self::limits::*;
 pub use self::python::*;
 pub use self::reduce::*;
@@ -23,7 +25,6 @@ pub use self::sandbox::*;
 pub use self::scorers::*;
 pub use self::tool_entry::*;
 pub use self::tools::{CommandTool, SUBMIT, ScorerOffer, Source, ToolSource, ToolSpec, compile_tools};
-use crate::inspect::InspectTask;
 use crate::providers::Price;
 use crate::trial::RunId;
 

@@ -8,8 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
-use evalq_core::inspect::{HostImage, InspectTask, TaskSource};
-use evalq_core::plan::{Limits, PythonSpec, Reduce};
+use evalq_core::plan::{HostImage, InspectTask, Limits, PythonSpec, Reduce, TaskSource};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use serde_json::{Map, Value};

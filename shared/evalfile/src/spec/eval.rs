@@ -1,9 +1,8 @@
 //! The eval file's top level.
 
-use evalq_core::inspect::InspectTask;
 use evalq_core::plan::{
-    Agent, Budget, Expression, Limits, Monitor, PythonFunction, PythonSpec, Reduce, Require, SandboxSpec, ScorerSpec,
-    SolverEntry, Submit, Template, ToolEntry, User,
+    Agent, Budget, Expression, InspectTask, Limits, Monitor, PythonFunction, PythonSpec, Reduce, Require, SandboxSpec,
+    ScorerSpec, SolverEntry, Submit, Template, ToolEntry, User,
 };
 use indexmap::IndexMap;
 use schemars::JsonSchema;

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use evalq_core::inspect::TaskSource;
+use evalq_core::plan::TaskSource;
 use evalq_core::providers::Catalogue;
 use evalq_evalfile::inspect::Description;
 use parking_lot::Mutex;

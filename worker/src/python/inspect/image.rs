@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context as _, anyhow};
-use evalq_core::inspect::HostImage;
+use evalq_core::plan::HostImage;
 use futures::FutureExt;
 
 use super::hosts::MODULE;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use evalq_core::checkpoint::Checkpoint;
 use evalq_core::events::Event;
-use evalq_core::inspect::{InspectRecord, InspectTask, TaskSource};
-use evalq_core::plan::Plan;
+use evalq_core::inspect::InspectRecord;
+use evalq_core::plan::{InspectTask, Plan, TaskSource};
 use evalq_core::transcript::Message;
 use evalq_core::trial::{EndedBy, Outcome, RunId, Scores};
 use serde::{Deserialize, Serialize};
