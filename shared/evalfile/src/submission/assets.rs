@@ -120,7 +120,12 @@ impl Assets {
         match kind {
             AssetKind::Folder => {
                 let copies = copy.path.parent().unwrap_or(&copy.path).canonicalize()?;
-                archive::pack(source, &copies, &mut copy)?;
+                // The folder may hold the tar that is being written, and evalq's own keys and results.
+                let own = self
+                    .folder
+                    .iter()
+                    .flat_map(|folder| [".env", "evalq.toml", ".evalq"].map(|name| folder.join(name)));
+                archive::pack(source, &own.chain([copies]).collect::<Vec<_>>(), &mut copy)?;
             }
             AssetKind::File { .. } => drop(io::copy(&mut File::open(source)?, &mut copy)?),
         }

@@ -36,6 +36,17 @@ fn every_named_file_is_copied_once() {
 }
 
 #[test]
+fn the_evals_folder_is_sent_without_evalqs_keys_and_results() {
+    let folder = Folder::new();
+    folder.write(".env", "KEY=secret").write("evalq.toml", "").write(".evalq/evalq.db", "").write("app/.env", "PORT=1");
+    let submission = folder.submit(&format!("{ROW}\nsandbox: {{files: {{/a: {{path: .}}}}}}"));
+    let mut tar = tar::Archive::new(File::open(&submission.assets[0].file).unwrap());
+    let names = tar.entries().unwrap().map(|entry| entry.unwrap().path().unwrap().display().to_string());
+    let sent: Vec<_> = names.filter(|name| name.contains(".env") || name.contains("evalq")).collect();
+    assert_eq!(sent, ["app/.env"]);
+}
+
+#[test]
 fn no_path_leaves_the_evals_folder() {
     let folder = Folder::new();
     folder.write("outside/Dockerfile", PNG).write("eval/rows.jsonl", "");
