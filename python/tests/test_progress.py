@@ -11,7 +11,12 @@ import evalq
 from jupyter_client.manager import start_new_kernel
 from support import PATIENCE, echoes, until
 
-CODE = f"import evalq; evalq.run({echoes('a', 'wait')!r})"
+# A shell's background job ignores SIGINT, and so do its children.
+CODE = f"""
+import evalq, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+evalq.run({echoes("a", "wait")!r})
+"""
 
 
 def check_that_it_goes_on(model):
