@@ -89,6 +89,7 @@ impl App {
             grace: Duration::from_secs(capacity.grace.unwrap_or(self.settings.grace).into()),
             catalogue: self.catalogue.clone(),
             policy,
+            runtime: self.settings.runtime(),
             registry: self.registry.clone(),
             inspect_hosts: self.inspect_hosts.get().cloned(),
             checkpoint_interval: CHECKPOINT_INTERVAL,

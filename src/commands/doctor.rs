@@ -59,7 +59,7 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
 
 async fn examine(app: &App) -> Vec<CheckResult> {
     let mut checks = vec![check_result("settings", true, Ok("read".into()))];
-    let sandboxes = Sandboxes::new("", app.embedded_policy());
+    let sandboxes = Sandboxes::new("", app.embedded_policy(), app.settings.runtime());
     for (kind, purpose) in
         [(SandboxKind::NoImage, "for sandboxes with no image"), (SandboxKind::Image, "for sandboxes with an image")]
     {

@@ -117,7 +117,7 @@ pub async fn check_this_machine(app: &App, plan: &Plan, places: &Places) -> Resu
     if !missing.0.is_empty() {
         return Err(missing.into());
     }
-    preflight(plan, policy).await.map_err(|error| match error.disposition() {
+    preflight(plan, policy, app.settings.runtime()).await.map_err(|error| match error.disposition() {
         Disposition::Retry => Failure::service(error.to_string()),
         _ => Diagnostics::from(places.diagnostic(&["sandbox", "image"], error)).into(),
     })?;

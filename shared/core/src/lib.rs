@@ -17,6 +17,7 @@ pub mod policy;
 pub mod providers;
 pub mod reading;
 pub mod report;
+pub mod runtime;
 pub mod sample;
 pub mod threads;
 #[cfg(feature = "tls")]

@@ -10,6 +10,7 @@ use evalq_core::diagnostics::Diagnostic;
 use evalq_core::plan::Size;
 use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
+use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use smart_default::SmartDefault;
@@ -22,7 +23,7 @@ pub const FILE_NAME: &str = "evalq.toml";
 pub const DATABASE_FILE: &str = "evalq.db";
 
 /// The settings that a variable can give, as `EVALQ_` and the name in capitals.
-pub const VARIABLES: [&str; 16] = [
+pub const VARIABLES: [&str; 19] = [
     "server",
     "token",
     "read_token",
@@ -36,6 +37,9 @@ pub const VARIABLES: [&str; 16] = [
     "metrics_listen",
     "concurrency",
     "sandboxes",
+    "sandbox_runtime",
+    "sandbox_dir",
+    "image_cache",
     "memory",
     "grace",
     "keep_files_days",
@@ -68,6 +72,10 @@ pub struct Settings {
     pub metrics_listen: Option<String>,
     pub concurrency: Option<NonZeroUsize>,
     pub sandboxes: Option<NonZeroUsize>,
+    pub sandbox_runtime: SandboxRuntime,
+    /// Where the native runtime keeps images and running sandboxes.
+    pub sandbox_dir: Option<PathBuf>,
+    pub image_cache: Option<Size>,
     pub memory: Option<Size>,
     /// The seconds for which a worker that is told to stop waits for the turns in hand.
     #[default(4)]
@@ -101,6 +109,14 @@ impl Settings {
             .and_then(Config::try_deserialize)
             .map(|settings| Self { file: text.map(|_| path), ..settings })
             .map_err(|error| Diagnostic::new(format!("an EVALQ_ variable is wrong: {error}")))
+    }
+
+    pub fn runtime(&self) -> RuntimeSettings {
+        RuntimeSettings {
+            runtime: self.sandbox_runtime,
+            folder: self.sandbox_dir.clone(),
+            image_cache: self.image_cache,
+        }
     }
 
     pub fn client_timeout(&self) -> Duration {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use evalq_core::plan::{BuildOptions, SandboxKind, SandboxSpec};
 use evalq_core::policy::Policy;
+use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_core::trial::RunId;
 
 use crate::backends::bubblewrap::Bubblewrap;
@@ -32,9 +33,13 @@ pub struct Sandboxes {
 
 impl Sandboxes {
     /// Touches nothing until it is used.
-    pub fn new(deployment: &str, policy: Policy) -> Self {
+    pub fn new(deployment: &str, policy: Policy, settings: RuntimeSettings) -> Self {
+        let docker = Arc::new(Docker::new(deployment, policy.clone()));
+        let with_image: Arc<dyn ImageBackend> = match settings.runtime {
+            SandboxRuntime::Auto | SandboxRuntime::Docker | SandboxRuntime::Native => docker,
+        };
         Self {
-            with_image: Arc::new(Docker::new(deployment, policy.clone())),
+            with_image,
             without_image: Arc::new(Bubblewrap { policy: policy.clone() }),
             policy,
             teardowns: TeardownQueue::new(),

@@ -84,7 +84,10 @@ impl TestTrial {
         let (asked, target) = (Input::Text(input.clone()), Target::One(target));
         let sample = Sample { id: "1".into(), input: asked, later_inputs, target, row, choices, group, cluster };
         let run = RunContext::new(Arc::new(plan), Arc::default(), scorers, Duration::from_secs(u32::MAX.into()));
-        let runtime = Scripted { replies: Mutex::new(replies), sandboxes: Sandboxes::new("test", Policy::default()) };
+        let runtime = Scripted {
+            replies: Mutex::new(replies),
+            sandboxes: Sandboxes::new("test", Policy::default(), Default::default()),
+        };
         let state = TaskState::new(sample, 1, Map::new());
         let mut trial = TrialContext::new(Arc::new(run), Arc::new(runtime), state, Checkpoint::default());
         trial.record(Message::user(input));

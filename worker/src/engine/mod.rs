@@ -32,6 +32,7 @@ use evalq_core::flow::Flow;
 use evalq_core::plan::{Plan, Size};
 use evalq_core::policy::Policy;
 use evalq_core::providers::Catalogue;
+use evalq_core::runtime::RuntimeSettings;
 use evalq_core::trial::RunId;
 use evalq_evalfile::template::Templates;
 use parking_lot::Mutex;
@@ -75,6 +76,7 @@ pub struct WorkerOptions {
     pub grace: Duration,
     pub catalogue: Catalogue,
     pub policy: Policy,
+    pub runtime: RuntimeSettings,
     pub registry: Registry,
     /// Hosts that have built the Inspect tasks already. With none, each run gets its own.
     pub inspect_hosts: Option<Hosts>,
@@ -125,7 +127,7 @@ impl Worker {
             permits: Permits::new(&options),
             models: Models::new(options.catalogue.clone(), services.counters.clone()),
             catalogue: options.catalogue,
-            sandboxes: Sandboxes::new(services.store.deployment(), options.policy.clone()),
+            sandboxes: Sandboxes::new(services.store.deployment(), options.policy.clone(), options.runtime),
             installer: Installer::default(),
             policy: options.policy,
             inspect_hosts: options.inspect_hosts,
@@ -208,11 +210,11 @@ impl Host {
 }
 
 /// Checks that this host has a plan's Python and can start its sandboxes, so that a missing image costs no model call.
-pub async fn preflight(plan: &Plan, policy: Policy) -> Result<(), TrialError> {
+pub async fn preflight(plan: &Plan, policy: Policy, runtime: RuntimeSettings) -> Result<(), TrialError> {
     if let Some(python) = &plan.python {
         python::check(python).await.map_err(TrialError::transient)?;
     }
-    let sandboxes = Sandboxes::new("", policy);
+    let sandboxes = Sandboxes::new("", policy, runtime);
     let needed: BTreeSet<_> = plan.sandboxes().iter().map(|spec| (spec.kind(), spec.image.as_deref())).collect();
     for (kind, image) in needed {
         sandboxes.check(kind).await.map_err(|error| TrialError::Transient(error.into()))?;

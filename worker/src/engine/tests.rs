@@ -150,6 +150,7 @@ const STEP: Duration = Duration::from_millis(20);
 
 fn spawn_worker(services: &Services, probe: &Probe, stop: &CancellationToken) -> JoinHandle<()> {
     let options = WorkerOptions {
+        runtime: Default::default(),
         concurrency: None,
         sandboxes: None,
         memory: None,

@@ -1,6 +1,7 @@
 //! The ways to start a sandbox's guests. A new one is a module here, and a line in `Sandboxes::new`.
 
 pub mod bubblewrap;
+pub mod container;
 pub mod docker;
 pub mod programs;
 pub mod teardown;

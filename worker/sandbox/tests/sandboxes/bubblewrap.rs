@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use evalq_core::plan::SandboxKind;
 use evalq_core::policy::Policy;
-use evalq_sandbox::{Command, Content, SandboxError, Sandboxes};
+use evalq_sandbox::{Command, Content, SandboxError};
 use serde_json::json;
 
 use crate::lab::{Lab, sh, shell};
@@ -62,5 +62,5 @@ async fn the_operator_can_share_the_hosts_network() {
         sh(&sandbox, &format!("echo > /dev/tcp/localhost/{}", server.local_addr().unwrap().port())).await;
     };
     let policy = Policy { share_host_network: true, ..Policy::default() }.for_embedded();
-    Lab { sandboxes: Sandboxes::new("tests", policy), ..Lab::bubblewrap() }.test(test).await;
+    Lab::bubblewrap().with_policy(policy).test(test).await;
 }

@@ -129,7 +129,7 @@ async fn a_sweep_removes_only_what_its_owner_has_left() {
         leave(format!("out-of-sight-{owner}"), 1).await;
         let (foreign, foreign_network, foreign_volume) = leave(format!("out-of-sight-{owner}"), i64::MAX).await;
 
-        Sandboxes::new("another", Policy::default()).sweep().await;
+        Sandboxes::new("another", Policy::default(), lab.settings.clone()).sweep().await;
         assert_eq!(lab.containers().await, [foreign.clone(), live]);
         assert_eq!(lab.networks().await, std::slice::from_ref(&foreign_network));
         assert_eq!(lab.volumes().await, std::slice::from_ref(&foreign_volume));
@@ -155,7 +155,7 @@ async fn setuid_programs_work_only_with_dockers_defaults_and_where_the_policy_al
 [t.Thread(target=e.wait).start() for _ in range(1100)]; e.set()";
         sh(&sandbox, &format!("python3 -c '{threads}'")).await;
 
-        let cluster = Lab { sandboxes: Sandboxes::new("tests", Policy::default()), ..Lab::docker() };
+        let cluster = lab.with_policy(Policy::default());
         let on_cluster = async |lab: &Lab| {
             let refused = lab.try_start(spec(&image, "nobody", true)).await.err().unwrap().to_string();
             assert!(refused.contains("/as-root") && refused.contains("setuid = true"), "{refused}");
@@ -186,7 +186,7 @@ async fn a_build_runs_once_and_a_failed_one_says_why() {
 
         let failed = lab.build("RUN echo $((6 * 7))x; false").await;
         assert!(matches!(&failed, Err(SandboxError::Refused(why)) if why.contains("42x")), "{failed:?}");
-        let cluster = Sandboxes::new("tests", Policy::default());
+        let cluster = lab.with_policy(Policy::default()).sandboxes;
         assert!(matches!(
             cluster.build("0", "unread".as_ref(), &Default::default(), None).await,
             Err(SandboxError::Refused(_))
@@ -223,7 +223,8 @@ async fn an_image_is_pulled_if_the_policy_allows_and_pinned_by_its_digest() {
 
     let name = format!("{registry}/tiny");
     assert!(matches!(Lab::docker().sandboxes.pin(&name).await, Err(SandboxError::Refused(_))));
-    let allowed = Sandboxes::new("tests", Policy { registries: Some(vec![registry.clone()]), ..Policy::default() });
+    let allowed =
+        Lab::docker().with_policy(Policy { registries: Some(vec![registry.clone()]), ..Policy::default() }).sandboxes;
     assert_eq!(allowed.pin(&name).await.unwrap(), pinned);
     docker(&["rmi", &name]).await;
     let missing = allowed.pin(&format!("{registry}/missing")).await;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use evalq_core::plan::{BuildOptions, SandboxSpec};
 use evalq_core::policy::Policy;
+use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_core::trial::RunId;
 use evalq_sandbox::{Captured, Command, Exit, Output, Program, Sandbox, SandboxError, Sandboxes};
 use serde_json::{Value, json};
@@ -15,6 +16,7 @@ pub struct Lab {
     pub sandboxes: Sandboxes,
     pub run: RunId,
     pub image: Option<String>,
+    pub settings: RuntimeSettings,
 }
 
 pub fn test_image() -> String {
@@ -22,14 +24,25 @@ pub fn test_image() -> String {
 }
 
 impl Lab {
-    pub fn bubblewrap() -> Self {
+    pub fn on(settings: RuntimeSettings) -> Self {
         // No test pulls from a registry that it did not start.
         let policy = Policy { registries: Some(Vec::new()), ..Policy::default() }.for_embedded();
-        Self { sandboxes: Sandboxes::new("tests", policy), run: RunId::random(), image: None }
+        let sandboxes = Sandboxes::new("tests", policy, settings.clone());
+        Self { sandboxes, run: RunId::random(), image: Some(test_image()), settings }
+    }
+
+    pub fn bubblewrap() -> Self {
+        Self { image: None, ..Self::docker() }
     }
 
     pub fn docker() -> Self {
-        Self { image: Some(test_image()), ..Self::bubblewrap() }
+        Self::on(RuntimeSettings { runtime: SandboxRuntime::Docker, ..Default::default() })
+    }
+
+    /// Another worker on the same backend.
+    pub fn with_policy(&self, policy: Policy) -> Self {
+        let (sandboxes, settings) = (Sandboxes::new("tests", policy, self.settings.clone()), self.settings.clone());
+        Self { sandboxes, run: RunId::random(), image: self.image.clone(), settings }
     }
 
     pub async fn test(self, test: impl AsyncFnOnce(&Self)) {

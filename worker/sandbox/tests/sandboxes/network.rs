@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use evalq_core::plan::{Network, Phase};
 use evalq_core::policy::Policy;
-use evalq_sandbox::{Command, Sandbox, SandboxError, Sandboxes};
+use evalq_sandbox::{Command, Sandbox, SandboxError};
 use serde_json::{Value, from_value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, UdpSocket};
@@ -59,8 +59,7 @@ fn refused(sandbox: &Sandbox) -> Vec<(String, Option<u16>)> {
 /// Runs `test` on the same backend, under a policy that opens an address.
 async fn opening(lab: &Lab, address: IpAddr, test: impl AsyncFnOnce(&Lab)) {
     let policy = from_value::<Policy>(json!({"private_addresses": [address], "registries": []})).unwrap();
-    let sandboxes = Sandboxes::new("tests", policy.for_embedded());
-    Lab { sandboxes, image: lab.image.clone(), ..Lab::bubblewrap() }.test(test).await;
+    lab.with_policy(policy.for_embedded()).test(test).await;
 }
 
 fn allow(destinations: &[&str]) -> Value {

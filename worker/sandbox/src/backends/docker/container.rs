@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,27 +11,20 @@ use bollard::models::{
     NetworkingConfig,
 };
 use bollard::query_parameters::{AttachContainerOptions, EventsOptions, RemoveContainerOptions, WaitContainerOptions};
-use evalq_core::plan::{Healthcheck, Programs, Service, Volumes};
-use evalq_guest::network::{NetworkSetup, RESOLVER};
-use evalq_guest::protocol::{Launch, PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
+use evalq_guest::network::RESOLVER;
+use evalq_guest::protocol::{PRIVATE_FOLDER_CAPABILITY, SCRATCH, Setup};
 use futures::StreamExt;
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 
-use super::images::Image;
-use super::network::Connection;
 use super::programs_volume::Installer;
 use super::{Docker, Labels, guest_volume, status};
+use crate::backends::container::{Connection, ContainerPlan};
 use crate::backends::teardown::Teardown;
-use crate::backends::{MAIN, Probe};
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
-use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
-use crate::resources::limits::Limits;
+use crate::guest::{GUEST_FOLDER, Guest, SCRATCH_SIZE};
 
-/// The main container's entrypoint and command are not run. These hold them, quoted for a shell, for `setup` to run.
-const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
-const COMMAND_VARIABLE: &str = "EVALQ_COMMAND";
 /// The guest's volume may have been pruned, or be half filled by another evalq.
 const START_ATTEMPTS: usize = 3;
 /// How long a container gets to go by itself once its channel has closed.
@@ -43,95 +35,22 @@ const KILLED: i32 = 137;
 const OOM_SECONDS: i64 = 10;
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What an eval asks of one container, with the gaps filled from its image.
 pub struct Plan {
-    pub name: String,
-    /// What a service runs.
-    pub program: Vec<String>,
-    pub image_check: Option<Probe>,
-    pub limits: Limits,
-    pub programs: Option<Programs>,
-    pub volumes: Volumes,
-    /// Those of `volumes`, once they are made.
-    pub mounts: Vec<Mount>,
-    /// Whether its processes may gain what Docker lets them by default.
-    pub has_setuid: bool,
+    pub container: ContainerPlan,
     pub image: String,
-    cores: f64,
-    setup: Setup,
+    /// Those of its volumes, once they are made.
+    pub mounts: Vec<Mount>,
+    pub connection: Connection,
+    /// The Docker network that its neighbours are on.
+    pub network: Option<String>,
 }
 
 impl Plan {
-    pub fn new(name: &str, service: &Service, Image { id, config, .. }: &Image, limits: Limits, cores: f64) -> Self {
-        let image_env = config.env.iter().flatten().filter_map(|pair| pair.split_once('='));
-        let usual_workdir = if name == MAIN && service.workdir.is_none() { DEFAULT_WORKDIR } else { "/" };
-        let image_workdir = config.working_dir.as_deref().filter(|path| !path.is_empty()).unwrap_or(usual_workdir);
-        let lines = [(ENTRYPOINT_VARIABLE, &config.entrypoint), (COMMAND_VARIABLE, &config.cmd)].map(|(key, words)| {
-            let words = words.as_ref().filter(|words| name == MAIN && !words.concat().is_empty())?;
-            Some((key, shlex::try_join(words.iter().map(String::as_str)).ok()?))
-        });
-        let image_env = image_env.chain(lines.iter().flatten().map(|(key, line)| (*key, line.as_str())));
-        let setup = Setup {
-            env: image_env.map(|(name, value)| (name.into(), value.into())).chain(service.env.clone()).collect(),
-            workdir: Path::new("/")
-                .join(image_workdir)
-                .join(service.workdir.as_deref().unwrap_or("."))
-                .iter()
-                .collect::<PathBuf>()
-                .into(),
-            user: service.user.iter().chain(&config.user).find(|user| !user.is_empty()).map_or("0", |user| user).into(),
-            needs_shell: name == MAIN,
-            disk: Some(limits.disk),
-            ..Setup::default()
-        };
-        // As in Compose, a new entrypoint also drops the image's command.
-        let image_command = config.cmd.as_ref().filter(|_| service.entrypoint.is_none());
-        let words =
-            [service.entrypoint.as_ref().or(config.entrypoint.as_ref()), service.command.as_ref().or(image_command)];
-        let program = words.into_iter().flatten().flatten().cloned().collect();
-        let (name, image, volumes) = (name.into(), id.clone(), service.volumes.clone());
-        Self {
-            name,
-            program,
-            image_check: config.healthcheck.as_ref().filter(|_| service.image_healthcheck).and_then(probe),
-            programs: None,
-            limits,
-            volumes,
-            mounts: Vec::new(),
-            has_setuid: false,
-            cores,
-            image,
-            setup,
-        }
-    }
-
-    fn setup(&self, connection: &Connection) -> Setup {
-        let network = |neighbours| Some(NetworkSetup { unshare: false, neighbours });
-        let (files, network) = match connection {
-            Connection::None => (vec![guest::hosts_file()], None),
-            Connection::Filter => (guest::network_files(&self.name), network(None)),
-            Connection::Neighbours(_, address) => {
-                (vec![guest::resolver_file()], network(Some(("eth0".into(), *address))))
-            }
-        };
-        // As Docker sets it, unless the image or the eval does.
-        let hostname = ("HOSTNAME".into(), self.hostname(connection).into());
-        let env = [hostname].into_iter().chain(self.setup.env.clone()).collect();
-        Setup { files, network, env, ..self.setup.clone() }
-    }
-
-    fn hostname(&self, connection: &Connection) -> &str {
-        if matches!(connection, Connection::None) { HOSTNAME } else { &self.name }
-    }
-
-    fn body(&self, labels: &Labels, connection: &Connection) -> ContainerCreateBody {
-        let is_connected = !matches!(connection, Connection::None);
-        let (network, address) = if let Connection::Neighbours(name, address) = connection {
-            (Some(name), Some(address.to_string()))
-        } else {
-            (None, None)
-        };
-        let memory = i64::try_from(self.limits.memory).ok();
+    fn body(&self, labels: &Labels) -> ContainerCreateBody {
+        let (Self { container, connection, .. }, network) = (self, self.network.as_ref());
+        let is_connected = *connection != Connection::None;
+        let address = if let Connection::Neighbours(address) = connection { Some(address.to_string()) } else { None };
+        let memory = i64::try_from(container.limits.memory).ok();
         // The guest gives these up before it runs anything.
         let for_network = ["CAP_NET_ADMIN", "CAP_NET_RAW"].into_iter().filter(|_| is_connected);
         let host_config = HostConfig {
@@ -139,7 +58,7 @@ impl Plan {
             log_config: Some(HostConfigLogConfig { typ: Some("none".into()), config: None }),
             mounts: Some([&[guest_volume::mount()], &self.mounts[..]].concat()),
             tmpfs: Some(HashMap::from([(SCRATCH.into(), format!("exec,mode=711,size={SCRATCH_SIZE}"))])),
-            security_opt: (!self.has_setuid).then(|| vec!["no-new-privileges".into()]),
+            security_opt: (!container.has_setuid).then(|| vec!["no-new-privileges".into()]),
             cap_add: Some(for_network.chain([PRIVATE_FOLDER_CAPABILITY]).map(String::from).collect()),
             cap_drop: Some(
                 (!is_connected).then_some("NET_RAW").into_iter().chain(["MKNOD"]).map(String::from).collect(),
@@ -148,15 +67,15 @@ impl Plan {
             init: Some(false),
             memory,
             memory_swap: memory,
-            nano_cpus: self.limits.cpus.map(|_| (self.cores * 1e9) as i64),
-            pids_limit: i64::try_from(self.limits.processes).ok(),
+            nano_cpus: container.limits.cpus.map(|_| (container.cores * 1e9) as i64),
+            pids_limit: i64::try_from(container.limits.processes).ok(),
             network_mode: Some(network.map_or("none", String::as_str).into()),
             // Docker's own name server is still in reach, and older ones would ask the host's about any name.
             dns: network.map(|_| vec![RESOLVER.to_string()]),
             ..Default::default()
         };
         let endpoint = EndpointSettings {
-            aliases: Some(vec![self.name.clone()]),
+            aliases: Some(vec![container.name.clone()]),
             ipam_config: Some(EndpointIpamConfig { ipv4_address: address, ..Default::default() }),
             ..Default::default()
         };
@@ -165,7 +84,7 @@ impl Plan {
             entrypoint: Some(vec![format!("{GUEST_FOLDER}/guest")]),
             user: Some("0:0".into()),
             working_dir: Some("/".into()),
-            hostname: Some(self.hostname(connection).into()),
+            hostname: Some(container.hostname(*connection).into()),
             labels: Some(labels.clone()),
             healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
             // The daemon closes stdin when the worker's connection goes, however the worker died.
@@ -182,27 +101,12 @@ impl Plan {
     }
 }
 
-/// An image's `HEALTHCHECK`, in which 0 stands for Docker's default.
-fn probe(check: &HealthConfig) -> Option<Probe> {
-    let launch = match check.test.as_ref()?.split_first()? {
-        (form, words) if form == "CMD" => Launch::Words(words.to_vec()),
-        (form, words) if form == "CMD-SHELL" => Launch::Shell(words.join(" "), false),
-        _ => return None,
-    };
-    let set = |number: Option<i64>| number.filter(|number| *number > 0).map(|number| number as f64);
-    let seconds = |nanoseconds, usual| set(nanoseconds).map_or(usual, |nanoseconds| nanoseconds / 1e9);
-    let (start, each) =
-        (seconds(check.start_period, 0.0), seconds(check.interval, 30.0) + seconds(check.timeout, 30.0));
-    Some(Probe { launch, seconds: Some(Healthcheck::longest_wait(start, set(check.retries).unwrap_or(3.0), each)) })
-}
-
 impl Docker {
     /// Gives the guest, and the daemon's warnings about limits that it dropped.
     pub(super) async fn run_container(
         &self,
         plan: &Plan,
         labels: &Labels,
-        connection: &Connection,
         teardown: &mut Teardown,
     ) -> Result<(Guest, Vec<String>), SandboxError> {
         let client = self.client().await?;
@@ -211,8 +115,8 @@ impl Docker {
             attempts += 1;
             let generation = self.guest_volume.ensure(client, &plan.image, labels, failed).await;
             let generation = generation.inspect_err(|_| self.images.forget(&plan.image))?;
-            let mut body = plan.body(labels, connection);
-            if let Some((programs, host)) = plan.programs.as_ref().zip(body.host_config.as_mut()) {
+            let mut body = plan.body(labels);
+            if let Some((programs, host)) = plan.container.programs.as_ref().zip(body.host_config.as_mut()) {
                 self.programs_volumes.mount(programs, Installer { client, image: &plan.image, labels }, host).await?;
             }
             let created = client.create_container(None, body).await.map_err(|error| {
@@ -223,7 +127,7 @@ impl Docker {
                 }
             })?;
             let container = Container { client: client.clone(), id: created.id };
-            match container.clone().start(plan.setup(connection), plan.cores).await {
+            match container.clone().start(plan.container.setup(plan.connection), plan.container.cores).await {
                 Ok(guest) => {
                     teardown.add(container.end());
                     return Ok((guest, created.warnings));

@@ -21,18 +21,17 @@ use bollard::errors::Error;
 use smart_default::SmartDefault;
 use tokio::sync::{OnceCell, Semaphore, oneshot};
 
+use super::container::{Connection, ContainerPlan, Member};
 use super::teardown::Teardown;
-use super::{Backend, ImageBackend, MAIN, Started, StartedService};
+use super::{Backend, ImageBackend, Started};
 use crate::error::SandboxError;
 use crate::resources::host::{self, Resources};
-use crate::resources::limits::Limits;
 use container::Plan;
-use evalq_core::plan::{BuildOptions, SandboxSpec, Service};
+use evalq_core::plan::{BuildOptions, SandboxSpec};
 use evalq_core::policy::Policy;
 use evalq_core::trial::RunId;
 use guest_volume::GuestVolume;
 use images::Images;
-use network::Connection;
 use programs_volume::ProgramsVolumes;
 
 const RUN_LABEL: &str = "evalq.run";
@@ -69,62 +68,23 @@ impl Docker {
         self.client.get_or_try_init(connect).await.map_err(unreachable)
     }
 
-    async fn plan(&self, name: &str, service: &Service, spec: &SandboxSpec) -> Result<Plan, SandboxError> {
-        let no_image = || SandboxError::Refused(format!("`{name}` has no image"));
-        let image = self.image(service.image.as_deref().ok_or_else(no_image)?).await?;
-        let mut limits =
-            Limits::new(&SandboxSpec { cpus: service.cpus, memory: service.memory, ..spec.clone() }, &self.policy);
-        let host = self.resources().await?;
-        if spec.docker_defaults && service.memory.is_none() {
-            // So that the sandbox runs out before its host does.
-            limits.memory = limits.memory.min(host.memory / 4 * 3);
-        }
-        // Docker refuses more than the host has.
-        let cores = host.cores.min(limits.cpus.unwrap_or(f64::INFINITY));
-        let mut plan = Plan::new(name, service, &image, limits, cores);
-        plan.has_setuid = spec.docker_defaults && self.policy.allows_setuid();
-        Ok(plan)
-    }
-
-    async fn create(
-        &self,
-        mut main: Plan,
-        mut services: Vec<Plan>,
-        run: &RunId,
-        has_network: bool,
-        mut teardown: Teardown,
-    ) -> Result<Started, SandboxError> {
+    async fn create(&self, mut plans: Vec<Plan>, run: &RunId, mut teardown: Teardown) -> Result<Started, SandboxError> {
         let _permit = self.starts.acquire().await;
         let labels = self.labels(run);
-        volumes::create(self.client().await?, services.iter_mut().chain([&mut main]).collect(), &labels, &mut teardown)
-            .await?;
-        let mut connections = match (has_network, services.is_empty()) {
-            (false, _) => Vec::new(),
-            (true, true) => vec![Connection::Filter],
-            (true, false) => network::create(self.client().await?, &self.policy, &labels, &mut teardown).await?,
+        volumes::create(self.client().await?, &mut plans, &labels, &mut teardown).await?;
+        if plans.len() > 1 {
+            let (name, addresses) = network::create(self.client().await?, &self.policy, &labels, &mut teardown).await?;
+            for (plan, address) in plans.iter_mut().zip(addresses) {
+                (plan.connection, plan.network) = (Connection::Neighbours(address), Some(name.clone()));
+            }
         }
-        .into_iter();
-        let mut next = || connections.next().unwrap_or(Connection::None);
-        let (main_guest, mut warnings) = self.run_container(&main, &labels, &next(), &mut teardown).await?;
-        let mut guests = HashMap::new();
-        for plan in services {
-            let (guest, more) = self.run_container(&plan, &labels, &next(), &mut teardown).await?;
+        let (mut containers, mut warnings) = (Vec::new(), Vec::new());
+        for plan in plans {
+            let (guest, more) = self.run_container(&plan, &labels, &mut teardown).await?;
             warnings.extend(more);
-            guests.insert(
-                plan.name,
-                StartedService { guest: Arc::new(guest), program: plan.program, image_check: plan.image_check },
-            );
+            containers.push((plan.container, guest));
         }
-        warnings.sort();
-        warnings.dedup();
-        Ok(Started {
-            main: main_guest,
-            image_check: main.image_check,
-            services: guests,
-            warnings,
-            in_worker_cgroup: false,
-            teardown,
-        })
+        Started::of(containers, warnings, teardown)
     }
 
     fn labels(&self, run: &RunId) -> Labels {
@@ -157,30 +117,18 @@ impl Backend for Docker {
         spec: &SandboxSpec,
         teardown: Teardown,
     ) -> Result<Started, SandboxError> {
-        let main = Service {
-            image: spec.image.clone(),
-            env: spec.env.clone(),
-            workdir: spec.workdir.clone(),
-            user: spec.user.clone(),
-            cpus: spec.cpus,
-            memory: spec.memory,
-            volumes: spec.volumes.clone(),
-            image_healthcheck: spec.image_healthcheck,
-            ..Service::default()
-        };
-        let mut main = self.plan(MAIN, &main, spec).await?;
-        main.programs.clone_from(&spec.programs);
+        let connection = if spec.has_network() { Connection::Filter } else { Connection::None };
         let mut plans = Vec::new();
-        for (name, service) in &spec.services {
-            plans.push(self.plan(name, service, spec).await?);
+        for member in Member::all(spec)? {
+            let image = self.image(&member.image).await?;
+            let container = ContainerPlan::new(member, &image.config, spec, &self.policy, self.resources().await?);
+            plans.push(Plan { container, image: image.id.clone(), mounts: Vec::new(), connection, network: None });
         }
 
         // In a task of its own: a caller that gave up between a request and its answer would leave a container behind.
-        let (docker, run, has_network) = (self, run.clone(), spec.has_network());
+        let (docker, run) = (self, run.clone());
         let (sender, created) = oneshot::channel();
-        teardown
-            .tasks()
-            .spawn(async move { drop(sender.send(docker.create(main, plans, &run, has_network, teardown).await)) });
+        teardown.tasks().spawn(async move { drop(sender.send(docker.create(plans, &run, teardown).await)) });
         created.await.map_err(|error| SandboxError::cannot("start a container", error))?
     }
 }

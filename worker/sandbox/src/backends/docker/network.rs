@@ -19,22 +19,13 @@ const PREFIX_LENGTH: u8 = 27;
 /// Subnets are picked at random, so that workers on one host need not agree. The daemon refuses one that is taken.
 const PICKS: usize = 40;
 
-/// What a container is connected to.
-pub enum Connection {
-    None,
-    /// Only the worker's filter.
-    Filter,
-    /// The filter, and the Docker network of this name, at this address.
-    Neighbours(String, Ipv4Addr),
-}
-
-/// Gives more connections than a sandbox may have containers.
+/// Gives its name, and more addresses than a sandbox may have containers.
 pub async fn create(
     client: &Docker,
     policy: &Policy,
     labels: &Labels,
     teardown: &mut Teardown,
-) -> Result<Vec<Connection>, SandboxError> {
+) -> Result<(String, Vec<Ipv4Addr>), SandboxError> {
     let name = format!("evalq-{:016x}", rand::random::<u64>());
     // The host would otherwise have an address on it, and be in reach through it.
     let no_host_address = ("com.docker.network.bridge.inhibit_ipv4".to_string(), "true".to_string());
@@ -57,11 +48,7 @@ pub async fn create(
             Ok(created) => {
                 teardown.finally(remove(client.clone(), created.id));
                 // Docker keeps the first address for a gateway.
-                return Ok(subnet
-                    .hosts()
-                    .skip(1)
-                    .map(|address| Connection::Neighbours(name.clone(), address))
-                    .collect());
+                return Ok((name, subnet.hosts().skip(1).collect()));
             }
             Err(error) if picks < PICKS && error.to_string().contains("overlap") => {}
             Err(error) => return Err(SandboxError::cannot("create the sandbox's network", error)),

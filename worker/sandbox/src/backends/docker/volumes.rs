@@ -20,26 +20,17 @@ const FILLER_FOLDER: &str = "/evalq-volume";
 /// The name in its volume of a single file.
 const FILE: &str = "file";
 
-#[derive(PartialEq, Eq, Hash)]
-enum Identity {
-    Path(String),
-    Name(String),
-    /// A container's name, and the place in it.
-    Own(String, String),
-}
-
 /// Makes the volumes that the plans ask for, and adds their mounts.
 pub async fn create(
     client: &Docker,
-    plans: Vec<&mut Plan>,
+    plans: &mut [Plan],
     labels: &Labels,
     teardown: &mut Teardown,
 ) -> Result<(), SandboxError> {
-    let mut made = HashMap::<Identity, Mount>::new();
+    let mut made = HashMap::<_, Mount>::new();
     for plan in plans {
-        for (target, Volume { name, path, read_only, content }) in &plan.volumes {
-            let identity = path.clone().map(Identity::Path).or(name.clone().map(Identity::Name));
-            let identity = identity.unwrap_or_else(|| Identity::Own(plan.name.clone(), target.clone()));
+        for (target, volume @ Volume { read_only, content, .. }) in &plan.container.volumes {
+            let identity = plan.container.volume_identity(target, volume);
             let source = match made.get(&identity) {
                 Some(source) => source.clone(),
                 None => create_one(client, content.as_ref(), &plan.image, labels, teardown).await?,
