@@ -25,12 +25,10 @@ pub fn shell_task(lab: &Lab, trials: usize, turns: usize, sandbox: Value) -> Val
 
 pub fn agents() {
     let mut table = Table::default();
-    let docker = json!({"image": test_image()});
-    for (title, sandbox, clustered) in
-        [("bubblewrap", json!({}), false), ("Docker", docker.clone(), false), ("Docker, cluster", docker, true)]
-    {
+    let on_cluster = ("Native, cluster", "native", Some(test_image()));
+    for (title, runtime, image) in crate::data::backends().into_iter().chain([on_cluster]) {
         table.column(title);
-        let lab = Lab::new();
+        let (lab, sandbox, clustered) = (Lab::new().on(runtime), json!({"image": image}), title.ends_with("cluster"));
         let cluster = clustered.then(|| Cluster::new(&lab));
         let _worker = cluster.as_ref().map(|cluster| cluster.worker(&[]));
         let mut timed = |row: String, eval: Value| {

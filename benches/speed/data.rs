@@ -47,3 +47,9 @@ pub fn with(mut eval: Value, key: &str, value: Value) -> Value {
     eval[key] = value;
     eval
 }
+
+/// Each way to run a sandbox on one machine: its title, the runtime, and the image.
+pub fn backends() -> [(&'static str, &'static str, Option<String>); 3] {
+    let image = Some(crate::support::test_image());
+    [("bubblewrap", "auto", None), ("Native", "native", image.clone()), ("Docker", "docker", image)]
+}

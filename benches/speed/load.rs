@@ -107,6 +107,7 @@ fn with_sick_worker(sickness: &str) -> String {
     let variable = match sickness {
         "no image" => {
             sandbox["image"] = json!(test_image());
+            lab.set_env("EVALQ_SANDBOX_RUNTIME", "docker");
             let (_, host) = docker.insert(empty_docker(&lab));
             ("DOCKER_HOST", host.as_str())
         }

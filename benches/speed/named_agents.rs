@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::measure::{self, Table, median, time};
-use crate::support::{Lab, test_image};
+use crate::support::Lab;
 
 const TRIALS: usize = 30;
 /// One request, since an agent that makes none has its trial errored.
@@ -17,7 +17,9 @@ pub fn named_agents() {
     let codex = include_str!("../../shared/evalfile/src/agents/codex.yaml");
     let (settings, _) = codex.split_once("\nrun:").unwrap();
     lab.write(".config/evalq/agents/idle.yaml", format!("{settings}\nrun: {}", json!(PROGRAM)));
-    for (title, sandbox) in [("bubblewrap", json!({})), ("Docker", json!({"image": test_image()}))] {
+    for (title, runtime, image) in crate::data::backends() {
+        lab.set_env("EVALQ_SANDBOX_RUNTIME", runtime);
+        let sandbox = json!({"image": image});
         table.column(title);
         let each = |agent: Value| {
             let rows = vec![json!({"input": "Hello", "target": "42"}); TRIALS];

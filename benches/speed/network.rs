@@ -7,7 +7,7 @@ use std::thread;
 use serde_json::{Value, json};
 
 use crate::measure::{self, Table, median, time};
-use crate::support::{Lab, bash, script, submit, test_image, tool_results};
+use crate::support::{Lab, bash, script, submit, tool_results};
 
 const MEGABYTES: usize = 1000;
 const SANDBOXES: usize = 10;
@@ -42,9 +42,9 @@ fn server() -> u16 {
 pub fn network() {
     let (mut table, port) = (Table::default(), server());
     let transfer = |direction, megabytes| format!("python3 /client.py {port} {direction} {megabytes}");
-    for (title, image) in [("Docker", Some(test_image())), ("bubblewrap", None)] {
+    for (title, runtime, image) in crate::data::backends() {
         table.column(title);
-        let lab = Lab::with_settings("[policy]\nprivate_addresses = ['127.0.0.1']");
+        let lab = Lab::with_settings("[policy]\nprivate_addresses = ['127.0.0.1']").on(runtime);
         let eval = |network: &Value, commands: &[String]| {
             json!({
                 "dataset": [script(commands.iter().map(|command| bash(command)).chain([submit()]))],

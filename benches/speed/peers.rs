@@ -24,7 +24,7 @@ struct Workload {
     score: f64,
 }
 
-fn docker() -> Value {
+fn with_image() -> Value {
     json!({"image": test_image()})
 }
 
@@ -33,7 +33,7 @@ fn programs(lab: &Lab) -> Value {
     let rows = (0..164)
         .map(|n| json!({"input": "Write double(n).", "target": format!("assert double({n}) == {}", 2 * n + n % 2)}));
     let scorer = json!({"type": "command", "run": "python3 -", "stdin": "{{ output }}\n{{ target }}"});
-    json!({"model": MODEL, "dataset": write_rows(lab, rows), "sandbox": docker(), "scorers": {"correct": scorer}})
+    json!({"model": MODEL, "dataset": write_rows(lab, rows), "sandbox": with_image(), "scorers": {"correct": scorer}})
 }
 
 fn slow_quiz(lab: &Lab) -> Value {
@@ -48,14 +48,14 @@ pub fn peers() {
         Workload {
             title: "32 trials of 20 commands",
             task: "shell",
-            make: |lab| shell_task(lab, 32, 20, docker()),
+            make: |lab| shell_task(lab, 32, 20, with_image()),
             score: 1.0,
         },
         Workload { title: "164 programs, a container each", task: "programs", make: programs, score: 0.5 },
         Workload {
             title: "2 trials of 300 commands",
             task: "shell",
-            make: |lab| shell_task(lab, 2, 300, docker()),
+            make: |lab| shell_task(lab, 2, 300, with_image()),
             score: 1.0,
         },
         Workload { title: "5,000 calls of 5 s at once", task: "wide", make: slow_quiz, score: 0.5 },
@@ -69,10 +69,15 @@ pub fn peers() {
     });
     table.column("lm-evaluation-harness");
     table.cell(workloads[0].title, lm_eval(&workloads[0]));
-    for clustered in [false, true] {
-        table.column(if clustered { "evalq, cluster" } else { "evalq, embedded" });
-        for (workload, theirs) in workloads.iter().zip(theirs) {
-            let ours = evalq(workload, clustered);
+    for (title, runtime, clustered) in [
+        ("evalq, embedded", "auto", false),
+        ("evalq, cluster", "auto", true),
+        ("evalq, embedded on Docker", "docker", false),
+    ] {
+        table.column(title);
+        let has_sandbox = |workload: &Workload| ["shell", "programs"].contains(&workload.task);
+        for (workload, theirs) in workloads.iter().zip(theirs).filter(|(it, _)| runtime == "auto" || has_sandbox(it)) {
+            let ours = evalq(workload, runtime, clustered);
             let memory =
                 ours.megabytes.filter(|_| !clustered).map(|megabytes| format!(", {megabytes} MB")).unwrap_or_default();
             table.cell(
@@ -86,7 +91,7 @@ pub fn peers() {
 
 /// The same Inspect tasks under `inspect eval` and under `evalq run`. `inspect_evals` must be installed too.
 pub fn hosted() {
-    let shell = |lab: &Lab| shell_task(lab, 32, 20, docker());
+    let shell = |lab: &Lab| shell_task(lab, 32, 20, with_image());
     let workloads = [
         Workload { title: "`inspect_evals/gsm8k`, 1,320 questions", task: GSM8K, make: sums, score: 0.5 },
         Workload { title: "32 trials of 20 commands", task: "shell", make: shell, score: 1.0 },
@@ -125,8 +130,8 @@ fn sums(lab: &Lab) -> Value {
     json!({"model": MODEL})
 }
 
-fn evalq(workload: &Workload, clustered: bool) -> Measured {
-    let lab = Lab::new();
+fn evalq(workload: &Workload, runtime: &str, clustered: bool) -> Measured {
+    let lab = Lab::new().on(runtime);
     let flags: &[&str] = if workload.task == "wide" { &["--concurrency", WIDE] } else { &[] };
     let cluster = clustered.then(|| Cluster::new(&lab));
     let _worker = cluster.as_ref().map(|cluster| cluster.worker(flags));

@@ -64,7 +64,7 @@ async fn examine(app: &App) -> Vec<CheckResult> {
         [(SandboxKind::NoImage, "for sandboxes with no image"), (SandboxKind::Image, "for sandboxes with an image")]
     {
         let checked = sandboxes.check(kind).await.map_err(|error| error.to_string());
-        checks.push(check_result(kind.name(), false, checked.map(|()| purpose.into())));
+        checks.push(check_result(kind.name(), false, checked.map(|runtime| format!("{purpose}: {runtime}"))));
     }
     let providers = Vec::from_iter(app.catalogue.usable().into_iter().filter(|name| name != REPLAY)).join(", ");
     checks.push(check_result(

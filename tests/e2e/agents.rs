@@ -251,7 +251,7 @@ fn each_rows_image_is_built_once_however_many_trials_ask() {
 /// Docker's own address pools hold about 30 networks.
 #[test]
 fn forty_trials_with_services_run_at_once() {
-    let lab = Lab::new();
+    let lab = Lab::new().on("docker");
     let rows: Vec<_> =
         (0..40).map(|_| script([bash("getent hosts peer"), say("Found").behind("all are up")])).collect();
     let eval = json!({

@@ -15,9 +15,8 @@ use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
 use self::fleet::{Fault, Fleet};
-use crate::steering::containers;
 use crate::support::{
-    Cluster, Lab, Service, Services, bash, call, say, script, submit, test_image, tool_results, until,
+    Cluster, Lab, Service, Services, bash, call, containers, say, script, submit, test_image, tool_results, until,
 };
 
 const SCORER_CALLS: usize = 2;
@@ -135,7 +134,7 @@ fn faults_change_no_result() {
         run = finish(&lab, &mut fleet, &run);
     }
     let crashes = fleet.settle();
-    until("no container is left", || containers(&run) == 0);
+    until("no container is left", || containers(&run).is_empty());
 
     while calm.is_running() {
         let requests = calm_lab.model.requests();

@@ -8,7 +8,7 @@ use evalq_core::report::RunStatus;
 use serde_json::{Value, json};
 
 use crate::support::server::Server;
-use crate::support::{Cluster, Lab, free_address, test_image, until};
+use crate::support::{Cluster, Lab, RUNTIMES, free_address, test_image, until};
 
 const PASSWORD: &str = "pull-5e1f0c77";
 /// `me`, with that password.
@@ -72,7 +72,12 @@ fn a_private_image_is_pulled_with_the_users_login_which_is_never_shown_or_stored
     // It is pulled, and then has nothing to run.
     shell(&lab, &format!("docker rmi {image}"));
     lab.set_env("DOCKER_CONFIG", lab.path("login").display());
-    run(json!({"image": image}), 1);
+    for runtime in RUNTIMES {
+        lab.set_env("EVALQ_SANDBOX_RUNTIME", runtime);
+        lab.set_env("EVALQ_SANDBOX_DIR", lab.path(".evalq/sandboxes").display());
+        assert!(run(json!({"image": image}), 1).stdout.contains("neither bash nor sh"));
+        assert_eq!(shell(&lab, &format!("docker images -q {image}")).is_empty(), runtime == "native");
+    }
     shell(&lab, &format!("docker rmi {image}; test -d .evalq; ! grep -r {PASSWORD} .evalq"));
 }
 
@@ -105,7 +110,11 @@ fn task_with_volumes(lab: &Lab, solution: &str, check: &str) {
 
 #[test]
 fn compose_volumes_are_shared_copies_on_a_cluster() {
-    let lab = Lab::with_settings("[policy]\nbuilds = true");
+    RUNTIMES.into_iter().for_each(share_volumes);
+}
+
+fn share_volumes(runtime: &str) {
+    let lab = Lab::with_settings("[policy]\nbuilds = true").on(runtime);
     let solution = "echo changed > /etc/seed; touch /results/no; echo second >> /notes; echo $WORD > /data/asked
         until [ -e /results/answer ]; do sleep 0.1; done";
     let check = r#"test "$(cat /etc/seed /results/* | xargs)" = "seed given first second"; test ! -e /data/no"#;
@@ -125,7 +134,7 @@ fn compose_volumes_are_shared_copies_on_a_cluster() {
 
 #[test]
 fn the_volumes_of_a_killed_run_are_removed_by_the_next() {
-    let lab = Lab::new();
+    let lab = Lab::new().on("docker");
     task_with_volumes(&lab, "sleep 987", "true");
     let mut killed = lab.evalq(&["run", "t", "--oracle"]);
     until("the run exists", || lab.command(&["status", "latest"]).output().unwrap().status.success());

@@ -7,16 +7,12 @@ use evalq_core::trial::{EndedBy, TrialState};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Lab, bash, call, say, script, submit, test_image, tool_results, until};
+use crate::support::{Lab, RUNTIMES, bash, call, containers, say, script, submit, test_image, tool_results, until};
 
 fn docker(args: &[&str]) -> String {
     let done = Command::new("docker").args(args).output().unwrap();
     assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
     String::from_utf8(done.stdout).unwrap().trim().into()
-}
-
-fn containers(run: &RunStatus) -> String {
-    docker(&["ps", "--all", "--quiet", "--filter", &format!("label=evalq.run={}", run.id)])
 }
 
 fn only_run(lab: &Lab) -> RunStatus {
@@ -121,20 +117,24 @@ fn the_policy_refuses_before_any_model_call() {
 
 #[test]
 fn a_container_removed_from_outside_costs_an_attempt_and_no_score() {
-    let lab = Lab::new();
+    let lab = Lab::new().on("docker");
     let running = lab.start_run(waiting_agent(), &[]);
     until("the agent has a container", || lab.model.arrivals("go") == 1);
-    docker(&["rm", "--force", &containers(&only_run(&lab))]);
+    docker(&["rm", "--force", &containers(&only_run(&lab))[0]]);
     lab.model.open("go");
 
     let run: RunStatus = running.exits(0).json();
     assert_eq!((lab.results(&run)[0].attempts, run.scores["both"].mean), (2, Some(1.)));
-    assert_eq!(containers(&run), "");
+    assert_eq!(containers(&run), [""; 0]);
 }
 
 #[test]
 fn containers_go_after_ctrl_c_or_a_kill_and_another_evalqs_stay() {
-    let labs = [Lab::new(), Lab::new(), Lab::new()];
+    RUNTIMES.into_iter().for_each(end_two_of_three_evalqs);
+}
+
+fn end_two_of_three_evalqs(runtime: &str) {
+    let labs = [(); 3].map(|()| Lab::new().on(runtime));
     let [interrupted, mut killed, spared] = labs.each_ref().map(|lab| lab.start_run(waiting_agent(), &[]));
     until("each agent has a container", || labs.iter().all(|lab| lab.model.arrivals("go") == 1));
     let runs = labs.each_ref().map(only_run);
@@ -142,7 +142,7 @@ fn containers_go_after_ctrl_c_or_a_kill_and_another_evalqs_stay() {
 
     interrupted.signal(Signal::INT);
     interrupted.answers();
-    assert_eq!(containers(&runs[0]), "");
+    assert_eq!(containers(&runs[0]), [""; 0]);
     killed.kill();
     until("the killed evalq's container is gone", || containers(&runs[1]).is_empty());
 

@@ -186,7 +186,7 @@ fn a_suspect_that_waits_to_be_alone_keeps_no_sandbox_from_its_neighbour() {
 
 #[test]
 fn a_worker_that_loses_docker_leaves_its_trials_to_others() {
-    let lab = Lab::new();
+    let lab = Lab::new().on("docker");
     let cluster = Cluster::new(&lab);
     let (host, link) = (std::env::var("DOCKER_HOST").unwrap_or_default(), lab.path("docker.sock"));
     std::os::unix::fs::symlink(host.strip_prefix("unix://").unwrap_or("/var/run/docker.sock"), &link).unwrap();

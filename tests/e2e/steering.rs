@@ -6,7 +6,9 @@ use evalq_core::report::RunStatus;
 use evalq_core::trial::{RunState, TrialState};
 use serde_json::{Value, json};
 
-use crate::support::{Cluster, Lab, Service, bash, say, script, submit, test_image, tool_results, until, until_some};
+use crate::support::{
+    Cluster, Lab, Service, bash, containers, say, script, submit, test_image, tool_results, until, until_some,
+};
 
 /// Of every reply from the stand-in.
 const TOKENS: u64 = 110;
@@ -21,14 +23,6 @@ fn until_at_rest(lab: &Lab, run: &RunStatus) -> RunStatus {
 
 fn exact(rows: Vec<Value>) -> Value {
     json!({"dataset": rows, "target": "yes", "scorers": {"right": {"type": "exact"}}})
-}
-
-/// Running or not.
-pub fn containers(run: &RunStatus) -> usize {
-    let label = format!("label=evalq.run={}", run.id);
-    let listed = Command::new("docker").args(["ps", "--all", "--quiet", "--filter", &label]).output().unwrap();
-    assert!(listed.status.success());
-    String::from_utf8_lossy(&listed.stdout).lines().count()
 }
 
 #[test]
@@ -65,12 +59,12 @@ fn cancel_ends_sandboxes_and_keeps_finished_trials_and_delete_leaves_nothing() {
     let rows = [script([bash("echo kept > file").and(submit())]), script([bash("sleep 600")])];
     let tools = json!({"bash": {"builtin": "bash", "timeout": 600}});
     let run = lab.submit(json!({"dataset": rows, "tools": tools, "sandbox": {"image": test_image()}}));
-    until("one has finished and one sleeps", || lab.status(&run).trials.completed == 1 && containers(&run) == 1);
+    until("one has finished and one sleeps", || lab.status(&run).trials.completed == 1 && containers(&run).len() == 1);
     assert!(lab.evalq(&["delete", &run.id.0]).exits(2).stderr.contains("cancel it first"));
 
     let cancelled = steer(&lab, "cancel", &run, &[]);
     assert_eq!((cancelled.state, cancelled.trials.cancelled), (RunState::Cancelled, 1));
-    until("the sandbox is gone", || containers(&run) == 0);
+    until("the sandbox is gone", || containers(&run).is_empty());
     assert!(lab.results(&run).iter().map(|trial| trial.state).eq([TrialState::Completed, TrialState::Cancelled]));
     assert_eq!(lab.evalq(&["wait", &run.id.0, "--json"]).exits(1).json::<RunStatus>().scores["ok"].scored, 1);
     lab.evalq(&["resume", &run.id.0]).exits(2);

@@ -1,16 +1,17 @@
-//! Compiles `evalq-guest` into the static Linux program that evalq embeds. Stable Cargo cannot depend on a program for
+//! Compiles `evalq-guest` into the static Linux programs that evalq embeds. Stable Cargo cannot depend on a program for
 //! another target, so this runs a second Cargo.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, error::Error, fs};
 
+const PROGRAMS: [&str; 2] = ["guest", "shim"];
 const PROFILE: [&str; 6] =
     ["inherits='release'", "opt-level='s'", "lto=true", "codegen-units=1", "panic='abort'", "strip='symbols'"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let (source, out) = (PathBuf::from(env::var("DEP_EVALQ_GUEST_FOLDER")?), PathBuf::from(env::var("OUT_DIR")?));
-    for input in ["Cargo.toml", "src", "program"] {
+    for input in ["Cargo.toml", "src", "program", "shim"] {
         println!("cargo::rerun-if-changed={}", source.join(input).display());
     }
     let musl = format!("{}-unknown-linux-musl", env::var("CARGO_CFG_TARGET_ARCH")?);
@@ -20,14 +21,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         (env::var("TARGET")?, env::var("RUSTC_LINKER").ok())
     } else {
         // Evals with no sandbox still work, and starting a sandbox says what to install.
-        return Ok(fs::write(out.join("guest"), [])?);
+        return Ok(PROGRAMS.iter().try_for_each(|program| fs::write(out.join(program), []))?);
     };
     let mut flags = vec!["-Ctarget-feature=+crt-static".to_owned(), "-Crelocation-model=static".to_owned()];
     flags.extend(linker.map(|linker| format!("-Clinker={linker}")));
 
     let build = out.join("target");
     let mut cargo = Command::new(env::var("CARGO")?);
-    cargo.current_dir(source).args(["build", "--locked", "--example=guest", "--profile=guest", "--target", &target]);
+    cargo.current_dir(source).args(["build", "--locked", "--examples", "--profile=guest", "--target", &target]);
     cargo.args(PROFILE.map(|setting| format!("--config=profile.guest.{setting}")));
     // The outer Cargo has locked its own folders, and its flags and linter are for another program.
     cargo.env("CARGO_TARGET_DIR", &build).env("CARGO_BUILD_BUILD_DIR", &build);
@@ -37,7 +38,9 @@ fn main() -> Result<(), Box<dyn Error>> {
             format!("cannot build the sandbox guest; with no static libc, run `rustup target add {musl}`").into()
         );
     }
-    fs::copy(build.join(target).join("guest/examples/guest"), out.join("guest"))?;
+    for program in PROGRAMS {
+        fs::copy(build.join(&target).join("guest/examples").join(program), out.join(program))?;
+    }
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::measure::{self, Table};
-use crate::support::{Lab, test_image, tool_results};
+use crate::support::{Lab, tool_results};
 
 /// Prints the median milliseconds from sending a request to the first byte of the response's body. Its arguments are the
 /// base URL, the path, and the size of the system prompt.
@@ -26,7 +26,9 @@ const CHAT: &str = "/v1/chat/completions";
 
 pub fn proxy() {
     let (lab, mut table) = (Lab::new(), Table::default());
-    for (title, sandbox) in [("bubblewrap", json!({})), ("Docker", json!({"image": test_image()}))] {
+    for (title, runtime, image) in crate::data::backends() {
+        lab.set_env("EVALQ_SANDBOX_RUNTIME", runtime);
+        let sandbox = json!({"image": image});
         table.column(title);
         for bytes in [1000, 50_000] {
             let arguments = ["-c", CLIENT, &lab.model.base_url(), CHAT, &bytes.to_string()];

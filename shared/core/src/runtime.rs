@@ -6,6 +6,9 @@ use serde::Deserialize;
 
 use crate::plan::Size;
 
+/// Only root can write here.
+pub const SYSTEM_CACHE: &str = "/var/cache/evalq";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]

@@ -10,11 +10,12 @@ use evalq_core::diagnostics::Diagnostic;
 use evalq_core::plan::Size;
 use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
-use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
+use evalq_core::runtime::{RuntimeSettings, SYSTEM_CACHE, SandboxRuntime};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
+use crate::agents::user_folder;
 use crate::spec::Source;
 
 /// Read from the current folder, unless `EVALQ_CONFIG` names another file.
@@ -112,9 +113,11 @@ impl Settings {
     }
 
     pub fn runtime(&self) -> RuntimeSettings {
+        let is_root = rustix::process::geteuid().is_root();
+        let usual = if is_root { Some(SYSTEM_CACHE.into()) } else { user_folder("XDG_CACHE_HOME", ".cache") };
         RuntimeSettings {
             runtime: self.sandbox_runtime,
-            folder: self.sandbox_dir.clone(),
+            folder: self.sandbox_dir.clone().or(usual),
             image_cache: self.image_cache,
         }
     }

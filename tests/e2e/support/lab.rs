@@ -43,11 +43,18 @@ impl Lab {
         let env = Mutex::new(inherited.collect());
         let lab = Self { model: Model::start(), folder: folder(), logs: folder(), env, spawned: 0.into() };
         lab.set_env("HOME", lab.folder.path().display());
+        lab.set_env("EVALQ_SANDBOX_DIR", super::sandboxes::SANDBOX_DIR);
         lab.set_env("MOCK_API_KEY", API_KEY);
         let provider =
             format!("api = 'openai-chat'\nbase_url = '{}'\napi_key_env = 'MOCK_API_KEY'", lab.model.base_url());
         lab.write("evalq.toml", format!("[providers.mock]\n{provider}\n{settings}\n"));
         lab
+    }
+
+    /// With this runtime in place of `auto`.
+    pub fn on(self, runtime: &str) -> Self {
+        self.set_env("EVALQ_SANDBOX_RUNTIME", runtime);
+        self
     }
 
     /// For every command from now on.

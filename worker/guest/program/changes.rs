@@ -25,6 +25,8 @@ pub struct Baseline {
     start: Time,
     /// The inode that each movable folder had at the start.
     folders: HashMap<PathBuf, u64>,
+    /// The files that were written just before the start.
+    written: Vec<PathBuf>,
 }
 
 pub struct Change<'a> {
@@ -46,13 +48,13 @@ struct Mount {
 type Mounts = BTreeMap<PathBuf, Option<Mount>>;
 
 impl Baseline {
-    pub fn take() -> io::Result<Self> {
+    pub fn take(written: Vec<PathBuf>) -> io::Result<Self> {
         let mounts = mounts()?;
         let mut folders = HashMap::new();
         for (path, _) in mounts.iter().filter(|(_, mount)| mount.is_some_and(|mount| mount.moves_folders)) {
             note_folders(path, &mounts, &mut folders);
         }
-        Ok(Self { start: next_tick()?, folders })
+        Ok(Self { start: next_tick()?, folders, written })
     }
 
     pub fn is_changed(&self, stat: &Stat) -> bool {
@@ -88,8 +90,9 @@ impl Walk<'_> {
         if stat.kind != FileType::Directory {
             return if changed { (self.visit)(Change { path, at, stat: &stat, names: &[] }) } else { Ok(()) };
         }
-        // The folders above a mount point were copied up before the start, so their age proves nothing.
-        if !changed && self.mount.copies_up && !self.mounts.keys().any(|mount| mount.starts_with(path)) {
+        // The folders above these were copied up before the start, so their age proves nothing.
+        let mut early = self.mounts.keys().chain(&self.baseline.written);
+        if !changed && self.mount.copies_up && !early.any(|inner| inner.starts_with(path)) {
             return Ok(());
         }
         if path.iter().count() > MAX_DEPTH {

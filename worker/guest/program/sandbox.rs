@@ -54,7 +54,8 @@ impl Sandbox {
         if setup.needs_shell && shell.is_none() {
             return Err(io::Error::other("the image has neither bash nor sh"));
         }
-        let sandbox = Self { baseline: Baseline::take()?, disk: DiskWatch::new(), setup, user, accounts, shell };
+        let baseline = Baseline::take(setup.files.iter().map(|(path, _)| path.0.clone()).collect())?;
+        let sandbox = Self { baseline, disk: DiskWatch::new(), setup, user, accounts, shell };
         sandbox.resolve(&sandbox.setup.workdir, Missing::Create).map_err(about(&sandbox.setup.workdir))?;
         Ok(sandbox)
     }
@@ -64,7 +65,7 @@ impl Sandbox {
         let Some(name) = name else { return Ok(self.user.clone()) };
         let user = self.accounts.find(name).or_else(|| Accounts::read().find(name));
         if self.setup.single_user && user.as_ref().is_none_or(|user| user.uid != self.user.uid) {
-            let why = "a sandbox with no image has one user, which `sandbox.user` names";
+            let why = "this sandbox has one user, which `sandbox.user` names";
             return Err(format!("cannot run as `{name}`: {why}"));
         }
         user.ok_or_else(|| format!("the sandbox has no user `{name}`"))

@@ -9,8 +9,10 @@ use evalq_core::policy::Policy;
 use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_core::trial::RunId;
 
+use crate::backends::auto::Auto;
 use crate::backends::bubblewrap::Bubblewrap;
 use crate::backends::docker::Docker;
+use crate::backends::native::Native;
 use crate::backends::teardown::TeardownQueue;
 use crate::backends::{Backend, ImageBackend};
 use crate::error::SandboxError;
@@ -35,8 +37,11 @@ impl Sandboxes {
     /// Touches nothing until it is used.
     pub fn new(deployment: &str, policy: Policy, settings: RuntimeSettings) -> Self {
         let docker = Arc::new(Docker::new(deployment, policy.clone()));
+        let native = Arc::new(Native::new(policy.clone(), settings.clone(), docker.clone()));
         let with_image: Arc<dyn ImageBackend> = match settings.runtime {
-            SandboxRuntime::Auto | SandboxRuntime::Docker | SandboxRuntime::Native => docker,
+            SandboxRuntime::Auto => Arc::new(Auto::new(native, docker)),
+            SandboxRuntime::Docker => docker,
+            SandboxRuntime::Native => native,
         };
         Self {
             with_image,
@@ -48,12 +53,14 @@ impl Sandboxes {
         }
     }
 
-    /// Whether this host can start that kind of sandbox. The error says what is missing, and how to get it.
-    pub async fn check(&self, kind: SandboxKind) -> Result<(), SandboxError> {
+    /// What this host starts that kind of sandbox with. The error says what is missing, and how to get it.
+    pub async fn check(&self, kind: SandboxKind) -> Result<String, SandboxError> {
         guest::program()?;
         match kind {
             SandboxKind::Image => self.with_image.check().await,
-            SandboxKind::NoImage => self.start(&RunId::random(), &SandboxSpec::default()).await.map(drop),
+            SandboxKind::NoImage => {
+                self.start(&RunId::random(), &SandboxSpec::default()).await.map(|_| "bubblewrap".into())
+            }
         }
     }
 

@@ -152,7 +152,11 @@ async fn probe_capabilities(host: &Host, first: bool) -> Vec<String> {
     capabilities.extend(host.registry.capabilities());
     for kind in [SandboxKind::Image, SandboxKind::NoImage] {
         match host.sandboxes.check(kind).await {
-            Ok(()) => capabilities.push(kind.name().into()),
+            Ok(runtime) if first && kind == SandboxKind::Image => {
+                tracing::info!("sandboxes with an image run on: {runtime}");
+                capabilities.push(kind.name().into());
+            }
+            Ok(_) => capabilities.push(kind.name().into()),
             Err(why) if first => tracing::info!("taking no trials that need {}: {why}", kind.name()),
             Err(_) => {}
         }

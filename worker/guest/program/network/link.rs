@@ -7,13 +7,13 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use evalq_guest::netlink::{Interface, Netlink};
 use evalq_guest::network::{NetworkSetup, OWN_ADDRESS, RESOLVER};
 use rustix::io::{IoSlice, IoSliceMut, readv, writev};
 use rustix::net::netdevice::name_to_index;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use rustix::thread::{CapabilitySet, UnshareFlags, unshare_unsafe};
 
-use super::netlink::{Interface, Netlink};
 use crate::confine::drop_capability;
 
 /// The longest IPv4 packet, so that nothing is ever fragmented.

@@ -5,7 +5,6 @@
 mod connection;
 mod link;
 mod nat;
-mod netlink;
 mod packets;
 
 use std::collections::HashMap;

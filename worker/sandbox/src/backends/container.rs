@@ -20,6 +20,14 @@ const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
 const COMMAND_VARIABLE: &str = "EVALQ_COMMAND";
 /// The interface that a sandbox's containers reach each other on.
 pub const NEIGHBOURS_INTERFACE: &str = "eth0";
+/// Of the subnet that they are on.
+pub const PREFIX_LENGTH: u8 = 27;
+const DEFAULT_POOL: Ipv4Addr = Ipv4Addr::new(10, 213, 0, 0);
+
+/// The first address of the /16 that those subnets come from.
+pub fn address_pool(policy: &Policy) -> u32 {
+    policy.address_pool.unwrap_or(DEFAULT_POOL).to_bits() & 0xffff_0000
+}
 
 /// One of a sandbox's containers, as its spec has it.
 pub struct Member {
@@ -42,11 +50,13 @@ impl Member {
             image_healthcheck: spec.image_healthcheck,
             ..Service::default()
         };
-        let member = |(name, service): (String, Service)| match service.image.clone() {
-            Some(image) => Ok(Self { name, image, service }),
-            None => Err(SandboxError::Refused(format!("`{name}` has no image"))),
-        };
-        [(MAIN.into(), main)].into_iter().chain(spec.services.clone()).map(member).collect()
+        let services = spec.services.iter().map(|(name, service)| Self::of(name, service.clone()));
+        [Self::of(MAIN, main)].into_iter().chain(services).collect()
+    }
+
+    pub fn of(name: &str, service: Service) -> Result<Self, SandboxError> {
+        let image = service.image.clone().ok_or_else(|| SandboxError::Refused(format!("`{name}` has no image")))?;
+        Ok(Self { name: name.into(), image, service })
     }
 }
 

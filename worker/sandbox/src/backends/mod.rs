@@ -1,8 +1,12 @@
 //! The ways to start a sandbox's guests. A new one is a module here, and a line in `Sandboxes::new`.
 
+pub mod auto;
 pub mod bubblewrap;
 pub mod container;
+mod credentials;
 pub mod docker;
+mod image;
+pub mod native;
 pub mod programs;
 pub mod teardown;
 
@@ -42,8 +46,8 @@ pub trait Backend: Send + Sync {
 /// A backend for sandboxes that have an image.
 #[async_trait]
 pub trait ImageBackend: Backend {
-    /// Whether it can be reached.
-    async fn check(&self) -> Result<(), SandboxError>;
+    /// Whether it can be reached. Gives its name, with what the operator should know.
+    async fn check(&self) -> Result<String, SandboxError>;
 
     async fn pin(&self, image: &str) -> Result<String, SandboxError>;
 
@@ -86,4 +90,10 @@ pub struct Probe {
     pub launch: Launch,
     /// How long to go on trying.
     pub seconds: Option<f64>,
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
+) -> Result<T, SandboxError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| SandboxError::cannot("work on files", error))?
 }

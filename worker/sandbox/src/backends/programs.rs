@@ -6,9 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use evalq_core::plan::Programs;
-
-/// Only root can write here.
-const SYSTEM_CACHE: &str = "/var/cache/evalq";
+use evalq_core::runtime::SYSTEM_CACHE;
 
 /// Root runs bubblewrap as a user who may be unable to reach the folder, as under `/root`. That user then gets a twin
 /// of it in the system's cache, made of hard links where they are possible.

@@ -7,6 +7,7 @@ pub mod proxy;
 mod tests;
 
 use std::io::{self, BufWriter, Cursor, Read, Write};
+use std::net::Ipv4Addr;
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
@@ -56,8 +57,11 @@ pub fn resolver_file() -> (WirePath, String) {
 
 /// For a guest that has a network and no neighbours.
 pub fn network_files(hostname: &str) -> Vec<(WirePath, String)> {
-    let hosts = format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n{OWN_ADDRESS}\t{hostname}\n");
-    vec![("/etc/hosts".into(), hosts), resolver_file()]
+    vec![("/etc/hosts".into(), hosts_with(OWN_ADDRESS, hostname)), resolver_file()]
+}
+
+pub fn hosts_with(address: Ipv4Addr, hostname: &str) -> String {
+    format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n{address}\t{hostname}\n")
 }
 
 pub struct Guest {

@@ -28,6 +28,10 @@ pub fn total_memory() -> Option<u64> {
     field("/proc/meminfo".as_ref(), "MemTotal:").map(|kibibytes| kibibytes << 10)
 }
 
+pub fn has_swap() -> bool {
+    field("/proc/meminfo".as_ref(), "SwapTotal:").is_some_and(|kibibytes| kibibytes > 0)
+}
+
 pub fn available_memory() -> Option<u64> {
     field("/proc/meminfo".as_ref(), "MemAvailable:").map(|kibibytes| kibibytes << 10)
 }

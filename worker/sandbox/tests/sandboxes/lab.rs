@@ -1,12 +1,14 @@
 //! Starts sandboxes for a test, and checks that they are gone afterwards.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use evalq_core::plan::{BuildOptions, SandboxSpec};
+use evalq_core::plan::{BuildOptions, SandboxSpec, Size};
 use evalq_core::policy::Policy;
 use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_core::trial::RunId;
 use evalq_sandbox::{Captured, Command, Exit, Output, Program, Sandbox, SandboxError, Sandboxes};
+use rustix::process::geteuid;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -37,6 +39,15 @@ impl Lab {
 
     pub fn docker() -> Self {
         Self::on(RuntimeSettings { runtime: SandboxRuntime::Docker, ..Default::default() })
+    }
+
+    /// Its cache is kept between test runs, as Docker's is.
+    pub fn native() -> Self {
+        Self::native_in(std::env::temp_dir().join(format!("evalq-tests-{}", geteuid().as_raw())), None)
+    }
+
+    pub fn native_in(folder: PathBuf, image_cache: Option<Size>) -> Self {
+        Self::on(RuntimeSettings { runtime: SandboxRuntime::Native, folder: Some(folder), image_cache })
     }
 
     /// Another worker on the same backend.
@@ -80,7 +91,16 @@ impl Lab {
     }
 
     pub async fn containers(&self) -> Vec<String> {
-        self.listed(&["ps", "-aq"]).await
+        if self.settings.runtime != SandboxRuntime::Native {
+            return self.listed(&["ps", "-aq"]).await;
+        }
+        let folders = self.native_folders("work").into_iter().map(|folder| folder.display().to_string());
+        folders.filter(|folder| folder.contains(&self.run.0)).collect()
+    }
+
+    pub fn native_folders(&self, part: &str) -> Vec<PathBuf> {
+        let own = self.settings.folder.as_ref().unwrap().join(format!("native-{}", geteuid().as_raw()));
+        std::fs::read_dir(own.join(part)).into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
     }
 
     pub async fn networks(&self) -> Vec<String> {

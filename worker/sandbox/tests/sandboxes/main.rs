@@ -1,5 +1,5 @@
 //! One suite that every sandbox backend passes, and what only one backend does.
-//! Needs bubblewrap, Docker and the image in `EVALQ_TEST_IMAGE`: Debian with python3 and procps.
+//! Needs bubblewrap, runc, Docker and the image in `EVALQ_TEST_IMAGE`: Debian with python3 and procps.
 
 #![cfg(test)]
 
@@ -9,7 +9,9 @@ mod commands;
 mod docker;
 mod files;
 mod hostile;
+mod images;
 mod lab;
+mod native;
 mod network;
 mod services;
 mod snapshots;
@@ -23,6 +25,20 @@ macro_rules! on_every_backend {
                 crate::lab::Lab::bubblewrap().test(super::$name).await;
             })*
         }
+        crate::with_an_image!($($name),*);
+    };
+}
+use on_every_backend;
+
+/// The same, for the backends that run images.
+macro_rules! with_an_image {
+    ($($name:ident),* $(,)?) => {
+        mod on_native {
+            $(#[tokio::test]
+            async fn $name() {
+                crate::lab::Lab::native().test(super::$name).await;
+            })*
+        }
         mod on_docker {
             $(#[tokio::test]
             async fn $name() {
@@ -31,4 +47,4 @@ macro_rules! on_every_backend {
         }
     };
 }
-use on_every_backend;
+use with_an_image;

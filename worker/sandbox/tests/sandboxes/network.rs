@@ -270,8 +270,13 @@ async fn nothing_inside_may_change_the_network(lab: &Lab) {
     assert_eq!(run(&sandbox, "print(*sorted(name for _, name in socket.if_nameindex()))").await, "eth0 evalq lo");
 }
 
-#[tokio::test]
-async fn services_share_the_filter_and_their_bridge_does_not_lead_to_the_host() {
+mod with_services {
+    use super::services_share_the_filter_and_their_bridge_does_not_lead_to_the_host;
+
+    crate::with_an_image!(services_share_the_filter_and_their_bridge_does_not_lead_to_the_host);
+}
+
+async fn services_share_the_filter_and_their_bridge_does_not_lead_to_the_host(lab: &Lab) {
     let test = async |host: IpAddr| {
         let ((port, _server), socket) = (echo_server(LOOPBACK).await, UdpSocket::bind((host, 0)).await.unwrap());
         let udp_port = socket.local_addr().unwrap().port();
@@ -297,7 +302,7 @@ print(attempt(lambda: link.connect(('{host}', {udp_port}))))"
             assert_eq!(run(&sandbox, &bound).await, "ENETUNREACH");
             assert!(socket.try_recv(&mut [0]).is_err());
         };
-        opening(&Lab::docker(), LOOPBACK, test).await;
+        opening(lab, LOOPBACK, test).await;
     };
     with_host_address(test).await;
 }

@@ -2,12 +2,12 @@
 
 mod build;
 mod container;
-mod credentials;
 mod guest_volume;
 mod images;
 mod network;
 mod owner;
 mod programs_volume;
+mod save;
 mod sweep;
 mod volumes;
 
@@ -66,6 +66,26 @@ impl Docker {
     async fn client(&self) -> Result<&bollard::Docker, SandboxError> {
         let connect = || async { bollard::Docker::connect_with_defaults()?.negotiate_version().await };
         self.client.get_or_try_init(connect).await.map_err(unreachable)
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.client.initialized()
+    }
+
+    /// How its operator has made this Docker keep sandboxes further from the worker than runc does.
+    pub async fn extra_isolation(&self) -> Option<String> {
+        if std::env::var("DOCKER_HOST").is_ok_and(|host| !host.is_empty() && !host.starts_with("unix://")) {
+            return Some("DOCKER_HOST names a daemon on the network".into());
+        }
+        let info = self.client().await.ok()?.info().await.ok()?;
+        let has_user_namespace = |option: &String| ["name=userns", "name=rootless"].contains(&option.as_str());
+        match info.default_runtime.filter(|name| !name.contains("runc")) {
+            _ if info.mem_total.map(i64::cast_unsigned) != host::total_memory() => {
+                Some("Docker has its own machine".into())
+            }
+            Some(runtime) => Some(format!("Docker runs containers with {runtime}")),
+            None => info.security_options?.iter().any(has_user_namespace).then(|| "Docker has user namespaces".into()),
+        }
     }
 
     async fn create(&self, mut plans: Vec<Plan>, run: &RunId, mut teardown: Teardown) -> Result<Started, SandboxError> {
@@ -135,8 +155,8 @@ impl Backend for Docker {
 
 #[async_trait]
 impl ImageBackend for Docker {
-    async fn check(&self) -> Result<(), SandboxError> {
-        self.client().await?.ping().await.map(drop).map_err(unreachable)
+    async fn check(&self) -> Result<String, SandboxError> {
+        self.client().await?.ping().await.map(|_| "Docker".into()).map_err(unreachable)
     }
 
     async fn pin(&self, image: &str) -> Result<String, SandboxError> {

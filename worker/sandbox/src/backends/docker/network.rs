@@ -11,11 +11,10 @@ use evalq_core::policy::Policy;
 use ipnet::Ipv4Net;
 
 use super::{Labels, status};
+use crate::backends::container::{PREFIX_LENGTH, address_pool};
 use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
 
-const DEFAULT_POOL: Ipv4Addr = Ipv4Addr::new(10, 213, 0, 0);
-const PREFIX_LENGTH: u8 = 27;
 /// Subnets are picked at random, so that workers on one host need not agree. The daemon refuses one that is taken.
 const PICKS: usize = 40;
 
@@ -29,7 +28,7 @@ pub async fn create(
     let name = format!("evalq-{:016x}", rand::random::<u64>());
     // The host would otherwise have an address on it, and be in reach through it.
     let no_host_address = ("com.docker.network.bridge.inhibit_ipv4".to_string(), "true".to_string());
-    let pool = policy.address_pool.unwrap_or(DEFAULT_POOL).to_bits() & 0xffff_0000;
+    let pool = address_pool(policy);
     let mut picks = 0;
     loop {
         picks += 1;

@@ -19,8 +19,8 @@ use tokio::task::spawn_blocking;
 
 use self::context::Context;
 use self::rewrite::{Builder, rewrite};
-use super::images::repository;
 use super::{Docker, unreachable};
+use crate::backends::image::repository;
 use crate::error::SandboxError;
 
 /// Docker 23's.

@@ -18,11 +18,18 @@ const LAST_RESORT: u32 = u32::MAX;
 
 pub struct Netlink(File);
 
-pub struct Interface {
+pub struct Interface<'a> {
     /// The kernel puts the first free number in place of `%d`.
-    pub name: &'static str,
+    pub name: &'a str,
     pub index: u32,
     pub hardware_address: [u8; 6],
+}
+
+impl Interface<'_> {
+    fn describe(&self, flags: i32) -> Vec<u8> {
+        let name = attribute(libc::IFLA_IFNAME, &[self.name.as_bytes(), &[0]].concat());
+        [link_header(self.index, flags), name, attribute(libc::IFLA_ADDRESS, &self.hardware_address)].concat()
+    }
 }
 
 impl Netlink {
@@ -32,18 +39,34 @@ impl Netlink {
 
     /// Two interfaces, of which each receives what the other sends.
     pub fn add_pair(&mut self, [first, second]: [&Interface; 2], mtu: u32) -> io::Result<()> {
-        let describe = |interface: &Interface| {
-            [
-                link_header(interface.index, libc::IFF_NOARP),
-                attribute(libc::IFLA_IFNAME, &[interface.name.as_bytes(), &[0]].concat()),
-                attribute(libc::IFLA_ADDRESS, &interface.hardware_address),
-                attribute(libc::IFLA_MTU, &mtu.to_ne_bytes()),
-            ]
-            .concat()
-        };
-        let peer = attribute(libc::IFLA_INFO_DATA, &attribute(VETH_INFO_PEER, &describe(second)));
+        let mtu = attribute(libc::IFLA_MTU, &mtu.to_ne_bytes());
+        let [first, second] = [first, second].map(|end| [end.describe(libc::IFF_NOARP), mtu.clone()].concat());
+        self.add_veth(first, &second)
+    }
+
+    /// The same, with the far end in the network namespace of the process `pid`.
+    pub fn add_cable(&mut self, near: &Interface, far: &Interface, pid: u32) -> io::Result<()> {
+        self.add_veth(
+            near.describe(0),
+            &[far.describe(0), attribute(libc::IFLA_NET_NS_PID, &pid.to_ne_bytes())].concat(),
+        )
+    }
+
+    fn add_veth(&mut self, first: Vec<u8>, second: &[u8]) -> io::Result<()> {
+        let peer = attribute(libc::IFLA_INFO_DATA, &attribute(VETH_INFO_PEER, second));
         let kind = [attribute(libc::IFLA_INFO_KIND, b"veth"), peer].concat();
-        self.request(RTM_NEWLINK as u16, NLM_F_CREATE, &[describe(first), attribute(libc::IFLA_LINKINFO, &kind)])
+        self.request(RTM_NEWLINK as u16, NLM_F_CREATE, &[first, attribute(libc::IFLA_LINKINFO, &kind)])
+    }
+
+    pub fn add_bridge(&mut self, bridge: &Interface) -> io::Result<()> {
+        let kind = attribute(libc::IFLA_LINKINFO, &attribute(libc::IFLA_INFO_KIND, b"bridge"));
+        self.request(RTM_NEWLINK as u16, NLM_F_CREATE, &[bridge.describe(0), kind])
+    }
+
+    /// Makes an interface a port of a bridge, and sets it up.
+    pub fn plug(&mut self, index: u32, bridge: u32) -> io::Result<()> {
+        let parts = [link_header(index, libc::IFF_UP), attribute(libc::IFLA_MASTER, &bridge.to_ne_bytes())];
+        self.request(RTM_SETLINK as u16, 0, &parts)
     }
 
     pub fn set_up(&mut self, index: u32) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! The login that `docker pull` would use for a registry: from a credential helper, or from Docker's `config.json`.
-//! It goes to the daemon with the pull, and nowhere else. No error quotes what holds it.
+//! It goes to the daemon or the registry with the pull, and nowhere else. No error quotes what holds it.
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -17,7 +17,12 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// A helper's user name when its secret is an identity token.
 const TOKEN_USER: &str = "<token>";
 
-pub async fn find(registry: &str) -> Result<Option<DockerCredentials>, String> {
+/// A public image needs no login, so a broken helper matters only if the pull fails. Gives words for that error too.
+pub async fn find_or_say(registry: &str) -> (Option<DockerCredentials>, String) {
+    find(registry).await.map_or_else(|why| (None, format!(" (with no login, since {why})")), |it| (it, String::new()))
+}
+
+async fn find(registry: &str) -> Result<Option<DockerCredentials>, String> {
     let folder = std::env::var_os("DOCKER_CONFIG").filter(|folder| !folder.is_empty()).map(PathBuf::from);
     let Some(file) = folder.or_else(|| Some(std::env::home_dir()?.join(".docker"))).map(|it| it.join("config.json"))
     else {

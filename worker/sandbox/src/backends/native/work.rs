@@ -1,0 +1,93 @@
+//! The folders of sandboxes, and of layers on their way in or out of the cache.
+//!
+//! Whoever uses one holds a shared lock on it. So one that can be locked alone is left over, whatever process died.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use evalq_core::runtime::RuntimeSettings;
+use evalq_guest::shim::STATE;
+use tokio::task::spawn_blocking;
+
+use super::shim::{self, Shim};
+use crate::error::SandboxError;
+
+const WORK: &str = "work";
+
+pub struct WorkFolder {
+    pub path: PathBuf,
+    lock: File,
+    shim: Shim,
+}
+
+impl WorkFolder {
+    /// Its name starts with `purpose`.
+    pub fn new(shim: &Shim, purpose: &str) -> Result<Self, SandboxError> {
+        shim.programs()?;
+        let all = shim.folder.join(WORK);
+        let path = all.join(format!("{purpose}-{:016x}", rand::random::<u64>()));
+        let make = || {
+            fs::create_dir_all(&all)?;
+            // Keeps a sweep from finding the folder before it is locked.
+            let _making = File::open(&all).and_then(|all| all.lock_shared().map(|()| all))?;
+            fs::create_dir(&path)?;
+            File::open(&path).and_then(|lock| lock.lock_shared().map(|()| lock))
+        };
+        let lock =
+            make().map_err(|error| SandboxError::cannot(&format!("make a folder in {}", all.display()), error))?;
+        Ok(Self { path, lock, shim: shim.clone() })
+    }
+
+    /// If a shim still uses it, that one removes it.
+    pub async fn remove(self) {
+        let _ = spawn_blocking(|| self.remove_now()).await;
+    }
+
+    /// The same, blocking.
+    pub fn remove_now(self) {
+        let _ = self.lock.unlock();
+        if self.lock.try_lock().is_ok() && self.path.exists() {
+            remove(&self.shim, &self.path);
+        }
+    }
+}
+
+/// Removes the folders that nobody uses.
+pub async fn sweep(settings: &RuntimeSettings) -> Result<(), SandboxError> {
+    let left = match left_over(&shim::folder(settings)?.join(WORK)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        left => left.map_err(|error| SandboxError::cannot("look for left-over sandboxes", error))?,
+    };
+    if !left.is_empty() {
+        let shim = Shim::find(settings).await?;
+        let _ = spawn_blocking(move || left.into_iter().for_each(|(path, _lock)| remove(&shim, &path))).await;
+    }
+    Ok(())
+}
+
+fn left_over(all: &Path) -> io::Result<Vec<(PathBuf, File)>> {
+    let _looking = File::open(all).and_then(|all| all.lock().map(|()| all))?;
+    let lock_alone = |path: PathBuf| File::open(&path).ok().filter(|lock| lock.try_lock().is_ok()).map(|it| (path, it));
+    Ok(fs::read_dir(all)?.flatten().filter_map(|entry| lock_alone(entry.path())).collect())
+}
+
+fn remove(shim: &Shim, folder: &Path) {
+    let mut steps = Vec::new();
+    // Only a shim that was killed leaves a container.
+    for container in fs::read_dir(folder.join(STATE)).into_iter().flatten().flatten() {
+        let mut delete = shim.command("runc", None);
+        delete.arg("--root").arg(folder.join(STATE)).args(["delete", "--force"]).arg(container.file_name());
+        steps.push(delete);
+    }
+    let mut files = shim.command("rm", None);
+    files.args(["-rf", "--"]).arg(folder);
+    for mut step in steps.into_iter().chain([files]) {
+        let why = match step.output() {
+            Ok(output) if output.status.success() => continue,
+            Ok(output) => format!("{:.500}", String::from_utf8_lossy(&output.stderr)),
+            Err(error) => error.to_string(),
+        };
+        tracing::warn!(folder = %folder.display(), "cannot remove what a sandbox left: {}", why.trim());
+    }
+}
