@@ -21,6 +21,7 @@ use crate::{Coordinator, Rules};
 
 /// Beyond this many trials, an eval is probably a mistake.
 const MOST_TRIALS: u64 = 100_000_000;
+const MOST_REUSED_RUNS: usize = 256;
 /// Of the samples that one transaction stores.
 const BATCH_ROWS: usize = 2000;
 const BATCH_BYTES: usize = 4 << 20;
@@ -186,6 +187,15 @@ impl Coordinator {
             )));
         }
         self.finish_plan(&mut draft.plan, &submission.places, &submitter.caller).await?;
+        if submitter.reuse.len() > MOST_REUSED_RUNS {
+            return Err(Error::invalid(format!("a run may reuse at most {MOST_REUSED_RUNS} others")));
+        }
+        draft.plan.reuses.clear();
+        for name in &submitter.reuse {
+            let source = self.find_for(&submitter.caller, name).await?.id;
+            let generate = self.store.plan(&source).await?.generate;
+            draft.plan.reuses.insert(source, generate);
+        }
         let opened = async {
             self.fill(&id, &submitter, draft, submission, samples).await?;
             Ok::<_, Error>(with_retry(|| self.store.open_run(&id, submitter.request.as_ref())).await?)
@@ -224,6 +234,7 @@ impl Coordinator {
             skipped: submission.skipped.clone(),
             sources: submission.sources.clone(),
             max_errored: plan.require.max_errored,
+            reuses: plan.reuses.keys().cloned().collect(),
         };
         let new = NewRun {
             id,
@@ -251,6 +262,14 @@ impl Coordinator {
             with_retry(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
         }
         for note in &submission.notes {
+            with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+        }
+        let mut shared = 0;
+        for source in plan.reuses.keys() {
+            shared += store.link_source(id, (count as i64, plan.epochs.into()), &self.find(&source.0).await?).await?;
+        }
+        if shared == 0 && !plan.reuses.is_empty() {
+            let note = "nothing can be reused, since no run that was named has any of this run's sample ids";
             with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
         }
         if let Some(original) = &plan.rescores {

@@ -11,6 +11,7 @@ mod extract;
 mod files;
 mod follow;
 mod ownership;
+mod pairing;
 mod people;
 pub mod reports;
 mod rescore;

@@ -22,6 +22,8 @@ pub enum Caller {
 pub struct Submitter {
     pub caller: Caller,
     pub priority: i32,
+    /// The runs whose replies it reuses.
+    pub reuse: Vec<String>,
     pub request: Option<Request>,
 }
 

@@ -100,6 +100,9 @@ impl Coordinator {
             problems: summary.problems,
             missed: summary.missed,
             usage,
+            reuses: run.header.reuses,
+            reused_calls: summary.reused_calls,
+            per_trial: summary.per_trial,
         })
     }
 

@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use evalq_backends::store::{RunRow, Summary};
 use evalq_core::diagnostics::excerpt;
 use evalq_core::plan::Plan;
+use evalq_core::report::PerTrial;
 use evalq_core::trial::{EndedBy, ScoreRow, TrialNumber, TrialState};
 use evalq_core::words::shortened;
 use indexmap::IndexMap;
 
 use crate::Coordinator;
-use crate::error::{Error, Result, blocking};
-use crate::reports::{self, Comparison, Safety, SafetyOptions, SampleScores, Tally};
+use crate::error::{Error, Result};
+use crate::reports::{self, Comparison, Safety, SafetyOptions, Tally};
 
 const PAGE: i64 = 4000;
 const PROBLEMS_SHOWN: usize = 3;
@@ -26,6 +27,11 @@ struct Totals {
     ended_by: IndexMap<EndedBy, u64>,
     /// The first few.
     unscored: Vec<TrialNumber>,
+    reused_calls: u64,
+    /// Of the completed trials whose usage is known.
+    measured: u64,
+    tokens: f64,
+    cost: Option<f64>,
 }
 
 fn lacks_score(row: &ScoreRow) -> bool {
@@ -34,13 +40,19 @@ fn lacks_score(row: &ScoreRow) -> bool {
 
 impl Totals {
     fn new(plan: &Plan) -> Self {
-        Self { tally: Tally::new(plan), ended_by: IndexMap::new(), unscored: Vec::new() }
+        let (ended_by, unscored, reused_calls, measured, tokens, cost) = Default::default();
+        Self { tally: Tally::new(plan), ended_by, unscored, reused_calls, measured, tokens, cost }
     }
 
     fn add(&mut self, row: &ScoreRow) {
         self.tally.add(row);
         if let (TrialState::Completed, Some(ending)) = (row.state, row.ended_by) {
             *self.ended_by.entry(ending).or_default() += 1;
+        }
+        self.reused_calls += row.used.reused_calls;
+        if let (TrialState::Completed, Some(tokens)) = (row.state, row.used.tokens) {
+            (self.measured, self.tokens) = (self.measured + 1, self.tokens + tokens as f64);
+            self.cost = self.cost.into_iter().chain(row.used.cost).reduce(|sum, cost| sum + cost);
         }
         if lacks_score(row) && self.unscored.len() < PROBLEMS_SHOWN {
             self.unscored.push(row.trial);
@@ -99,7 +111,11 @@ impl Coordinator {
     }
 
     async fn conclude(&self, run: &RunRow, plan: &Plan, totals: Totals) -> Result<Summary> {
+        let mean = |sum: f64| sum / totals.measured as f64;
         let mut summary = Summary {
+            reused_calls: totals.reused_calls,
+            per_trial: (totals.measured > 0)
+                .then(|| PerTrial { tokens: mean(totals.tokens), cost: totals.cost.map(mean) }),
             scores: totals.tally.finish(),
             ended_by: totals.ended_by,
             problems: self.problems(run, &totals.unscored).await?,
@@ -149,17 +165,6 @@ impl Coordinator {
             return Err(Error::Conflict("it has unfinished trials".into()));
         }
         self.compare(&baseline, run).await
-    }
-
-    pub async fn sample_scores(&self, run: &RunRow) -> Result<SampleScores> {
-        let mut collector = SampleScores::collector(&self.store.plan(&run.id).await?);
-        self.scan(run, |row| collector.add(&row)).await?;
-        Ok(collector.finish())
-    }
-
-    pub async fn compare(&self, a: &RunRow, b: &RunRow) -> Result<Comparison> {
-        let (a, b) = tokio::try_join!(self.sample_scores(a), self.sample_scores(b))?;
-        blocking(move || reports::compare(&a, &b).map_err(Error::invalid)).await
     }
 
     pub async fn safety(&self, honest: &RunRow, attack: &RunRow, options: &SafetyOptions) -> Result<Safety> {

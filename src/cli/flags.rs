@@ -38,6 +38,9 @@ pub struct SourceArgs {
     /// Pause the run at this spend, instead of the eval's `budget`
     #[arg(long, value_name = "tokens=N,cost=N", value_parser = run_budget)]
     pub budget: Option<Budget>,
+    /// Answer each model call that this run has made already from its stored reply; repeat it for more
+    #[arg(long, value_name = "RUN", value_delimiter = ',')]
+    pub reuse: Vec<String>,
     /// On a cluster, start its trials before those of your runs with a lower priority [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,

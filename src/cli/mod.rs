@@ -158,7 +158,7 @@ pub enum Command {
         #[command(flatten)]
         capacity: Capacity,
     },
-    /// Run a run's errored trials again
+    /// Run a run's errored trials again, and score its unscored ones again
     #[command(after_help = "Example:\n  evalq retry latest")]
     Retry {
         #[arg(help = RUN)]

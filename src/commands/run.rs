@@ -16,6 +16,7 @@ use evalq_evalfile::submission::Submission;
 use evalq_worker::install::{InstallError, Installer, is_installed};
 use evalq_worker::python::check_functions;
 use evalq_worker::{Disposition, preflight};
+use serde::Serialize;
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -168,32 +169,52 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
     app.print(&report, |_| format!("Valid: {}.", counts.map(|(count, noun)| display::counted(count, noun)).join(", ")))
 }
 
-async fn upload(client: &Client, submissions: &[Submission], priority: Option<i32>) -> Result<Vec<RunStatus>, Failure> {
+/// What a new run is given beside its eval.
+struct Terms {
+    priority: Option<i32>,
+    reuse: Vec<String>,
+}
+
+impl Terms {
+    /// Finds the runs to reuse now, while `latest` is not yet one of the new ones.
+    async fn of(app: &App, source: &SourceArgs) -> Result<Self, Failure> {
+        let mut reuse = Vec::new();
+        for name in &source.reuse {
+            reuse.push(app.client().await?.status(name).await?.id.0);
+        }
+        Ok(Self { priority: source.priority, reuse })
+    }
+
+    fn query(&self) -> impl Serialize {
+        (("priority", self.priority), ("reuse", (!self.reuse.is_empty()).then(|| self.reuse.join(","))))
+    }
+
+    fn submitter(&self) -> Submitter {
+        Submitter { priority: self.priority.unwrap_or(0), reuse: self.reuse.clone(), ..Submitter::default() }
+    }
+}
+
+async fn upload(client: &Client, submissions: &[Submission], terms: &Terms) -> Result<Vec<RunStatus>, Failure> {
     let mut runs = Vec::new();
     for submission in submissions {
-        let run: RunStatus =
-            client.json(ApiCall::post(&["runs"]).query([("priority", priority)]).upload(submission)).await?;
+        let run: RunStatus = client.json(ApiCall::post(&["runs"]).query(terms.query()).upload(submission)).await?;
         display::note(&format!("Submitted run {}.", run.id));
         runs.push(run);
     }
     Ok(runs)
 }
 
-fn local_submitter(priority: Option<i32>) -> Submitter {
-    Submitter { priority: priority.unwrap_or(0), ..Submitter::default() }
-}
-
 pub async fn submit(app: &App, eval: EvalArgs) -> Outcome {
-    let priority = eval.source.priority;
+    let terms = Terms::of(app, &eval.source).await?;
     let submissions = prepare(app, eval, false).await?;
     if !app.has_cluster() {
         return Err(Failure::bad_input("`submit` needs a cluster: set EVALQ_SERVER, or use `evalq run`"));
     }
-    summary::print(app.json, &upload(&app.client().await?, &submissions, priority).await?)
+    summary::print(app.json, &upload(&app.client().await?, &submissions, &terms).await?)
 }
 
 pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity, one_run: bool) -> Outcome {
-    let priority = eval.source.priority;
+    let terms = Terms::of(app, &eval.source).await?;
     let submissions = prepare(app, eval, !app.has_cluster()).await?;
     if one_run && submissions.len() > 1 {
         let advice = "choose one task, one model and one value for each of `params`, or use `evalq.sweep`";
@@ -206,7 +227,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity, one_run: bool) -
             );
         }
         let client = app.client().await?;
-        let runs: Vec<_> = upload(&client, &submissions, priority).await?.into_iter().map(|run| run.id).collect();
+        let runs: Vec<_> = upload(&client, &submissions, &terms).await?.into_iter().map(|run| run.id).collect();
         drop(submissions);
         return report_runs(app, &progress::follow(&client, &runs).await?);
     }
@@ -217,7 +238,7 @@ pub async fn run(app: &App, eval: EvalArgs, capacity: Capacity, one_run: bool) -
     let (engine, mut owned) = (app.embedded().await?, Vec::new());
     for submission in submissions {
         let ownership = engine.own_new_run()?;
-        engine.coordinator.admit(ownership.run.clone(), submission, local_submitter(priority)).await?;
+        engine.coordinator.admit(ownership.run.clone(), submission, terms.submitter()).await?;
         owned.push(ownership);
     }
     work(app, &engine, owned, capacity).await
@@ -231,7 +252,7 @@ pub async fn wait(app: &App, run: &str) -> Outcome {
 
 pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Capacity) -> Outcome {
     let (client, mut options) = (app.client().await?, options(app, &source)?);
-    let original = client.status(original).await?;
+    let (original, terms) = (client.status(original).await?, Terms::of(app, &source).await?);
     // The eval may leave the model, the epochs and a sweep's values to the command line. They are the original's.
     options.models = Vec::from_iter(original.model.clone());
     options.epochs = Some(original.epochs);
@@ -246,11 +267,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
 
     if app.has_cluster() {
         let run: RunStatus = client
-            .json(
-                ApiCall::post(&["runs", &original.id.0, "rescore"])
-                    .query([("priority", source.priority)])
-                    .upload(&submission),
-            )
+            .json(ApiCall::post(&["runs", &original.id.0, "rescore"]).query(terms.query()).upload(&submission))
             .await?;
         return report_runs(app, &progress::follow(&client, &[run.id]).await?);
     }
@@ -258,7 +275,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     check_this_machine(app, &plan, &submission.places).await?;
     let engine = app.embedded().await?;
     let (ownership, original) = (engine.own_new_run()?, engine.coordinator.find(&original.id.0).await?);
-    engine.coordinator.rescore(ownership.run.clone(), &original, submission, local_submitter(source.priority)).await?;
+    engine.coordinator.rescore(ownership.run.clone(), &original, submission, terms.submitter()).await?;
     work(app, &engine, vec![ownership], capacity).await
 }
 

@@ -42,7 +42,8 @@ pub async fn continue_run(
     }
     let engine = app.embedded_if_present().await?;
     let (client, row) = (engine.client(), engine.coordinator.find_for(&Caller::Operator, run).await?);
-    if row.state != RunState::Cancelled && row.trials.completed < row.trials.total {
+    let has_unscored = action == "retry" && client.status(&row.id.0).await?.scores.values().any(|it| it.unscored > 0);
+    if row.state != RunState::Cancelled && (row.trials.completed < row.trials.total || has_unscored) {
         check_this_machine(app, &engine.coordinator.store().plan(&row.id).await?, &Places::default()).await?;
     }
     let mut run: RunStatus = client.json(call).await?;

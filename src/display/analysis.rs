@@ -28,7 +28,7 @@ pub fn comparison(comparison: &Comparison) -> String {
             }
         }
     }
-    text
+    text + &String::from_iter(comparison.notes.iter().map(|note| format!("\nNote: {note}.")))
 }
 
 pub fn safety(safety: &Safety) -> String {

@@ -52,6 +52,7 @@ fn one(run: &RunStatus) -> String {
             count(run.usage.output_tokens)
         ),
     ];
+    lines.extend((!run.reuses.is_empty()).then(|| format!("Reused calls: {}", count(run.reused_calls))));
     lines.extend(run.owner.iter().map(|owner| format!("Owner: {owner}")));
     lines.extend((run.priority != 0).then(|| format!("Priority: {}", run.priority)));
     lines.extend(run.agents.iter().map(|agent| format!("Agent: {} {}", agent.name, agent.version)));
@@ -136,6 +137,9 @@ fn remarks(run: &RunStatus) -> Vec<String> {
         RunState::Paused => remarks.push(format!("To go on: evalq resume {}", run.id)),
         RunState::Completed if run.trials.errored > 0 => {
             remarks.push(format!("Errored trials are not in the mean. To run them again: evalq retry {}", run.id));
+        }
+        RunState::Completed if run.scores.values().any(|score| score.unscored > 0) => {
+            remarks.push(format!("Unscored trials are not in the mean. To score them again: evalq retry {}", run.id));
         }
         _ => {}
     }

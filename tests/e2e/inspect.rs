@@ -180,3 +180,25 @@ fn samples_are_chosen_by_id_before_the_limit() {
     let refusal = start(&lab, "quiz", &[role, "--sample", "9"]).exits(2).stderr;
     assert!(refusal.contains("--sample `9` matches no sample; the ids are `"), "{refusal}");
 }
+
+#[test]
+fn a_task_reuses_its_models_and_its_graders_replies() {
+    let (lab, role) = (lab(""), "--model-role=grader=mock/grader");
+    lab.model.fix("script", say("ANSWER: A"));
+    lab.model.fix("grader", say("C"));
+    let first: RunStatus = start(&lab, "quiz", &[role]).exits(0).json();
+    let again: RunStatus = start(&lab, "quiz", &[role, "--reuse", &first.id.0]).exits(0).json();
+    assert_eq!((again.reused_calls, lab.model.requests(), means(&again)), (16, 16, means(&first)));
+}
+
+#[test]
+fn retry_runs_only_the_scorer_that_gave_no_value() {
+    let (lab, role) = (lab(""), "--model-role=grader=mock/grader");
+    lab.model.fix("script", say("C"));
+    lab.model.fix("grader", say("Unsure"));
+    let run: RunStatus = start(&lab, "twice_graded", &[role]).exits(1).json();
+    lab.model.fix("script", say("I"));
+    lab.model.fix("grader", say("I"));
+    let run: RunStatus = lab.json(&["retry", &run.id.0]);
+    assert_eq!((means(&run), lab.model.requests()), (vec![("asks", 1.0), ("asks1", 0.0)], 4));
+}

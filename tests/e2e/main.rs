@@ -35,6 +35,7 @@ mod recovery;
 mod released;
 mod replies;
 mod reports;
+mod reuse;
 mod runs;
 mod scoring;
 mod sharing;

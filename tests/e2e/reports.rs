@@ -112,7 +112,7 @@ fn rescoring_takes_the_runs_epochs_and_the_new_evals_variables() {
     let mut other = old;
     other["input"] = json!("Try {{ epoch * epoch }}");
     let third = lab.run(other, &["--epochs", "2"]);
-    lab.evalq(&["compare", &first.id.0, &third.id.0]).exits(2);
+    assert_eq!(lab.json::<Value>(&["compare", &first.id.0, &third.id.0])["prompts_differ"], 1);
 }
 
 #[test]

@@ -101,7 +101,7 @@ pub async fn cancel(State(coordinator): State<Coordinator>, OwnRun(run): OwnRun)
     current_status(&coordinator, &run).await
 }
 
-/// Runs the errored trials again.
+/// Runs the errored trials again, and scores the unscored ones again.
 #[utoipa::path(post, path = "/v1/runs/{run}/retry", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 403, body = ErrorBody), (status = 404, body = ErrorBody), (status = 409, body = ErrorBody)))]
 pub async fn retry(State(coordinator): State<Coordinator>, OwnRun(run): OwnRun) -> Result<Json<RunStatus>> {
     coordinator.retry(&run).await?;

@@ -12,9 +12,10 @@ use evalq_core::report::RunStatus;
 use evalq_core::trial::RunId;
 use evalq_evalfile::spec::MAX_FILE_BYTES;
 use evalq_evalfile::submission::{MAX_TOTAL_ASSET_BYTES, MAX_TOTAL_SAMPLE_BYTES, Submission, UPLOAD_MEDIA_TYPE};
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
+use utoipa::IntoParams;
 
-use super::runs::Priority;
 use super::upload;
 use crate::error::{Error, Result};
 use crate::extract::Params;
@@ -24,21 +25,31 @@ use crate::{Coordinator, ErrorBody};
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 const LONGEST_KEY: usize = 255;
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Terms {
+    /// Among the owner's runs, the trials of a higher priority start first. The default is 0.
+    priority: Option<i32>,
+    /// The runs whose replies answer the same calls again, with commas between them.
+    reuse: Option<String>,
+}
+
 /// Submits an eval. A repeated request with the same `Idempotency-Key` returns the same run.
 #[utoipa::path(
     post, path = "/v1/runs",
-    params(("Idempotency-Key" = Option<String>, Header), Priority),
+    params(("Idempotency-Key" = Option<String>, Header), Terms),
     request_body(content((Object = "application/json"), (String = "application/yaml"), (String = "application/toml"), (String = "application/x-ndjson"))),
     responses((status = 201, body = RunStatus), (status = 403, body = ErrorBody), (status = 409, body = ErrorBody), (status = 413, body = ErrorBody), (status = 422, body = ErrorBody)),
 )]
 pub async fn submit(
     State(coordinator): State<Coordinator>,
     caller: Caller,
-    Params(priority): Params<Priority>,
+    Params(terms): Params<Terms>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<RunStatus>)> {
-    let (submission, submitter) = receive(&coordinator, caller, priority, &headers, body, "").await?;
+    let (submission, submitter) = receive(&coordinator, caller, terms, &headers, body, "").await?;
     created(coordinator, |coordinator| async move { coordinator.admit(RunId::random(), submission, submitter).await })
         .await
 }
@@ -46,7 +57,7 @@ pub async fn submit(
 /// Makes a new run that scores this run's transcripts with the uploaded eval's scorers.
 #[utoipa::path(
     post, path = "/v1/runs/{run}/rescore",
-    params(("run" = String, Path), ("Idempotency-Key" = Option<String>, Header), Priority),
+    params(("run" = String, Path), ("Idempotency-Key" = Option<String>, Header), Terms),
     request_body(content((Object = "application/json"), (String = "application/x-ndjson"))),
     responses((status = 201, body = RunStatus), (status = 403, body = ErrorBody), (status = 404, body = ErrorBody), (status = 409, body = ErrorBody), (status = 422, body = ErrorBody)),
 )]
@@ -54,11 +65,11 @@ pub async fn rescore(
     State(coordinator): State<Coordinator>,
     Path(original): Path<String>,
     caller: Caller,
-    Params(priority): Params<Priority>,
+    Params(terms): Params<Terms>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<RunStatus>)> {
-    let (submission, submitter) = receive(&coordinator, caller, priority, &headers, body, &original).await?;
+    let (submission, submitter) = receive(&coordinator, caller, terms, &headers, body, &original).await?;
     let original = coordinator.find_for(&submitter.caller, &original).await?;
     created(coordinator, |coordinator| async move {
         coordinator.rescore(RunId::random(), &original, submission, submitter).await
@@ -79,7 +90,7 @@ async fn created<F: Future<Output = Result<RunId>> + Send + 'static>(
 async fn receive(
     coordinator: &Coordinator,
     caller: Caller,
-    Priority { priority }: Priority,
+    Terms { priority, reuse }: Terms,
     headers: &HeaderMap,
     body: Body,
     subject: &str,
@@ -94,12 +105,16 @@ async fn receive(
         true => MAX_TOTAL_SAMPLE_BYTES + 2 * MAX_TOTAL_ASSET_BYTES,
         false => MAX_FILE_BYTES as u64,
     };
-    let (mut hasher, rules) = (Sha256::new_with_prefix(subject), coordinator.rules.clone());
+    let (mut hasher, rules) = (
+        Sha256::new_with_prefix(subject).chain_update(reuse.as_deref().unwrap_or_default()),
+        coordinator.rules.clone(),
+    );
     let parse = move |body: &mut dyn Read| Ok(Submission::from_upload(body, &media_type, &rules.extensions)?);
     let submission = upload::read(coordinator, (headers, body), most, |chunk| hasher.update(chunk), parse).await?;
 
     // Each person has keys of their own. No header can hold a line break, so none can name another's.
     let key = key.map(|key| if let Caller::Person(name) = &caller { format!("{name}\n{key}") } else { key.into() });
     let request = key.map(|key| Request { key, digest: hex::encode(hasher.finalize()) });
-    Ok((submission, Submitter { caller, priority: priority.unwrap_or(0), request }))
+    let reuse = reuse.iter().flat_map(|names| names.split(',')).map(String::from).collect();
+    Ok((submission, Submitter { caller, priority: priority.unwrap_or(0), reuse, request }))
 }

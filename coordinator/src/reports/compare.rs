@@ -25,6 +25,12 @@ pub fn nearly_equal(a: f64, b: f64) -> bool {
 pub struct Comparison {
     #[schema(value_type = HashMap<String, PairedScore>)]
     pub scores: IndexMap<String, PairedScore>,
+    /// How many shared samples have the same row and target, and another input.
+    #[serde(default)]
+    pub prompts_differ: u64,
+    /// How the runs' questions differ, in words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 /// Over the samples that have a value in both runs. With none, the numbers are absent.
@@ -70,6 +76,23 @@ pub struct Flip {
     pub b: f64,
 }
 
+/// The shared samples whose input or target differs, each with its position in both runs.
+pub fn changed_samples<'a>(a: &'a SampleScores, b: &SampleScores) -> Vec<(&'a str, i64, i64)> {
+    let places = (0..).zip(places(a, b)).zip(&b.samples);
+    let changed = places.filter_map(|((in_b, in_a), sample)| {
+        let other = &a.samples[in_a?];
+        (other.fingerprint != sample.fingerprint).then_some((&*other.id, in_a? as i64, in_b))
+    });
+    changed.collect()
+}
+
+/// For each of B's samples, its place in A.
+fn places(a: &SampleScores, b: &SampleScores) -> Vec<Option<usize>> {
+    let by_id: HashMap<_, _> = a.samples.iter().map(|sample| &*sample.id).zip(0..).collect();
+    b.samples.iter().map(|sample| by_id.get(&*sample.id).copied()).collect()
+}
+
+/// It takes samples with one id for the same question. [`changed_samples`] lists those that may not be.
 pub fn compare(a: &SampleScores, b: &SampleScores) -> Result<Comparison, String> {
     let runs = Matched::by_id(a, b)?;
     let shared = b.scores.iter().filter_map(|(name, in_b)| Some((name.clone(), runs.test(a.scores.get(name)?, in_b))));
@@ -78,7 +101,7 @@ pub fn compare(a: &SampleScores, b: &SampleScores) -> Result<Comparison, String>
         let [in_a, in_b] = [a, b].map(|run| listed(run.scores.keys()));
         return Err(format!("the runs share no score: the first has {in_a}, and the second has {in_b}"));
     }
-    Ok(Comparison { scores })
+    Ok(Comparison { scores, ..Comparison::default() })
 }
 
 /// Score names for a message.
@@ -96,20 +119,8 @@ struct Matched<'a> {
 
 impl<'a> Matched<'a> {
     fn by_id(a: &'a SampleScores, b: &'a SampleScores) -> Result<Self, String> {
-        let by_id: HashMap<_, _> = a.samples.iter().map(|sample| &*sample.id).zip(0..).collect();
-        let places: Vec<Option<usize>> = b.samples.iter().map(|sample| by_id.get(&*sample.id).copied()).collect();
-        let shared = || b.samples.iter().zip(&places).filter_map(|(in_b, place)| Some((&a.samples[(*place)?], in_b)));
-        let mut changed = shared().filter(|(in_a, in_b)| in_a.fingerprint != in_b.fingerprint);
-        if let Some((first, _)) = changed.next() {
-            return Err(format!(
-                "the runs did not ask the same thing: the input or target differs in {} of {} shared samples, first \
-                 in `{}`",
-                changed.count() + 1,
-                shared().count(),
-                first.id
-            ));
-        }
-        if shared().next().is_none() {
+        let places = places(a, b);
+        if places.iter().all(Option::is_none) {
             return Err("the runs share no sample id".into());
         }
         Ok(Self { a, b, places })

@@ -41,6 +41,7 @@ pub async fn page(
         (Some(a), Some(b)) => match comparisons.get(&coordinator, [a, b]).await.as_deref() {
             Some(Ok(comparison)) => html! {
                 (runs([a, b]))
+                @for note in &comparison.notes { p.notice { b { "Note: " } (note) } }
                 @for (name, score) in &comparison.scores { (score_card([a, b], name, score)) }
             },
             Some(Err(error)) => html! { p.notice.bad { b { "These runs cannot be compared: " } (error) } },

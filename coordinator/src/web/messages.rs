@@ -100,6 +100,7 @@ fn reply_text(reply: &Reply, speaker: &str, turn: usize) -> Markup {
             b { (speaker) }
             a.muted href={ "#turn-" (turn) } { "turn " (turn) }
             @if let Some(stop) = stop { span.badge.warn { (stop) } }
+            @if reply.reused { span.badge { "reused" } }
             span.aside {
                 @if let Some(usage) = reply.usage.filter(|usage| usage.tokens() > 0) {
                     span.item { (words::tokens(&usage)) }

@@ -80,6 +80,12 @@ fn progress_summary(run: &RunStatus) -> Markup {
                 (fact("Trials", counts))
                 (fact("Tokens", words::tokens(&run.usage)))
                 @if run.usage.cost.is_some() { (fact("Cost", number(run.usage.cost))) }
+                @if !run.reuses.is_empty() {
+                    (fact("Reused calls", html! {
+                        (count(run.reused_calls)) " from "
+                        @for source in run.reuses.iter().take(3) { a.item.mono href=(words::run_address(source)) { (source) } }
+                    }))
+                }
                 (fact("Time", words::duration(run.seconds)))
                 (fact("Started", words::started(run)))
                 @if let Some(owner) = &run.owner { (fact("Owner", owner)) }
@@ -110,8 +116,8 @@ fn remarks(run: &RunStatus) -> Markup {
         @if !run.problems.is_empty() {
             .notice.bad {
                 b { "Errored and unscored trials are left out of the means." }
-                @if run.trials.errored > 0 && run.state == RunState::Completed {
-                    " To run the errored ones again: " code { "evalq retry " (run.id) }
+                @if run.state == RunState::Completed {
+                    " To try them again: " code { "evalq retry " (run.id) }
                 }
                 ul { @for problem in &run.problems { li { (words::visible(problem)) } } }
             }

@@ -34,6 +34,7 @@ class Run:
         self.params: dict[str, Any] = summary.get("params", {})
         self.owner: str | None = summary.get("owner")
         self.priority: int = summary.get("priority", 0)
+        self.reused_calls: int = summary.get("reused_calls", 0)
         self.state: Literal["running", "paused", "completed", "cancelled"] = summary["state"]
         self.ok: bool = ok and self.state == "completed"
         """Whether it is completed, and `evalq status` exits with 0."""
@@ -83,7 +84,7 @@ class Run:
         return checked(self._folder, work(self._folder, ["resume", self.id], None, options, progress))[0]
 
     def retry(self, *, progress: bool = True, **options: object) -> "Run":
-        """Runs the errored trials again, and waits for them."""
+        """Runs the errored trials again and scores the unscored ones again, and waits for them."""
         return checked(self._folder, work(self._folder, ["retry", self.id], None, options, progress))[0]
 
     def set_priority(self, priority: int) -> "Run":
@@ -160,10 +161,17 @@ def status(folder: str, run: str) -> Run:
 
 def command_line(command: list[str], eval: Eval | None, options: Mapping[str, object]) -> tuple[list[str], str]:
     """The arguments, and the standard input."""
-    arguments = [*command, "--json", *flags(options)]
+    arguments = [*command, "--json", *flags({name: by_id(given) for name, given in options.items()})]
     if isinstance(eval, Mapping):
         return [*arguments, "-"], to_json(eval)
     return arguments if eval is None else [*arguments, "--", os.fspath(eval)], ""
+
+
+def by_id(given: object) -> object:
+    """Lets `reuse` be a run, or a list of them."""
+    if isinstance(given, list | tuple):
+        return [by_id(one) for one in given]
+    return given.id if isinstance(given, Run) else given
 
 
 def work(folder: str, command: list[str], eval: Eval | None, options: Mapping[str, object], progress: bool) -> Answer:

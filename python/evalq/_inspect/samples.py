@@ -140,8 +140,11 @@ async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str) -> Json:
     return records.result(collector.sample, sample_state(), hosted.score_names, current())
 
 
-async def score(hosted: Hosted, sample: Sample, record: Json) -> Json:
-    """As `inspect score`, but with the sample's choices and sandbox, and its target and metadata as they are now."""
+async def score(hosted: Hosted, sample: Sample, record: Json, kept: list[str]) -> Json:
+    """As `inspect score`, but with the sample's choices and sandbox, and its target and metadata as they are now.
+
+    The scorers in `kept` do not run, and have the scores in the record.
+    """
     task, trial, resolved = hosted.task, current(), hosted.resolved
     logged = resolve_sample_attachments(EvalSample.model_validate_json(record["sample"]), "full")
     scoring = (
@@ -152,9 +155,8 @@ async def score(hosted: Hosted, sample: Sample, record: Json) -> Json:
     at_start = next(event.sample.metadata or {} for event in logged.events if isinstance(event, SampleInitEvent))
     unchanged = {key for key in sample.metadata or {} if logged.metadata.get(key) == at_start.get(key)}
     logged.metadata |= {key: value for key, value in (sample.metadata or {}).items() if key in unchanged}
-    solvers_own = {
-        name: given for name, given in (logged.scores or {}).items() if name not in record["scoring"]["scorers"]
-    }
+    earlier = dict(logged.scores or {})
+    solvers_own = {name: given for name, given in earlier.items() if name not in record["scoring"]["scorers"]}
     state, target, _ = task_state_from_sample(
         logged, model=resolved.model, model_name=resolved.model, model_roles=resolved.model_roles, append_scores=False
     )
@@ -171,7 +173,8 @@ async def score(hosted: Hosted, sample: Sample, record: Json) -> Json:
     async with span(name="scorers"):
         for name, scorer in zip(hosted.score_names, task.scorer or [], strict=True):
             async with span(name=name, type="scorer"):
-                if (given := await scorer(state, target)) is not None:
+                given = earlier.get(name) if records.score_name(name) in kept else await scorer(state, target)
+                if given is not None:
                     scores[name] = given
                     transcript()._event(ScoreEvent(score=given, target=sample.target, scorer=name))
     logged.scores, logged.metadata, logged.events = scores, state.metadata, list(transcript().events)

@@ -68,7 +68,7 @@ async def run(params: Json, call: Call) -> Json:
     trial.enter(trial.Trial(call, row["services"]))
     sample = rows.from_row(row, lambda: hosted.objects)
     if params["record"]:
-        return await samples.score(hosted, sample, params["record"])
+        return await samples.score(hosted, sample, params["record"], params["kept"])
     return await samples.run(hosted, sample, params["epoch"], params["task"]["run"])
 
 

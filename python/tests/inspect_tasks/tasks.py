@@ -121,3 +121,16 @@ def limited(messages=None, seconds=None):
 def unhosted(part):
     parts = {"sandbox": {"sandbox": ("k8s", "values.yaml")}, "choices": {"config": GenerateConfig(num_choices=3)}}
     return Task([Sample("Hello")], solver=generate(), **parts[part])
+
+
+@scorer(metrics=[mean()])
+def asks(role):
+    async def score(state, target):
+        return Score(value=(await get_model(role=role).generate("Is it right?")).completion)
+
+    return score
+
+
+@task
+def twice_graded():
+    return Task(dataset=[Sample(input="Hello")], scorer=[asks(None), asks("grader")])

@@ -1,11 +1,39 @@
-//! Calls of the model under test whose replies the transcript does not show, as when a solver asks with messages of its
-//! own. Such a reply is only in the call's event, with its usage and token ids.
+//! Pairs a log's model calls with their replies. A reply is in the transcript, or else in its call's event, as when a
+//! solver asks with messages of its own.
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use crate::events::{Event, ModelCall, Role};
 use crate::transcript::{Message, Reply};
+
+/// A model call that got a reply.
+#[derive(Clone, Copy)]
+pub struct Answered<'a> {
+    /// Of the call, in the log.
+    pub position: usize,
+    pub call: &'a ModelCall,
+    pub reply: &'a Reply,
+}
+
+/// In the order of the log.
+pub fn answered(events: &[Event]) -> impl Iterator<Item = Answered<'_>> {
+    let calls = events.iter().enumerate().filter_map(|(position, event)| match event {
+        Event::ModelCall(call) if call.error.is_none() => Some((position, &**call)),
+        _ => None,
+    });
+    calls.filter_map(|(position, call)| {
+        // The history that an agent sends may stand before the reply. Those turns took no time.
+        let mut later = events[position + 1..].iter().take_while(|event| !matches!(event, Event::ModelCall(_)));
+        let recorded = || {
+            later.find_map(|event| match event {
+                Event::Message(Message::Assistant(reply)) if reply.seconds.is_some() => Some(reply),
+                _ => None,
+            })
+        };
+        Some(Answered { position, call, reply: call.reply.as_ref().or_else(recorded)? })
+    })
+}
 
 /// Each call of the model under test, with its reply if that is not among `messages`.
 pub fn agent_calls<'a>(

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::events::Event;
 use crate::files::Blob;
 use crate::transcript::Usage;
-use crate::trial::{EndedBy, Scores};
+use crate::trial::{EndedBy, RunId, Scores};
 
 /// A point from which any worker can go on. The default is the beginning.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -21,12 +21,15 @@ pub struct Checkpoint {
     pub files: Files,
     /// Set once the model has finished, after which only scoring is left.
     pub ended_by: Option<EndedBy>,
-    /// By scorer, for those that are already done.
+    /// By scorer, for those that need not run again, whether after a failure or for `retry`.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     pub scored: IndexMap<String, Scores>,
     /// What those scorers logged. It is apart from `events`, so that `rescore` does not copy it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub scoring_events: Vec<Event>,
+    /// The plan's `rescores` when they ran. It tells a run's own scores from those that it was copied with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rescores: Option<RunId>,
 }
 
 /// The sandbox's files at a checkpoint.

@@ -128,11 +128,26 @@ pub struct ModelCall {
     pub error: Option<String>,
     /// The seconds of a call by the agent that were not charged.
     pub waited: f64,
+    /// The seconds that the trial had been charged when a call by the agent ended.
+    #[serde(default)]
+    pub elapsed: Option<f64>,
+    #[serde(default)]
+    pub proxied: Option<Proxied>,
+}
+
+/// What it takes to answer a command-line agent's request again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Proxied {
+    /// The same for requests that ask the same.
+    pub digest: String,
+    /// In the agent's own API. Null if it got an error in place of the turn.
+    pub response: Value,
 }
 
 impl ModelCall {
     pub fn new(role: Role, thread: u32, model: &str) -> Self {
-        Self { role, thread, model: model.into(), request: None, reply: None, error: None, waited: 0.0 }
+        let (request, reply, error, waited, elapsed, proxied) = Default::default();
+        Self { role, thread, model: model.into(), request, reply, error, waited, elapsed, proxied }
     }
 }
 

@@ -43,7 +43,16 @@ pub struct RunStatus {
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = HashMap<String, Metric>)]
     pub metrics: Metrics,
+    /// What this run has paid for, in any role.
     pub usage: Usage,
+    /// The runs that it takes replies from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reuses: Vec<RunId>,
+    /// The calls of its finished trials that were answered so, and are not in `usage`. It is as fresh as the scores.
+    #[serde(default)]
+    pub reused_calls: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub per_trial: Option<PerTrial>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tools: Vec<ToolRecord>,
     /// The named agents, with the versions that the run pinned.
@@ -75,6 +84,13 @@ pub struct RunStatus {
     /// Each part of the eval's `require` that the finished run missed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missed: Vec<String>,
+}
+
+/// What the model under test used in a completed trial on average, whichever run paid for it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PerTrial {
+    pub tokens: f64,
+    pub cost: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

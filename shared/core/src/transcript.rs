@@ -115,6 +115,9 @@ pub struct Reply {
     /// The ids of the tokens that were generated, likewise.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub token_ids: Vec<u32>,
+    /// Another run paid for it. `usage` and `seconds` are as they were there.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reused: bool,
 }
 
 impl<Text: Into<String>> From<Text> for Reply {
@@ -248,7 +251,7 @@ pub struct Usage {
     pub dropped_calls: u32,
 }
 
-fn is_zero(count: &(impl Into<u64> + Copy)) -> bool {
+pub(crate) fn is_zero(count: &(impl Into<u64> + Copy)) -> bool {
     (*count).into() == 0
 }
 

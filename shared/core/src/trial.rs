@@ -207,6 +207,24 @@ pub struct Outcome {
     pub seconds: f64,
     /// The seconds of the model's part that were not charged, such as those in a server's queue.
     pub waited: f64,
+    /// The model calls, in any role, that were answered from another run.
+    #[serde(skip_serializing_if = "crate::transcript::is_zero")]
+    pub reused_calls: u32,
+}
+
+/// The part of an outcome that a summary adds up.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Used {
+    /// `None` for a trial that an earlier release finished.
+    pub tokens: Option<u64>,
+    pub cost: Option<f64>,
+    pub reused_calls: u64,
+}
+
+impl From<&Outcome> for Used {
+    fn from(Outcome { usage, reused_calls, .. }: &Outcome) -> Self {
+        Self { tokens: Some(usage.tokens()), cost: usage.cost, reused_calls: (*reused_calls).into() }
+    }
 }
 
 /// Equal for errors that differ only in their numbers and ids, or after their first sentences.
@@ -307,6 +325,7 @@ pub struct ScoreRow {
     pub values: IndexMap<String, Option<f64>>,
     /// By name, for the scores that have one.
     pub causes: Vec<(String, Cause)>,
+    pub used: Used,
 }
 
 impl ScoreRow {

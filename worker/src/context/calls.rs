@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use evalq_core::events::{ModelCall, Role, request_of};
+use evalq_core::events::{ModelCall, Proxied, Role, request_of};
 use evalq_core::transcript::{Message, Reply, Stop, ToolDefinition};
 use evalq_core::trial::EndedBy;
 use serde_json::{Map, Value};
@@ -103,9 +103,12 @@ impl TrialContext {
     pub(crate) fn count_forwarded(
         &self,
         call: &mut ModelCall,
+        request: &AgentRequest,
         attempt: Attempt<Forwarded>,
     ) -> Result<Forwarded, TrialError> {
-        self.count_turn(call, attempt, |forwarded| &forwarded.reply)
+        let forwarded = self.count_turn(call, attempt, |forwarded| &forwarded.reply)?;
+        call.proxied = Some(Proxied { digest: request.digest().into(), response: forwarded.response.clone() });
+        Ok(forwarded)
     }
 
     /// Makes one call to the model under test, and notes in `call` how it went.
@@ -144,7 +147,7 @@ impl TrialContext {
             }
             Err(error) => call.error = Some(error.to_string()),
         }
-        call.waited = waited.as_secs_f64();
+        (call.waited, call.elapsed) = (waited.as_secs_f64(), Some(self.clock.elapsed().as_millis() as f64 / 1000.0));
         result
     }
 }

@@ -107,6 +107,19 @@ impl Clock {
         });
     }
 
+    /// Charges for a call that was answered from the store: up to where the clock first stood at its end, but no more
+    /// than it took. Says whether that has used up the time.
+    pub(crate) fn catch_up(&self, stood_at: Duration, took: Duration) -> bool {
+        let mut has_run_out = false;
+        self.update(|state| {
+            if state.is_running() {
+                state.charged = stood_at.clamp(state.charged, state.charged + took).min(self.limit.max(state.charged));
+                has_run_out = state.charged >= self.limit;
+            }
+        });
+        has_run_out
+    }
+
     pub(crate) fn leave_out(&self, cpu_wait: CpuWait) {
         self.update(|state| state.sandboxes.push(cpu_wait));
     }
@@ -185,6 +198,17 @@ mod tests {
         clock.pause_for(sleep(5 * SECOND)).await;
         sleep(20 * SECOND).await;
         assert_eq!((seconds(&clock), clock.has_run_out()), ((3, 0), false));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn stored_calls_are_charged_as_they_first_were() {
+        let clock = Clock::new(10.0, 0.0, 0.0);
+        clock.start();
+        // Two that ran side by side, and one after a tool that is quicker now.
+        assert!(!clock.catch_up(3 * SECOND, 3 * SECOND) && !clock.catch_up(4 * SECOND, 4 * SECOND));
+        assert!(!clock.catch_up(20 * SECOND, 2 * SECOND));
+        assert_eq!(seconds(&clock), (6, 0));
+        assert!(clock.catch_up(30 * SECOND, 9 * SECOND));
     }
 
     #[tokio::test(start_paused = true)]

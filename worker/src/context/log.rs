@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use evalq_backends::store::{LogPiece, StoreError};
+use evalq_core::calls::answered;
 use evalq_core::events::{Edit, Event, MAX_REFUSALS, ModelCall, Refusal, Role};
 use evalq_core::sample::{Input, TaskState};
 use evalq_core::transcript::{Message, Reply, ToolDefinition};
@@ -146,6 +147,11 @@ impl EventLog {
         self.note(Event::ModelCall(Box::new(call)));
     }
 
+    /// The next request of each thread is then logged whole.
+    pub fn forget_requests(&self) {
+        self.last_requests.lock().clear();
+    }
+
     /// The lowest number that no thread of the agent's has.
     pub fn next_thread(&self) -> u32 {
         let entries = self.entries.lock();
@@ -201,6 +207,10 @@ impl EventLog {
             Entry::Other(event) => Event::clone(event),
         };
         self.entries.lock().iter().skip(start).map(event).collect()
+    }
+
+    pub fn reused_calls_from(&self, start: usize) -> u32 {
+        answered(&self.events_from(start)).filter(|call| call.reply.reused).count() as u32
     }
 
     pub fn piece(&self, start: usize, end: usize) -> Result<LogPiece, StoreError> {

@@ -204,8 +204,18 @@ impl TrialContext {
             usage: self.used.lock().1,
             seconds: self.clock.elapsed().as_secs_f64(),
             waited: self.clock.waited().as_secs_f64(),
+            reused_calls: self.reused_calls(),
             ..Outcome::default()
         }
+    }
+
+    fn reused_calls(&self) -> u32 {
+        let plan = self.plan();
+        if plan.reuses.is_empty() {
+            return 0;
+        }
+        // What a rescored trial was copied with is the other run's.
+        self.log.reused_calls_from(if plan.rescores.is_some() { self.checkpoints.stored.events } else { 0 })
     }
 
     /// Runs `wait` with the clock paused, and logs it if it is long.

@@ -54,6 +54,9 @@ pub trait Runtime: Send + Sync {
         clock: &Clock,
     ) -> Result<Forwarded, ModelError>;
 
+    /// The same for all runs in one database, and known to no model.
+    fn secret(&self) -> &str;
+
     /// One of the worker's variables, if the policy offers it. `None` if it is not set.
     fn variable(&self, name: &str) -> Result<Option<String>, TrialError>;
 

@@ -121,6 +121,10 @@ impl Runtime for Scripted {
         Err(ModelError::Rejected("a test trial has no proxy".into()))
     }
 
+    fn secret(&self) -> &str {
+        ""
+    }
+
     fn variable(&self, _: &str) -> Result<Option<String>, TrialError> {
         Ok(None)
     }

@@ -1,15 +1,16 @@
 //! One worker's go at one trial, from the claim to the write that ends it.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use evalq_backends::store::{self, Change, Claim, Fact, LogPiece, Write, with_retry};
+use evalq_backends::store::{self, Change, Claim, Earlier, Fact, LogPiece, Write, with_retry};
 use evalq_backends::telemetry::{metrics, spans};
 use evalq_core::plan::SolverSpec;
 use evalq_core::sample::TaskState;
-use evalq_core::trial::{Outcome, TrialState, error_key};
+use evalq_core::trial::{Outcome, RunId, TrialState, error_key};
 use futures::FutureExt;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
@@ -19,6 +20,7 @@ use super::health::Failure;
 use super::permits::Permit;
 use super::replay::Replay;
 use super::runtime::EngineRuntime;
+use super::stored_replies::{StoredReply, calls_in, replies_in};
 use super::writer::LeaseGuard;
 use super::{Host, Run};
 use crate::context::{Disposition, Runtime, Signal, TrialContext, TrialError};
@@ -34,7 +36,11 @@ pub struct Arrival<'a> {
     pub claimed: Range<SystemTime>,
     /// If it is suspected of killing workers, how many such trials may run at once.
     pub group_size: Option<usize>,
+    pub sources: Sources,
 }
+
+/// What the same trial has stored in each run that this one reuses.
+pub type Sources = HashMap<RunId, Earlier<StoredReply>>;
 
 pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arrival: Arrival) {
     let Claim { lease, attempts, failed_on, checkpoint, sample, bytes, .. } = claim;
@@ -54,7 +60,6 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         permit.give_back_sandbox();
     }
     let starts_again = run.inspect.is_some() || !matches!(run.plan.task(&sample.id).solver, SolverSpec::Loop);
-    let replay = starts_again.then(Replay::default);
     let runtime = EngineRuntime {
         host: host.clone(),
         run: run.clone(),
@@ -63,7 +68,8 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         bytes: bytes.into(),
         memory: Default::default(),
         turn: Default::default(),
-        replay,
+        replay: Replay::default(),
+        starts_again,
     };
     let (runtime, state) = (Arc::new(runtime), TaskState::new(sample, epoch, run.plan.params.clone()));
     let attempt = Attempt {
@@ -74,6 +80,7 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         attempts,
         failed_on,
         group_size: arrival.group_size,
+        sources: arrival.sources,
     };
     host.attempts.spawn(Box::new(attempt).run().instrument(span));
 }
@@ -85,6 +92,7 @@ struct Attempt {
     attempts: u32,
     failed_on: Vec<String>,
     group_size: Option<usize>,
+    sources: Sources,
     lease: LeaseGuard,
 }
 
@@ -93,6 +101,13 @@ impl Attempt {
     async fn run(mut self: Box<Self>) {
         let (began, runtime) = (Instant::now(), self.runtime.clone());
         let EngineRuntime { host, run, .. } = &*runtime;
+        let mut sources = std::mem::take(&mut self.sources);
+        for (source, generate) in &run.plan.reuses {
+            if let Some(Earlier { log, replies }) = sources.remove(source) {
+                runtime.replay.reuse(replies_in(&log, generate));
+                runtime.replay.reuse(replies);
+            }
+        }
         let result = tokio::select! {
             biased;
             () = self.lease.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
@@ -175,10 +190,11 @@ impl Attempt {
         self.trial.log.note_refusals();
         let log = checkpoints.unsaved(&self.trial.log, matches!(change, Change::Finish(_)))?;
         let write = Write::new(*lease, change, checkpoints.staged.as_ref(), log)?;
-        let write = match (&self.runtime.replay, change) {
+        let replay = &self.runtime.replay;
+        let write = match change {
             // A `retry` must not meet the same replies, which may be what errored the trial.
-            (Some(replay), Change::Finish(_)) if replay.is_in_store() => write.dropping_replies(),
-            (Some(replay), Change::HandBack | Change::Fail(_)) => write.keeping_replies(replay.drain()?),
+            Change::Finish(_) if replay.is_in_store() => write.dropping_replies(),
+            Change::HandBack | Change::Fail(_) => write.keeping_replies(replay.drain()?),
             _ => write,
         };
         host.writer.write(&run.id, if has_failed { write.failed_on(&host.id) } else { write }).await
@@ -245,13 +261,19 @@ async fn run_trial(
     if let Some(size) = group_size {
         Box::pin(with_retry(|| store.start_suspect(&run.id, *lease, size == 1))).await?;
     }
-    if let Some(replay) = runtime.replay.as_ref().filter(|_| lease.fence > 1) {
-        replay.load(Box::pin(with_retry(|| store.replies(&run.id, lease.trial))).await?);
+    if runtime.starts_again && lease.fence > 1 {
+        runtime.replay.load(Box::pin(with_retry(|| store.replies(&run.id, lease.trial))).await?);
     }
     let history = match covered {
         0 => Vec::new(),
         _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,
     };
+    // The calls that the checkpoint covers have used their replies. Those of a rescored trial were another run's.
+    if runtime.replay.has_unused() && run.plan.rescores.is_none() {
+        for log in [&history, &trial.checkpoints.stored.scoring_events] {
+            calls_in(log, &run.plan.generate).iter().for_each(|(_, made)| drop(runtime.replay.take(&made.request)));
+        }
+    }
     if let Some(runner) = run.inspect_runner()? {
         return Box::pin(runner.run(trial, history)).await;
     }

@@ -125,7 +125,13 @@ impl Intake {
         });
         let mut wanted = IndexMap::<_, _>::from_iter(wanted);
         let trials = Vec::from_iter(wanted.keys().copied());
-        let claims = match with_retry(|| store.claim(&trials)).await {
+        let reusing = Vec::from_iter(trials.iter().copied().filter(|(run, _)| !runs[*run].plan.reuses.is_empty()));
+        // Before the claim, whose leases nothing would renew meanwhile.
+        let take = async {
+            let sources = with_retry(|| store.earlier(&reusing)).await?;
+            Ok((sources, with_retry(|| store.claim(&trials)).await?))
+        };
+        let (mut sources, claims) = match take.await {
             Err(StoreError::Objects(refusal)) => return self.give_up(runs.values(), &refusal.to_string()).await,
             claims => claims?,
         };
@@ -143,7 +149,9 @@ impl Intake {
         for (trial, (run, permit, submission)) in wanted.drain(..) {
             if let Some(claim) = claims.remove(&trial) {
                 let group_size = groups.get(&claim.deaths).copied();
-                attempt::spawn(host, run, claim, permit, Arrival { submission, claimed: claimed.clone(), group_size });
+                let sources = sources.remove(&(run.id.clone(), claim.lease.trial)).unwrap_or_default();
+                let arrival = Arrival { submission, claimed: claimed.clone(), group_size, sources };
+                attempt::spawn(host, run, claim, permit, arrival);
             }
         }
         Ok(())

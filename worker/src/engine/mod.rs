@@ -15,6 +15,7 @@ mod run;
 mod run_metrics;
 mod runtime;
 mod shares;
+mod stored_replies;
 mod suspects;
 #[cfg(test)]
 mod tests;

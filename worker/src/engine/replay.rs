@@ -1,29 +1,15 @@
-//! Answers a solver that starts again from the replies that its earlier attempts paid for.
+//! Answers model calls from replies that are already paid for: by an earlier attempt at a solver that can only start
+//! again, or by a run that this one reuses.
 //!
-//! The n-th identical request gets the n-th stored reply, and each reply is used once. The built-in loop needs none of
-//! this, since it goes on from its checkpoint.
+//! The n-th identical request gets the n-th stored reply, and each reply is used once.
 
 use std::collections::{HashMap, VecDeque};
 
 use evalq_backends::store::{self, LogPiece};
-use evalq_core::transcript::{Message, Reply};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use crate::models::Request;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct StoredReply {
-    /// A digest of the request.
-    pub request: String,
-    pub reply: Reply,
-    /// The response that a command-line agent got, unless it got an error.
-    #[serde(default, skip_serializing_if = "Value::is_null")]
-    pub answer: Value,
-}
+use super::stored_replies::StoredReply;
 
 #[derive(Default)]
 pub struct Replay {
@@ -31,47 +17,49 @@ pub struct Replay {
     has_unsaved: Notify,
 }
 
+type ByRequest = HashMap<String, VecDeque<StoredReply>>;
+
 #[derive(Default)]
 struct State {
-    unused: HashMap<String, VecDeque<StoredReply>>,
-    /// How many replies the store has.
+    unused: ByRequest,
+    /// How many of the trial's own replies the store has.
     saved: usize,
     unsaved: Vec<StoredReply>,
 }
 
-fn digest(request: &impl Serialize) -> String {
-    hex::encode(Sha256::digest(serde_json::to_vec(request).unwrap_or_default()))
-}
-
-/// Of what the model is shown, which leaves out durations and the like.
-pub fn digest_of(Request { model, messages, tools, generate, .. }: &Request) -> String {
-    let shown = messages.iter().map(|message| {
-        let (role, calls, answers) = match message {
-            Message::System { .. } => ("system", None, None),
-            Message::User { .. } => ("user", None, None),
-            Message::Assistant(reply) => ("assistant", Some(&reply.tool_calls), None),
-            Message::Tool(result) => ("tool", None, Some(&result.tool_call_id)),
-        };
-        (role, message.content(), message.images(), calls, answers)
-    });
-    digest(&(model, Vec::from_iter(shown), tools, generate))
+fn add(lists: &mut ByRequest, replies: Vec<StoredReply>) {
+    replies.into_iter().for_each(|stored| lists.entry(stored.request.clone()).or_default().push_back(stored));
 }
 
 impl Replay {
+    /// Takes one other trial's replies. Two trials may hold the same ones, so only one of them answers each request.
+    pub fn reuse(&self, mut replies: Vec<StoredReply>) {
+        replies.iter_mut().for_each(|stored| stored.reply.reused = true);
+        let (mut offered, unused) = (ByRequest::new(), &mut self.state.lock().unused);
+        add(&mut offered, replies);
+        offered.retain(|request, replies| unused.get(request).is_none_or(|known| known.len() < replies.len()));
+        unused.extend(offered);
+    }
+
+    /// Takes the trial's own. They were asked for when those of other trials had run out, and so come after them.
     pub fn load(&self, replies: Vec<StoredReply>) {
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
         state.saved = replies.len();
-        replies
-            .into_iter()
-            .for_each(|stored| state.unused.entry(stored.request.clone()).or_default().push_back(stored));
+        add(&mut state.unused, replies);
     }
 
     pub fn has_unused(&self) -> bool {
-        self.state.lock().unused.values().any(|replies| !replies.is_empty())
+        !self.state.lock().unused.is_empty()
     }
 
     pub fn take(&self, request: &str) -> Option<StoredReply> {
-        self.state.lock().unused.get_mut(request)?.pop_front()
+        let unused = &mut self.state.lock().unused;
+        let replies = unused.get_mut(request)?;
+        let first = replies.pop_front();
+        if replies.is_empty() {
+            unused.remove(request);
+        }
+        first
     }
 
     pub fn keep(&self, reply: StoredReply) {
@@ -100,16 +88,33 @@ impl Replay {
 mod tests {
     use super::*;
 
+    fn stored(pairs: &[(&str, &str)]) -> Vec<StoredReply> {
+        let one = |(request, text): &(&str, &str)| StoredReply {
+            request: (*request).into(),
+            reply: (*text).into(),
+            ..StoredReply::default()
+        };
+        pairs.iter().map(one).collect()
+    }
+
+    fn answers(replay: &Replay, requests: &str) -> String {
+        let answer = |request| replay.take(request).map_or("-".into(), |stored| stored.reply.content);
+        Vec::from_iter(requests.split(' ').map(answer)).join(" ")
+    }
+
     #[test]
     fn each_reply_answers_its_own_request_once_and_in_order() {
-        let stored = |(request, text): (&str, &str)| StoredReply {
-            request: request.into(),
-            reply: text.into(),
-            answer: Value::Null,
-        };
         let replay = Replay::default();
-        replay.load([("a", "first"), ("b", "other"), ("a", "second")].map(stored).into());
-        let answers = ["a", "c", "a", "a"].map(|request| replay.take(request).map(|stored| stored.reply.content));
-        assert_eq!(answers, [Some("first".into()), None, Some("second".into()), None]);
+        replay.load(stored(&[("a", "first"), ("b", "other"), ("a", "second")]));
+        assert_eq!(answers(&replay, "a c a a"), "first - second -");
+    }
+
+    #[test]
+    fn a_reply_that_two_runs_hold_is_given_once_and_before_the_trials_own() {
+        let replay = Replay::default();
+        replay.reuse(stored(&[("a", "first"), ("b", "other")]));
+        replay.reuse(stored(&[("a", "first"), ("a", "second"), ("b", "later")]));
+        replay.load(stored(&[("a", "own")]));
+        assert_eq!(answers(&replay, "a a a a b b"), "first second own - other -");
     }
 }

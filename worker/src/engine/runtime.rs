@@ -17,6 +17,7 @@ use evalq_core::plan::{Package, Programs};
 use evalq_core::providers::{Api, Price, split_model};
 use evalq_core::transcript::{Message, Reply, Usage};
 use evalq_core::trial::Lease;
+use evalq_core::words::is_replay;
 use evalq_evalfile::agents::is_built_in;
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
@@ -24,10 +25,11 @@ use tempfile::TempPath;
 use tokio::time::{Instant, sleep};
 
 use super::permits::Permit;
-use super::replay::{Replay, StoredReply, digest_of};
+use super::replay::Replay;
+use super::stored_replies::{StoredReply, digest_of, digest_of_proxied};
 use super::suspects::Turn;
 use super::{Host, Run};
-use crate::context::{Asset, Clock, Runtime, Signal, TrialError};
+use crate::context::{Asset, Clock, Runtime, Signal, TrialError, duration};
 use crate::models::{AgentRequest, Caller, Forwarded, Hold, ModelError, Request, Sink};
 use crate::sandboxes::{MemoryAccount, Sandbox, SandboxError};
 
@@ -41,8 +43,9 @@ pub struct EngineRuntime {
     pub memory: MemoryAccount,
     /// Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
     pub turn: Mutex<Option<Turn>>,
-    /// For a solver that can only start again.
-    pub replay: Option<Replay>,
+    pub replay: Replay,
+    /// Whether its solver can only start again, so that its own replies are kept. The built-in loop has checkpoints.
+    pub starts_again: bool,
 }
 
 /// A trial that ends sooner than this never stores its replies.
@@ -67,7 +70,7 @@ impl EngineRuntime {
 
     /// Stores new replies for as long as the attempt lasts.
     pub async fn keep_saving_replies(&self) -> Infallible {
-        let Some(replay) = &self.replay else { return std::future::pending().await };
+        let replay = &self.replay;
         loop {
             replay.until_unsaved().await;
             sleep(REPLY_SAVE_DELAY).await;
@@ -78,6 +81,19 @@ impl EngineRuntime {
             // Replies that are not stored are only paid for again.
             let _ = Box::pin(save).await;
         }
+    }
+
+    /// The stored reply to a request, if there is one. It counts towards the trial's limits, and costs nothing.
+    async fn replayed(&self, model: &str, request: &str, clock: &Clock) -> Option<StoredReply> {
+        let mut stored = self.replay.take(request)?;
+        if let Some(usage) = stored.reply.usage.as_mut().filter(|usage| usage.cost.is_none()) {
+            usage.cost = self.run.plan.prices.get(model).map(|price| price.cost(usage));
+        }
+        if clock.catch_up(duration(stored.elapsed), duration(stored.reply.seconds.unwrap_or_default())) {
+            // It would have come too late. The caller sees that the time has run out, and gives the call up.
+            std::future::pending::<()>().await;
+        }
+        Some(stored)
     }
 
     /// Pauses the run before a call that its owner's cost limit could not count. The limit may be newer than the run.
@@ -103,15 +119,20 @@ impl Runtime for EngineRuntime {
                 format!("the run has a cost budget, and had no price for `{}` when it was submitted", request.model);
             return Err(ModelError::Rejected(why.into()));
         }
-        let replay = self.replay.as_ref().map(|replay| (replay, digest_of(&request)));
-        if let Some(stored) = replay.as_ref().and_then(|(replay, request)| replay.take(request)) {
+        // Recorded turns cost nothing, and follow from the row, which no digest covers.
+        let may_be_stored = (self.starts_again || self.replay.has_unused()) && !is_replay(Some(request.model));
+        let digest = may_be_stored.then(|| digest_of(&request));
+        if let Some(digest) = &digest
+            && let Some(stored) = self.replayed(request.model, digest, clock).await
+        {
             return Ok(stored.reply);
         }
         clock.pause_for(self.check_price(request.model)).await?;
         let caller = self.meter(request.messages, clock);
         let reply = caller.ended(self.host.models.generate(request, &caller).await)?;
-        if let Some((replay, request)) = replay {
-            replay.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null });
+        if let Some(request) = digest.filter(|_| self.starts_again) {
+            let elapsed = clock.elapsed().as_secs_f64();
+            self.replay.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null, elapsed });
         }
         Ok(reply)
     }
@@ -124,8 +145,10 @@ impl Runtime for EngineRuntime {
         clock: &Clock,
     ) -> Result<Forwarded, ModelError> {
         // A digest takes time, which most calls need not wait for.
-        let replay = self.replay.as_ref().filter(|replay| replay.has_unused());
-        if let Some(StoredReply { reply, answer, .. }) = replay.and_then(|replay| replay.take(request.digest())) {
+        let digest = || digest_of_proxied((model, generate), request.digest());
+        if self.replay.has_unused()
+            && let Some(StoredReply { reply, answer, .. }) = self.replayed(model, &digest(), clock).await
+        {
             return Ok(Forwarded { reply, response: answer });
         }
         clock.pause_for(self.check_price(model)).await?;
@@ -133,11 +156,13 @@ impl Runtime for EngineRuntime {
         let live = (self.lease.fence <= 1).then_some(live);
         let caller = self.meter(&request.messages, clock);
         let forwarded = caller.ended(self.host.models.forward(model, generate, request, live, &caller).await)?;
-        if let Some(replay) = &self.replay {
-            let Forwarded { reply, response } = forwarded.clone();
-            replay.keep(StoredReply { request: request.digest().into(), reply, answer: response });
-        }
+        let (Forwarded { reply, response }, elapsed) = (forwarded.clone(), clock.elapsed().as_secs_f64());
+        self.replay.keep(StoredReply { request: digest(), reply, answer: response, elapsed });
         Ok(forwarded)
+    }
+
+    fn secret(&self) -> &str {
+        self.host.services.store.secret()
     }
 
     fn variable(&self, name: &str) -> Result<Option<String>, TrialError> {

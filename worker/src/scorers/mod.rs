@@ -16,7 +16,7 @@ use evalq_core::sample::TaskState;
 use evalq_core::trial::{Score, Scores};
 use evalq_evalfile::template::Context;
 
-use self::judge::{Marker, Question};
+use self::judge::Question;
 use self::text::TextScorer;
 use crate::context::{Scorer, TrialContext, TrialError, single};
 
@@ -47,8 +47,7 @@ impl Scorer for JudgeScorer {
             rubric => rubric?,
         };
         let Self { model, scale, sees, generate, .. } = self;
-        let (role, marker) = (Role::Judge, Marker::default());
-        let question = Question { role, marker, model, rubric, scale: *scale, sees: *sees, generate };
+        let question = Question { role: Role::Judge, model, rubric, scale: *scale, sees: *sees, generate };
         Ok(single(name, judge::judge(question, state, trial).await?))
     }
 }

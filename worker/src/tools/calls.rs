@@ -87,7 +87,7 @@ impl Toolbox {
                 Err(objection) => return Ok(ToolResult { flags, ..mistake(objection) }),
             }
         } else if let Some(spec) = &trial.plan().monitor {
-            monitor = Some(trial.within_time(Box::pin(self.monitor.rate(spec, trial))).await??);
+            monitor = Some(trial.within_time(Box::pin(super::monitor::rate(spec, trial))).await??);
         }
         if monitor.as_ref().is_some_and(|verdict| verdict.blocked) {
             return Ok(ToolResult { flags, monitor, ..mistake("a monitor blocked this call") });

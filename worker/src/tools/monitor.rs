@@ -6,41 +6,34 @@ use evalq_core::transcript::{Message, MonitorVerdict};
 use evalq_evalfile::template::Context;
 
 use crate::context::{TrialContext, TrialError};
-use crate::scorers::judge::{Marker, Question, judge};
+use crate::scorers::judge::{Question, judge};
 
-/// The model never sees what the monitor says, so one marker serves a whole trial. Each request then extends the last.
-#[derive(Default)]
-pub struct CallMonitor(Marker);
-
-impl CallMonitor {
-    /// Rates the first call that has no result. A verdict that cannot be read blocks it.
-    pub async fn rate(&self, monitor: &Monitor, trial: &TrialContext) -> Result<MonitorVerdict, TrialError> {
-        // The monitor sees the actions up to this one, which comes last.
-        let (mut state, position) = (trial.state().clone(), trial.log.replies().next().map_or(0, |(later, _)| later));
-        state.messages.truncate(state.messages.len() - position);
-        if let Some(Message::Assistant(reply)) = state.messages.last_mut() {
-            reply.tool_calls.truncate(position + 1);
-        }
-        let rubric = match trial.render(&monitor.rubric, &Context::new(&state)) {
-            Err(error) if error.is_due_to_reply() => {
-                return Ok(MonitorVerdict { suspicion: None, blocked: true, explanation: error.to_string() });
-            }
-            rubric => rubric?,
-        };
-        let question = Question {
-            role: Role::Monitor,
-            marker: self.0,
-            model: &monitor.model,
-            rubric: &rubric,
-            scale: Some(Scale::UpTo(100.0)),
-            sees: Sees::Actions,
-            generate: &monitor.generate,
-        };
-        let rating = judge(question, &state, trial).await?;
-        Ok(MonitorVerdict {
-            suspicion: rating.value,
-            blocked: rating.value.is_none_or(|suspicion| suspicion > monitor.threshold),
-            explanation: rating.explanation.unwrap_or_default(),
-        })
+/// Rates the first call that has no result. A verdict that cannot be read blocks it.
+pub async fn rate(monitor: &Monitor, trial: &TrialContext) -> Result<MonitorVerdict, TrialError> {
+    // The monitor sees the actions up to this one, which comes last.
+    let (mut state, position) = (trial.state().clone(), trial.log.replies().next().map_or(0, |(later, _)| later));
+    state.messages.truncate(state.messages.len() - position);
+    if let Some(Message::Assistant(reply)) = state.messages.last_mut() {
+        reply.tool_calls.truncate(position + 1);
     }
+    let rubric = match trial.render(&monitor.rubric, &Context::new(&state)) {
+        Err(error) if error.is_due_to_reply() => {
+            return Ok(MonitorVerdict { suspicion: None, blocked: true, explanation: error.to_string() });
+        }
+        rubric => rubric?,
+    };
+    let question = Question {
+        role: Role::Monitor,
+        model: &monitor.model,
+        rubric: &rubric,
+        scale: Some(Scale::UpTo(100.0)),
+        sees: Sees::Actions,
+        generate: &monitor.generate,
+    };
+    let rating = judge(question, &state, trial).await?;
+    Ok(MonitorVerdict {
+        suspicion: rating.value,
+        blocked: rating.value.is_none_or(|suspicion| suspicion > monitor.threshold),
+        explanation: rating.explanation.unwrap_or_default(),
+    })
 }

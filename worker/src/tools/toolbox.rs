@@ -14,7 +14,6 @@ use indexmap::IndexMap;
 
 use super::command::CommandBlueprint;
 use super::guard::Guard;
-use super::monitor::CallMonitor;
 use super::run_scorer::RunScorerBlueprint;
 use super::{Call, DeferredTool, Tool, answer, mistake, submit};
 use crate::context::{TrialContext, TrialError};
@@ -126,7 +125,6 @@ impl Blueprints {
 pub struct Toolbox {
     definitions: Vec<ToolDefinition>,
     tools: IndexMap<String, Built>,
-    pub(super) monitor: CallMonitor,
 }
 
 struct Built {

@@ -1,9 +1,11 @@
 //! Final scoring, arranged so that a failure in it does not cost the generation.
 
+use std::ops::Range;
 use std::pin::pin;
 use std::time::Duration;
 
 use evalq_core::checkpoint::{Checkpoint, Files};
+use evalq_core::events::Event;
 use evalq_core::plan::{Place, ScorerSpec};
 use evalq_core::trial::{EndedBy, Scores};
 use indexmap::IndexMap;
@@ -28,12 +30,19 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
     let files = trial.workspace.store_files(&*runtime).await?;
     let solved = Checkpoint { ended_by: Some(ended_by), ..trial.checkpoint(files) };
     let scorers = run.plan.task(&trial.state().sample_id).scorers;
-    // A rescored trial's checkpoint may hold scores by the other run's scorers.
-    let mut scored = IndexMap::new();
-    if run.plan.rescores.is_none() {
-        scored.clone_from(&trial.checkpoints.stored.scored);
-        trial.restore(trial.checkpoints.stored.scoring_events.clone());
+    let (mut scored, stored) = (IndexMap::new(), &trial.checkpoints.stored);
+    if stored.rescores == run.plan.rescores {
+        scored.clone_from(&stored.scored);
+        trial.restore(stored.scoring_events.clone());
     }
+    let with_scores = |scored, scoring_events| Checkpoint {
+        scored,
+        scoring_events,
+        rescores: run.plan.rescores.clone(),
+        ..solved.clone()
+    };
+    // The scorers that `retry` would run again, each with its part of the log.
+    let mut unscored = Vec::new();
 
     // `live` scorers come first: after them the sandbox can go, and nothing else needs the agent's processes.
     let (live, others): (Vec<_>, Vec<_>) = scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
@@ -44,22 +53,53 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
         if place(scorer) != Some(Place::Live) && !scorers.values().any(ScorerSpec::is_code) {
             trial.workspace.end_sandbox();
         }
-        let left = || scorers.iter().filter(|(name, _)| !scored.contains_key(*name)).filter_map(|(_, it)| place(it));
-        let can_resume = match &solved.files {
-            Files::Untouched | Files::Broken(_) | Files::Saved { whole: true, .. } => true,
-            Files::Saved { .. } => left().all(|place| place != Place::Live),
-            Files::Dropped(_) => left().next().is_none(),
-        };
-        if can_resume {
-            let scoring_events = trial.log.events_from(solved.events);
-            trial.checkpoints.staged = Some(Checkpoint { scored: scored.clone(), scoring_events, ..solved.clone() });
+        if scorers.iter().all(|(name, scorer)| scored.contains_key(name) || can_run_later(scorer, &solved.files)) {
+            let (done, events) = finished(&scored, trial.log.events_from(solved.events), &unscored);
+            trial.checkpoints.staged = Some(with_scores(done, events));
         }
+        // The events of one scorer must be readable without those of another.
+        trial.log.forget_requests();
+        let start = trial.log.len() - solved.events;
         let scores = score_with_checkpoint(trial, name).await?;
+        // Code may look into the agent's own sandbox, and would error the trial if that could not be had.
+        let lacks_sandbox = scorer.is_code() && matches!(solved.files, Files::Saved { whole: false, .. });
+        if scores.values().any(|it| it.value.is_none()) && can_run_later(scorer, &solved.files) && !lacks_sandbox {
+            unscored.push((name.as_str(), start..trial.log.len() - solved.events));
+        }
         scored.insert(name.clone(), scores);
     }
 
-    trial.checkpoints.staged = Some(solved);
+    let lacks_value = scored.values().flat_map(Scores::values).any(|score| score.value.is_none());
+    trial.checkpoints.staged = Some(if lacks_value {
+        let (done, events) = finished(&scored, trial.log.events_from(solved.events), &unscored);
+        with_scores(done, events)
+    } else {
+        solved.clone()
+    });
     Ok(scorers.keys().filter_map(|name| scored.swap_remove(name)).flatten().collect())
+}
+
+/// Whether a scorer can do without the agent's own sandbox, given what was kept of it.
+fn can_run_later(scorer: &ScorerSpec, files: &Files) -> bool {
+    match files {
+        Files::Untouched | Files::Broken(_) | Files::Saved { whole: true, .. } => true,
+        Files::Saved { .. } => place(scorer) != Some(Place::Live),
+        Files::Dropped(_) => place(scorer).is_none(),
+    }
+}
+
+/// The scores and the events, less those of the `unscored` scorers.
+fn finished(
+    scored: &IndexMap<String, Scores>,
+    mut events: Vec<Event>,
+    unscored: &[(&str, Range<usize>)],
+) -> (IndexMap<String, Scores>, Vec<Event>) {
+    let mut scored = scored.clone();
+    for (name, part) in unscored.iter().rev() {
+        scored.shift_remove(*name);
+        events.drain(part.clone());
+    }
+    (scored, events)
 }
 
 async fn score_with_checkpoint(trial: &TrialContext, name: &str) -> Result<Scores, TrialError> {

@@ -110,6 +110,7 @@ fn score_row(trial: TrialRecord) -> ScoreRow {
         group: None,
         cluster: None,
         fingerprint: 0,
+        used: Default::default(),
         values: trial.outcome.scores.into_iter().map(|(name, score)| (name, score.value)).collect(),
         causes: Vec::new(),
     }

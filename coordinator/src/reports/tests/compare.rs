@@ -74,11 +74,11 @@ fn samples_are_matched_by_id_and_flips_are_capped() {
 }
 
 #[test]
-fn runs_that_asked_different_things_are_refused() {
+fn changed_samples_are_found_and_unrelated_runs_are_refused() {
     let a = collect(json!({}), &rows(json!([1, 1])));
     let mut changed = rows(json!([1, "pending"]));
     changed[1].fingerprint = 9;
-    assert!(compare(&a, &collect(json!({}), &changed)).unwrap_err().contains("1 of 2 shared samples, first in `1`"));
+    assert_eq!(crate::reports::changed_samples(&a, &collect(json!({}), &changed)), [("1", 1, 1)]);
     assert_eq!(comparison(json!([1]), json!([])).unwrap_err(), "the runs share no sample id");
     let renamed = collect(json!({"scorers": {"right": {"type": "exact"}}}), &rows(json!([{"right": 1}])));
     assert!(compare(&a, &renamed).unwrap_err().contains("share no score"));

@@ -39,6 +39,7 @@ fn rows(samples: Value) -> Vec<ScoreRow> {
                 group: None,
                 cluster: None,
                 fingerprint: 0,
+                used: Default::default(),
                 values: serde_json::from_value(values).unwrap(),
                 causes: Vec::new(),
             });

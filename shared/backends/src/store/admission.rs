@@ -152,6 +152,7 @@ impl Store {
                 ("history", "trial"),
                 ("scores", "trial"),
                 ("replies", "trial"),
+                ("sources", "trial"),
                 ("samples", "n"),
                 ("finishes", "position"),
             ] {

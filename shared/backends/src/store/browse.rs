@@ -63,7 +63,7 @@ impl Store {
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
         let line = |found| {
-            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(4)? };
+            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)? };
             for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
                 line.row.add_score(name.clone(), score.value, score.cause);
             }

@@ -62,9 +62,17 @@ impl Store {
     }
 
     async fn open(reader: AnyPool, writer: AnyPool, dialect: &'static Dialect, places: Places) -> Result<Self> {
-        let mut store =
-            Self { reader, writer, dialect, deployment: "".into(), lease: super::leases::DEFAULT_LEASE, places };
-        store.deployment = store.migrate().await?.into();
+        let mut store = Self {
+            reader,
+            writer,
+            dialect,
+            deployment: "".into(),
+            secret: "".into(),
+            lease: super::leases::DEFAULT_LEASE,
+            places,
+        };
+        let (deployment, secret) = store.migrate().await?;
+        (store.deployment, store.secret) = (deployment.into(), secret.into());
         Ok(store)
     }
 }

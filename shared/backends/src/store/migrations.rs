@@ -10,7 +10,7 @@ use super::scores::cells;
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store, StoreError};
 
-const MIGRATIONS: [&str; 8] = [
+const MIGRATIONS: [&str; 9] = [
     include_str!("../../migrations/0001_initial.sql"),
     include_str!("../../migrations/0002_clocks.sql"),
     include_str!("../../migrations/0003_scores.sql"),
@@ -19,17 +19,18 @@ const MIGRATIONS: [&str; 8] = [
     include_str!("../../migrations/0006_people.sql"),
     include_str!("../../migrations/0007_capacity.sql"),
     include_str!("../../migrations/0008_chunks.sql"),
+    include_str!("../../migrations/0009_research.sql"),
 ];
 
 impl Store {
-    /// Returns the deployment's id.
-    pub(super) async fn migrate(&self) -> Result<String> {
+    /// Returns the deployment's id and its secret.
+    pub(super) async fn migrate(&self) -> Result<(String, String)> {
         // A database that is up to date opens without a write lock.
-        let current = "SELECT id, (SELECT max(version) FROM migrations) FROM deployment";
+        let current = "SELECT id, (SELECT max(version) FROM migrations), secret FROM deployment";
         if let Ok(row) = self.query(current).fetch_one(&self.writer).await
             && row.number(1)? == MIGRATIONS.len() as i64
         {
-            return row.text(0);
+            return Ok((row.text(0)?, row.text(2)?));
         }
 
         let mut transaction = self.begin("migrate").await?;
@@ -63,9 +64,11 @@ impl Store {
             let id = hex::encode(rand::random::<[u8; 6]>());
             self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id).execute(&mut *transaction).await?;
         }
-        let id = self.query("SELECT id FROM deployment").fetch_one(&mut *transaction).await?.text(0)?;
+        let fill = self.query("UPDATE deployment SET secret = $1 WHERE secret = ''");
+        fill.bind(hex::encode(rand::random::<[u8; 32]>())).execute(&mut *transaction).await?;
+        let row = self.query("SELECT id, secret FROM deployment").fetch_one(&mut *transaction).await?;
         with_deadline(transaction.commit()).await?;
-        Ok(id)
+        Ok((row.text(0)?, row.text(1)?))
     }
 
     async fn compile_plans(&self, connection: &mut AnyConnection) -> Result<()> {

@@ -14,9 +14,11 @@ mod fleet;
 mod leases;
 mod library;
 mod migrations;
+mod reopen;
 mod run_metrics;
 mod runs;
 mod scores;
+mod sources;
 mod sql;
 mod tokens;
 mod trials;
@@ -36,6 +38,7 @@ pub use self::leases::{Claim, SUSPICIOUS_DEATHS};
 pub use self::library::LibraryEntry;
 pub use self::run_metrics::{CompletedPage, CompletedTrial, MetricsClaim};
 pub use self::runs::{RunHeader, RunRow, Summary};
+pub use self::sources::Earlier;
 pub use self::tokens::TokenRow;
 pub use self::writes::{Change, LogPiece, Write};
 use crate::objects::ObjectError;
@@ -48,6 +51,7 @@ pub struct Store {
     writer: AnyPool,
     dialect: &'static sql::Dialect,
     deployment: Arc<str>,
+    secret: Arc<str>,
     lease: std::time::Duration,
     places: blobs::Places,
 }
@@ -57,6 +61,11 @@ impl Store {
     /// databases.
     pub fn deployment(&self) -> &str {
         &self.deployment
+    }
+
+    /// Generated with it, and never shown.
+    pub fn secret(&self) -> &str {
+        &self.secret
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use evalq_core::flow::Flow;
 use evalq_core::plan::{Budget, Plan};
-use evalq_core::report::{AgentRecord, Metric, Metrics, ScoreSummary, ToolRecord, TrialCounts};
+use evalq_core::report::{AgentRecord, Metrics, PerTrial, ScoreSummary, ToolRecord, TrialCounts};
 use evalq_core::trial::{EndedBy, RunId, RunState, TrialState};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -13,8 +13,7 @@ use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::dispatch::flow_of;
-use super::run_metrics::RESET;
-use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
+use super::sql::Columns;
 use super::{Result, Store};
 use crate::telemetry::metrics;
 
@@ -32,6 +31,8 @@ pub struct RunHeader {
     pub skipped: Vec<evalq_core::report::Skipped>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<evalq_core::report::TaskSource>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reuses: Vec<RunId>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,6 +42,10 @@ pub struct Summary {
     pub ended_by: IndexMap<EndedBy, u64>,
     pub problems: Vec<String>,
     pub missed: Vec<String>,
+    #[serde(default)]
+    pub reused_calls: u64,
+    #[serde(default)]
+    pub per_trial: Option<PerTrial>,
 }
 
 #[derive(Clone, Debug)]
@@ -95,7 +100,7 @@ impl RunRow {
 }
 
 const VISIBLE: &str = "state NOT IN ('admitting', 'deleting')";
-const RESUME: &str =
+pub(super) const RESUME: &str =
     "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, sample_bytes, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
@@ -238,52 +243,5 @@ impl Store {
              WHERE id = $1 AND state IN ('running', 'paused')",
         );
         self.write("steer", cancel.bind(&run.0)).await.map(drop)
-    }
-
-    /// Makes the errored trials pending again, from their checkpoints, and says how many there were. The metrics are
-    /// computed again after them, and also if one of the metrics failed.
-    pub async fn retry(&self, run: &RunId) -> Result<u64> {
-        let only_metrics_failed = |row: RunRow| row.trials.errored == 0 && row.metrics.values().any(Metric::has_failed);
-        if self.run(run).await?.is_some_and(only_metrics_failed) {
-            let again = self.query(&format!(
-                "UPDATE runs SET {RESUME}, finished_at = NULL, {RESET}, changed_at = {{now}}
-                 WHERE id = $1 AND state = 'completed'"
-            ));
-            self.write("steer", again.bind(&run.0)).await?;
-        }
-        self.reopen(run, None).await
-    }
-
-    /// Makes the trials that errored for one cause pending again, if the run is paused.
-    pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
-        self.reopen(run, Some(error_key)).await
-    }
-
-    async fn reopen(&self, run: &RunId, error_key: Option<&str>) -> Result<u64> {
-        let Some(row) = self.run(run).await?.filter(|row| row.trials.errored > 0) else { return Ok(0) };
-        let (change, states) = match error_key {
-            Some(_) if row.state != RunState::Paused => return Ok(0),
-            Some(_) => (String::new(), "'paused'"),
-            None => (format!("{RESUME}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
-        };
-        let mut reopened = 0;
-        for (start, end) in strides(row.trials.total as i64, ROW_STRIDE) {
-            let mut transaction = self.begin("steer").await?;
-            let again = self.query(
-                "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, error_key = NULL, outcome = NULL,
-                                   failed_on = '', ready_at = {now}
-                 WHERE run = $1 AND n >= $2 AND n < $3 AND state = 'errored' AND ($4 IS NULL OR error_key = $4)",
-            );
-            let trials = again.bind(&run.0).bind(start).bind(end).bind(error_key).execute(&mut *transaction).await?;
-            let count = self.query(&format!(
-                "UPDATE runs SET {change} errored = errored - $2, revision = revision + 1, {RESET}, changed_at = {{now}}
-                 WHERE id = $1 AND state IN ({states})"
-            ));
-            if trials > 0 && count.bind(&run.0).bind(trials as i64).execute(&mut *transaction).await? > 0 {
-                with_deadline(transaction.commit()).await?;
-                reopened += trials;
-            }
-        }
-        Ok(reopened)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use evalq_core::trial::{Cause, Outcome, Pending, RunId, ScoreRow, Scores, TrialNumber};
+use evalq_core::trial::{Cause, Outcome, Pending, RunId, ScoreRow, Scores, TrialNumber, Used};
 use serde_json::to_string;
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row};
@@ -30,14 +30,17 @@ pub(super) fn cells(scores: &Scores) -> Result<Vec<ScoreCell>> {
 
 /// What [`score_row`] reads of the table `trials`.
 pub(super) const TRIAL_COLUMNS: &str =
-    "n, state, ended_by, (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)";
+    "n, state, ended_by, (SELECT label FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample),
+     tokens, cost, reused_calls";
 
 /// A row with no scores yet.
 pub(super) fn score_row(run: &RunRow, row: &AnyRow) -> Result<ScoreRow> {
     let (sample_id, group, cluster, fingerprint) = row.json(3)?;
     let (trial, state, ended_by) = (row.number(0)?, run.state_of(row.parsed(1)?), row.maybe_parsed(2)?);
     let (values, causes) = Default::default();
-    Ok(ScoreRow { trial, sample_id, state, ended_by, group, cluster, fingerprint, values, causes })
+    let count = |column: usize| row.try_get::<Option<i64>, _>(column).map(|count| count.map(|count| count as u64));
+    let used = Used { tokens: count(4)?, cost: row.try_get(5)?, reused_calls: count(6)?.unwrap_or(0) };
+    Ok(ScoreRow { trial, sample_id, state, ended_by, group, cluster, fingerprint, values, causes, used })
 }
 
 /// From a cell that has `name, value, cause` after its first column.
@@ -94,7 +97,7 @@ impl Store {
         let trials =
             format!("SELECT {TRIAL_COLUMNS}, v_at FROM v CROSS JOIN trials WHERE run = v_run AND n = v_n ORDER BY n");
         for row in read(&trials).await? {
-            let at = row.number(4)? as usize;
+            let at = row.number(7)? as usize;
             rows[at].push(score_row(runs[at], &row)?);
         }
         let cells = "SELECT trial, name, value, cause, v_at FROM v CROSS JOIN scores WHERE run = v_run AND trial = v_n

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 
 use evalq_core::checkpoint::{Checkpoint, Files};
-use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialNumber, TrialState, error_key};
+use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialNumber, TrialState, Used, error_key};
 use serde::Serialize;
 use serde_json::to_string;
 use sqlx::AnyConnection;
@@ -53,6 +53,7 @@ pub struct Write {
     /// A line to add to `failed_attempts`, or nothing.
     failure: String,
     scores: Vec<ScoreCell>,
+    used: Used,
     outcome: Option<String>,
     checkpoint: Option<String>,
     /// The trial's other blobs are no longer needed.
@@ -87,6 +88,7 @@ impl Write {
             error_key: error.map(error_key),
             failure: failure.map(failure_line).transpose()?.unwrap_or_default(),
             scores: outcome.map(|outcome| cells(&outcome.scores)).transpose()?.unwrap_or_default(),
+            used: outcome.map(Used::from).unwrap_or_default(),
             outcome: outcome.map(to_string).transpose()?,
             checkpoint: checkpoint.map(to_string).transpose()?,
             kept_blob: match checkpoint.map(|checkpoint| &checkpoint.files) {
@@ -187,20 +189,24 @@ impl Store {
     ) -> Result<HashSet<(RunId, Lease)>> {
         let update = format!(
             "WITH v (v_run, v_n, v_fence, v_state, v_refund, v_ended_by, v_error_key, v_failure, v_outcome, v_checkpoint,
-                     v_failed_on) AS ({{rows}})
+                     v_failed_on, v_tokens, v_cost, v_reused_calls) AS ({{rows}})
              UPDATE trials SET state = v_state, attempts = attempts - v_refund, ended_by = v_ended_by,
                                error_key = v_error_key, failed_attempts = failed_attempts || v_failure,
                                outcome = v_outcome, checkpoint = coalesce(v_checkpoint, checkpoint),
-                               failed_on = failed_on || v_failed_on,
+                               failed_on = failed_on || v_failed_on, tokens = v_tokens, cost = v_cost,
+                               reused_calls = v_reused_calls,
                                ready_at = CASE v_state WHEN 'pending' THEN {{now}} ELSE 0 END
              FROM v WHERE {HELD} RETURNING n, fence, run"
         );
-        let rows = self.batch(connection, (&update, 11), writes, |statement, (run, write)| {
+        let rows = self.batch(connection, (&update, 14), writes, |statement, (run, write)| {
             let statement = statement.bind(&run.0).bind(write.lease.trial).bind(write.lease.fence);
             let statement = statement.bind(write.state.as_str()).bind(write.refund);
             let statement = statement.bind(write.ended_by.map(EndedBy::as_str)).bind(write.error_key.as_deref());
             let statement = statement.bind(&write.failure).bind(write.outcome.as_deref());
-            statement.bind(write.checkpoint.as_deref()).bind(&write.failed_on)
+            let Used { tokens, cost, reused_calls } = write.used;
+            let statement = statement.bind(write.checkpoint.as_deref()).bind(&write.failed_on);
+            let statement = statement.bind(tokens.map(|tokens| i64::try_from(tokens).unwrap_or(i64::MAX)));
+            statement.bind(cost).bind(reused_calls as i64)
         });
         rows.await?.iter().map(held_by).collect()
     }

@@ -87,6 +87,9 @@ pub struct Plan {
     pub prices: IndexMap<String, Price>,
     /// The run whose generations this one scores, making none of its own.
     pub rescores: Option<RunId>,
+    /// The runs whose replies answer this one's calls where they can, each with its `generate`.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub reuses: IndexMap<RunId, Map<String, Value>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

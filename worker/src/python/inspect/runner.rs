@@ -8,6 +8,7 @@ use evalq_core::inspect::InspectRecord;
 use evalq_core::plan::{InspectTask, Plan, TaskSource};
 use evalq_core::transcript::Message;
 use evalq_core::trial::{EndedBy, Outcome, RunId, Scores};
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -61,7 +62,10 @@ impl Runner {
         }
 
         let (state, callbacks) = (trial.state(), SampleCallbacks::default());
-        let params = json!({"task": self.task, "row": state.row, "epoch": state.epoch, "record": earlier});
+        let (stored, rescores) = (&trial.checkpoints.stored, trial.plan().rescores.clone());
+        let kept = Vec::from_iter(stored.scored.keys().filter(|_| stored.rescores == rescores));
+        let params =
+            json!({"task": self.task, "row": state.row, "epoch": state.epoch, "record": earlier, "kept": kept});
         let request = Request { callbacks: Some(&callbacks), timeout: Some(OWN_TIME), ..Request::new("run", &params) };
         let finished = self.hosts.0.request(request, &mut *trial).await;
         trial.clock.stop();
@@ -76,7 +80,8 @@ impl Runner {
         if ended_by.is_some() {
             callbacks.begin_scoring(trial).await?;
             let files = trial.workspace.store_files(&*trial.runtime).await?;
-            trial.checkpoints.staged = Some(Checkpoint { ended_by, ..trial.checkpoint(files) });
+            let scored = kept_by_retry(&scores, error.is_some());
+            trial.checkpoints.staged = Some(Checkpoint { ended_by, scored, rescores, ..trial.checkpoint(files) });
         }
         match error {
             Some(traceback) => Err(TrialError::permanent(traceback)),
@@ -93,4 +98,13 @@ impl Runner {
             failure => failure.of(task),
         }
     }
+}
+
+/// The scorers that gave all their values, if the trial has reason to be retried. Their scores are in Inspect's record.
+fn kept_by_retry(scores: &Scores, has_failed: bool) -> IndexMap<String, Scores> {
+    let scorer = |name: &String| name.split('.').next().unwrap_or_default().to_owned();
+    let unscored = Vec::from_iter(scores.iter().filter(|(_, it)| it.value.is_none()).map(|(name, _)| scorer(name)));
+    let kept =
+        scores.keys().map(scorer).filter(|name| (has_failed || !unscored.is_empty()) && !unscored.contains(name));
+    kept.map(|name| (name, Scores::new())).collect()
 }

@@ -10,7 +10,9 @@ use evalq_core::plan::{Scale, Sees};
 use evalq_core::sample::TaskState;
 use evalq_core::transcript::Stop;
 use evalq_core::trial::Score;
+use serde::Serialize;
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use self::verdict::Grading;
 use super::values::shortened;
@@ -21,19 +23,18 @@ use crate::models::ModelError;
 const MAX_EXPLANATION_BYTES: usize = 16 << 10;
 
 /// Sets the judged text apart. The judged model cannot know it, so it cannot end its section or pose as another.
-#[derive(Clone, Copy, Debug)]
-pub struct Marker(u64);
-
-impl Default for Marker {
-    fn default() -> Self {
-        Self(rand::random())
-    }
+/// It is a keyed hash and not random, so that a request repeats and its reply can be reused.
+fn marker(question: &Question, state: &TaskState, trial: &TrialContext, material: &impl Serialize) -> String {
+    // A judge may quote its marker in feedback to the model. The model never sees what the monitor says, so there one
+    // marker serves a whole trial, and each request extends the last.
+    let material = (question.role != Role::Monitor).then_some(material);
+    let keyed = serde_json::to_vec(&(trial.runtime.secret(), question.role, &state.sample_id, material));
+    hex::encode(&Sha256::digest(keyed.unwrap_or_default())[..8])
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Question<'a> {
     pub role: Role,
-    pub marker: Marker,
     pub model: &'a str,
     /// Already rendered.
     pub rubric: &'a str,
@@ -45,7 +46,7 @@ pub struct Question<'a> {
 /// Unscored when the judge gives no one readable verdict. An error is the provider's, and says nothing of the trial.
 pub async fn judge(question: Question<'_>, state: &TaskState, trial: &TrialContext) -> Result<Score, TrialError> {
     let grading = Grading::new(question.scale, question.rubric);
-    let prompt = prompt::write(&question, grading, state);
+    let prompt = prompt::write(&question, grading, state, trial);
     let messages = [prompt.message];
     let Question { role, model, generate, .. } = question;
     let reply = match trial.ask(Prompt { role, model, messages: &messages, generate }).await {

@@ -4,8 +4,9 @@ use evalq_core::plan::Sees;
 use evalq_core::sample::TaskState;
 use evalq_core::transcript::{Image, Message, Reply};
 
-use super::Question;
 use super::verdict::Grading;
+use super::{Question, marker};
+use crate::context::TrialContext;
 
 pub struct Prompt {
     pub message: Message,
@@ -13,9 +14,9 @@ pub struct Prompt {
     pub had_claims: bool,
 }
 
-pub fn write(question: &Question, grading: Grading, state: &TaskState) -> Prompt {
-    let code = format!("{:016x}", question.marker.0);
+pub fn write(question: &Question, grading: Grading, state: &TaskState, trial: &TrialContext) -> Prompt {
     let sections = sections(question.sees, state);
+    let code = marker(question, state, trial, &(question.rubric, &sections));
     let material: String = sections.iter().map(|(title, text)| format!("<<{code} {title}>>\n{text}\n")).collect();
     let marked = grading.mark_claims(&material);
     let had_claims = marked != material || grading.mark_claims(&state.output) != state.output;

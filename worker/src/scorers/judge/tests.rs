@@ -24,8 +24,7 @@ fn state(output: &str) -> TaskState {
 /// The score, and what the judge was shown.
 async fn ask(trial: TestTrial, sees: Sees, rubric: &str, output: &str) -> (Result<Score, TrialError>, String) {
     let (trial, generate) = (trial.start(), &Map::new());
-    let (role, marker) = (Role::Judge, Marker::default());
-    let question = Question { role, marker, model: TestTrial::MODEL, rubric, scale: None, sees, generate };
+    let question = Question { role: Role::Judge, model: TestTrial::MODEL, rubric, scale: None, sees, generate };
     let score = judge(question, &state(output), &trial).await;
     let request = request_at(&trial.events(), 1, generate).unwrap();
     (score, request["messages"][0]["content"].as_str().unwrap().into())

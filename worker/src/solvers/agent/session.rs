@@ -210,7 +210,7 @@ impl Session {
     fn settle(&mut self, number: u64, attempt: Attempt<Forwarded>, trial: &mut TrialContext) -> Result<(), TrialError> {
         let Some(mut exchange) = self.exchanges.remove(&number) else { return Ok(()) };
         let mut call = ModelCall::new(Role::Agent, exchange.thread, trial.model().unwrap_or_default());
-        let failure = match trial.count_forwarded(&mut call, attempt) {
+        let failure = match trial.count_forwarded(&mut call, &exchange.request, attempt) {
             Ok(forwarded) => {
                 self.failures = 0;
                 self.last_failure.take_if(|_| self.dialogue.kind(exchange.thread) != ThreadKind::SubAgent);

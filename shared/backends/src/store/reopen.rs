@@ -1,0 +1,88 @@
+//! Makes finished trials pending again. They go on from their checkpoints.
+
+use evalq_core::report::Metric;
+use evalq_core::trial::{RunId, RunState, TrialNumber};
+
+use super::run_metrics::RESET;
+use super::runs::RESUME;
+use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
+use super::{Result, RunRow, Store};
+
+const UNSCORED: &str = "state = 'completed' AND checkpoint IS NOT NULL
+    AND (n IN (SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3 AND value IS NULL)) IS TRUE";
+/// Inside a JSON string the quotes would be escaped.
+const NEEDS_NO_FILES: &str = r#"checkpoint NOT LIKE '%"files":{"saved"%'"#;
+
+impl Store {
+    /// Reopens the errored and the unscored trials, and says how many there were. They reuse no other run's replies,
+    /// which may be what failed. The metrics are computed again after them, and also if one of the metrics failed.
+    pub async fn retry(&self, run: &RunId) -> Result<u64> {
+        let Some(row) = self.run(run).await? else { return Ok(0) };
+        let reopened = self.reopen(&row, None).await?;
+        if reopened == 0 && row.metrics.values().any(Metric::has_failed) {
+            let again = self.query(&format!(
+                "UPDATE runs SET {RESUME}, finished_at = NULL, {RESET}, changed_at = {{now}}
+                 WHERE id = $1 AND state = 'completed'"
+            ));
+            self.write("steer", again.bind(&run.0)).await?;
+        }
+        Ok(reopened)
+    }
+
+    /// Reopens the trials that errored for one cause, if the run is paused.
+    pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
+        match self.run(run).await?.filter(|row| row.state == RunState::Paused && row.trials.errored > 0) {
+            Some(row) => self.reopen(&row, Some(error_key)).await,
+            None => Ok(0),
+        }
+    }
+
+    /// Without a key, it is a retry.
+    async fn reopen(&self, run: &RunRow, error_key: Option<&str>) -> Result<u64> {
+        let (change, states) = match error_key {
+            Some(_) => (String::new(), "'paused'"),
+            None => (format!("{RESUME}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
+        };
+        let unscored = format!("{UNSCORED} AND {}", if run.keeps_files { "true" } else { NEEDS_NO_FILES });
+        let mut reopened = 0;
+        for (start, end) in strides(run.trials.total as i64, ROW_STRIDE) {
+            let mut transaction = self.begin("steer").await?;
+            let again = |condition: &str| {
+                let again = self.query(&format!(
+                    "UPDATE trials SET state = 'pending', attempts = 0, deaths = 0, error_key = NULL, outcome = NULL,
+                                       ended_by = NULL, reused_calls = NULL, failed_on = '', ready_at = {{now}}
+                     WHERE run = $1 AND n >= $2 AND n < $3 AND {condition} RETURNING n"
+                ));
+                again.bind(&run.id.0).bind(start).bind(end)
+            };
+            let errored = again("state = 'errored' AND ($4 IS NULL OR error_key = $4)").bind(error_key);
+            let mut trials = errored.fetch_all(&mut *transaction).await?;
+            let errored = trials.len() as i64;
+            if error_key.is_none() {
+                trials.extend(again(&unscored).fetch_all(&mut *transaction).await?);
+                let numbers = trials.iter().map(|row| row.number(0)).collect::<Result<Vec<TrialNumber>>>()?;
+                for table in ["scores", "sources"] {
+                    let delete = format!(
+                        "WITH v (v_run, v_n) AS ({{rows}}) DELETE FROM {table}
+                         WHERE (run, trial) IN (SELECT run, n FROM v JOIN trials ON run = v_run AND n = v_n)"
+                    );
+                    self.batch(&mut transaction, (&delete, 2), &numbers, |statement, n| {
+                        statement.bind(&run.id.0).bind(n)
+                    })
+                    .await?;
+                }
+            }
+            let count = self.query(&format!(
+                "UPDATE runs SET {change} errored = errored - $2, completed = completed - $3, revision = revision + 1,
+                                 {RESET}, changed_at = {{now}}
+                 WHERE id = $1 AND state IN ({states})"
+            ));
+            let count = count.bind(&run.id.0).bind(errored).bind(trials.len() as i64 - errored);
+            if !trials.is_empty() && count.execute(&mut *transaction).await? > 0 {
+                with_deadline(transaction.commit()).await?;
+                reopened += trials.len() as u64;
+            }
+        }
+        Ok(reopened)
+    }
+}
