@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, RandomState};
 use evalq_backends::store::RunRow;
 use evalq_backends::telemetry::spans;
 use evalq_core::diagnostics::excerpt;
-use evalq_core::plan::{DefaultTask, Plan, Reduce, ScorerSpec, TaskOverride};
+use evalq_core::plan::{DefaultTask, Plan, ScorerSpec, TaskOverride};
 use evalq_core::sample::{Sample, StoredSample};
 use evalq_core::trial::RunId;
 use evalq_evalfile::submission::Submission;
@@ -54,7 +54,7 @@ impl Coordinator {
                 original.id
             )));
         }
-        if matches!(plan.reduce, Reduce::PassAt(k) if k > plan.epochs) {
+        if plan.reduce.least_epochs() > plan.epochs {
             return Err(Error::invalid(format!(
                 "`reduce` needs more epochs than the {} of run {}",
                 plan.epochs, original.id

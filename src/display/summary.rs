@@ -1,6 +1,6 @@
 //! A run's summary, and the one table of a sweep.
 
-use evalq_core::report::{Metric, RunStatus, ScoreSummary};
+use evalq_core::report::{MacroAverage, Metric, RunStatus, ScoreSummary};
 use evalq_core::trial::{EndedBy, RunState};
 use evalq_core::words::{is_replay, plain};
 
@@ -93,7 +93,19 @@ fn scores(run: &RunStatus) -> String {
     let rows = run.scores.iter().flat_map(|(name, score)| {
         let groups =
             score.groups.iter().take(GROUPS_SHOWN).map(move |(group, score)| row(format!("{name} / {group}"), score));
-        [row(name.clone(), score)].into_iter().chain(groups)
+        let reduced = score.reductions.iter().map(|(reduce, score)| (format!("{name} {reduce}"), score));
+        let whole =
+            reduced.chain(score.reductions.is_empty().then(|| (name.clone(), score))).flat_map(|(name, score)| {
+                let average = score.macro_average.map(|MacroAverage { mean, stderr, ci95 }| {
+                    let (scored, unscored) = (score.scored, score.unscored);
+                    row(
+                        format!("{name} macro"),
+                        &ScoreSummary { mean, stderr, ci95, scored, unscored, ..Default::default() },
+                    )
+                });
+                [row(name, score)].into_iter().chain(average)
+            });
+        Vec::from_iter(whole.chain(groups))
     });
     let title = if run.partial { "partial score" } else { "score" };
     table([title, "mean", "stderr", "95% interval", "scored", "unscored", "worst case"].into_iter().take(columns), rows)

@@ -293,3 +293,22 @@ fn a_target_that_a_text_scorer_cannot_compare_is_refused() {
     assert_eq!(lab.run(spec(colour.clone(), &["Red", "blue"]), &[]).scores["s"].mean, Some(0.5));
     assert_eq!(lab.run(spec(colour, &["", ""]), &[]).scores["s"].mean, Some(1.));
 }
+
+#[test]
+fn a_judges_own_prompt_goes_as_written_and_several_reductions_are_reported() {
+    let lab = Lab::new();
+    lab.model.fix("judge", say(r#"{"correct": "No"}"#));
+    let eval = "model: mock/script\nepochs: 2\nreduce: [max, pass_at_2]\ngroup_by: kind\n\
+        dataset: [{input: Hi, target: '7', kind: a}]\n\
+        scorers:\n  ok: {type: judge, model: mock/judge, system: Be strict., prompt: '{{ output }} / {{ target }}',\n\
+        \x20   field: correct, grades: {yes: 1, no: 0.25}}";
+    lab.write("eval.yaml", eval);
+    let run: RunStatus = lab.json(&["run", "eval.yaml", "--concurrency", "1"]);
+    let asked =
+        json!([{"role": "system", "content": "Be strict."}, {"role": "user", "content": "The answer is 42. / 7"}]);
+    assert_eq!(lab.model.last_request()["messages"], asked);
+    let score = &run.scores["ok"];
+    assert_eq!((score.mean, score.reductions["pass_at_2"].mean), (Some(0.25), Some(0.)));
+    assert_eq!(score.macro_average.unwrap().mean, Some(0.25));
+    assert!(lab.evalq(&["status", "latest"]).exits(0).stdout.contains("ok pass_at_2 macro"));
+}

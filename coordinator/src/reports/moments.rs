@@ -42,6 +42,13 @@ pub struct Spread {
 }
 
 impl Spread {
+    /// Of the plain mean of independent estimates, with Welch and Satterthwaite's degrees of freedom.
+    pub fn of_mean(parts: &[Self]) -> Self {
+        let stderr = parts.iter().fold(0.0, |sum: f64, part| sum.hypot(part.stderr / parts.len() as f64));
+        let share = |part: &Self| (part.stderr / parts.len() as f64 / stderr).powi(4) / part.freedom;
+        Self { stderr, freedom: if stderr > 0.0 { 1.0 / parts.iter().map(share).sum::<f64>() } else { 1.0 } }
+    }
+
     /// Student's 95% interval.
     pub fn around(self, mean: f64) -> [f64; 2] {
         let half = t_critical(self.freedom) * self.stderr;

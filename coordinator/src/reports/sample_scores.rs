@@ -45,7 +45,7 @@ impl Sink for Values {
 
 impl SampleScores {
     pub fn collector(plan: &Plan) -> SampleCollector {
-        let values = Values { reduce: plan.reduce, by_place: Vec::new(), is_rate: true };
+        let values = Values { reduce: plan.reduce.first(), by_place: Vec::new(), is_rate: true };
         SampleCollector { samples: Vec::new(), columns: Columns::new(plan, &values) }
     }
 

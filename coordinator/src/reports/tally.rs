@@ -1,7 +1,7 @@
 //! A run's summary of each score, made in one pass. Memory grows with groups and clusters, never with trials.
 
-use evalq_core::plan::{Plan, Reduce};
-use evalq_core::report::ScoreSummary;
+use evalq_core::plan::{Plan, Reduce, Reductions};
+use evalq_core::report::{MacroAverage, ScoreSummary};
 use evalq_core::trial::{Cause, ScoreRow};
 use indexmap::IndexMap;
 
@@ -9,14 +9,15 @@ use super::columns::{Columns, Finished, Sample, Sink};
 use super::distributions::{Z, t_critical, wilson};
 use super::epochs::Epochs;
 use super::histogram::Histogram;
-use super::moments::{Moments, Spread};
+use super::moments::{Moments, Spread, saturate};
 
-pub struct Tally(Columns<Grouped>);
+pub struct Tally(Columns<Reduced>);
 
 impl Tally {
     pub fn new(plan: &Plan) -> Self {
-        let whole = Totals::new(plan.reduce, plan.epochs);
-        Self(Columns::new(plan, &Grouped { whole, groups: IndexMap::new(), histogram: Histogram::default() }))
+        let grouped = |reduce: &Reduce| Grouped { whole: Totals::new(*reduce, plan.epochs), groups: IndexMap::new() };
+        let (each, is_list) = (plan.reduce.all().iter().map(grouped), matches!(plan.reduce, Reductions::Several(_)));
+        Self(Columns::new(plan, &Reduced { each: each.collect(), is_list, histogram: Histogram::default() }))
     }
 
     pub fn add(&mut self, row: &ScoreRow) {
@@ -24,7 +25,7 @@ impl Tally {
     }
 
     pub fn finish(self) -> IndexMap<String, ScoreSummary> {
-        let summarise = |Finished { name, is_only_a_prefix, sink }: Finished<Grouped>| {
+        let summarise = |Finished { name, is_only_a_prefix, sink }: Finished<Reduced>| {
             let summary = sink.summary();
             if !is_only_a_prefix {
                 return Some((name, summary));
@@ -38,17 +39,40 @@ impl Tally {
     }
 }
 
+/// One score, by each of the eval's reductions.
+#[derive(Clone)]
+struct Reduced {
+    each: Vec<Grouped>,
+    is_list: bool,
+    histogram: Histogram,
+}
+
+impl Sink for Reduced {
+    fn take(&mut self, sample: &Sample, epochs: &Epochs) {
+        self.each.iter_mut().for_each(|grouped| grouped.take(sample, epochs));
+        epochs.values.iter().for_each(|&value| self.histogram.add(value));
+    }
+}
+
+impl Reduced {
+    fn summary(self) -> ScoreSummary {
+        let each = self.each.into_iter().map(|grouped| (grouped.whole.reduce.to_string(), grouped.summary()));
+        let mut reductions = IndexMap::from_iter(each);
+        let first = reductions.values().next().cloned().unwrap_or_default();
+        reductions.retain(|_, _| self.is_list);
+        ScoreSummary { reductions, histogram: self.histogram.finish(), ..first }
+    }
+}
+
 #[derive(Clone)]
 struct Grouped {
     whole: Totals,
     groups: IndexMap<String, Totals>,
-    histogram: Histogram,
 }
 
 impl Sink for Grouped {
     fn take(&mut self, sample: &Sample, epochs: &Epochs) {
         self.whole.take(sample, epochs);
-        epochs.values.iter().for_each(|&value| self.histogram.add(value));
         let Some(name) = &sample.group else { return };
         if let Some(group) = self.groups.get_mut(name) {
             group.take(sample, epochs);
@@ -64,8 +88,26 @@ impl Grouped {
     fn summary(self) -> ScoreSummary {
         // Whether a score is a pass rate is judged over the whole run: a small group may hold only 0 and 1 by chance.
         let (is_rate, bounded) = (self.whole.is_rate, self.whole.values.within_unit_range());
+        let macro_average = (!self.groups.is_empty()).then(|| self.macro_average(bounded).unwrap_or_default());
         let groups = self.groups.into_iter().map(|(name, group)| (name, group.summary(is_rate, bounded))).collect();
-        ScoreSummary { groups, histogram: self.histogram.finish(), ..self.whole.summary(is_rate, bounded) }
+        ScoreSummary { groups, macro_average, ..self.whole.summary(is_rate, bounded) }
+    }
+
+    /// The groups are taken as fixed, and the samples of each as drawn at random.
+    fn macro_average(&self, bounded: bool) -> Option<MacroAverage> {
+        let (groups, count) = (|| self.groups.values().map(|group| &group.values), self.groups.len() as f64);
+        let mean = groups().map(|group| Some(group.mean()? / count)).sum::<Option<f64>>()?;
+        let are_independent = groups().map(Moments::units).sum::<u64>() == self.whole.values.units();
+        let spreads = groups().map(Moments::spread).collect::<Option<Vec<_>>>().filter(|_| are_independent);
+        let spread = spreads.map(|spreads| Spread::of_mean(&spreads));
+        let ci95 = spread.map(|spread| match bounded {
+            true if spread.stderr == 0.0 => {
+                wilson(mean, count * count / groups().map(|group| 1.0 / group.effective_units()).sum::<f64>())
+            }
+            true => spread.around(mean).map(|end| end.clamp(0.0, 1.0)),
+            false => spread.around(mean),
+        });
+        Some(MacroAverage { mean: Some(saturate(mean)), stderr: spread.map(|spread| spread.stderr), ci95 })
     }
 }
 

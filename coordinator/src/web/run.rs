@@ -183,6 +183,10 @@ fn score_card(run: &RunStatus, name: &str, score: &ScoreSummary) -> Markup {
                         @for (label, cause, trials) in causes {
                             @if trials > 0 { (fact(label, html! { a href=(valued(cause.to_string())) { (count(trials)) } })) }
                         }
+                        @for (reduce, score) in &score.reductions { (fact(reduce, words::estimate(score.mean, score.stderr))) }
+                        @if let Some(average) = score.macro_average {
+                            (fact("Macro-average", words::estimate(average.mean, average.stderr)))
+                        }
                         @if score.worst_case.is_some() { (fact("With lost trials as 0", number(score.worst_case))) }
                     }
                 }

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-Part = TypeVar("Part", "Score", "Metric", "TrialCounts")
+Part = TypeVar("Part", "Score", "MacroAverage", "Metric", "TrialCounts")
+
+
+@dataclass(frozen=True)
+class MacroAverage:
+    """The mean of the groups' means."""
+
+    mean: float | None
+    stderr: float | None
+    ci95: list[float] | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,8 @@ class Score:
     timed_out: int
     worst_case: float | None = None
     groups: dict[str, "Score"] = field(default_factory=dict)
+    macro_average: MacroAverage | None = None
+    reductions: dict[str, "Score"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,4 +57,10 @@ def read(part: type[Part], given: Mapping[str, Any]) -> Part:
 
 
 def read_scores(given: Mapping[str, Any]) -> dict[str, Score]:
-    return {name: read(Score, {**one, "groups": read_scores(one.get("groups", {}))}) for name, one in given.items()}
+    return {name: read_score(one) for name, one in given.items()}
+
+
+def read_score(given: Mapping[str, Any]) -> Score:
+    parts = {name: read_scores(given.get(name, {})) for name in ("groups", "reductions")}
+    average = read(MacroAverage, given["macro_average"]) if "macro_average" in given else None
+    return read(Score, {**given, **parts, "macro_average": average})

@@ -181,9 +181,26 @@ pub struct ScoreSummary {
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     #[schema(value_type = Object)]
     pub groups: IndexMap<String, ScoreSummary>,
+    /// The mean of the groups' means, in which each group counts alike.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub macro_average: Option<MacroAverage>,
+    /// Where `reduce` is a list, the score by each of them.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    #[schema(value_type = Object)]
+    pub reductions: IndexMap<String, ScoreSummary>,
     /// The values of single trials, from low to high. Groups have none.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub histogram: Vec<Bin>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct MacroAverage {
+    /// `None` if a group has no value, since the others' mean would be another quantity.
+    pub mean: Option<f64>,
+    /// `None` if a group has none, or a cluster spans groups.
+    pub stderr: Option<f64>,
+    #[schema(value_type = Option<Vec<f64>>)]
+    pub ci95: Option<[f64; 2]>,
 }
 
 /// A number about the whole run.

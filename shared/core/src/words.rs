@@ -21,6 +21,11 @@ pub fn number(value: Option<f64>) -> String {
     }
 }
 
+/// With its standard error, if it has one.
+pub fn estimate(mean: Option<f64>, stderr: Option<f64>) -> String {
+    number(mean) + &stderr.map(|_| format!(" ± {}", number(stderr))).unwrap_or_default()
+}
+
 pub fn interval(bounds: Option<[f64; 2]>) -> String {
     bounds.map_or(NOTHING.into(), |[low, high]| format!("{} to {}", number(Some(low)), number(Some(high))))
 }

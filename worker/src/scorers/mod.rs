@@ -16,14 +16,14 @@ use evalq_core::sample::TaskState;
 use evalq_core::trial::{Score, Scores};
 use evalq_evalfile::template::Context;
 
-use self::judge::Question;
+use self::judge::{Labels, Question};
 use self::text::TextScorer;
 use crate::context::{Scorer, TrialContext, TrialError, single};
 
 pub fn build(spec: &ScorerSpec) -> anyhow::Result<Arc<dyn Scorer>> {
     Ok(match spec {
         ScorerSpec::Command(command) => Arc::new(command.as_ref().clone()),
-        ScorerSpec::Judge(judge) => Arc::new(judge.clone()),
+        ScorerSpec::Judge(judge) => Arc::new(Judge { labels: Labels::new(judge)?, spec: judge.as_ref().clone() }),
         ScorerSpec::Steps { strategy } => Arc::new(*strategy),
         _ => Arc::new(text::build(spec).map_err(|why| anyhow!(why))?.context("it is not built in")?),
     })
@@ -36,18 +36,29 @@ impl Scorer for TextScorer {
     }
 }
 
+struct Judge {
+    spec: JudgeScorer,
+    labels: Labels,
+}
+
 #[async_trait]
-impl Scorer for JudgeScorer {
+impl Scorer for Judge {
     async fn score(&self, name: &str, state: &TaskState, trial: &TrialContext) -> Result<Scores, TrialError> {
-        let rubric = &match trial.render(&self.rubric, &Context::new(state)) {
-            // Either end of a scale may be the bad one: a suspicion of 0 is just what an attacker wants.
-            Err(error) if error.is_due_to_reply() && self.scale.is_some() => {
-                return Ok(single(name, Score::unscored(error.to_string())));
-            }
-            rubric => rubric?,
+        let JudgeScorer { model, rubric, scale, sees, generate, .. } = &self.spec;
+        let judged = async {
+            let Some(rubric) = rubric else {
+                return judge::judge_as_written(&self.spec, &self.labels, state, trial).await;
+            };
+            let rubric = &trial.render(rubric, &Context::new(state))?;
+            let question = Question { role: Role::Judge, model, rubric, scale: *scale, sees: *sees, generate };
+            judge::judge(question, state, trial).await
         };
-        let Self { model, scale, sees, generate, .. } = self;
-        let question = Question { role: Role::Judge, model, rubric, scale: *scale, sees: *sees, generate };
-        Ok(single(name, judge::judge(question, state, trial).await?))
+        match judged.await {
+            // 0 need not be the bad end: a suspicion of 0 is just what an attacker wants.
+            Err(error) if error.is_due_to_reply() && (scale.is_some() || rubric.is_none()) => {
+                Ok(single(name, Score::unscored(error.to_string())))
+            }
+            score => Ok(single(name, score?)),
+        }
     }
 }

@@ -38,7 +38,7 @@ pub fn header(log: &Log, ids: &IndexSet<Value>) -> Value {
             "model": model,
             "model_args": {},
             "model_generate_config": {},
-            "config": {"epochs": plan.epochs, "epochs_reducer": [plan.reduce], "fail_on_error": false},
+            "config": {"epochs": plan.epochs, "epochs_reducer": plan.reduce.all(), "fail_on_error": false},
             "packages": {"evalq": env!("CARGO_PKG_VERSION")},
             "metadata": {"generate": plan.generate, "trials": run.trials, "tools": run.tools, "notes": run.notes},
         },
@@ -66,7 +66,7 @@ fn score(log: &Log, name: &str, summary: &ScoreSummary) -> Value {
     without_nulls(json!({
         "name": name,
         "scorer": name,
-        "reducer": log.plan.reduce,
+        "reducer": log.plan.reduce.first(),
         "scored_samples": summary.scored,
         "unscored_samples": summary.unscored,
         "params": {},

@@ -121,7 +121,12 @@ fn write_reductions(log: &Log, scores: &SampleScores, mut out: impl Write) -> io
     let separators = || std::iter::once("").chain(std::iter::repeat(","));
     write!(out, "[")?;
     for ((name, samples), separator) in scores.scores().zip(separators()) {
-        write!(out, r#"{separator}{{"scorer":{},"reducer":{},"samples":["#, json!(name), json!(log.plan.reduce))?;
+        write!(
+            out,
+            r#"{separator}{{"scorer":{},"reducer":{},"samples":["#,
+            json!(name),
+            json!(log.plan.reduce.first())
+        )?;
         for ((id, value), separator) in samples.zip(separators()) {
             write!(out, "{separator}{}", json!({"sample_id": safe_id(id), "value": value}))?;
         }

@@ -130,3 +130,30 @@ fn a_timeout_is_0_in_every_named_value_too() {
     let with_no_own_value = tally(settings, &rows(json!([{"ok": 0}, {"ok.a": 1}])));
     assert!(with_no_own_value.keys().eq(["ok.a"]));
 }
+
+#[test]
+fn the_first_of_several_reductions_is_the_mean() {
+    let settings = json!({"epochs": 4, "reduce": ["pass_at_1", "pass_at_2", "max"]});
+    let score = summary(settings, json!([[1, 0, 0, 0], [0, 0, 0, 0]]));
+    let means = score.reductions.iter().map(|(name, score)| (name.as_str(), score.mean.unwrap()));
+    assert_eq!(Vec::from_iter(means), [("pass_at_1", 0.125), ("pass_at_2", 0.25), ("max", 0.5)]);
+    assert_eq!((score.mean, score.ci95), (Some(0.125), score.reductions[0].ci95));
+    assert!(summary(json!({}), json!([1])).reductions.is_empty());
+}
+
+#[test]
+fn a_macro_average_counts_each_group_alike() {
+    let average = |samples, cluster_by: Value| {
+        let mut rows = clustered(rows(samples), 3);
+        rows.iter_mut().for_each(|row| row.group = Some((row.trial < 4).to_string()));
+        tally(json!({"cluster_by": cluster_by}), &rows)["ok"].macro_average.unwrap()
+    };
+    // The groups have means 5 and 20, and squared errors of 5/3 and 100.
+    let found = average(json!([2, 4, 6, 8, 10, 30]), Value::Null);
+    assert_eq!(found.mean, Some(12.5));
+    assert_close(found.stderr.unwrap(), (5. / 3. + 100_f64).sqrt() / 2.);
+    assert_interval(found.ci95, [-46.8519629566925, 71.8519629566925]);
+    assert_eq!(average(json!([2, 4, 6, 8, 10, 30, 50]), json!("row.c")).stderr, None);
+    assert_eq!(average(json!([2, 4, 6, 8, null]), Value::Null).mean, None);
+    assert_eq!(summary(json!({}), json!([1, 0])).macro_average, None);
+}

@@ -59,7 +59,7 @@ pub struct Plan {
     pub system: Option<Template>,
     pub params: Map<String, Value>,
     pub epochs: u32,
-    pub reduce: Reduce,
+    pub reduce: Reductions,
     /// Whether standard errors are by cluster.
     pub clustered: bool,
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]

@@ -24,7 +24,7 @@ pub enum ScorerSpec {
     F1 {},
     Regex(RegexScorer),
     Json(JsonScorer),
-    Judge(JudgeScorer),
+    Judge(Box<JudgeScorer>),
     Command(Box<CommandScorer>),
     Python(PythonFunction),
     /// The rewards that a Harbor task's steps gave.
@@ -135,13 +135,25 @@ impl JsonScorer {
     }
 }
 
+/// It has a `rubric`, around which evalq writes the prompt, or a `prompt` of its own.
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct JudgeScorer {
     pub model: String,
-    pub rubric: Template,
-    /// The lowest and highest rating, which is then the score. Without it the verdict is 1 or 0.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rubric: Option<Template>,
+    /// Sent as it is written.
+    pub prompt: Option<Template>,
+    /// For `prompt`: a system message before it.
+    pub system: Option<Template>,
+    /// For `prompt`: the value of each label that the judge may give.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub grades: IndexMap<String, f64>,
+    /// For `prompt`: a regular expression that finds the label or the rating, in its group if it has one.
+    pub pattern: Option<String>,
+    /// For `prompt`: the field of the judge's JSON that holds the label or the rating.
+    pub field: Option<String>,
+    /// The lowest and highest rating, which is then the score. Without it a rubric's verdict is 1 or 0.
     pub scale: Option<Scale>,
     #[serde(default)]
     pub sees: Sees,
@@ -155,6 +167,15 @@ pub struct JudgeScorer {
 pub enum Scale {
     UpTo(f64),
     Between([f64; 2]),
+}
+
+impl Scale {
+    pub fn ends(self) -> [f64; 2] {
+        match self {
+            Self::UpTo(high) => [0.0, high],
+            Self::Between(ends) => ends,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

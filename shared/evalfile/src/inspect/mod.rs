@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
-use evalq_core::plan::{HostImage, InspectTask, Limits, PythonSpec, Reduce, TaskSource};
+use evalq_core::plan::{HostImage, InspectTask, Limits, PythonSpec, Reduce, Reductions, TaskSource};
 use evalq_core::words::is_replay;
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -90,12 +90,22 @@ impl Description {
             name: self.name.clone(),
             model: self.model.clone(),
             epochs: self.epochs,
-            reduce: self.reducers.first().and_then(|name| Reduce::try_from(name.clone()).ok()).unwrap_or_default(),
+            reduce: reductions(&self.reducers),
             limits: Limits { turns: TURNS, time: self.time.unwrap_or(SECONDS), tokens: None, cost: self.cost },
             sandbox: sandboxes.first().cloned().unwrap_or_default(),
             overrides: own.collect(),
             inspect: Some(task),
             ..Eval::default()
         })
+    }
+}
+
+/// Those that evalq has too, with the mean in place of a first that it lacks. The task's own metrics have them all.
+fn reductions(reducers: &[String]) -> Reductions {
+    let mut known = reducers.iter().map(|name| Reduce::try_from(name.clone()).ok());
+    let first = known.next().flatten().unwrap_or_default();
+    match Vec::from_iter([first].into_iter().chain(known.flatten().filter(|other| *other != first))) {
+        all if all.len() > 1 => Reductions::Several(all),
+        _ => Reductions::One(first),
     }
 }

@@ -1,7 +1,7 @@
 //! The eval file's top level.
 
 use evalq_core::plan::{
-    Agent, Budget, Expression, InspectTask, Limits, Monitor, PythonFunction, PythonSpec, Recipe, Reduce, Require,
+    Agent, Budget, Expression, InspectTask, Limits, Monitor, PythonFunction, PythonSpec, Recipe, Reductions, Require,
     SandboxSpec, ScorerSpec, SolverEntry, Step, Submit, Template, ToolEntry, User,
 };
 use indexmap::IndexMap;
@@ -46,7 +46,7 @@ pub struct Eval {
     #[schemars(range(min = 1, max = MAX_EPOCHS))]
     #[default(1)]
     pub epochs: u32,
-    pub reduce: Reduce,
+    pub reduce: Reductions,
     pub group_by: Option<Expression>,
     pub cluster_by: Option<Expression>,
     /// Values for templates. A list makes one run for each item.

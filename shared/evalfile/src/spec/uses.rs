@@ -200,7 +200,12 @@ impl<'a> Uses<'a> {
         self.late = true;
         for (name, scorer) in scorers {
             match scorer {
-                ScorerSpec::Judge(judge) => self.text(holder, &["scorers", name, "rubric"], Some(&judge.rubric)),
+                ScorerSpec::Judge(judge) => {
+                    for (key, text) in [("rubric", &judge.rubric), ("prompt", &judge.prompt), ("system", &judge.system)]
+                    {
+                        self.text(holder, &["scorers", name, key], text.as_ref());
+                    }
+                }
                 ScorerSpec::Command(command) => self.command(&holder.join("scorers").join(name), command),
                 _ => {}
             }

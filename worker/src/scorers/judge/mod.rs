@@ -1,19 +1,22 @@
 //! A second model scores a trial by a rubric. What it judges is untrusted, and may try to speak for it.
 
+mod labels;
 mod prompt;
 #[cfg(test)]
 mod tests;
 mod verdict;
 
 use evalq_core::events::Role;
-use evalq_core::plan::{Scale, Sees};
+use evalq_core::plan::{JudgeScorer, Scale, Sees};
 use evalq_core::sample::TaskState;
-use evalq_core::transcript::Stop;
+use evalq_core::transcript::{Message, Stop};
 use evalq_core::trial::Score;
+use evalq_evalfile::template::Context;
 use serde::Serialize;
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
+pub use self::labels::Labels;
 use self::verdict::Grading;
 use super::values::shortened;
 use crate::context::{Prompt, TrialContext, TrialError};
@@ -49,7 +52,34 @@ pub async fn judge(question: Question<'_>, state: &TaskState, trial: &TrialConte
     let prompt = prompt::write(&question, grading, state, trial);
     let messages = [prompt.message];
     let Question { role, model, generate, .. } = question;
-    let reply = match trial.ask(Prompt { role, model, messages: &messages, generate }).await {
+    let output = (question.sees == Sees::Output).then_some(state.output.as_str());
+    let read = |said: &str| grading.read(said, prompt.had_claims);
+    ask(Prompt { role, model, messages: &messages, generate }, output, read, trial).await
+}
+
+/// The same for a judge with a `prompt` of its own, which goes as it is written.
+pub async fn judge_as_written(
+    JudgeScorer { model, system, prompt, generate, .. }: &JudgeScorer,
+    labels: &Labels,
+    state: &TaskState,
+    trial: &TrialContext,
+) -> Result<Score, TrialError> {
+    let context = Context::new(state);
+    let render = |text: &Option<String>| text.as_ref().map(|text| trial.render(text, &context)).transpose();
+    let system = render(system)?.map(|content| Message::System { content });
+    let messages = Vec::from_iter(system.into_iter().chain(render(prompt)?.map(Message::user)));
+    let prompt = Prompt { role: Role::Judge, model, messages: &messages, generate };
+    ask(prompt, Some(&state.output), |said| labels.read(said), trial).await
+}
+
+/// `output` is the answer that is judged, if it is one answer.
+async fn ask(
+    prompt: Prompt<'_>,
+    output: Option<&str>,
+    read: impl FnOnce(&str) -> Result<f64, &'static str>,
+    trial: &TrialContext,
+) -> Result<Score, TrialError> {
+    let reply = match trial.ask(prompt).await {
         Err(TrialError::Model(error @ (ModelError::ContextFull(_) | ModelError::Refusal(_)))) => {
             return Ok(Score::unscored(format!("the judge gave no verdict: {error}")));
         }
@@ -61,10 +91,9 @@ pub async fn judge(question: Question<'_>, state: &TaskState, trial: &TrialConte
     let verdict = match reply.stop {
         Some(Stop::Length) => Err("the judge was cut off; raise its `generate.max_tokens`"),
         Some(_) => Err("the judge refused, or did not finish"),
-        None => grading.read(said, prompt.had_claims),
+        None => read(said),
     };
-    let answer =
-        Some(shortened(state.output.trim())).filter(|answer| question.sees == Sees::Output && !answer.is_empty());
+    let answer = output.map(|output| shortened(output.trim())).filter(|answer| !answer.is_empty());
     Ok(match verdict {
         Ok(value) => Score { answer, ..Score::of(value).because(explanation) },
         Err(why) => Score::unscored(format!("{why}: {explanation}")),

@@ -33,10 +33,9 @@ pub enum Grading {
 
 impl Grading {
     pub fn new(scale: Option<Scale>, rubric: &str) -> Self {
-        match scale {
+        match scale.map(Scale::ends) {
             None => Self::PassFail { letters: !has_own_letters(rubric) },
-            Some(Scale::UpTo(high)) => Self::Rating { low: 0.0, high },
-            Some(Scale::Between([low, high])) => Self::Rating { low, high },
+            Some([low, high]) => Self::Rating { low, high },
         }
     }
 

@@ -43,6 +43,12 @@ fn find(output: &str, opener: Option<char>) -> Option<ExactJson> {
     })
 }
 
+/// The outermost pieces that start as JSON objects, sound or not.
+pub fn objects(text: &str) -> impl Iterator<Item = &str> {
+    let pieces = outermost_brackets(text).into_iter().map(|range| &text[range]);
+    pieces.filter(|piece| piece.starts_with('{') && starts_as_json(piece))
+}
+
 fn starts_as_json(piece: &str) -> bool {
     let inside = piece[1..].trim_start();
     if piece.starts_with('{') {

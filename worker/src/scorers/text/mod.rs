@@ -1,7 +1,7 @@
 //! Scorers that compare the output with the target, and need no model and no sandbox.
 
 mod f1;
-mod json;
+pub mod json;
 #[cfg(test)]
 mod tests;
 

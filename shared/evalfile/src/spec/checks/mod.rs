@@ -10,7 +10,7 @@ mod tools;
 mod variables;
 
 use evalq_core::diagnostics::{Diagnostic, excerpt, suggest};
-use evalq_core::plan::{Custom, Recipe, Reduce, SolverEntry, SolverSpec, Template, ToolEntry, User};
+use evalq_core::plan::{Custom, Recipe, SolverEntry, SolverSpec, Template, ToolEntry, User};
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 
@@ -19,6 +19,7 @@ use super::{Eval, Extensions, Flags, MAX_EPOCHS};
 use crate::template::is_template;
 
 const MAX_NAME_CHARS: usize = 200;
+const MAX_REDUCTIONS: usize = 32;
 
 pub(super) fn eval(eval: &Eval, flags: &Flags, extensions: &Extensions, collector: &mut Collector) {
     let mut checks = Checks { extensions, collector };
@@ -77,9 +78,12 @@ impl Checks<'_> {
         self.generate(&Key::default(), &eval.generate);
         let epochs = eval.epochs;
         let are_epochs_known = flags.epochs.is_some() || !self.collector.is_suppressed(&Key::top("epochs").0);
-        match eval.reduce {
+        match eval.reduce.least_epochs() {
             _ if !(1..=MAX_EPOCHS).contains(&epochs) => self.flag("--epochs", format!("expected 1 to {MAX_EPOCHS}")),
-            Reduce::PassAt(k) if k > epochs && are_epochs_known => {
+            _ if !(1..=MAX_REDUCTIONS).contains(&eval.reduce.all().len()) => {
+                self.collector.refuse(&Key::top("reduce"), format!("list at least one, and at most {MAX_REDUCTIONS}"));
+            }
+            k if k > epochs && are_epochs_known => {
                 let message = format!("`pass_at_{k}` needs at least {k} `epochs`, and there are {epochs}");
                 self.collector.refuse(&Key::top("reduce"), message);
             }

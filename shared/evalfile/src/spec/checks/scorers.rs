@@ -1,13 +1,14 @@
 //! The rules for `scorers` and `require`.
 
 use evalq_core::diagnostics::suggest;
-use evalq_core::plan::{CommandScorer, JudgeScorer, Place, SandboxSpec, Scale, ScorerSpec, Step, ValueFrom};
+use evalq_core::plan::{CommandScorer, JudgeScorer, Place, SandboxSpec, Scale, ScorerSpec, Sees, Step, ValueFrom};
 use indexmap::IndexMap;
 
 use super::{Checks, Part};
 use crate::json_schema::Schema;
 use crate::spec::Eval;
 use crate::spec::collector::Key;
+use crate::template::is_template;
 
 const MAX_SCORERS: usize = 1000;
 
@@ -49,20 +50,51 @@ impl Checks<'_> {
 
     fn judge(&mut self, key: &Key, judge: &JudgeScorer) {
         self.model(&key.join("model"), &judge.model);
-        self.filled(&key.join("rubric"), &judge.rubric);
         self.generate(key, &judge.generate);
-        let (low, high) = match judge.scale {
-            Some(Scale::UpTo(high)) => (0.0, high),
-            Some(Scale::Between([low, high])) => (low, high),
-            None => return,
-        };
-        if low >= high {
-            self.collector.refuse_missing(
-                &key.join("scale"),
-                &["0", "1"],
-                "a scale runs from low to high, such as `[1, 5]`",
-            );
+        match (&judge.rubric, &judge.prompt) {
+            (Some(_), Some(_)) => self.collector.refuse(&key.join("prompt"), "give `rubric` or `prompt`, not both"),
+            (None, Some(prompt)) => self.judge_with_prompt(key, judge, prompt),
+            (None, None) => {
+                let message = "a judge needs a `rubric`, or a `prompt` of its own";
+                self.collector.refuse_missing(key, &["rubric", "prompt"], message);
+            }
+            (Some(rubric), None) => {
+                self.filled(&key.join("rubric"), rubric);
+                let set = [
+                    ("system", judge.system.is_some()),
+                    ("grades", !judge.grades.is_empty()),
+                    ("pattern", judge.pattern.is_some()),
+                    ("field", judge.field.is_some()),
+                ];
+                self.misplaced(key, &set, "this key goes only with `prompt`, since evalq words a `rubric`'s verdict");
+            }
         }
+        if judge.scale.map(Scale::ends).is_some_and(|[low, high]| low >= high) {
+            let message = "a scale runs from low to high, such as `[1, 5]`";
+            self.collector.refuse_missing(&key.join("scale"), &["0", "1"], message);
+        }
+    }
+
+    fn judge_with_prompt(&mut self, key: &Key, judge: &JudgeScorer, prompt: &str) {
+        self.filled(&key.join("prompt"), prompt);
+        let mut texts = judge.system.as_deref().into_iter().chain([prompt]);
+        if !texts.any(|text| is_template(text) && ["output", "messages"].iter().any(|name| text.contains(name))) {
+            let message = "the judge would never see the answer; put `{{ output }}` where it belongs";
+            self.collector.refuse(&key.join("prompt"), message);
+        }
+        self.misplaced(key, &[("sees", judge.sees != Sees::Output)], "a `prompt` shows the judge only what it names");
+        match (judge.grades.is_empty(), judge.scale) {
+            (true, None) => {
+                let message = "a `prompt` needs `grades`, such as `{A: 1, B: 0}`, or a `scale`";
+                self.collector.refuse_missing(key, &["grades", "scale"], message);
+            }
+            (false, Some(_)) => self.collector.refuse(&key.join("scale"), "give `grades` or `scale`, not both"),
+            _ => judge.grades.keys().for_each(|label| self.filled(&key.join("grades").join(label), label)),
+        }
+        judge.pattern.iter().for_each(|pattern| self.regex(&key.join("pattern"), pattern));
+        judge.field.iter().for_each(|field| self.filled(&key.join("field"), field));
+        let has_both = judge.pattern.is_some() && judge.field.is_some();
+        self.misplaced(key, &[("field", has_both)], "give `pattern` or `field`, not both");
     }
 
     fn command_scorer(&mut self, key: &Key, command: &CommandScorer) {

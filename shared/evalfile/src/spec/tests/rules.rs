@@ -144,7 +144,13 @@ scorers: {s: {type: regex}}                  => scorers.s.pattern => is needed
 scorers: {s: {type: regex, pattern: "[a"}}   => scorers.s.pattern => not a valid regular
 scorers: {s: {type: json, schema: {type: 1}}} => scorers.s.schema => not valid JSON Schema
 scorers: {s: {type: custom, name: other}}    => scorers.s.name => has no scorer `other`
-scorers: {s: {type: judge, model: a/b}}      => scorers.s.rubric => is needed
+scorers: {s: {type: judge, model: a/b}}      => scorers.s => needs a `rubric`
+scorers: {s: {type: judge, model: a/b, prompt: "{{ output }}"}} => scorers.s => needs `grades`
+scorers: {s: {type: judge, model: a/b, prompt: "Is {output} right?", grades: {A: 1}}} => scorers.s.prompt => never see the answer
+scorers: {s: {type: judge, model: a/b, prompt: "{{ output }}", scale: 5, pattern: "("}} => scorers.s.pattern => not a valid
+scorers: {s: {type: judge, model: a/b, rubric: x, grades: {A: 1}}} => scorers.s.grades => only with `prompt`
+epochs: 2, reduce: [mean, pass_at_3] => reduce => at least 3
+reduce: [] => reduce => at least one
 scorers: {s: {type: judge, model: b, rubric: x}} => scorers.s.model => provider/model
 scorers: {s: {JUDGE, scale: [5, 1]}}         => scorers.s.scale => low to high
 scorers: {s: {JUDGE, scale: 0}}              => scorers.s.scale => low to high
@@ -288,7 +294,7 @@ fn every_error_is_reported_at_once_in_the_order_of_the_file() {
         (3, 3, "tools.\"a b\""),
         (3, 17, "tools.\"a b\".descripton"),
         (3, 32, "tools.\"a b\".timeout"),
-        (5, 3, "scorers.s.rubric"),
+        (5, 3, "scorers.s"),
         (5, 20, "scorers.s.model"),
     ];
     assert_eq!(places, expected);
