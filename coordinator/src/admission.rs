@@ -13,6 +13,7 @@ use evalq_evalfile::agents::is_built_in;
 use evalq_evalfile::spec::Places;
 use evalq_evalfile::submission::Submission;
 use indexmap::IndexMap;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::error::{Error, Result, blocking};
@@ -66,6 +67,8 @@ pub(crate) fn unpriced(model: &str) -> String {
 /// A run that is ready to be stored.
 pub(crate) struct Draft {
     pub plan: Plan,
+    /// As readers are shown it.
+    pub eval: Value,
     pub tools: Vec<ToolRecord>,
     pub samples: u64,
 }
@@ -82,7 +85,8 @@ impl Coordinator {
 
     async fn admit_new(&self, id: RunId, submission: Submission, submitter: Submitter) -> Result<RunId> {
         let (tools, library) = self.pin_tools(&submission).await?;
-        let draft = Draft { plan: submission.compile(&library), tools, samples: submission.sample_count };
+        let (plan, eval) = (submission.compile(&library), json!(submission.eval));
+        let draft = Draft { plan, eval, tools, samples: submission.sample_count };
         let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));
         self.store_run(id, draft, &submission, numbered, submitter).await
     }
@@ -217,7 +221,7 @@ impl Coordinator {
         &self,
         id: &RunId,
         submitter: &Submitter,
-        Draft { plan, tools, samples: count }: Draft,
+        Draft { plan, eval, tools, samples: count }: Draft,
         submission: &Submission,
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
     ) -> Result<()> {
@@ -234,11 +238,13 @@ impl Coordinator {
             skipped: submission.skipped.clone(),
             sources: submission.sources.clone(),
             max_errored: plan.require.max_errored,
+            reduce: Some(plan.reduce.first()),
             reuses: plan.reuses.keys().cloned().collect(),
         };
         let new = NewRun {
             id,
             plan: &plan,
+            eval: &eval.to_string(),
             header: &header,
             samples: count as i64,
             traceparent: traceparent.as_deref(),

@@ -10,6 +10,7 @@ pub mod export;
 mod extract;
 mod files;
 mod follow;
+mod grid;
 mod ownership;
 mod pairing;
 mod people;

@@ -14,6 +14,7 @@ use evalq_core::sample::{Sample, StoredSample};
 use evalq_core::trial::RunId;
 use evalq_evalfile::submission::Submission;
 use indexmap::{IndexMap, IndexSet};
+use serde_json::{Value, json};
 
 use crate::Coordinator;
 use crate::admission::Draft;
@@ -62,7 +63,8 @@ impl Coordinator {
         }
 
         let mut originals = self.originals(original).await?;
-        let draft = Draft { plan, tools: original.header.tools.clone(), samples: originals.by_id.len() as u64 };
+        let eval = with_scoring_keys(self.store.eval(&original.id).await?, json!(submission.eval));
+        let draft = Draft { plan, eval, tools: original.header.tools.clone(), samples: originals.by_id.len() as u64 };
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
         let span = spans::submit(&id, &draft.plan.name);
@@ -112,6 +114,23 @@ impl Originals {
         }
         Ok(None)
     }
+}
+
+/// The eval that readers are shown: the one that generated, with the keys of the one that scores.
+fn with_scoring_keys(mut old: Value, mut new: Value) -> Value {
+    let keys = "name target group_by cluster_by scorers reduce metrics require budget python inspect";
+    if let (Some(old), Some(new)) = (old.as_object_mut(), new.as_object_mut()) {
+        for key in keys.split(' ') {
+            match new.remove(key) {
+                Some(value) => old.insert(key.into(), value),
+                None => old.shift_remove(key),
+            };
+        }
+    }
+    for (id, own) in old.get_mut("overrides").and_then(Value::as_object_mut).into_iter().flatten() {
+        own["scorers"] = new["overrides"][id]["scorers"].take();
+    }
+    old
 }
 
 /// Saved files are changes to the sandbox that the agent had, so that sandbox stays if the agent used one.

@@ -106,7 +106,7 @@ impl Coordinator {
         })
     }
 
-    async fn current_summary(&self, run: &mut RunRow, abandoned: bool) -> Result<Summary> {
+    pub(crate) async fn current_summary(&self, run: &mut RunRow, abandoned: bool) -> Result<Summary> {
         let at_rest = abandoned || run.is_at_rest();
         if run.summary_is_current || !(at_rest || run.trials.finished() <= SMALL) {
             return Ok(run.summary.take().unwrap_or_default());

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         run,
         submit,
         sweep,
+        table,
     )
 else:
 
@@ -56,4 +57,5 @@ __all__ = [
     "run",
     "submit",
     "sweep",
+    "table",
 ]

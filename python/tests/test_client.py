@@ -125,3 +125,14 @@ def test_what_is_missing_is_named(monkeypatch):
     monkeypatch.setenv("EVALQ_BINARY", "./no-such-binary")
     with pytest.raises(evalq.EvalqError, match="no-such-binary"):
         evalq.load()
+
+
+def test_several_evals_reuse_a_run_and_make_a_table(anywhere):
+    for name in "sums", "riddles":
+        Path(f"{name}.json").write_text(json.dumps(echoes(name, epochs=2, reduce=["mean", "pass_at_2"])))
+    first = evalq.run("sums.json")
+    runs = evalq.sweep(["sums.json", Path("riddles.json")], reuse=first)
+    assert [(run.name, run.reused_calls) for run in runs] == [("sums", 2), ("riddles", 0)]
+    assert (runs[0].scores["ok"].reductions["pass_at_2"].mean, runs[1].eval()["epochs"]) == (1, 2)
+    assert "| riddles | ok pass_at_2 | 1.000 |" in evalq.table(runs)
+    assert runs[1].to_pandas()["row_input"].tolist() == ["riddles"] * 2

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use clap::Args;
 use evalq_coordinator::BudgetChange;
+use evalq_coordinator::export::GridFormat;
 use evalq_core::plan::{Budget, Size};
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct SourceArgs {
     /// An eval file, its folder, a folder or git URL of Harbor tasks, an Inspect task, or - for JSON on standard input
     pub eval: PathBuf,
@@ -50,6 +51,9 @@ pub struct SourceArgs {
 pub struct EvalArgs {
     #[command(flatten)]
     pub source: SourceArgs,
+    /// More evals, each run with every model
+    #[arg(value_name = "EVAL")]
+    pub more: Vec<PathBuf>,
     /// Use this provider/model instead of the eval's; repeat it, or use commas, for one run each
     #[arg(long, value_delimiter = ',')]
     pub model: Vec<String>,
@@ -105,6 +109,10 @@ pub struct SafetyArgs {
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+pub(super) fn grid_format(text: &str) -> Result<GridFormat, &'static str> {
+    text.parse().map_err(|_| "it is none of: text, markdown, csv, latex, json")
 }
 
 pub(super) fn run_budget(text: &str) -> Result<Budget, &'static str> {

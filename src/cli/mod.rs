@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 use evalq_coordinator::BudgetChange;
-use evalq_coordinator::export::ExportFormat;
+use evalq_coordinator::export::{ExportFormat, GridFormat};
 use evalq_core::plan::Budget;
 
 pub use self::flags::{Capacity, EvalArgs, SafetyArgs, SourceArgs};
@@ -71,7 +71,13 @@ pub enum Command {
     },
     /// Say how a run stands
     #[command(after_help = "Example:\n  evalq status latest --json")]
-    Status(RunArg),
+    Status {
+        #[arg(help = RUN)]
+        run: String,
+        /// Print the eval as it ran instead, as JSON
+        #[arg(long)]
+        eval: bool,
+    },
     /// Print every trial of a run as JSON Lines
     #[command(after_help = "Example:\n  evalq results latest | jq -r 'select(.error) | .sample_id'")]
     Results {
@@ -118,6 +124,18 @@ pub enum Command {
         a: String,
         /// The other run. Differences are B minus A
         b: String,
+    },
+    /// Lay runs out as evals by models, with errors and tests
+    #[command(after_help = "Example:\n  evalq table 3f2a 9c41 77b0 --format latex")]
+    Table {
+        #[arg(help = RUN, required = true, value_name = "RUN")]
+        runs: Vec<String>,
+        /// Only this score or metric; repeat it for more
+        #[arg(long, value_name = "NAME")]
+        score: Vec<String>,
+        /// text, markdown, csv, latex or json
+        #[arg(long, default_value = "text", value_parser = flags::grid_format)]
+        format: GridFormat,
     },
     /// Work out a control protocol's safety and usefulness
     #[command(after_help = "Example:\n  evalq safety 3f2a 9c41 --audit 2")]

@@ -5,10 +5,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use evalq_coordinator::api::LARGEST_PAGE;
-use evalq_coordinator::export::ExportFormat;
+use evalq_coordinator::export::{ExportFormat, GridFormat};
 use evalq_core::report::RunStatus;
 use evalq_core::trial::{RunState, TrialRecord};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::block_in_place;
 
@@ -41,6 +41,18 @@ pub async fn status(app: &App, run: &str) -> Outcome {
     let run = app.client().await?.status(run).await?;
     let exit = Exit::of(&run);
     summary::print(app.json, &[run]).map(|_| exit)
+}
+
+pub async fn eval(app: &App, run: &str) -> Outcome {
+    let eval: Value = app.client().await?.json(ApiCall::get(&["runs", run, "eval"])).await?;
+    app.print(&eval, |eval| format!("{eval:#}"))
+}
+
+pub async fn table(app: &App, runs: &[String], scores: &[String], format: GridFormat) -> Outcome {
+    let (scores, format) =
+        ((!scores.is_empty()).then(|| scores.join(",")), if app.json { GridFormat::Json } else { format });
+    let call = ApiCall::get(&["table"]).query((("runs", runs.join(",")), ("scores", scores), ("format", format)));
+    copy_output(app.client().await?.stream(call).await?, tokio::io::stdout()).await
 }
 
 async fn copy_output(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {

@@ -1,9 +1,10 @@
 //! The commands that take an eval: `validate`, `run`, `submit` and `rescore`; and `wait`.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use evalq_coordinator::{Ownership, Submitter, check_locally};
-use evalq_core::diagnostics::Diagnostics;
+use evalq_core::diagnostics::{Diagnostics, excerpt};
 use evalq_core::plan::Plan;
 use evalq_core::providers::split_model;
 use evalq_core::report::RunStatus;
@@ -12,10 +13,11 @@ use evalq_evalfile::inspect::names_a_task;
 use evalq_evalfile::options::Options;
 use evalq_evalfile::settings;
 use evalq_evalfile::spec::Places;
-use evalq_evalfile::submission::Submission;
+use evalq_evalfile::submission::{MAX_RUNS, Submission};
 use evalq_worker::install::{InstallError, Installer, is_installed};
 use evalq_worker::python::check_functions;
 use evalq_worker::{Disposition, preflight};
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use serde_json::json;
 use tokio::task::block_in_place;
@@ -63,21 +65,46 @@ async fn read(app: &App, source: &SourceArgs, options: &Options, will_work: bool
     Ok(block_in_place(|| Submission::from_path(&source.eval, options))?)
 }
 
-/// One submission for each run of a sweep.
+/// One submission for each run of each eval's sweep.
 async fn prepare(
     app: &App,
-    EvalArgs { source, model, agent, oracle, limit, epochs }: EvalArgs,
+    EvalArgs { source, more, model, agent, oracle, limit, epochs }: EvalArgs,
     will_work: bool,
 ) -> Result<Vec<Submission>, Failure> {
-    let options = Options { models: model, agent, oracle, limit, epochs, ..options(app, &source)? };
-    let mut submissions = read(app, &source, &options, will_work).await?;
-    check_python(app, &mut submissions).await?;
-    for submission in &submissions {
-        let checked = app.registry.check(&submission.compile(&Default::default()));
-        checked.map_err(|error| Failure::bad_input(format!("{}: {error:#}", source.eval.display())))?;
+    let mut evals = IndexMap::<_, Vec<Submission>>::new();
+    for eval in IndexSet::<_>::from_iter([source.eval.clone()].into_iter().chain(more)) {
+        let (source, models, agent) = (SourceArgs { eval, ..source.clone() }, model.clone(), agent.clone());
+        let options = Options { models, agent, oracle, limit, epochs, ..options(app, &source)? };
+        let mut submissions = read(app, &source, &options, will_work).await?;
+        check_python(app, &mut submissions).await?;
+        for submission in &submissions {
+            let checked = app.registry.check(&submission.compile(&Default::default()));
+            checked.map_err(|error| Failure::bad_input(format!("{}: {error:#}", source.eval.display())))?;
+        }
+        evals.insert(source.eval, submissions);
+        if evals.len() > 1 && evals.values().map(Vec::len).sum::<usize>() > MAX_RUNS {
+            return Err(Failure::bad_input(format!("the evals make more than the limit of {MAX_RUNS} runs")));
+        }
     }
+    let submissions = told_apart(evals);
     notes_of(&submissions).iter().for_each(|note| display::note(&format!("note: {note}")));
     Ok(submissions)
+}
+
+/// A table goes by names, so evals that share one, as `a/eval.yaml` and `b/eval.yaml` may, are named by their paths.
+fn told_apart(evals: IndexMap<PathBuf, Vec<Submission>>) -> Vec<Submission> {
+    let names = |submissions: &Vec<Submission>| BTreeSet::from_iter(submissions.iter().map(|it| it.eval.name.clone()));
+    let names = Vec::from_iter(evals.values().flat_map(names));
+    let mut all = Vec::new();
+    for (path, mut submissions) in evals {
+        for eval in submissions.iter_mut().map(|submission| &mut submission.eval) {
+            if names.iter().filter(|name| **name == eval.name).count() > 1 {
+                eval.name = format!("{} ({})", excerpt(&eval.name), excerpt(&path.display().to_string()));
+            }
+        }
+        all.extend(submissions);
+    }
+    all
 }
 
 /// The runs of a sweep have the same functions, so the first stands for all.
@@ -158,8 +185,9 @@ pub async fn validate(app: &App, eval: EvalArgs) -> Outcome {
     let samples: u64 = submissions.iter().map(|submission| submission.sample_count).sum();
     let trials: u64 =
         submissions.iter().map(|submission| submission.sample_count * u64::from(submission.eval.epochs)).sum();
-    let skipped = submissions.first().map_or(&[][..], |submission| &submission.skipped);
-    summary::skipped(skipped).for_each(|line| display::note(&line));
+    let of_each_eval = IndexMap::<_, _>::from_iter(submissions.iter().map(|it| (&it.eval.name, &it.skipped)));
+    let skipped = Vec::from_iter(of_each_eval.into_values().flatten().cloned());
+    summary::skipped(&skipped).for_each(|line| display::note(&line));
     let mut report =
         json!({"valid": true, "runs": submissions.len(), "samples": samples, "trials": trials, "notes": notes});
     if !skipped.is_empty() {

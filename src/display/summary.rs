@@ -169,13 +169,15 @@ fn remarks(run: &RunStatus) -> Vec<String> {
 
 fn sweep(runs: &[RunStatus]) -> String {
     let rows = runs.iter().map(|run| {
-        [run.id.0.clone(), model(run), params(run), run.state.to_string(), lists::trials(run), lists::scores(run)]
+        let (id, state) = (run.id.0.clone(), run.state.to_string());
+        [id, run.name.clone(), model(run), params(run), state, lists::trials(run), lists::scores(run)]
     });
     let remarks = runs.iter().flat_map(|run| remarks(run).into_iter().map(|remark| format!("\n{}: {remark}", run.id)));
-    let next = match runs {
-        [a, b, ..] if !a.partial && !b.partial => format!("\n\nTo test a difference: evalq compare {} {}", a.id, b.id),
-        _ => String::new(),
-    };
-    let table = table(["run", "model", "params", "state", "trials", "scores (mean ± stderr)"], rows);
+    let mut next =
+        format!("\n\nFor a table: evalq table {}", Vec::from_iter(runs.iter().map(|run| &*run.id.0)).join(" "));
+    if let Some([a, b]) = runs.array_windows().find(|[a, b]| a.name == b.name && !a.partial && !b.partial) {
+        next += &format!("\nTo test a difference: evalq compare {} {}", a.id, b.id);
+    }
+    let table = table(["run", "eval", "model", "params", "state", "trials", "scores (mean ± stderr)"], rows);
     table + &String::from_iter(remarks) + &next
 }

@@ -42,6 +42,7 @@ mod sharing;
 mod slow_clients;
 mod steering;
 mod storage;
+mod tables;
 mod telemetry;
 mod throttling;
 mod tls;

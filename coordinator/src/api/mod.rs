@@ -11,6 +11,7 @@ mod results;
 mod runs;
 mod server;
 mod submit;
+mod table;
 mod tokens;
 mod upload;
 
@@ -41,6 +42,7 @@ fn documented() -> OpenApiRouter<Coordinator> {
     OpenApiRouter::new()
         .routes(routes!(runs::list, submit::submit))
         .routes(routes!(runs::status, runs::delete))
+        .routes(routes!(runs::eval))
         .routes(routes!(runs::pause))
         .routes(routes!(runs::resume))
         .routes(routes!(runs::cancel))
@@ -55,6 +57,7 @@ fn documented() -> OpenApiRouter<Coordinator> {
         .routes(routes!(files::files_tar))
         .routes(routes!(results::export))
         .routes(routes!(results::compare))
+        .routes(routes!(table::table))
         .routes(routes!(results::safety))
         .routes(routes!(library::list, library::push))
         .routes(routes!(tokens::list))

@@ -18,7 +18,7 @@ use utoipa::IntoParams;
 
 use super::body;
 use crate::error::{Error, Result};
-use crate::export::{ExportFormat, Hosted};
+use crate::export::{ExportFormat, Hosted, RowColumns};
 use crate::extract::{NamedRun, Params};
 use crate::people::Caller;
 use crate::reports::{Comparison, Safety, SafetyOptions};
@@ -106,6 +106,10 @@ pub async fn export(
     let (status, plan) = (coordinator.status(run.clone()).await?, coordinator.store.plan(&run.id).await?);
     let name = format!("attachment; filename=\"{}.{}\"", run.id, format.extension());
     let results = coordinator.store.fact(&run.id, Fact::InspectResults, &run.revision.to_string()).await?;
+    let rows = match format {
+        ExportFormat::Csv | ExportFormat::Parquet => row_columns(&coordinator, &run).await?,
+        ExportFormat::Inspect | ExportFormat::Atif => RowColumns::default(),
+    };
     let pages = coordinator.store.logged_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
     let mut trials = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());
     let (runtime, client_left) = (tokio::runtime::Handle::current(), CancellationToken::new());
@@ -116,7 +120,7 @@ pub async fn export(
             Ok(()) => runtime.block_on(trials.next()),
             Err(error) => Some(Err(error)),
         });
-        crate::export::export(format, &status, &plan, hosted, trials, out)
+        crate::export::export(format, &status, &plan, hosted, &rows, trials, out)
     };
     // Trajectories with token ids can outgrow a coordinator's disk. Any other file is written whole before it is sent, so
     // that a failure is an error and not a file that ends early.
@@ -128,6 +132,16 @@ pub async fn export(
         }
     };
     Ok(([(CONTENT_TYPE, "application/octet-stream"), (CONTENT_DISPOSITION, &name)], body).into_response())
+}
+
+async fn row_columns(coordinator: &Coordinator, run: &RunRow) -> Result<RowColumns> {
+    let (mut columns, mut left) = (RowColumns::default(), 0..run.trials.total as i64 / run.epochs);
+    while !left.is_empty() {
+        let page = coordinator.store.page_of_samples(&run.id, left.clone()).await?;
+        left.start = page.end;
+        coordinator.store.samples(&run.id, page).await?.iter().for_each(|sample| columns.add(&sample.row));
+    }
+    Ok(columns)
 }
 
 #[derive(Deserialize, IntoParams)]

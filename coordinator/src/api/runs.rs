@@ -72,6 +72,12 @@ pub async fn status(
     Ok(Json(coordinator.wait(run, Duration::from_secs_f64(seconds)).await?))
 }
 
+/// The eval as it ran, with its flags and defaults filled in. Its dataset is in the results, as each trial's `row`.
+#[utoipa::path(get, path = "/v1/runs/{run}/eval", params(("run" = String, Path)), responses((status = 200, body = Object), (status = 404, body = ErrorBody)))]
+pub async fn eval(State(coordinator): State<Coordinator>, NamedRun(run): NamedRun) -> Result<Json<serde_json::Value>> {
+    Ok(Json(coordinator.store.eval(&run.id).await?))
+}
+
 async fn current_status(coordinator: &Coordinator, run: &RunRow) -> Result<Json<RunStatus>> {
     Ok(Json(coordinator.status(coordinator.find(&run.id.0).await?).await?))
 }

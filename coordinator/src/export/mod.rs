@@ -2,8 +2,10 @@
 
 mod atif;
 mod csv;
+mod grid;
 mod inspect;
 mod parquet;
+mod row_columns;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -17,7 +19,9 @@ use evalq_core::trial::LoggedTrial;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+pub use self::grid::GridFormat;
 pub use self::inspect::Hosted;
+pub use self::row_columns::RowColumns;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -62,13 +66,14 @@ pub fn export(
     run: &RunStatus,
     plan: &Plan,
     hosted: Option<Hosted>,
+    rows: &RowColumns,
     trials: impl Iterator<Item = io::Result<LoggedTrial>>,
     out: impl Write + Send,
 ) -> io::Result<()> {
     let record = |trial: io::Result<LoggedTrial>| trial.map(|trial| trial.record);
     match format {
-        ExportFormat::Csv => csv::write(run, plan, trials.map(record), out),
-        ExportFormat::Parquet => parquet::write(run, plan, trials.map(record), out),
+        ExportFormat::Csv => csv::write(&table::columns(run, plan, rows), trials.map(record), out),
+        ExportFormat::Parquet => parquet::write(run, table::columns(run, plan, rows), trials.map(record), out),
         ExportFormat::Inspect => inspect::write(run, plan, hosted, trials, out),
         ExportFormat::Atif => atif::write(run, plan, trials, out),
     }

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use evalq_core::plan::Plan;
 use evalq_core::report::RunStatus;
 use evalq_core::trial::TrialRecord;
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical, ZstdLevel};
@@ -14,7 +13,7 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::Type;
 
-use super::table::{Cell, Column, columns, detail_columns};
+use super::table::{Cell, Column, detail_columns};
 
 /// A row group is written once it holds this much memory.
 const ROW_GROUP_BYTES: usize = 32 << 20;
@@ -24,11 +23,11 @@ const RUN_KEY: &str = "evalq.run";
 
 pub fn write(
     run: &RunStatus,
-    plan: &Plan,
+    columns: Vec<Column>,
     trials: impl Iterator<Item = io::Result<TrialRecord>>,
     out: impl io::Write + Send,
 ) -> io::Result<()> {
-    let columns: Vec<_> = columns(run, plan).into_iter().chain(detail_columns(run)).collect();
+    let columns: Vec<_> = columns.into_iter().chain(detail_columns(run)).collect();
     let fields = columns.iter().map(field).collect::<Result<_>>()?;
     let schema = Type::group_type_builder("trial").with_fields(fields).build()?;
     let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();

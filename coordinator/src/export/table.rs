@@ -7,6 +7,10 @@ use evalq_core::report::RunStatus;
 use evalq_core::sample::{Input, Target};
 use evalq_core::transcript::Message;
 use evalq_core::trial::{Scores, TrialRecord, TrialState};
+use evalq_core::words::plain;
+use serde_json::{Value, json};
+
+use super::row_columns::{Kind, RowColumns};
 
 pub struct Column {
     pub name: String,
@@ -36,7 +40,7 @@ fn number(name: &str, read: impl Fn(&TrialRecord) -> Option<f64> + 'static) -> C
 }
 
 /// What both tables hold. A score's column has a prefix, so that no score can take another column's name.
-pub fn columns(run: &RunStatus, plan: &Plan) -> Vec<Column> {
+pub fn columns(run: &RunStatus, plan: &Plan, rows: &RowColumns) -> Vec<Column> {
     let mut columns = vec![
         text("sample_id", |trial| Some(trial.sample_id.as_str().into())),
         whole("epoch", |trial| trial.epoch.into()),
@@ -68,7 +72,34 @@ pub fn columns(run: &RunStatus, plan: &Plan) -> Vec<Column> {
         }),
         text("output", |trial| Some(trial.outcome.output.as_str().into())),
     ]);
+    columns.extend(run.scores.keys().cloned().map(|name| {
+        text(&format!("answer_{name}"), move |trial| trial.outcome.scores.get(&name)?.answer.as_deref().map(Cow::from))
+    }));
+    let fixed = [("run", json!(run.id)), ("eval", json!(run.name)), ("model", json!(run.model))];
+    let params = run.params.iter().map(|(name, value)| (format!("param_{name}"), value.clone()));
+    columns.extend(
+        fixed
+            .map(|(name, value)| (name.to_owned(), value))
+            .into_iter()
+            .chain(params)
+            .map(|(name, value)| typed(&name, Kind::of(&value), move |_| Some(Cow::Owned(value.clone())))),
+    );
+    columns.extend(rows.0.clone().into_iter().map(|(name, (pointer, kind))| {
+        typed(&format!("row_{name}"), kind, move |trial| trial.row.pointer(&pointer).map(Cow::Borrowed))
+    }));
     columns
+}
+
+/// In a column of text, any other value is written as JSON.
+fn typed(name: &str, kind: Kind, read: impl Fn(&TrialRecord) -> Option<Cow<'_, Value>> + 'static) -> Column {
+    match kind {
+        Kind::Whole => Column { name: name.into(), cell: Cell::Whole(Box::new(move |trial| read(trial)?.as_i64())) },
+        Kind::Number => number(name, move |trial| read(trial)?.as_f64()),
+        Kind::Empty | Kind::Text => text(name, move |trial| match read(trial)? {
+            Cow::Borrowed(Value::String(text)) => Some(text.into()),
+            value => (!value.is_null()).then(|| plain(&value).into()),
+        }),
+    }
 }
 
 /// What is too bulky for a spreadsheet.

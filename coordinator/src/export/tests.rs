@@ -10,7 +10,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use serde_json::{Value, json};
 use zip::ZipArchive;
 
-use super::{ExportFormat, export};
+use super::{ExportFormat, RowColumns, export};
 
 fn trial(id: &str, changes: Value) -> TrialRecord {
     let mut trial = json!({
@@ -33,13 +33,15 @@ fn run() -> RunStatus {
 
 fn try_export(format: ExportFormat, trials: impl Iterator<Item = io::Result<TrialRecord>>) -> io::Result<File> {
     let eval = json!({"epochs": 2, "reduce": "max", "scorers": {"ok": {"type": "exact"}}});
-    let mut file = tempfile::tempfile()?;
+    let (mut file, trials, mut rows) = (tempfile::tempfile()?, Vec::from_iter(trials), RowColumns::default());
+    trials.iter().flatten().for_each(|trial| rows.add(&trial.row));
     export(
         format,
         &run(),
         &serde_json::from_value::<Eval>(eval)?.compile(&Default::default()),
         None,
-        trials.map(|record| Ok(LoggedTrial { record: record?, events: Vec::new() })),
+        &rows,
+        trials.into_iter().map(|record| Ok(LoggedTrial { record: record?, events: Vec::new() })),
         file.try_clone()?,
     )?;
     file.rewind()?;
@@ -86,7 +88,7 @@ fn csv_keeps_other_text_and_negative_scores() {
     assert_eq!(csv_column(trials, "score_ok"), ["-2.5", "", ""]);
     let mut empty = String::new();
     exported(ExportFormat::Csv, []).read_to_string(&mut empty).unwrap();
-    assert!(empty.starts_with("\u{feff}\"sample_id\",") && empty.ends_with("\"output\"\r\n"));
+    assert!(empty.starts_with("\u{feff}\"sample_id\",") && empty.ends_with("\"model\"\r\n"));
 }
 
 #[test]
@@ -97,6 +99,25 @@ fn parquet_is_typed_and_exact() {
     let cells = |row: &Value| json!([row["sample_id"], row["epoch"], row["score_ok"], row["output"]]);
     assert_eq!(rows.iter().map(cells).collect::<Value>(), json!([["007", 1, 1.0, "=a\0"], ["2", 1, null, "So."]]));
     assert_eq!(rows[0]["messages"], r#"[{"role":"user","content":"Why?"}]"#);
+}
+
+#[test]
+fn the_datasets_columns_get_the_type_that_holds_all_their_values() {
+    let rows = [
+        json!({"n": 1, "x": 1, "mixed": 1, "a/b": "=1", "metadata": {"level": "hard"}}),
+        json!({"n": null, "x": 0.5, "mixed": [true], "late": 9007199254740993_u64}),
+    ];
+    let scores = json!({"ok": {"value": 1, "answer": "So"}});
+    let trials = rows.map(|row| trial("1", json!({"row": row, "scores": scores})));
+    assert_eq!(csv_column(trials.clone(), "row_a/b"), ["'=1", ""]);
+    let reader = SerializedFileReader::new(exported(ExportFormat::Parquet, trials)).unwrap();
+    let names = ["row_n", "row_x", "row_mixed", "row_metadata.level", "row_late", "answer_ok", "run", "model"];
+    let cells = |row: Value| Value::from_iter(names.map(|name| row[name].clone()));
+    let expected = json!([
+        [1, 1.0, "1", "hard", null, "So", "abc", "m/x"],
+        [null, 0.5, "[true]", null, "9007199254740993", "So", "abc", "m/x"],
+    ]);
+    assert_eq!(Value::from_iter(reader.into_iter().map(|row| cells(row.unwrap().to_json_value()))), expected);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod columns;
 mod compare;
 mod distributions;
 mod epochs;
+pub mod grid;
 mod histogram;
 mod moments;
 mod require;

@@ -1,7 +1,7 @@
 """Runs evals from Python. Every step is a command of the binary, so no rule of evalq's is repeated here."""
 
 from .errors import EvalqError, InputError, RunWarning, ServiceError
-from .runs import Run, load, run, submit, sweep
+from .runs import Run, load, run, submit, sweep, table
 from .summary import Metric, Score, TrialCounts
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "run",
     "submit",
     "sweep",
+    "table",
 ]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 Eval = str | os.PathLike[str] | Mapping[str, Any]
+Evals = Eval | Sequence[str | os.PathLike[str]]
 
 
 class Run:
@@ -51,6 +52,10 @@ class Run:
     def report(self) -> str:
         """The summary as `evalq status` prints it now."""
         return call(self._folder, ["status", self.id]).text.rstrip()
+
+    def eval(self) -> dict[str, Any]:
+        """The eval as it ran, less its dataset."""
+        return dict(json.loads(call(self._folder, ["status", self.id, "--eval", "--json"]).text))
 
     def results(self) -> list[dict[str, Any]]:
         """Every trial with its transcript, as in `evalq results`."""
@@ -124,7 +129,7 @@ def run(
 
 
 def sweep(
-    eval: Eval,
+    eval: Evals,
     *,
     model: str | Sequence[str] | None = None,
     sample: str | Sequence[str] | None = None,
@@ -135,14 +140,14 @@ def sweep(
     progress: bool = True,
     **options: object,
 ) -> list[Run]:
-    """As `run`, but makes one run for each combination of the models and the lists in `params`."""
+    """As `run`, but makes one run for each combination of the evals, the models and the lists in `params`."""
     chosen = {"sample": sample, "skip": skip, "limit": limit}
     options = {"model": model, **chosen, "epochs": epochs, "set": params, **options}
     folder = os.getcwd()
     return checked(folder, work(folder, ["run"], eval, options, progress))
 
 
-def submit(eval: Eval, *, params: Mapping[str, object] | None = None, **options: object) -> list[Run]:
+def submit(eval: Evals, *, params: Mapping[str, object] | None = None, **options: object) -> list[Run]:
     """As `sweep`, on the coordinator at EVALQ_SERVER, without waiting for the runs."""
     folder = os.getcwd()
     summary = json.loads(call(folder, *command_line(["submit"], eval, {"set": params, **options})).text)
@@ -154,17 +159,25 @@ def load(run: str = "latest") -> Run:
     return status(os.getcwd(), run)
 
 
+def table(runs: Sequence[Run | str], *, format: str = "markdown", score: str | Sequence[str] | None = None) -> str:
+    """Evals by models, as `evalq table` prints them: in `text`, `markdown`, `csv`, `latex` or `json`."""
+    folder = next((run._folder for run in runs if isinstance(run, Run)), os.getcwd())
+    names = [run.id if isinstance(run, Run) else run for run in runs]
+    return call(folder, ["table", *flags({"format": format, "score": score}), "--", *names]).text
+
+
 def status(folder: str, run: str) -> Run:
     answer = call(folder, ["status", "--json", "--", run])
     return Run(folder, json.loads(answer.text), answer.ok)
 
 
-def command_line(command: list[str], eval: Eval | None, options: Mapping[str, object]) -> tuple[list[str], str]:
+def command_line(command: list[str], eval: Evals | None, options: Mapping[str, object]) -> tuple[list[str], str]:
     """The arguments, and the standard input."""
     arguments = [*command, "--json", *flags({name: by_id(given) for name, given in options.items()})]
     if isinstance(eval, Mapping):
         return [*arguments, "-"], to_json(eval)
-    return arguments if eval is None else [*arguments, "--", os.fspath(eval)], ""
+    paths = [eval] if isinstance(eval, str | os.PathLike) else eval
+    return arguments if paths is None else [*arguments, "--", *map(os.fspath, paths)], ""
 
 
 def by_id(given: object) -> object:
@@ -174,7 +187,7 @@ def by_id(given: object) -> object:
     return given.id if isinstance(given, Run) else given
 
 
-def work(folder: str, command: list[str], eval: Eval | None, options: Mapping[str, object], progress: bool) -> Answer:
+def work(folder: str, command: list[str], eval: Evals | None, options: Mapping[str, object], progress: bool) -> Answer:
     """Runs a command that sets runs going, until they are at rest. If it is interrupted, they are paused."""
     arguments, stdin = command_line(command, eval, options)
     shown = for_this_output() if progress else Progress()

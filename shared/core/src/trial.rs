@@ -4,6 +4,7 @@ use std::fmt;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::calls::agent_calls;
@@ -13,7 +14,7 @@ use crate::threads::{Thread, threads};
 use crate::transcript::{Message, Reply, Usage};
 
 /// Twelve random hex digits, so that a short prefix names a run.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]
 pub struct RunId(pub String);
 
@@ -268,6 +269,16 @@ pub struct TrialRecord {
     /// The connections that the network's filter refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused: Vec<Refusal>,
+    #[serde(default)]
+    pub run: RunId,
+    #[serde(default)]
+    pub model: Option<String>,
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub params: Map<String, Value>,
+    /// The dataset's row.
+    #[serde(default)]
+    pub row: Value,
 }
 
 /// A trial with the events of its log that are not messages.

@@ -95,6 +95,7 @@ impl Engine {
         let (run, header) = (RunId::random(), RunHeader::default());
         store
             .begin_run(NewRun {
+                eval: "{}",
                 id: &run,
                 plan: &plan,
                 header: &header,

@@ -14,6 +14,8 @@ use super::{Result, RunHeader, Store, StoreError, with_retry};
 pub struct NewRun<'a> {
     pub id: &'a RunId,
     pub plan: &'a Plan,
+    /// As JSON.
+    pub eval: &'a str,
     pub header: &'a RunHeader,
     pub samples: i64,
     pub traceparent: Option<&'a str>,
@@ -67,8 +69,8 @@ impl Store {
         .bind(to_string(&run.plan.dependencies())?)
         .execute(&mut *transaction)
         .await?;
-        let plan = self.query("INSERT INTO plans VALUES ($1, $2) ON CONFLICT DO NOTHING");
-        plan.bind(&run.id.0).bind(to_string(run.plan)?).execute(&mut *transaction).await?;
+        let plan = self.query("INSERT INTO plans VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
+        plan.bind(&run.id.0).bind(to_string(run.plan)?).bind(run.eval).execute(&mut *transaction).await?;
         with_deadline(transaction.commit()).await
     }
 

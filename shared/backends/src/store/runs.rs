@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use evalq_core::flow::Flow;
-use evalq_core::plan::{Budget, Plan};
+use evalq_core::plan::{Budget, Plan, Reduce};
 use evalq_core::report::{AgentRecord, Metrics, PerTrial, ScoreSummary, ToolRecord, TrialCounts};
 use evalq_core::trial::{EndedBy, RunId, RunState, TrialState};
 use indexmap::IndexMap;
@@ -33,6 +33,9 @@ pub struct RunHeader {
     pub sources: Vec<evalq_core::report::TaskSource>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reuses: Vec<RunId>,
+    /// The first. Runs of earlier releases have it only in their plans.
+    #[serde(default)]
+    pub reduce: Option<Reduce>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -177,6 +180,12 @@ impl Store {
 
     pub async fn plan(&self, run: &RunId) -> Result<Plan> {
         self.query("SELECT body FROM plans WHERE run = $1").bind(&run.0).fetch_one(&self.reader).await?.json(0)
+    }
+
+    /// The eval as it was submitted, or the plan of a run that is older than that record.
+    pub async fn eval(&self, run: &RunId) -> Result<Value> {
+        let find = self.query("SELECT coalesce(eval, body) FROM plans WHERE run = $1");
+        find.bind(&run.0).fetch_one(&self.reader).await?.json(0)
     }
 
     /// Of those of the runs that exist. One that cannot be read fails no other.

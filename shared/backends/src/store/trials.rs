@@ -190,6 +190,10 @@ pub(super) fn logged_trial(run: &RunRow, row: &AnyRow, sample: &Sample, log: Vec
         threads,
         other_replies,
         refused,
+        run: run.id.clone(),
+        model: run.header.model.clone(),
+        params: run.header.params.clone(),
+        row: sample.row.clone(),
     };
     Ok(LoggedTrial::new(record, log))
 }

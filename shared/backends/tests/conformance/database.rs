@@ -133,6 +133,7 @@ impl Database {
         };
         for _ in 0..2 {
             let run = NewRun {
+                eval: "{}",
                 id: &id,
                 plan: &plan,
                 header: &header,

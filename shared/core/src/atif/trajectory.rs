@@ -70,6 +70,10 @@ pub fn of_last_step(plan: &Plan, state: &TaskState, mut log: Vec<Event>) -> serd
         threads: Vec::new(),
         other_replies: Vec::new(),
         refused: Vec::new(),
+        run: Default::default(),
+        model: None,
+        params: Default::default(),
+        row: Default::default(),
     };
     of(plan, &format!("{}-{}", state.sample_id, state.epoch), &LoggedTrial::new(record, log))
 }
