@@ -2,6 +2,7 @@
 # Finds out what the other scripts need, and installs it on Debian and its relatives. They source this file.
 
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
+patience=180
 missing_packages=()
 missing_things=()
 
@@ -16,6 +17,16 @@ fail() {
 
 has() {
     command -v "$1" >/dev/null
+}
+
+# await WHAT TEST...
+await() {
+    local what=$1 deadline=$((SECONDS + patience))
+    shift
+    until "$@" >/dev/null 2>&1; do
+        ((SECONDS < deadline)) || fail "not within $patience s: $what"
+        sleep 0.5
+    done
 }
 
 as_root() {
@@ -65,4 +76,20 @@ install_missing() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
         -o DPkg::Lock::Timeout=300 "${missing_packages[@]}"
     missing_packages=() missing_things=()
+}
+
+# use_conda_programs NAME PROGRAM PACKAGE...: unless PROGRAM is on the PATH, puts conda-forge's PACKAGEs there.
+use_conda_programs() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/evalq-test/$1 program=$2 installer
+    shift 2
+    has "$program" && return
+    PATH=$folder/bin:$PATH
+    has "$program" && return
+    for installer in micromamba mamba conda; do
+        has "$installer" || continue
+        say "Installing from conda-forge in $folder: $*"
+        "$installer" create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@"
+        return
+    done
+    fail "\`$program\` is needed. Install micromamba, or put it on the PATH, then try again."
 }
