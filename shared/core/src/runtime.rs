@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 use crate::plan::Size;
 
@@ -17,6 +19,7 @@ pub enum SandboxRuntime {
     Auto,
     Docker,
     Native,
+    Kubernetes,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -26,4 +29,39 @@ pub struct RuntimeSettings {
     pub folder: Option<PathBuf>,
     /// What its unpacked images may take together.
     pub image_cache: Option<Size>,
+    pub kubernetes: KubernetesSettings,
+}
+
+/// The operator's `[kubernetes]`: what every sandbox's pod gets.
+#[derive(Clone, Debug, SmartDefault, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct KubernetesSettings {
+    /// By default that of the kubeconfig's context, or of the worker's own pod.
+    pub namespace: Option<String>,
+    pub runtime_class: Option<String>,
+    pub priority_class: Option<String>,
+    pub node_selector: IndexMap<String, String>,
+    pub tolerations: Vec<Toleration>,
+    /// The names of secrets in the namespace.
+    pub pull_secrets: Vec<String>,
+    pub labels: IndexMap<String, String>,
+    pub annotations: IndexMap<String, String>,
+    /// Makes root in a pod an ordinary user of the node.
+    pub user_namespaces: bool,
+    /// What the scheduler sets aside for a container whose eval does not say.
+    #[default(0.1)]
+    pub cpu_request: f64,
+    #[default(Size(256 << 20))]
+    pub memory_request: Size,
+}
+
+/// As in a pod's spec.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Toleration {
+    pub key: Option<String>,
+    pub operator: Option<String>,
+    pub value: Option<String>,
+    pub effect: Option<String>,
+    pub toleration_seconds: Option<i64>,
 }

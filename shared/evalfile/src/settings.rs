@@ -10,7 +10,7 @@ use evalq_core::diagnostics::Diagnostic;
 use evalq_core::plan::Size;
 use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
-use evalq_core::runtime::{RuntimeSettings, SYSTEM_CACHE, SandboxRuntime};
+use evalq_core::runtime::{KubernetesSettings, RuntimeSettings, SYSTEM_CACHE, SandboxRuntime};
 use indexmap::IndexMap;
 use serde::Deserialize;
 use smart_default::SmartDefault;
@@ -87,6 +87,7 @@ pub struct Settings {
     pub providers: IndexMap<String, ProviderSettings>,
     /// By `provider/model`.
     pub prices: IndexMap<String, Price>,
+    pub kubernetes: KubernetesSettings,
     pub policy: Policy,
 }
 
@@ -119,6 +120,7 @@ impl Settings {
             runtime: self.sandbox_runtime,
             folder: self.sandbox_dir.clone().or(usual),
             image_cache: self.image_cache,
+            kubernetes: self.kubernetes.clone(),
         }
     }
 

@@ -10,6 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use evalq_guest::protocol::Setup;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -88,21 +89,23 @@ pub fn link_through_process(command: &mut Command, parent: Folder, name: &Path, 
 }
 
 /// Gives the command a session of its own, its user and its limits, and has it killed first when memory runs out.
-pub fn confine(command: &mut Command, user: User, memory: Option<u64>, has_private_folder: bool) {
+pub fn confine(command: &mut Command, user: User, setup: &Setup, has_private_folder: bool) {
+    let (memory, mut kept) = (setup.memory, CapabilitySet::empty());
+    kept.set(PRIVATE_FOLDER, has_private_folder);
+    // Docker lets any user have a low port. A pod cannot set that for a network namespace that it has made itself.
+    kept.set(CapabilitySet::NET_BIND_SERVICE, setup.pod.as_ref().is_some_and(|pod| pod.host.is_some()));
     let groups: Vec<_> = user.groups.iter().map(|&gid| Gid::from_raw_unchecked(gid)).collect();
     let (uid, gid) = (Uid::from_raw_unchecked(user.uid), Gid::from_raw_unchecked(user.gid));
     let prepare = move || {
         process::setsid()?;
         // No other capability of the guest's is inherited, except that root gets what root has.
-        change_capabilities(|sets| {
-            sets.inheritable = if has_private_folder { PRIVATE_FOLDER } else { CapabilitySet::empty() };
-        })?;
+        change_capabilities(|sets| sets.inheritable = kept)?;
         if !has_private_folder {
             drop_capability(PRIVATE_FOLDER)?;
         }
         let score = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
         let _ = score.and_then(|score| rustix::io::write(score, b"1000"));
-        thread::set_keep_capabilities(has_private_folder)?;
+        thread::set_keep_capabilities(!kept.is_empty())?;
         limit(Resource::Core, 0);
         memory.inspect(|&bytes| limit(Resource::Data, bytes));
         // Bubblewrap forbids this call, and has only one user anyway.
@@ -112,10 +115,7 @@ pub fn confine(command: &mut Command, user: User, memory: Option<u64>, has_priva
         }
         thread::set_thread_gid(gid)?;
         thread::set_thread_uid(uid)?;
-        if has_private_folder {
-            thread::configure_capability_in_ambient_set(PRIVATE_FOLDER, true)?;
-        }
-        Ok(())
+        kept.iter().try_for_each(|capability| Ok(thread::configure_capability_in_ambient_set(capability, true)?))
     };
     // SAFETY: the closure makes system calls only, and neither allocates nor locks.
     unsafe { command.pre_exec(prepare) };

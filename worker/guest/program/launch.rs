@@ -115,7 +115,7 @@ pub fn launch(sandbox: &Sandbox, run: &Run) -> Result<Started, NotLaunched> {
         remove(&parent.at(name))?;
         link_through_process(&mut command, parent, name, Folder::open(folder)?)?;
     }
-    confine(&mut command, user, setup.memory, run.private_folder.is_some());
+    confine(&mut command, user, setup, run.private_folder.is_some());
 
     match command.spawn() {
         Ok(child) => Ok(Started { pid: child.id() as i32, pipes: [stdout, stderr], scratch }),

@@ -1,4 +1,4 @@
-//! The limits that the guest keeps by watching: disk under Docker, and total memory under bubblewrap.
+//! The limits that the guest keeps by watching: disk with an image, total memory without, and processes in a pod.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -55,6 +55,7 @@ pub fn watch(sandbox: &Sandbox) {
         std::thread::sleep(PERIOD);
         if processes::any() {
             sandbox.setup.memory.into_iter().for_each(check_memory);
+            sandbox.setup.pod.iter().filter_map(|pod| pod.processes).for_each(check_processes);
             check_disk(sandbox, Recount::WhenDue);
         }
     }
@@ -67,6 +68,17 @@ fn check_memory(limit: u64) {
     }
     let sizes = processes::all().map(|process| (process.proportional_bytes(), process.pid));
     shed_largest(sizes.collect(), limit, sys::kill_now);
+}
+
+/// Kills the largest session if the rest then fit, and else every process.
+fn check_processes(limit: u64) {
+    let sizes = processes::session_sizes();
+    let total: u64 = sizes.values().sum();
+    match sizes.into_iter().max_by_key(|&(_, size)| size) {
+        _ if total <= limit => {}
+        Some((session, size)) if total - size <= limit => processes::kill_session(session),
+        _ => sys::kill_now(-1),
+    }
 }
 
 /// Past the limit, kills every process and empties the largest files, so that the rest can still be scored.

@@ -16,6 +16,7 @@ mod launch;
 mod limits;
 mod network;
 mod pack;
+mod pod;
 mod processes;
 mod proxy;
 mod sandbox;
@@ -32,7 +33,7 @@ use std::os::fd::AsFd;
 use std::sync::mpsc;
 use std::thread;
 
-use evalq_guest::protocol::{CHUNK, DUPLEX_FLAG, Failure, MAX_REQUEST, Request};
+use evalq_guest::protocol::{CHUNK, DUPLEX_FLAG, Failure, MAX_REQUEST, Request, Setup};
 use evalq_guest::wire;
 
 use channel::{Call, Upload};
@@ -46,12 +47,18 @@ type FileJob = Box<dyn FnOnce() + Send>;
 const UPLOAD_WINDOW: usize = 8;
 
 fn main() -> io::Result<()> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
+    if let Some(done) = pod::helpers::run(&arguments) {
+        return done;
+    }
     if std::process::id() != 1 {
         return Err(io::Error::other("this program runs only as the first process of a sandbox"));
     }
     confine::close_inherited()?;
     confine::protect_guest()?;
-    let duplex = std::env::args().any(|argument| argument == DUPLEX_FLAG);
+    pod::helpers::listen(&arguments)?;
+    let duplex = arguments.contains(&DUPLEX_FLAG);
     let input =
         if duplex { io::stdout().as_fd().try_clone_to_owned() } else { io::stdin().as_fd().try_clone_to_owned() };
     match serve(BufReader::with_capacity(CHUNK, File::from(input?))) {
@@ -60,13 +67,18 @@ fn main() -> io::Result<()> {
     }
 }
 
+fn prepare(setup: Setup) -> io::Result<(Option<Network>, Sandbox)> {
+    pod::prepare(&setup)?;
+    let network = setup.network.as_ref().map(Network::create).transpose().map_err(|error| {
+        io::Error::other(format!("cannot make the sandbox's network, which needs `veth` and packet sockets: {error}"))
+    })?;
+    Ok((network, Sandbox::prepare(setup)?))
+}
+
 fn serve(mut input: impl Read) -> io::Result<()> {
     let mut next = || wire::read_frame::<(u64, Request)>(&mut input, MAX_REQUEST);
     let (id, Request::Start(setup)) = next()? else { return Err(wire::malformed("the first call must be Start")) };
-    let network = setup.network.as_ref().map(Network::create).transpose().map_err(|error| {
-        io::Error::other(format!("cannot make the sandbox's network, which needs `veth` and packet sockets: {error}"))
-    });
-    let (network, sandbox): (_, &Sandbox) = match network.and_then(|network| Ok((network, Sandbox::prepare(setup)?))) {
+    let (network, sandbox): (_, &Sandbox) = match prepare(setup) {
         Ok((network, sandbox)) => (network, Box::leak(Box::new(sandbox))),
         Err(error) => {
             Call(id).finish(Err(Failure::Refused(error.to_string())));

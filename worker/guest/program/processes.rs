@@ -55,9 +55,14 @@ pub fn kill_session(session: i32) {
 
 /// The session that takes up most of the process limit.
 pub fn largest_session() -> Option<i32> {
-    let mut sizes = HashMap::<i32, u64>::new();
+    session_sizes().into_iter().max_by_key(|&(_, size)| size).map(|(session, _)| session)
+}
+
+/// In threads.
+pub fn session_sizes() -> HashMap<i32, u64> {
+    let mut sizes = HashMap::new();
     all().for_each(|process| *sizes.entry(process.session).or_default() += process.threads);
-    sizes.into_iter().max_by_key(|&(_, size)| size).map(|(session, _)| session)
+    sizes
 }
 
 impl Process {

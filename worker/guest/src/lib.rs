@@ -6,6 +6,7 @@ pub mod archive;
 pub mod netlink;
 pub mod network;
 pub mod oom;
+pub mod pod;
 pub mod protocol;
 pub mod shim;
 pub mod snapshot;

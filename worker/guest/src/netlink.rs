@@ -5,9 +5,10 @@ use std::io::{self, Read, Write};
 use std::net::Ipv4Addr;
 
 use linux_raw_sys::netlink::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE, RTM_SETLINK,
-    nlmsghdr,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_REPLACE, NLM_F_REQUEST, RTM_DELLINK, RTM_GETLINK, RTM_NEWADDR, RTM_NEWLINK,
+    RTM_NEWROUTE, RTM_SETLINK, nlmsghdr,
 };
+use rustix::net::netdevice::name_to_index;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 const HEADER_LENGTH: usize = size_of::<nlmsghdr>();
@@ -73,6 +74,24 @@ impl Netlink {
         self.request(RTM_SETLINK as u16, 0, &[link_header(index, libc::IFF_UP)])
     }
 
+    pub fn set_down(&mut self, index: u32) -> io::Result<()> {
+        let header = [[0; 4], index.to_ne_bytes(), [0; 4], libc::IFF_UP.to_ne_bytes()].concat();
+        self.request(RTM_SETLINK as u16, 0, &[header])
+    }
+
+    pub fn is_up(&mut self, index: u32) -> io::Result<bool> {
+        let [_, _, flags] = self.exchange(RTM_GETLINK as u16, 0, &[link_header(index, 0)])?;
+        Ok(flags & libc::IFF_UP != 0)
+    }
+
+    pub fn remove(&mut self, index: u32) -> io::Result<()> {
+        self.request(RTM_DELLINK as u16, 0, &[link_header(index, 0)])
+    }
+
+    pub fn index_of(&self, name: &str) -> io::Result<u32> {
+        Ok(name_to_index(&self.0, name)?)
+    }
+
     pub fn add_address(&mut self, index: u32, address: Ipv4Addr, prefix_length: u8) -> io::Result<()> {
         let header = [[libc::AF_INET as u8, prefix_length, 0, libc::RT_SCOPE_UNIVERSE], index.to_ne_bytes()].concat();
         self.request(RTM_NEWADDR as u16, NLM_F_CREATE, &[header, attribute(libc::IFA_LOCAL, &address.octets())])
@@ -101,15 +120,20 @@ impl Netlink {
     }
 
     fn request(&mut self, kind: u16, flags: u32, parts: &[Vec<u8>]) -> io::Result<()> {
-        let (body, flags) = (parts.concat(), (NLM_F_REQUEST | NLM_F_ACK | flags) as u16);
+        self.exchange(kind, NLM_F_ACK | flags, parts).map(drop)
+    }
+
+    /// Gives the first words of the answer. Only in an error is the first of them negative.
+    fn exchange(&mut self, kind: u16, flags: u32, parts: &[Vec<u8>]) -> io::Result<[i32; 3]> {
+        let (body, flags) = (parts.concat(), (NLM_F_REQUEST | flags) as u16);
         let length = ((HEADER_LENGTH + body.len()) as u32).to_ne_bytes();
         self.0.write_all(&[&length[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body].concat())?;
-        let mut answer = [0; HEADER_LENGTH + 4];
+        let mut answer = [0; HEADER_LENGTH + 12];
         self.0.read_exact(&mut answer)?;
-        let [.., a, b, c, d] = answer;
-        match i32::from_ne_bytes([a, b, c, d]) {
-            0 => Ok(()),
-            code => Err(io::Error::from_raw_os_error(-code)),
+        let (words, _) = answer[HEADER_LENGTH..].as_chunks();
+        match [0, 1, 2].map(|index| i32::from_ne_bytes(words[index])) {
+            [code @ ..0, ..] => Err(io::Error::from_raw_os_error(-code)),
+            words => Ok(words),
         }
     }
 }

@@ -6,6 +6,7 @@
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::network::{NetworkSetup, Traffic};
+use crate::pod::PodSetup;
 use crate::wire::WirePath;
 
 /// The most data in one frame.
@@ -108,6 +109,7 @@ pub struct Setup {
     pub disk: Option<u64>,
     /// With this, what is sent to the outside goes to the worker.
     pub network: Option<NetworkSetup>,
+    pub pod: Option<PodSetup>,
 }
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]

@@ -12,6 +12,7 @@ use evalq_core::trial::RunId;
 use crate::backends::auto::Auto;
 use crate::backends::bubblewrap::Bubblewrap;
 use crate::backends::docker::Docker;
+use crate::backends::kubernetes::Kubernetes;
 use crate::backends::native::Native;
 use crate::backends::teardown::TeardownQueue;
 use crate::backends::{Backend, ImageBackend};
@@ -42,6 +43,7 @@ impl Sandboxes {
             SandboxRuntime::Auto => Arc::new(Auto::new(native, docker)),
             SandboxRuntime::Docker => docker,
             SandboxRuntime::Native => native,
+            SandboxRuntime::Kubernetes => Arc::new(Kubernetes::new(deployment, policy.clone(), settings.kubernetes)),
         };
         Self {
             with_image,
@@ -108,7 +110,8 @@ impl Sandboxes {
             0 => None,
             bytes => Some(self.memory.reserve(account, bytes, host.memory, free).await),
         };
-        let (teardown, secrets) = (self.teardowns.admit(memory).await, Secrets::named(&spec.pass_env));
+        let (mut teardown, secrets) = (self.teardowns.admit(memory).await, Secrets::named(&spec.pass_env));
+        teardown.count_among(&account.sandboxes);
         let start = async {
             let started = self.backend(spec).start(run, spec, teardown).await?;
             let cpu = CpuMonitor::new(self.cpu.clone(), host.cores);
@@ -134,13 +137,13 @@ impl Sandboxes {
         if refusals.is_empty() { Ok(()) } else { Err(SandboxError::Refused(refusals.join("; "))) }
     }
 
-    /// Refuses a spec that the policy forbids, or that asks for more memory than there is.
+    /// Refuses a spec that the policy forbids, that asks for more memory than there is, or that cannot run here.
     pub async fn check_spec(&self, spec: &SandboxSpec) -> Result<(), SandboxError> {
         self.check_policy(spec)?;
         if limits::requested_memory(spec) > 0 {
             self.host_for(spec).await?;
         }
-        Ok(())
+        if spec.kind() == SandboxKind::Image { self.with_image.check_spec(spec).await } else { Ok(()) }
     }
 
     async fn host_for(&self, spec: &SandboxSpec) -> Result<Resources, SandboxError> {
@@ -164,6 +167,6 @@ impl Sandboxes {
 
     /// Waits until every sandbox that was dropped is really gone.
     pub async fn drain(&self) {
-        self.teardowns.drain().await;
+        tokio::join!(self.teardowns.drain(), self.with_image.drain());
     }
 }

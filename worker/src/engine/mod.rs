@@ -216,11 +216,18 @@ pub async fn preflight(plan: &Plan, policy: Policy, runtime: RuntimeSettings) ->
         python::check(python).await.map_err(TrialError::transient)?;
     }
     let sandboxes = Sandboxes::new("", policy, runtime);
+    // Not every runtime builds, and a scorer's image is built only after the model's work.
+    for spec in plan.sandboxes().into_iter().filter(|spec| spec.has_build()) {
+        sandboxes.check_spec(spec).await?;
+    }
     let needed: BTreeSet<_> = plan.sandboxes().iter().map(|spec| (spec.kind(), spec.image.as_deref())).collect();
     for (kind, image) in needed {
         sandboxes.check(kind).await.map_err(|error| TrialError::Transient(error.into()))?;
-        if let Some(image) = image.filter(|image| !image.contains('{')) {
-            sandboxes.pin(image).await?;
+        if let Some(image) = image.filter(|image| !image.contains('{'))
+            && let Err(error) = sandboxes.pin(image).await
+        {
+            sandboxes.drain().await;
+            return Err(error.into());
         }
     }
     Ok(())

@@ -91,6 +91,11 @@ impl SandboxSpec {
         Self { image, build, build_options, volumes, env, workdir, user, cpus, memory, ..rest }
     }
 
+    /// In any of its containers.
+    pub fn has_build(&self) -> bool {
+        self.build.is_some() || self.services.values().any(|service| service.build.is_some())
+    }
+
     pub fn kind(&self) -> SandboxKind {
         if self.image.is_some() || self.build.is_some() { SandboxKind::Image } else { SandboxKind::NoImage }
     }

@@ -16,8 +16,8 @@ use crate::resources::host::Resources;
 use crate::resources::limits::Limits;
 
 /// The main container's entrypoint and command are not run. These hold them, quoted for a shell, for `setup` to run.
-const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
-const COMMAND_VARIABLE: &str = "EVALQ_COMMAND";
+pub const ENTRYPOINT_VARIABLE: &str = "EVALQ_ENTRYPOINT";
+pub const COMMAND_VARIABLE: &str = "EVALQ_COMMAND";
 /// The interface that a sandbox's containers reach each other on.
 pub const NEIGHBOURS_INTERFACE: &str = "eth0";
 /// Of the subnet that they are on.

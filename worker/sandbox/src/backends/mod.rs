@@ -6,6 +6,7 @@ pub mod container;
 mod credentials;
 pub mod docker;
 mod image;
+pub mod kubernetes;
 pub mod native;
 pub mod programs;
 pub mod teardown;
@@ -49,6 +50,11 @@ pub trait ImageBackend: Backend {
     /// Whether it can be reached. Gives its name, with what the operator should know.
     async fn check(&self) -> Result<String, SandboxError>;
 
+    /// Refuses a spec that it could never start. That may still hold templates.
+    async fn check_spec(&self, _: &SandboxSpec) -> Result<(), SandboxError> {
+        Ok(())
+    }
+
     async fn pin(&self, image: &str) -> Result<String, SandboxError>;
 
     async fn build(
@@ -61,6 +67,9 @@ pub trait ImageBackend: Backend {
 
     /// Removes what dead workers have left.
     async fn sweep(&self) -> Result<(), SandboxError>;
+
+    /// Waits until what it has started for its own use is gone.
+    async fn drain(&self) {}
 }
 
 pub struct Started {

@@ -1,4 +1,4 @@
-//! How bubblewrap reaches the programs that the worker mounts into a sandbox.
+//! How backends reach the programs that the worker mounts into a sandbox.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -28,6 +28,15 @@ pub fn reachable_by_anyone(Programs { folder, digest }: &Programs) -> io::Result
         }
     }
     Ok(twin)
+}
+
+/// A tar of the folder, which is still open for more.
+pub fn archive<W: io::Write>(folder: &Path, out: W) -> io::Result<tar::Builder<W>> {
+    let mut builder = tar::Builder::new(out);
+    builder.follow_symlinks(false);
+    builder.sparse(false);
+    builder.mode(tar::HeaderMode::Deterministic);
+    builder.append_dir_all("", folder).map(|()| builder)
 }
 
 fn make_folder(path: &Path) -> io::Result<()> {

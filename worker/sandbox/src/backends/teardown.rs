@@ -28,7 +28,14 @@ impl TeardownQueue {
     /// Queues behind the removals that are waiting, so that sandboxes never start faster than they end.
     pub async fn admit(&self, memory: Option<Reservation>) -> Teardown {
         drop(self.permits.acquire().await);
-        Teardown { queue: self.clone(), runtime: Handle::current(), first: Vec::new(), last: Vec::new(), memory }
+        Teardown {
+            queue: self.clone(),
+            runtime: Handle::current(),
+            first: Vec::new(),
+            last: Vec::new(),
+            memory,
+            trial: Arc::default(),
+        }
     }
 
     pub async fn drain(&self) {
@@ -43,6 +50,7 @@ pub struct Teardown {
     first: Vec<BoxFuture<'static, ()>>,
     last: Vec<BoxFuture<'static, ()>>,
     memory: Option<Reservation>,
+    trial: Arc<()>,
 }
 
 impl Teardown {
@@ -52,6 +60,16 @@ impl Teardown {
 
     pub fn finally(&mut self, step: impl Future<Output = ()> + Send + 'static) {
         self.last.push(Box::pin(step));
+    }
+
+    /// A trial holds `trial`, and so does each of its sandboxes.
+    pub fn count_among(&mut self, trial: &Arc<()>) {
+        self.trial = trial.clone();
+    }
+
+    /// Whether the trial has another sandbox.
+    pub fn is_beside_another(&self) -> bool {
+        Arc::strong_count(&self.trial) > 2
     }
 
     /// For work that must not stop halfway, and that `drain` has to wait for.

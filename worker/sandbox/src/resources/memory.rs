@@ -14,6 +14,8 @@ pub struct MemoryAccount {
     #[default(rand::random())]
     id: u64,
     has_started: AtomicBool,
+    /// Each of them holds a copy.
+    pub(crate) sandboxes: Arc<()>,
 }
 
 #[derive(Clone, Default)]

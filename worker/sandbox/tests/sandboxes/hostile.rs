@@ -76,6 +76,12 @@ async fn a_memory_hog_only_fails_its_command(lab: &Lab) {
 
 async fn too_many_processes_only_fail_their_command(lab: &Lab) {
     let sandbox = lab.start_with(json!({"processes": 20})).await;
+    if lab.is_kubernetes() {
+        // A pod has no such limit. Process 1 watches, and kills the command that has too many.
+        sh(&sandbox, "sleep 986 &").await;
+        let many = sandbox.exec(shell("for n in {1..40}; do sleep 987 & done; wait")).await.unwrap();
+        return assert_eq!((many.exit, &*sh(&sandbox, "pgrep -cfx 'sleep 986'").await), (Exit::Code(137), "1\n"));
+    }
     let fill = "python3 -c 'import subprocess\nfor _ in range(99): subprocess.Popen([\"sleep\", \"987\"]); print()'";
     let started = text(&sandbox.exec(shell(fill)).await.unwrap().stdout).len();
     assert!((15..=20).contains(&started), "the limit has to hold before a bomb is safe to try: {started}");

@@ -43,7 +43,9 @@ async fn changes_deep_in_the_image_and_its_volumes_are_never_missed(lab: &Lab) {
 async fn an_image_may_have_only_sh_a_user_and_an_entrypoint(lab: &Lab) {
     let steps = "RUN rm /bin/bash && useradd -m -G audio agent\nUSER agent\nWORKDIR /home/agent\nENV FROM=image
             ENTRYPOINT [\"false\"]\nCMD [\"no\"]";
-    let sandbox = lab.start_with(json!({"image": lab.build(steps).await.unwrap(), "cpus": 9999})).await;
+    // Kubernetes would wait for a node that has so many.
+    let cpus = (!lab.is_kubernetes()).then_some(9999);
+    let sandbox = lab.start_with(json!({"image": lab.build(steps).await.unwrap(), "cpus": cpus})).await;
     let seen = sh(&sandbox, "echo ${0##*/} $(id -Gn) $PWD $HOME $FROM").await;
     assert_eq!(seen, "sh agent audio /home/agent /home/agent image\n");
     assert_eq!(succeeded(sandbox.exec(Command { user: Some("root".into()), ..shell("id -u") }).await.unwrap()), "0\n");

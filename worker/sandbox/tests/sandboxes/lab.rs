@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use evalq_core::plan::{BuildOptions, SandboxSpec, Size};
 use evalq_core::policy::Policy;
-use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
+use evalq_core::runtime::{KubernetesSettings, RuntimeSettings, SandboxRuntime};
 use evalq_core::trial::RunId;
 use evalq_sandbox::{Captured, Command, Exit, Output, Program, Sandbox, SandboxError, Sandboxes};
 use rustix::process::geteuid;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
+
+use crate::kubernetes;
 
 pub const MIB: u64 = 1 << 20;
 
@@ -47,7 +49,26 @@ impl Lab {
     }
 
     pub fn native_in(folder: PathBuf, image_cache: Option<Size>) -> Self {
-        Self::on(RuntimeSettings { runtime: SandboxRuntime::Native, folder: Some(folder), image_cache })
+        Self::on(RuntimeSettings {
+            runtime: SandboxRuntime::Native,
+            folder: Some(folder),
+            image_cache,
+            ..Default::default()
+        })
+    }
+
+    /// Its pods ask for little, so that one small node holds those of several tests.
+    pub fn kubernetes() -> Self {
+        Self::kubernetes_with(KubernetesSettings { cpu_request: 0.01, ..Default::default() })
+    }
+
+    pub fn kubernetes_with(kubernetes: KubernetesSettings) -> Self {
+        kubernetes::node_address();
+        Self::on(RuntimeSettings { runtime: SandboxRuntime::Kubernetes, kubernetes, ..Default::default() })
+    }
+
+    pub fn is_kubernetes(&self) -> bool {
+        self.settings.runtime == SandboxRuntime::Kubernetes
     }
 
     /// Another worker on the same backend.
@@ -85,12 +106,20 @@ impl Lab {
 
     pub async fn build_from(&self, files: &[(&str, &str)], options: &BuildOptions) -> Result<String, SandboxError> {
         use sha2::Digest;
+        if self.is_kubernetes() {
+            let image = Box::pin(Self::docker().build_from(files, options)).await?;
+            kubernetes::copy_to_node(&image).await;
+            return Ok(image);
+        }
         let context = tar_of(|builder| files.iter().for_each(|(path, text)| add_file(builder, path, 0o644, text)));
         let hash = sha2::Sha256::digest(format!("{} {files:?}", self.sandboxes.pin(&test_image()).await?));
         self.sandboxes.build(&hex::encode(hash), context.path(), options, None).await
     }
 
     pub async fn containers(&self) -> Vec<String> {
+        if self.is_kubernetes() {
+            return kubernetes::pods(self).await.iter().map(|pod| kubernetes::name(pod).into()).collect();
+        }
         if self.settings.runtime != SandboxRuntime::Native {
             return self.listed(&["ps", "-aq"]).await;
         }

@@ -1,5 +1,6 @@
 //! One suite that every sandbox backend passes, and what only one backend does.
 //! Needs bubblewrap, runc, Docker and the image in `EVALQ_TEST_IMAGE`: Debian with python3 and procps.
+//! The tests on Kubernetes are ignored, and `scripts/check-kubernetes suite` runs them.
 
 #![cfg(test)]
 
@@ -10,6 +11,7 @@ mod docker;
 mod files;
 mod hostile;
 mod images;
+mod kubernetes;
 mod lab;
 mod native;
 mod network;
@@ -43,6 +45,13 @@ macro_rules! with_an_image {
             $(#[tokio::test]
             async fn $name() {
                 crate::lab::Lab::docker().test(super::$name).await;
+            })*
+        }
+        mod on_kubernetes {
+            $(#[tokio::test]
+            #[ignore = "needs Kubernetes"]
+            async fn $name() {
+                crate::lab::Lab::kubernetes().test(super::$name).await;
             })*
         }
     };

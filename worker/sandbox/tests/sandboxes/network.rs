@@ -267,7 +267,9 @@ async fn nothing_inside_may_change_the_network(lab: &Lab) {
         sh(&sandbox, &format!("for set in $({sets}); do echo $((0x$set & 0x203000)); done | sort -u")).await,
         "0\n"
     );
-    assert_eq!(run(&sandbox, "print(*sorted(name for _, name in socket.if_nameindex()))").await, "eth0 evalq lo");
+    // A pod keeps the interface that the cluster gave it, which is down.
+    let interfaces = if lab.is_kubernetes() { "eth0 eth1 evalq lo" } else { "eth0 evalq lo" };
+    assert_eq!(run(&sandbox, "print(*sorted(name for _, name in socket.if_nameindex()))").await, interfaces);
 }
 
 mod with_services {

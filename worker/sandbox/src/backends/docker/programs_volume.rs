@@ -20,6 +20,7 @@ use tokio::sync::Mutex;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::{Labels, container, status};
+use crate::backends::programs;
 use crate::error::SandboxError;
 
 /// Its value is the programs' digest.
@@ -138,11 +139,7 @@ impl Installer<'_> {
 }
 
 fn pack(folder: &Path, out: impl Write) -> io::Result<()> {
-    let mut builder = tar::Builder::new(out);
-    builder.follow_symlinks(false);
-    builder.sparse(false);
-    builder.mode(tar::HeaderMode::Deterministic);
-    builder.append_dir_all("", folder)?;
+    let mut builder = programs::archive(folder, out)?;
     let mut mark = tar::Header::new_gnu();
     mark.set_size(0);
     mark.set_mode(0o444);

@@ -7,7 +7,7 @@ mod container;
 mod images;
 mod layers;
 mod probe;
-mod registry;
+pub mod registry;
 mod shim;
 mod volumes;
 mod work;

@@ -1,7 +1,7 @@
 //! What is particular to the native runtime: its processes on the host, and an ordinary user's rights.
 
 mod pulls;
-mod registry;
+pub mod registry;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};

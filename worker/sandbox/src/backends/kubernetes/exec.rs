@@ -1,0 +1,57 @@
+//! The stdin and stdout of an `exec`, over its WebSocket.
+//!
+//! `kube`'s own adapter stops reading while it writes, which would deadlock with a guest that does the same.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use evalq_guest::protocol::CHUNK;
+use futures::{SinkExt, StreamExt, TryStreamExt};
+use kube::client::Connection;
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncReadExt, DuplexStream};
+use tokio_tungstenite::tungstenite::{self, Message};
+use tokio_util::io::StreamReader;
+
+// A message's first byte names its stream.
+const STDIN: u8 = 0;
+const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
+const STATUS: u8 = 3;
+/// Load balancers cut a connection that is idle for a minute.
+const PING_PERIOD: Duration = Duration::from_secs(20);
+
+/// Anything on stderr is an error of the reader's. Dropping the writer closes the connection.
+pub fn streams(connection: Connection) -> (impl AsyncRead + Send + Unpin + use<>, DuplexStream) {
+    let (mut sink, messages) = connection.into_stream().split();
+    let (writer, mut written) = tokio::io::duplex(2 * CHUNK);
+    tokio::spawn(async move {
+        let mut buffer = vec![STDIN; 1 + CHUNK];
+        loop {
+            let message = match tokio::time::timeout(PING_PERIOD, written.read(&mut buffer[1..])).await {
+                Err(_) => Message::Ping(Bytes::new()),
+                Ok(Ok(length @ 1..)) => Message::binary(buffer[..=length].to_vec()),
+                Ok(_) => break sink.close().await,
+            };
+            sink.send(message).await?;
+        }
+    });
+    let messages = messages.map_err(|error: tungstenite::Error| io::Error::other(error));
+    (StreamReader::new(messages.map(|message| stdout(message?))), writer)
+}
+
+fn stdout(message: Message) -> io::Result<Bytes> {
+    let Message::Binary(bytes) = message else { return Ok(Bytes::new()) };
+    match bytes.split_first() {
+        Some((&STDOUT, _)) => Ok(bytes.slice(1..)),
+        Some((&STDERR, text @ [_, ..])) => Err(io::Error::other(String::from_utf8_lossy(text).trim())),
+        Some((&STATUS, status)) => {
+            match serde_json::from_slice::<Value>(status).unwrap_or_default()["message"].as_str() {
+                Some(failure) => Err(io::Error::other(failure)),
+                None => Ok(Bytes::new()),
+            }
+        }
+        _ => Ok(Bytes::new()),
+    }
+}
