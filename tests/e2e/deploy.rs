@@ -12,7 +12,7 @@ const DASHBOARDS: [&str; 2] = [
     include_str!("../../deploy/grafana/dashboards/fleet.json"),
     include_str!("../../deploy/grafana/dashboards/trials.json"),
 ];
-const AUTOSCALER: &str = include_str!("../../deploy/kubernetes/autoscaling.yaml");
+const AUTOSCALER: &str = include_str!("../../deploy/helm/templates/autoscaling.yaml");
 const ALERTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/prometheus/alerts.yml");
 
 const SETTINGS: &str = "
