@@ -56,6 +56,20 @@ fn a_request_in_a_queue_that_moves_does_not_time_out() {
 }
 
 #[test]
+fn nor_does_one_behind_another_workers_requests() {
+    let lab = Lab::new();
+    let provider = Limited::start(&lab, Limit::Queue(1), REPLY, "read_timeout = 4");
+    let cluster = Cluster::new(&lab);
+    let _first = cluster.worker(&["--concurrency", "100"]);
+    let ahead = lab.submit(Limited::questions(100));
+    until("the queue is long", || provider.counts().accepted == 100);
+    let _second = cluster.worker(&[]);
+    let behind = lab.submit(Limited::questions(20));
+    [ahead, behind].iter().for_each(|run| assert_each_took_one_attempt(&lab, &lab.wait(run)));
+    assert_eq!(provider.counts().accepted, 120);
+}
+
+#[test]
 fn an_outage_is_waited_out_with_a_few_probes_and_off_the_clock() {
     for status in [500, 503] {
         let lab = Lab::new();

@@ -30,6 +30,19 @@ pub trait RateLimiter: Send + Sync {
 
     /// Books on a fleet-wide pace, which has no burst, and whose rate is kept with it for all workers to adjust.
     async fn pace(&self, name: &str, booking: Booking) -> Booked;
+
+    /// Whether, in the last `period`, a reply began to a request that may be ahead of this one in a server's queue.
+    /// Only a fleet has anything to tell.
+    async fn queue_has_moved(&self, _server: &str, _request: Queued, _period: Duration) -> bool {
+        false
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Queued {
+    pub waited: Duration,
+    /// Its own reply has just begun, which other workers are then told.
+    pub is_answered: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use redis::aio::{ConnectionManager, ConnectionManagerConfig};
 use redis::{Client, FromRedisValue, RedisError, Script, ScriptInvocation};
 
-use super::{BURST, Booked, Booking, Counters, LONGEST_BOOKING, PACE_LIFETIME, RateLimiter, SLACK, Spend};
+use super::{BURST, Booked, Booking, Counters, LONGEST_BOOKING, PACE_LIFETIME, Queued, RateLimiter, SLACK, Spend};
 use crate::retry::{Outage, retry_outages};
 use crate::telemetry::metrics;
 
@@ -38,6 +38,25 @@ static PACE: LazyLock<Script> = LazyLock::new(|| {
          redis.call('HSET', KEYS[1], 'rate', text(rate), 'total', text(total + amount), 'next', text(after))
          redis.call('EXPIRE', KEYS[1], math.ceil(after - now + lifetime))
          return {math.max(0, math.floor((start - now) * 1e6)), text(rate), text(total)}",
+    )
+});
+
+/// The hash has, for the requests that were sent in each second, when the last reply to one of them began.
+static QUEUE: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local waited, is_answered, period = tonumber(ARGV[1]), ARGV[2] == '1', tonumber(ARGV[3])
+         local clock = redis.call('TIME')
+         local now = clock[1] + clock[2] / 1e6
+         local sent, has_moved, replies = math.floor(now - waited), 0, redis.call('HGETALL', KEYS[1])
+         for at = 1, #replies, 2 do
+           if now - replies[at + 1] > period then redis.call('HDEL', KEYS[1], replies[at])
+           elseif tonumber(replies[at]) <= sent + 1 then has_moved = 1 end
+         end
+         if is_answered then
+           redis.call('HSET', KEYS[1], string.format('%d', sent), string.format('%.3f', now))
+           redis.call('EXPIRE', KEYS[1], math.ceil(period) + 1)
+         end
+         return has_moved",
     )
 });
 
@@ -141,6 +160,12 @@ impl RateLimiter for RedisCounters {
         script.arg(&[SLACK, LONGEST_BOOKING, PACE_LIFETIME].map(|time| time.as_secs_f64()));
         let (wait, rate, total) = self.run(&script).await;
         Booked { wait: Duration::from_micros(wait), rate, total }
+    }
+
+    async fn queue_has_moved(&self, server: &str, request: Queued, period: Duration) -> bool {
+        let mut script = self.prepare(&QUEUE, "queue", server);
+        script.arg(request.waited.as_secs_f64()).arg(u8::from(request.is_answered)).arg(period.as_secs_f64().min(1e6));
+        self.run(&script).await
     }
 }
 

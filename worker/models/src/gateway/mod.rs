@@ -156,6 +156,7 @@ impl Gateway {
             biased;
             exchange = http.post(call, &time_left, on_first_byte) => exchange,
             never = Box::pin(held.after_silence(|| first_byte.get().is_some())) => match never {},
+            never = Box::pin(learnt.queue.follow(sent, || first_byte.get().is_some())) => match never {},
         };
         held.release();
         call.asked.listener.inspect(|listener| listener.end());

@@ -42,7 +42,7 @@ pub struct Learnt {
 impl Learnt {
     pub fn new(model: &str, endpoint: &Endpoint, limiter: Arc<dyn RateLimiter>) -> Self {
         Self {
-            queue: ServerQueue::new(endpoint.read_timeout),
+            queue: ServerQueue::new(model, endpoint.read_timeout, limiter.clone()),
             throttle: Throttle::new(model, limiter),
             availability: Mutex::new(Availability::new(endpoint.max_outage)),
             reason: Mutex::new((Hold::Throttled, String::new())),
