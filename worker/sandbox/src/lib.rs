@@ -1,4 +1,4 @@
-//! Sandboxes, on Docker or bubblewrap. Each runs the same guest program as its first process, and everything after the
+//! Sandboxes, on any backend. Each runs the same guest program as its first process, and everything after the
 //! start goes through it. A backend only starts the guest, says why it ended and removes what is left.
 //!
 //! Dependencies run one way: `sandboxes` → `sandbox` → `backends`, `filter` → `resources` → `guest` → `error`.

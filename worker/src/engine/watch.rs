@@ -36,7 +36,7 @@ impl Host {
             && self.suits(lane)
             && let Ok(Err(why)) = timeout(DOCKER_CHECK, self.sandboxes.check(SandboxKind::Image)).await
         {
-            tracing::warn!("Docker has gone: {why}");
+            tracing::warn!("images can no longer be run: {why}");
             self.capabilities.send_modify(|capabilities| capabilities.retain(|have| have != SandboxKind::Image.name()));
         }
         self.suits(lane)

@@ -35,7 +35,7 @@ impl Checks<'_> {
             self.collector.refuse(&key.join("build_timeout"), "this key goes only with `build`");
         }
         if !sandbox.services.is_empty() && sandbox.kind() == SandboxKind::NoImage {
-            let message = "`services` run in Docker, so the sandbox needs an `image` or a `build` too";
+            let message = "`services` run in containers, so the sandbox needs an `image` or a `build` too";
             self.collector.refuse_missing(key, &["image", "build"], message);
         }
         if sandbox.services.len() > MAX_SERVICES {

@@ -187,7 +187,7 @@ sandbox: {env: {A: "{{"}}                    => sandbox.env.A => not valid Jinja
 sandbox: {files: {"/{{ a }}": x}}            => sandbox.files."/{{ a }}" => cannot be a template
 sandbox: {files: {a: {pth: x}}}              => sandbox.files.a.pth => did you mean `path`?
 sandbox: {healthcheck: {timeout: 1}}         => sandbox.healthcheck.run => is needed
-sandbox: {services: {db: {image: i}}}        => sandbox => run in Docker
+sandbox: {services: {db: {image: i}}}        => sandbox => run in containers
 sandbox: {image: i, services: {db: {}}}      => sandbox.services.db => needs an `image`
 sandbox: {image: i, services: {a b: {image: i}}} => sandbox.services."a b" => host name
 sandbox: {image: i, services: {db: {image: i, depends_on: [x]}}}  => sandbox.services.db.depends_on[0] => not in
