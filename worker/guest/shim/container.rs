@@ -52,6 +52,8 @@ fn start(container @ Container { id, sandbox, bundle, .. }: &Container) -> io::R
         .arg("--pid-file")
         .arg(&pid_file)
         .arg(id);
+    // It lives for milliseconds, so more threads and a garbage collector only cost time.
+    runc.envs([("GOMAXPROCS", "1"), ("GOGC", "off")]);
     if !runc.stdin(Stdio::null()).status().map_err(while_trying("run `runc`"))?.success() {
         return Err(io::Error::other("runc could not start the container"));
     }

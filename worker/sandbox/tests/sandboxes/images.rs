@@ -15,6 +15,7 @@ crate::with_an_image!(
     setuid_programs_work_only_with_dockers_defaults_and_where_the_policy_allows,
     a_container_has_dockers_limits_and_no_more_rights,
     a_start_that_is_abandoned_leaves_nothing,
+    a_32_bit_program_has_sockets,
 );
 
 async fn changes_deep_in_the_image_and_its_volumes_are_never_missed(lab: &Lab) {
@@ -125,4 +126,16 @@ async fn a_container_has_dockers_limits_and_no_more_rights(lab: &Lab) {
         let quota = sh(&sandbox, "cd /sys/fs/cgroup; cat cpu.max || cat cpu/cpu.cfs_quota_us").await;
         assert!(quota.starts_with("50000"), "{quota}");
     }
+}
+
+/// Calls `socketcall(SYS_SOCKET, [AF_INET, SOCK_STREAM, 0])` as a 32-bit x86 program does, on a machine that has those.
+const SOCKETCALL: &str = r"import ctypes, mmap, platform, socket, struct
+page = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE | 0x40, 7)
+at = ctypes.addressof(ctypes.c_char.from_buffer(page))
+page.write(b'\x53\xb8' + struct.pack('<IBIBI', 102, 0xbb, 1, 0xb9, (at + 64) % 2**32) + b'\xcd\x80\x5b\xc3')
+page[64:76] = struct.pack('3I', 2, 1, 0)
+print(ctypes.CFUNCTYPE(ctypes.c_int)(at)() if platform.machine() == 'x86_64' else socket.socket().fileno())";
+
+async fn a_32_bit_program_has_sockets(lab: &Lab) {
+    assert_eq!(sh(&lab.start().await, &format!("python3 - <<'END'\n{SOCKETCALL}\nEND")).await, "3\n");
 }

@@ -131,18 +131,19 @@ impl Config<'_> {
 }
 
 fn seccomp() -> Value {
-    let forbid = |name, mask: u64, value| {
-        let argument = json!({"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value});
-        json!({"names": [name], "action": "SCMP_ACT_ERRNO", "args": [argument]})
-    };
+    let has_bits = |index: u8, mask: u64, bits: u64| json!({"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": bits});
+    let forbid = |name, conditions: &[Value]| json!({"names": [name], "action": "SCMP_ACT_ERRNO", "args": conditions});
     let mut rules = vec![
         json!({"names": Vec::from_iter(FORBIDDEN_CALLS.split(' ')), "action": "SCMP_ACT_ERRNO"}),
         // Its flags cannot be seen from a filter. With this answer, a C library falls back on `clone`.
         json!({"names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": ENOSYS}),
         // Any other namespace takes a capability that only this one would give.
-        forbid("clone", CLONE_NEWUSER, CLONE_NEWUSER),
+        forbid("clone", &[has_bits(0, CLONE_NEWUSER, CLONE_NEWUSER)]),
     ];
-    rules.extend(FORBIDDEN_FAMILIES.map(|family| forbid("socket", u32::MAX.into(), family)));
+    // Libseccomp also puts such a rule on `socketcall`, less its first condition, which would leave 32-bit programs
+    // with no sockets. The second holds for every type of socket, and not for the pointer that `socketcall` has there.
+    let of_family = |family| [has_bits(0, u32::MAX.into(), family), has_bits(1, 0xfff0_0000, 0)];
+    rules.extend(FORBIDDEN_FAMILIES.map(|family| forbid("socket", &of_family(family))));
     let architectures = match std::env::consts::ARCH {
         "x86_64" => &["SCMP_ARCH_X86_64", "SCMP_ARCH_X86"][..],
         "aarch64" => &["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],

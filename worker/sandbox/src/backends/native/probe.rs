@@ -37,13 +37,8 @@ async fn start(shim: &Shim, has_cgroups: bool) -> Result<(), SandboxError> {
     let member = Member::of("probe", Service { image: Some(String::new()), cpus: Some(0.5), ..Service::default() })?;
     let plan =
         ContainerPlan::new(member, &Default::default(), &SandboxSpec::default(), &Policy::default(), host::resources());
-    let queue = TeardownQueue::new();
-    let started = async {
-        let mut teardown = queue.admit(None).await;
-        let mut containers = Containers::new(shim, has_cgroups, &RunId("probe".into()), &mut teardown)?;
-        containers.start(&plan, vec![empty], Connection::None, &mut teardown).await.map(drop)
-    };
-    let started = started.await;
-    queue.drain().await;
-    started
+    // Nothing waits for its removal, which the shim finishes if this process ends first.
+    let mut teardown = TeardownQueue::new().admit(None).await;
+    let mut containers = Containers::new(shim, has_cgroups, &RunId("probe".into()), &mut teardown)?;
+    containers.start(&plan, vec![empty], Connection::None, &mut teardown).await.map(drop)
 }

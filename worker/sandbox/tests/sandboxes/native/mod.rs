@@ -67,6 +67,16 @@ async fn nothing_is_left_of_deep_folders_or_after_the_shim_is_killed() {
 }
 
 #[tokio::test]
+async fn no_socket_leads_to_the_hypervisor_or_the_kernels_ciphers() {
+    let test = async |lab: &Lab| {
+        let open =
+            "for family in 38 40; do python3 -c \"import socket; socket.socket($family, 5)\" 2>&1 | tail -n1; done";
+        assert_eq!(sh(&lab.start().await, open).await.matches("Operation not permitted").count(), 2);
+    };
+    Lab::native().test(test).await;
+}
+
+#[tokio::test]
 async fn a_sweep_removes_only_what_nobody_uses() {
     let test = async |lab: &Lab| {
         let sandbox = lab.start().await;

@@ -11,7 +11,7 @@ use serde_json::json;
 use tar::EntryType::{self, Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::registry::{Registry, digest};
-use crate::lab::{Lab, MIB, sh};
+use crate::lab::{Lab, MIB, sh, until};
 
 type Layer = (String, Vec<u8>);
 
@@ -51,7 +51,7 @@ async fn with_cache(bytes: u64, test: impl AsyncFnOnce(&Lab, &Registry)) {
     let test = async |lab: &Lab| {
         test(lab, &registry).await;
         lab.sandboxes.drain().await;
-        assert_eq!(lab.native_folders("work"), [""; 0].map(std::path::PathBuf::from));
+        until(async || lab.native_folders("work").is_empty()).await;
     };
     lab.test(test).await;
 }
