@@ -22,6 +22,7 @@ mod proxy;
 mod sandbox;
 mod seccomp;
 mod sys;
+mod terminal;
 mod unpack;
 mod usage;
 mod users;
@@ -51,6 +52,9 @@ fn main() -> io::Result<()> {
     let arguments: Vec<_> = arguments.iter().map(String::as_str).collect();
     if let Some(done) = pod::helpers::run(&arguments) {
         return done;
+    }
+    if let [evalq_guest::protocol::TERMINAL_FLAG, port] = arguments[..] {
+        std::process::exit(terminal::run(port)?);
     }
     if std::process::id() != 1 {
         return Err(io::Error::other("this program runs only as the first process of a sandbox"));

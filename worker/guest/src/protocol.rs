@@ -23,6 +23,8 @@ pub const PRIVATE_FOLDER_CAPABILITY: &str = "CAP_LEASE";
 /// The threads that the guest keeps, with the one for a network. They count as processes.
 pub const GUEST_THREADS: u64 = 5;
 pub const HOST_OUT_OF_MEMORY: &str = "the host ran out of memory and killed a process";
+/// With a port after it, makes the program an interactive shell's terminal, and no guest.
+pub const TERMINAL_FLAG: &str = "--terminal";
 /// Tells the guest that its stdout is a socket that carries both directions.
 pub const DUPLEX_FLAG: &str = "--duplex";
 

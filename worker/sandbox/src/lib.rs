@@ -16,6 +16,7 @@ mod sandboxes;
 mod secrets;
 mod services;
 mod setuid;
+mod terminal;
 
 pub use evalq_guest::protocol::{Captured, Exit, Output};
 
@@ -29,3 +30,4 @@ pub use self::resources::memory::MemoryAccount;
 pub use self::sandbox::Sandbox;
 pub use self::sandboxes::Sandboxes;
 pub use self::secrets::Secrets;
+pub use self::terminal::WindowSize;
