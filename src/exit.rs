@@ -13,14 +13,16 @@ pub type Outcome = Result<Exit, Failure>;
 /// Of several runs, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Exit {
-    Fine = 0,
+    Fine,
     /// The run has errored or unscored trials or a failed metric, was cancelled, or is paused.
-    Incomplete = 1,
-    BadInput = 2,
+    Incomplete,
+    BadInput,
     /// A service could not be reached, or refused us.
-    Service = 3,
+    Service,
     /// The eval's `require` was missed.
-    Missed = 4,
+    Missed,
+    /// That of the command which `shell` ran.
+    Passed(u8),
 }
 
 impl Exit {
@@ -45,7 +47,14 @@ impl Exit {
 
 impl From<Exit> for ExitCode {
     fn from(exit: Exit) -> Self {
-        Self::from(exit as u8)
+        Self::from(match exit {
+            Exit::Fine => 0,
+            Exit::Incomplete => 1,
+            Exit::BadInput => 2,
+            Exit::Service => 3,
+            Exit::Missed => 4,
+            Exit::Passed(code) => code,
+        })
     }
 }
 

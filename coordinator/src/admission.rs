@@ -3,12 +3,13 @@
 use evalq_backends::store::{Fact, NewRun, Owner, Request, RunHeader, StoredAsset, with_retry};
 use evalq_backends::telemetry::{self, spans};
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
+use evalq_core::events::Event;
 use evalq_core::lane;
 use evalq_core::plan::{LibraryTool, LibraryVersion, NamedAgent, Plan};
 use evalq_core::providers::split_model;
 use evalq_core::report::ToolRecord;
 use evalq_core::sample::StoredSample;
-use evalq_core::trial::RunId;
+use evalq_core::trial::{RunId, TrialNumber};
 use evalq_evalfile::agents::is_built_in;
 use evalq_evalfile::spec::Places;
 use evalq_evalfile::submission::Submission;
@@ -71,6 +72,16 @@ pub(crate) struct Draft {
     pub eval: Value,
     pub tools: Vec<ToolRecord>,
     pub samples: u64,
+    /// Of a fork: the trial that it is made from, and that trial's log.
+    pub forked: Option<(TrialNumber, Vec<Event>)>,
+    /// Beside the submission's.
+    pub notes: Vec<String>,
+}
+
+impl Draft {
+    pub fn new(plan: Plan, eval: Value, tools: Vec<ToolRecord>, samples: u64) -> Self {
+        Self { plan, eval, tools, samples, forked: None, notes: Vec::new() }
+    }
 }
 
 impl Coordinator {
@@ -86,9 +97,9 @@ impl Coordinator {
     async fn admit_new(&self, id: RunId, submission: Submission, submitter: Submitter) -> Result<RunId> {
         let (tools, library) = self.pin_tools(&submission).await?;
         let (plan, eval) = (submission.compile(&library), json!(submission.eval));
-        let draft = Draft { plan, eval, tools, samples: submission.sample_count };
+        let draft = Draft::new(plan, eval, tools, submission.sample_count);
         let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));
-        self.store_run(id, draft, &submission, numbered, submitter).await
+        self.store_run(id, draft, Some(&submission), numbered, submitter).await
     }
 
     pub(crate) async fn earlier_answer(&self, request: Option<&Request>) -> Result<Option<RunId>> {
@@ -181,7 +192,7 @@ impl Coordinator {
         &self,
         id: RunId,
         mut draft: Draft,
-        submission: &Submission,
+        submission: Option<&Submission>,
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
         submitter: Submitter,
     ) -> Result<RunId> {
@@ -190,14 +201,19 @@ impl Coordinator {
                 "a run may have at most {MOST_TRIALS} trials, which is samples times epochs"
             )));
         }
-        self.finish_plan(&mut draft.plan, &submission.places, &submitter.caller).await?;
+        let nowhere = Places::default();
+        self.finish_plan(&mut draft.plan, submission.map_or(&nowhere, |it| &it.places), &submitter.caller).await?;
         if submitter.reuse.len() > MOST_REUSED_RUNS {
             return Err(Error::invalid(format!("a run may reuse at most {MOST_REUSED_RUNS} others")));
         }
         draft.plan.reuses.clear();
         for name in &submitter.reuse {
             let source = self.find_for(&submitter.caller, name).await?.id;
-            let generate = self.store.plan(&source).await?.generate;
+            let Plan { generate, fork, .. } = self.store.plan(&source).await?;
+            if let Some(fork) = fork {
+                let advice = format!("its epochs share their first turns; reuse run {} instead", fork.from.run);
+                return Err(Error::invalid(format!("run {source} is a fork, and {advice}")));
+            }
             draft.plan.reuses.insert(source, generate);
         }
         let opened = async {
@@ -221,8 +237,8 @@ impl Coordinator {
         &self,
         id: &RunId,
         submitter: &Submitter,
-        Draft { plan, eval, tools, samples: count }: Draft,
-        submission: &Submission,
+        Draft { plan, eval, tools, samples: count, forked, notes }: Draft,
+        submission: Option<&Submission>,
         samples: impl Iterator<Item = Result<(i64, StoredSample)>> + Send + 'static,
     ) -> Result<()> {
         let store = &self.store;
@@ -235,9 +251,10 @@ impl Coordinator {
             params,
             tools,
             agents,
-            skipped: submission.skipped.clone(),
-            sources: submission.sources.clone(),
+            skipped: submission.map(|it| it.skipped.clone()).unwrap_or_default(),
+            sources: submission.map(|it| it.sources.clone()).unwrap_or_default(),
             max_errored: plan.require.max_errored,
+            forked_from: plan.fork.as_ref().map(|fork| fork.from.clone()),
             reduce: Some(plan.reduce.first()),
             reuses: plan.reuses.keys().cloned().collect(),
         };
@@ -263,12 +280,16 @@ impl Coordinator {
         };
         tokio::try_join!(blocking(move || send_in_batches(samples, &batches)), storing)?;
 
-        for asset in &submission.assets {
+        for asset in submission.iter().flat_map(|it| &it.assets) {
             let stored = StoredAsset { kind: asset.kind, blob: store.put_blob(id, Owner::Eval, &asset.file).await? };
             with_retry(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
         }
-        for note in &submission.notes {
+        for note in submission.iter().flat_map(|it| &it.notes).chain(&notes) {
             with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+        }
+        if let Some((fork, (trial, log))) = plan.fork.as_ref().zip(forked) {
+            with_retry(|| store.settle_fact(id, Fact::ForkedLog, "", &log)).await?;
+            store.link_fork((&fork.from.run, trial), id).await?;
         }
         let mut shared = 0;
         for source in plan.reuses.keys() {

@@ -10,6 +10,7 @@ pub mod export;
 mod extract;
 mod files;
 mod follow;
+mod fork;
 mod grid;
 mod ownership;
 mod pairing;
@@ -36,6 +37,7 @@ use tokio::sync::{Notify, Semaphore};
 
 pub use self::admission::check_locally;
 pub use self::error::{Error, ErrorBody};
+pub use self::fork::ForkDraft;
 pub use self::ownership::{Owners, Ownership};
 pub use self::people::{Caller, Submitter};
 pub use self::steering::BudgetChange;

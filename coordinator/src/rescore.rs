@@ -64,11 +64,11 @@ impl Coordinator {
 
         let mut originals = self.originals(original).await?;
         let eval = with_scoring_keys(self.store.eval(&original.id).await?, json!(submission.eval));
-        let draft = Draft { plan, eval, tools: original.header.tools.clone(), samples: originals.by_id.len() as u64 };
+        let draft = Draft::new(plan, eval, original.header.tools.clone(), originals.by_id.len() as u64);
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
         let span = spans::submit(&id, &draft.plan.name);
-        spans::within(span, "not_admitted", self.store_run(id, draft, &submission, matched, submitter)).await
+        spans::within(span, "not_admitted", self.store_run(id, draft, Some(&submission), matched, submitter)).await
     }
 
     async fn originals(&self, run: &RunRow) -> Result<Originals> {
@@ -164,6 +164,8 @@ fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
         metrics: new.metrics,
         require: new.require,
         budget: new.budget,
+        // What it was a fork of is then only the original's concern.
+        fork: None,
         ..old
     }
 }

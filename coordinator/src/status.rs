@@ -3,13 +3,14 @@
 //! Counts are always exact. Scores are worked out on the spot for a small run or one at rest. Those of a large run in
 //! progress come from the summary that upkeep last stored, so that asking costs the same at any size.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use evalq_backends::store::{Fact, RunRow, Summary};
 use evalq_core::diagnostics::excerpt;
 use evalq_core::report::RunStatus;
 use evalq_core::transcript::Usage;
-use evalq_core::trial::{RunId, RunState};
+use evalq_core::trial::{RunId, RunState, TrialNumber};
 use tokio::time::{Instant, sleep};
 
 use crate::error::{Error, Result};
@@ -36,6 +37,17 @@ impl Coordinator {
                 Err(Error::NotFound(format!("`{name}` could be {first} or {second}; give more of the id")))
             }
         }
+    }
+
+    pub(crate) async fn trials_of(&self, run: &RunRow, sample: &str) -> Result<Range<TrialNumber>> {
+        let missing = || Error::NotFound(format!("run {} has no sample `{}`", run.id, excerpt(sample)));
+        self.store.trials_of(run, sample).await?.ok_or_else(missing)
+    }
+
+    /// Epochs count from 1.
+    pub(crate) async fn trial_of(&self, run: &RunRow, sample: &str, epoch: u32) -> Result<TrialNumber> {
+        let trial = self.trials_of(run, sample).await?.nth((epoch as usize).wrapping_sub(1));
+        trial.ok_or_else(|| Error::NotFound(format!("run {} has no epoch {epoch}", run.id)))
     }
 
     /// Whether it is an embedded run that no process owns.
@@ -100,6 +112,7 @@ impl Coordinator {
             problems: summary.problems,
             missed: summary.missed,
             usage,
+            forked_from: run.header.forked_from,
             reuses: run.header.reuses,
             reused_calls: summary.reused_calls,
             per_trial: summary.per_trial,

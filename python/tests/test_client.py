@@ -136,3 +136,9 @@ def test_several_evals_reuse_a_run_and_make_a_table(anywhere):
     assert (runs[0].scores["ok"].reductions["pass_at_2"].mean, runs[1].eval()["epochs"]) == (1, 2)
     assert "| riddles | ok pass_at_2 | 1.000 |" in evalq.table(runs)
     assert runs[1].to_pandas()["row_input"].tolist() == ["riddles"] * 2
+
+
+def test_a_trial_is_forked():
+    fork = evalq.run(echoes("a")).fork(1, turn=1, say="Again.", epochs=2, limits={"turns": 5})
+    assert (fork.reused_calls, fork.summary["forked_from"]["turn"], fork.eval()["limits"]["turns"]) == (2, 1, 5)
+    assert fork.results()[0]["messages"][2] == {"role": "user", "content": "Again."}

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use evalq_coordinator::BudgetChange;
 use evalq_coordinator::export::GridFormat;
+use evalq_core::fork::LimitChange;
 use evalq_core::plan::{Budget, Size};
 
 #[derive(Args, Clone)]
@@ -87,6 +88,57 @@ pub struct Capacity {
     pub grace: Option<u32>,
 }
 
+#[derive(Args)]
+pub struct TrialArgs {
+    #[arg(help = super::RUN)]
+    pub run: String,
+    /// The sample's id
+    #[arg(allow_negative_numbers = true)]
+    pub sample: String,
+    /// The trial's epoch
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub epoch: u32,
+}
+
+#[derive(Args)]
+pub struct ForkArgs {
+    #[command(flatten)]
+    pub trial: TrialArgs,
+    /// How many of the model's turns to keep
+    #[arg(long, value_name = "N")]
+    pub turn: u32,
+    /// The provider/model that takes the turns after them
+    #[arg(long)]
+    pub model: Option<String>,
+    /// How many continuations to run [default: 1]
+    #[arg(long, value_name = "N")]
+    pub epochs: Option<u32>,
+    /// Say this as the user, after that turn
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub say: Option<String>,
+    /// Replace some of the trial's limits: turns, time, tokens or cost. They count the turns that are kept
+    #[arg(long, value_name = "turns=N,time=N", value_parser = limit_change)]
+    pub limits: Option<LimitChange>,
+    /// On a cluster, start its trials before those of your runs with a lower priority [default: 0]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub priority: Option<i32>,
+}
+
+#[derive(Args)]
+pub struct ShellArgs {
+    #[command(flatten)]
+    pub trial: TrialArgs,
+    /// As it stood after this many of the model's turns, whose commands are run again
+    #[arg(long, value_name = "N")]
+    pub turn: Option<u32>,
+    /// Give the sandbox this variable, if the eval reads it
+    #[arg(long, value_name = "NAME")]
+    pub pass_env: Vec<String>,
+    /// Run this and leave. A single word is read by the shell
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
 #[derive(Args, serde::Serialize)]
 pub struct SafetyArgs {
     /// The run in which the agent only does its task
@@ -109,6 +161,11 @@ pub struct SafetyArgs {
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
+}
+
+fn limit_change(text: &str) -> Result<LimitChange, &'static str> {
+    serde_urlencoded::from_str(&text.replace(',', "&").replace(' ', ""))
+        .map_err(|_| "write it as turns=N, time=SECONDS, tokens=N or cost=N, with commas between them")
 }
 
 pub(super) fn grid_format(text: &str) -> Result<GridFormat, &'static str> {

@@ -10,7 +10,7 @@ use evalq_coordinator::BudgetChange;
 use evalq_coordinator::export::{ExportFormat, GridFormat};
 use evalq_core::plan::Budget;
 
-pub use self::flags::{Capacity, EvalArgs, SafetyArgs, SourceArgs};
+pub use self::flags::{Capacity, EvalArgs, ForkArgs, SafetyArgs, ShellArgs, SourceArgs, TrialArgs};
 
 const RUN: &str = "A run's id, the start of one, or `latest`";
 const AFTER_HELP: &str = "\
@@ -105,17 +105,22 @@ pub enum Command {
     /// List or fetch what a trial's agent changed, and its verifier's logs
     #[command(after_help = "Example:\n  evalq files latest 7 --output trial-7")]
     Files {
-        #[arg(help = RUN)]
-        run: String,
-        /// The sample's id
-        #[arg(allow_negative_numbers = true)]
-        sample: String,
-        /// The trial's epoch
-        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
-        epoch: u32,
+        #[command(flatten)]
+        trial: TrialArgs,
         /// Write them to this folder, under their paths in the sandbox
         #[arg(long, short, value_name = "DIR")]
         output: Option<PathBuf>,
+    },
+    /// Open a shell on a trial's files, in a new sandbox on this machine
+    #[command(after_help = "Example:\n  evalq shell latest 7 --turn 12 -- git diff")]
+    Shell(ShellArgs),
+    /// Go back to one of a trial's turns, with its files, and go on from there as a new run
+    #[command(after_help = "Example:\n  evalq fork latest 7 --turn 12 --epochs 5 --say 'Run the tests first.'")]
+    Fork {
+        #[command(flatten)]
+        fork: ForkArgs,
+        #[command(flatten)]
+        capacity: Capacity,
     },
     /// Test whether two runs differ, sample by sample
     #[command(after_help = "Example:\n  evalq compare 3f2a latest")]

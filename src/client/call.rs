@@ -17,18 +17,19 @@ pub struct ApiCall<'a> {
     path: &'a [&'a str],
     query: String,
     pub(super) payload: Payload<'a>,
+    /// Makes it safe to send again.
+    idempotency_key: Option<String>,
 }
 
 pub(super) enum Payload<'a> {
     None,
     Json(Bytes),
-    /// With its idempotency key, which makes it safe to send again.
-    Upload(&'a Submission, String),
+    Upload(&'a Submission),
 }
 
 impl<'a> ApiCall<'a> {
     pub fn new(method: Method, path: &'a [&'a str]) -> Self {
-        Self { method, path, query: String::new(), payload: Payload::None }
+        Self { method, path, query: String::new(), payload: Payload::None, idempotency_key: None }
     }
 
     pub fn get(path: &'a [&'a str]) -> Self {
@@ -48,22 +49,27 @@ impl<'a> ApiCall<'a> {
     }
 
     pub fn upload(self, submission: &'a Submission) -> Self {
-        Self { payload: Payload::Upload(submission, hex::encode(rand::random::<[u8; 16]>())), ..self }
+        Self { payload: Payload::Upload(submission), ..self }.making_a_run()
+    }
+
+    pub fn making_a_run(self) -> Self {
+        Self { idempotency_key: Some(hex::encode(rand::random::<[u8; 16]>())), ..self }
     }
 
     pub(super) fn request(&self, base: &Url) -> anyhow::Result<http::Request<Body>> {
         let mut url = below(base, &[&["v1"], self.path].concat());
         url.set_query(Some(self.query.as_str()).filter(|query| !query.is_empty()));
         let request = http::Request::builder().method(&self.method).uri(url.as_str());
+        let request = self.idempotency_key.iter().fold(request, |request, key| request.header(IDEMPOTENCY_KEY, key));
         Ok(match &self.payload {
             Payload::None => request.body(Body::empty()),
             Payload::Json(body) => request.header(CONTENT_TYPE, "application/json").body(body.clone().into()),
-            Payload::Upload(submission, key) => {
+            Payload::Upload(submission) => {
                 let ((writer, reader), submission) = (tokio::io::duplex(1 << 18), Submission::clone(submission));
                 // The upload says how many samples it has, so the coordinator refuses one that ends early.
                 tokio::task::spawn_blocking(move || submission.write_upload(SyncIoBridge::new(writer)));
                 let body = Body::from_stream(ReaderStream::with_capacity(reader, 1 << 18));
-                request.header(CONTENT_TYPE, UPLOAD_MEDIA_TYPE).header(IDEMPOTENCY_KEY, key).body(body)
+                request.header(CONTENT_TYPE, UPLOAD_MEDIA_TYPE).body(body)
             }
         }?)
     }

@@ -27,7 +27,7 @@ pub(super) async fn read_refusal(response: http::Response<Body>, call: &ApiCall<
     let body = axum::body::to_bytes(response.into_body(), 16 << 20).await.unwrap_or_default();
     match (serde_json::from_slice::<ErrorBody>(&body), &call.payload) {
         // The coordinator knows a key's place in the upload, and the user wants its place in their file.
-        (Ok(ErrorBody { diagnostics, .. }), Payload::Upload(submission, _)) if !diagnostics.is_empty() => {
+        (Ok(ErrorBody { diagnostics, .. }), Payload::Upload(submission)) if !diagnostics.is_empty() => {
             let in_file = |diagnostic: Diagnostic| match &diagnostic.key {
                 Some(key) => submission.places.diagnostic(&Vec::from_iter(key.split('.')), &diagnostic.message),
                 None => diagnostic,

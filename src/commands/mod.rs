@@ -2,12 +2,15 @@
 
 mod doctor;
 mod files;
+mod fork;
 mod init;
 mod inspect;
 mod read;
 mod run;
 mod serve;
+mod shell;
 mod steer;
+mod terminal;
 mod tokens;
 mod tools;
 mod unpack;
@@ -54,7 +57,9 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
         Command::Results { run, follow: false, .. } => read::results(&app()?, &run).await,
         Command::Results { run, after, .. } => read::follow(&app()?, &run, after).await,
         Command::Show { run, sample, epoch } => read::show(&app()?, &run, &sample, epoch).await,
-        Command::Files { run, sample, epoch, output } => files::files(&app()?, &run, &sample, epoch, output).await,
+        Command::Files { trial, output } => files::files(&app()?, &trial.run, &trial.sample, trial.epoch, output).await,
+        Command::Shell(shell) => shell::shell(&app()?, shell).await,
+        Command::Fork { fork, capacity } => fork::fork(&app()?, fork, capacity).await,
         Command::Compare { a, b } => read::compare(&app()?, &a, &b).await,
         Command::Safety(runs) => read::safety(&app()?, &runs).await,
         Command::Export { run, format, output } => read::export(&app()?, &run, format, output).await,

@@ -307,8 +307,17 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     work(app, &engine, vec![ownership], capacity).await
 }
 
-/// Has the embedded engine work on the runs until they are all at rest, and shows how far it is. Ctrl-C pauses them.
 pub async fn work(app: &App, engine: &Embedded, owned: Vec<Ownership>, capacity: Capacity) -> Outcome {
+    report_runs(app, &work_until_at_rest(app, engine, owned, capacity).await?)
+}
+
+/// Has the embedded engine work on the runs, and shows how far it is. Ctrl-C pauses them.
+pub async fn work_until_at_rest(
+    app: &App,
+    engine: &Embedded,
+    owned: Vec<Ownership>,
+    capacity: Capacity,
+) -> Result<Vec<RunStatus>, Failure> {
     let interrupted = signals::stop_requested()?;
     let mut work = engine.start(owned, app.worker_options(capacity, app.embedded_policy()));
     let (client, runs) = (engine.client(), work.runs.clone());
@@ -319,7 +328,7 @@ pub async fn work(app: &App, engine: &Embedded, owned: Vec<Ownership>, capacity:
     }
     let runs = work.finish().await;
     followed.transpose()?;
-    report_runs(app, &runs?)
+    runs
 }
 
 pub fn report_runs(app: &App, runs: &[RunStatus]) -> Outcome {

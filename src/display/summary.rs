@@ -1,5 +1,6 @@
 //! A run's summary, and the one table of a sweep.
 
+use evalq_core::fork::ForkPoint;
 use evalq_core::report::{MacroAverage, Metric, RunStatus, ScoreSummary};
 use evalq_core::trial::{EndedBy, RunState};
 use evalq_core::words::{is_replay, plain};
@@ -52,7 +53,13 @@ fn one(run: &RunStatus) -> String {
             count(run.usage.output_tokens)
         ),
     ];
-    lines.extend((!run.reuses.is_empty()).then(|| format!("Reused calls: {}", count(run.reused_calls))));
+    lines.extend(run.forked_from.iter().map(|ForkPoint { run, sample_id, epoch, turn }| {
+        one_line(&format!("Forked from run {run}, sample {sample_id}, epoch {epoch}, after turn {turn}"))
+    }));
+    lines.extend(
+        (!run.reuses.is_empty() || run.forked_from.is_some())
+            .then(|| format!("Reused calls: {}", count(run.reused_calls))),
+    );
     lines.extend(run.owner.iter().map(|owner| format!("Owner: {owner}")));
     lines.extend((run.priority != 0).then(|| format!("Priority: {}", run.priority)));
     lines.extend(run.agents.iter().map(|agent| format!("Agent: {} {}", agent.name, agent.version)));

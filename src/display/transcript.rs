@@ -1,6 +1,7 @@
 //! One trial in words. Whatever was said is indented, so it cannot be mistaken for one of evalq's headings.
 
 use evalq_core::boilerplate;
+use evalq_core::fork::Divergence;
 use evalq_core::transcript::{Message, ToolResult};
 use evalq_core::trial::TrialRecord;
 use evalq_core::words::plain;
@@ -37,6 +38,9 @@ pub fn trial(trial: &TrialRecord) -> String {
             );
             blocks.extend(trial.messages.get(*position).into_iter().flat_map(|said| message(said, folds)));
         }
+    }
+    for Divergence { turn, recorded, rebuilt } in &trial.diverged {
+        blocks.extend([block(&format!("turn {turn} first gave"), recorded), block("and when it ran again", rebuilt)]);
     }
     let refused = String::from_iter(trial.refused.iter().map(|refusal| format!("{refusal}\n")));
     blocks.extend((!refused.is_empty()).then(|| block("refused connections", &refused)));

@@ -202,3 +202,18 @@ fn retry_runs_only_the_scorer_that_gave_no_value() {
     let run: RunStatus = lab.json(&["retry", &run.id.0]);
     assert_eq!((means(&run), lab.model.requests()), (vec![("asks", 1.0), ("asks1", 0.0)], 4));
 }
+
+#[test]
+fn a_task_is_forked_and_opened_at_a_turn() {
+    let lab = lab("");
+    let write = |word: &str| call("bash", json!({"command": format!("echo {word} >>/tmp/log")}));
+    write_rows(&lab, [("new", vec![write("one"), write("two"), submit("old")])]);
+    let run: RunStatus = start(&lab, "writer", &[]).exits(0).json();
+    lab.model.fix("other", submit("new"));
+    let forked: RunStatus =
+        lab.json(&["fork", &run.id.0, "1", "--turn", "2", "--model", "mock/other", "--epochs", "2"]);
+    assert_eq!((means(&run), means(&forked)), (vec![("includes", 0.0)], vec![("includes", 1.0)]));
+    assert_eq!((forked.reused_calls, &forked.notes), (4, &run.notes));
+    let shell = lab.evalq(&["shell", &run.id.0, "1", "--turn", "1", "--", "cat /tmp/log"]).exits(0);
+    assert_eq!((&*shell.stdout, lab.model.requests()), ("one\n", 5));
+}

@@ -20,7 +20,9 @@ pub use async_trait::async_trait;
 pub use evalq_models as models;
 pub use evalq_sandbox as sandboxes;
 
-pub use self::context::{Clock, Disposition, Prompt, Scorer, TestTrial, TrialContext, TrialError, single};
+pub use self::context::{
+    Blobs, Clock, Disposition, Prompt, Scorer, TestTrial, TrialContext, TrialError, reopen, single,
+};
 pub use self::engine::{CHECKPOINT_INTERVAL, Worker, WorkerOptions, preflight};
 pub use self::solvers::Solver;
 pub use self::tools::{Call, DeferredTool, Tool, Toolbox, answer, mistake};

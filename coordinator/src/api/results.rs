@@ -1,7 +1,6 @@
 //! Routes that read a run's trials: as they are, as a file for another program, or against another run's.
 
 use std::io::{self, Write};
-use std::ops::Range;
 
 use axum::Json;
 use axum::body::Body;
@@ -9,15 +8,14 @@ use axum::extract::State;
 use axum::http::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use evalq_backends::store::{Fact, RunRow};
-use evalq_core::diagnostics::excerpt;
-use evalq_core::trial::{FinishedTrial, TrialNumber, TrialRecord};
+use evalq_core::trial::{FinishedTrial, TrialRecord};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 use utoipa::IntoParams;
 
 use super::body;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::export::{ExportFormat, Hosted, RowColumns};
 use crate::extract::{NamedRun, Params};
 use crate::people::Caller;
@@ -36,11 +34,6 @@ pub struct Selection {
     limit: Option<u32>,
 }
 
-pub(super) async fn trials_of(coordinator: &Coordinator, run: &RunRow, sample: &str) -> Result<Range<TrialNumber>> {
-    let missing = || Error::NotFound(format!("run {} has no sample `{}`", run.id, excerpt(sample)));
-    coordinator.store.trials_of(run, sample).await?.ok_or_else(missing)
-}
-
 /// One line of JSON for each trial, streamed in the dataset's order.
 #[utoipa::path(get, path = "/v1/runs/{run}/results", params(("run" = String, Path), Selection), responses((status = 200, body = TrialRecord, content_type = "application/x-ndjson"), (status = 404, body = ErrorBody)))]
 pub async fn results(
@@ -50,7 +43,7 @@ pub async fn results(
 ) -> Result<Response> {
     let all = match &selection.sample {
         None => 0..run.trials.total as i64,
-        Some(id) => trials_of(&coordinator, &run, id).await?,
+        Some(id) => coordinator.trials_of(&run, id).await?,
     };
     let start = all.start + i64::from(selection.offset.unwrap_or(0));
     let end = selection.limit.map_or(all.end, |limit| all.end.min(start + i64::from(limit)));

@@ -1,4 +1,4 @@
-//! Routes that make a run from an upload. It is validated before the database is touched.
+//! Routes that make a run. An upload is validated before the database is touched.
 
 use std::io::{self, Read};
 
@@ -8,6 +8,7 @@ use axum::extract::{Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use evalq_backends::store::Request;
+use evalq_core::fork::NewFork;
 use evalq_core::report::RunStatus;
 use evalq_core::trial::RunId;
 use evalq_evalfile::spec::MAX_FILE_BYTES;
@@ -16,14 +17,16 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use utoipa::IntoParams;
 
+use super::runs::Priority;
 use super::upload;
 use crate::error::{Error, Result};
-use crate::extract::Params;
+use crate::extract::{NamedRun, Params};
 use crate::people::{Caller, Submitter};
 use crate::{Coordinator, ErrorBody};
 
 pub const IDEMPOTENCY_KEY: &str = "idempotency-key";
 const LONGEST_KEY: usize = 255;
+const LARGEST_FORK: u64 = 1 << 20;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -77,6 +80,30 @@ pub async fn rescore(
     .await
 }
 
+/// Makes a new run that has one trial's first turns and their files, and goes on from there.
+#[utoipa::path(
+    post, path = "/v1/runs/{run}/fork",
+    params(("run" = String, Path), ("Idempotency-Key" = Option<String>, Header), Priority),
+    request_body = NewFork,
+    responses((status = 201, body = RunStatus), (status = 403, body = ErrorBody), (status = 404, body = ErrorBody), (status = 422, body = ErrorBody)),
+)]
+pub async fn fork(
+    State(coordinator): State<Coordinator>,
+    caller: Caller,
+    Params(Priority { priority }): Params<Priority>,
+    NamedRun(source): NamedRun,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<(StatusCode, Json<RunStatus>)> {
+    let (key, mut hasher) = (idempotency_key(&caller, &headers)?, Sha256::new_with_prefix(&source.id.0));
+    let parse = |body: &mut dyn Read| serde_json::from_reader::<_, NewFork>(body).map_err(Error::invalid);
+    let new = upload::read(&coordinator, (&headers, body), LARGEST_FORK, |chunk| hasher.update(chunk), parse).await?;
+    let request = key.map(|key| Request { key, digest: hex::encode(hasher.finalize()) });
+    let submitter = Submitter { caller, priority: priority.unwrap_or(0), reuse: Vec::new(), request };
+    let draft = coordinator.draft_fork(&source, &new).await?;
+    created(coordinator, |coordinator| async move { coordinator.fork(RunId::random(), draft, submitter).await }).await
+}
+
 /// Admission goes on in a task of its own, so a client that hangs up leaves no run half-made.
 async fn created<F: Future<Output = Result<RunId>> + Send + 'static>(
     coordinator: Coordinator,
@@ -95,11 +122,7 @@ async fn receive(
     body: Body,
     subject: &str,
 ) -> Result<(Submission, Submitter)> {
-    let key =
-        headers.get(IDEMPOTENCY_KEY).map(|key| key.to_str().ok().filter(|key| (1..=LONGEST_KEY).contains(&key.len())));
-    let key = key
-        .map(|key| key.ok_or_else(|| Error::invalid("an idempotency key is 1 to 255 ASCII characters")))
-        .transpose()?;
+    let key = idempotency_key(&caller, headers)?;
     let media_type = headers.get(CONTENT_TYPE).and_then(|header| header.to_str().ok()).unwrap_or_default().to_string();
     let most = match media_type.starts_with(UPLOAD_MEDIA_TYPE) {
         true => MAX_TOTAL_SAMPLE_BYTES + 2 * MAX_TOTAL_ASSET_BYTES,
@@ -112,9 +135,17 @@ async fn receive(
     let parse = move |body: &mut dyn Read| Ok(Submission::from_upload(body, &media_type, &rules.extensions)?);
     let submission = upload::read(coordinator, (headers, body), most, |chunk| hasher.update(chunk), parse).await?;
 
-    // Each person has keys of their own. No header can hold a line break, so none can name another's.
-    let key = key.map(|key| if let Caller::Person(name) = &caller { format!("{name}\n{key}") } else { key.into() });
     let request = key.map(|key| Request { key, digest: hex::encode(hasher.finalize()) });
     let reuse = reuse.iter().flat_map(|names| names.split(',')).map(String::from).collect();
     Ok((submission, Submitter { caller, priority: priority.unwrap_or(0), reuse, request }))
+}
+
+fn idempotency_key(caller: &Caller, headers: &HeaderMap) -> Result<Option<String>> {
+    let key =
+        headers.get(IDEMPOTENCY_KEY).map(|key| key.to_str().ok().filter(|key| (1..=LONGEST_KEY).contains(&key.len())));
+    let key = key
+        .map(|key| key.ok_or_else(|| Error::invalid("an idempotency key is 1 to 255 ASCII characters")))
+        .transpose()?;
+    // Each person has keys of their own. No header can hold a line break, so none can name another's.
+    Ok(key.map(|key| if let Caller::Person(name) = caller { format!("{name}\n{key}") } else { key.into() }))
 }

@@ -8,10 +8,12 @@ mod tests;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use evalq_backends::store::{Owner, RunRow};
-use evalq_core::checkpoint::Files;
+use evalq_backends::store::{Fact, Owner, RunRow};
+use evalq_core::checkpoint::{Checkpoint, Files};
 use evalq_core::events::Event;
 use evalq_core::files::TrialFiles;
+use evalq_core::plan::SolverSpec;
+use evalq_core::saved_sandbox::SavedSandbox;
 use evalq_core::trial::{TrialNumber, TrialState};
 use tar::{EntryType, Header};
 use tempfile::TempPath;
@@ -47,12 +49,36 @@ pub struct StoredFiles {
 }
 
 impl Coordinator {
-    pub(crate) async fn files(&self, run: &RunRow, trial: TrialNumber) -> Result<StoredFiles> {
+    async fn checkpoint_with_files(&self, run: &RunRow, trial: TrialNumber) -> Result<(TrialState, Checkpoint)> {
         let (state, checkpoint) = self.store.checkpoint(run, trial).await?;
         if !run.keeps_files && state != TrialState::Errored {
             let why = format!("the files of run {} have passed `keep_files_days` and are gone", run.id);
             return Err(Error::Conflict(why));
         }
+        Ok((state, checkpoint))
+    }
+
+    pub(crate) async fn saved_sandbox(&self, run: &RunRow, trial: TrialNumber) -> Result<SavedSandbox> {
+        let (checkpoint, plan) = (self.checkpoint_with_files(run, trial).await?.1, self.store.plan(&run.id).await?);
+        let sample = self.store.samples(&run.id, trial / run.epochs..trial / run.epochs + 1).await?.pop();
+        let sample = sample.ok_or_else(|| Error::NotFound("the run was deleted".into()))?;
+        let task = plan.task(&sample.id);
+        let agents_user = if let SolverSpec::Agent(agent) = task.solver { agent.user.clone() } else { None };
+        Ok(SavedSandbox {
+            spec: task.sandbox.clone(),
+            user: agents_user.or_else(|| task.steps.last()?.user.clone()),
+            epoch: plan.fork.as_ref().map_or((trial % run.epochs + 1) as u32, |fork| fork.seen_epoch),
+            params: plan.params.clone(),
+            files: checkpoint.files,
+            is_final: checkpoint.ended_by.is_some(),
+            images: self.store.facts(&run.id, Fact::Image).await?.into_iter().collect(),
+            assets: self.store.facts(&run.id, Fact::Asset).await?.into_iter().collect(),
+            sample,
+        })
+    }
+
+    pub(crate) async fn files(&self, run: &RunRow, trial: TrialNumber) -> Result<StoredFiles> {
+        let (state, checkpoint) = self.checkpoint_with_files(run, trial).await?;
         let (mut sources, mut missing) = (Vec::new(), Vec::new());
         let events = self.store.logs(&run.id, trial..trial + 1).await?.remove(&trial).unwrap_or_default();
         for event in events.into_iter().rev() {

@@ -97,6 +97,14 @@ class Run:
         call(self._folder, ["priority", "--", self.id, str(priority)])
         return status(self._folder, self.id)
 
+    def fork(self, sample: str | int, *, turn: int, progress: bool = True, **options: object) -> "Run":
+        """A new run that has a trial's first turns and their files, and goes on. It takes `model`, `epochs` and `say`."""
+        limits = options.get("limits")
+        if isinstance(limits, Mapping):
+            options["limits"] = ",".join(f"{name}={value}" for name, value in limits.items())
+        options = {"turn": turn, **options}
+        return checked(self._folder, work(self._folder, ["fork", self.id], str(sample), options, progress))[0]
+
     def rescore(
         self, eval: Eval, *, params: Mapping[str, object] | None = None, progress: bool = True, **options: object
     ) -> "Run":
@@ -177,7 +185,7 @@ def command_line(command: list[str], eval: Evals | None, options: Mapping[str, o
     if isinstance(eval, Mapping):
         return [*arguments, "-"], to_json(eval)
     paths = [eval] if isinstance(eval, str | os.PathLike) else eval
-    return arguments if paths is None else [*arguments, "--", *map(os.fspath, paths)], ""
+    return arguments if paths is None else [*arguments, "--", *(os.fspath(path) for path in paths)], ""
 
 
 def by_id(given: object) -> object:

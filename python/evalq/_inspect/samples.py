@@ -82,7 +82,7 @@ def _generate_for(hosted: Hosted) -> Generate:
     return generate
 
 
-async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str) -> Json:
+async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str, scores: bool) -> Json:
     task, collector = hosted.task, Collector()
     plan = TimedPlan(resolve_plan(task, None), hosted.seconds)
     shortcuts.serve_no_editor()
@@ -120,7 +120,7 @@ async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str) -> Json:
         sandbox_cleanup=True,
         plan=plan,
         generate=_generate_for(hosted),
-        scorers=task.scorer,
+        scorers=task.scorer if scores else None,
         scorer_names=hosted.score_names,
         cleanup=task.cleanup,
         turn_limit=task.turn_limit,

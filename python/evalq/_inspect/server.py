@@ -69,7 +69,7 @@ async def run(params: Json, call: Call) -> Json:
     sample = rows.from_row(row, lambda: hosted.objects)
     if params["record"]:
         return await samples.score(hosted, sample, params["record"], params["kept"])
-    return await samples.run(hosted, sample, params["epoch"], params["task"]["run"])
+    return await samples.run(hosted, sample, params["epoch"], params["task"]["run"], params["scores"])
 
 
 async def compute_metrics(params: Json, call: Call) -> Json:

@@ -134,3 +134,8 @@ def asks(role):
 @task
 def twice_graded():
     return Task(dataset=[Sample(input="Hello")], scorer=[asks(None), asks("grader")])
+
+
+@task
+def writer():
+    return Task(dataset=json_dataset("rows.jsonl"), solver=react(tools=[bash()]), scorer=includes(), sandbox="local")

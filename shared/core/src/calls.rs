@@ -35,6 +35,11 @@ pub fn answered(events: &[Event]) -> impl Iterator<Item = Answered<'_>> {
     })
 }
 
+/// The turns of the model under test, which forks count from 1.
+pub fn turns(events: &[Event]) -> impl Iterator<Item = Answered<'_>> {
+    answered(events).filter(|answered| answered.call.role == Role::Agent)
+}
+
 /// Each call of the model under test, with its reply if that is not among `messages`.
 pub fn agent_calls<'a>(
     messages: &'a [Message],
@@ -50,6 +55,6 @@ pub fn agent_calls<'a>(
 }
 
 /// A solver may reword a reply before it puts it in the transcript, so the text counts only where there are no ids.
-fn identity(reply: &Reply) -> (Option<u64>, &[u32], Option<&str>) {
+pub fn identity(reply: &Reply) -> (Option<u64>, &[u32], Option<&str>) {
     (reply.seconds.map(f64::to_bits), &reply.token_ids, reply.token_ids.is_empty().then(|| reply.content.trim()))
 }

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use crate::files::ScorerLogs;
+use crate::fork::Divergence;
 use crate::inspect::InspectRecord;
 use crate::threads::{Caller, ThreadKind};
 use crate::transcript::{Message, Reply, ToolDefinition};
@@ -42,6 +43,7 @@ pub enum Event {
     },
     ScorerLogs(ScorerLogs),
     Refused(Refusal),
+    Diverged(Divergence),
     FailedAttempt {
         error: String,
     },
@@ -135,11 +137,26 @@ pub struct ModelCall {
     pub proxied: Option<Proxied>,
 }
 
+/// How many of the model's turns a request holds, and whether it offers tools.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Shape {
+    pub turns: usize,
+    pub has_tools: bool,
+}
+
+impl Shape {
+    pub fn of(messages: &[Message], has_tools: bool) -> Self {
+        Self { turns: messages.iter().filter_map(Message::as_reply).count(), has_tools }
+    }
+}
+
 /// What it takes to answer a command-line agent's request again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Proxied {
     /// The same for requests that ask the same.
     pub digest: String,
+    /// The same for requests that stand at one place in one kind of conversation.
+    pub shape: Shape,
     /// In the agent's own API. Null if it got an error in place of the turn.
     pub response: Value,
 }

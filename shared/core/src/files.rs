@@ -64,6 +64,13 @@ pub enum AssetKind {
     Folder,
 }
 
+/// A file or folder that came with the eval.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredAsset {
+    pub kind: AssetKind,
+    pub blob: Blob,
+}
+
 /// One name for every spelling of a path: `./repo/` is `repo`.
 pub fn asset_name(path: &str) -> String {
     let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();

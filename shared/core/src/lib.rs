@@ -10,6 +10,7 @@ pub mod events;
 pub mod exact_json;
 pub mod files;
 pub mod flow;
+pub mod fork;
 pub mod inspect;
 pub mod lane;
 pub mod plan;
@@ -19,6 +20,7 @@ pub mod reading;
 pub mod report;
 pub mod runtime;
 pub mod sample;
+pub mod saved_sandbox;
 pub mod threads;
 #[cfg(feature = "tls")]
 pub mod tls;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use crate::fork::ForkPoint;
 use crate::transcript::Usage;
 use crate::trial::{EndedBy, RunId, RunState};
 
@@ -45,6 +46,8 @@ pub struct RunStatus {
     pub metrics: Metrics,
     /// What this run has paid for, in any role.
     pub usage: Usage,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<ForkPoint>,
     /// The runs that it takes replies from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub reuses: Vec<RunId>,

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use crate::calls::agent_calls;
 use crate::events::{Event, Refusal, transcript};
+use crate::fork::Divergence;
 use crate::sample::{Input, Target};
 use crate::threads::{Thread, threads};
 use crate::transcript::{Message, Reply, Usage};
@@ -269,6 +270,9 @@ pub struct TrialRecord {
     /// The connections that the network's filter refused.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub refused: Vec<Refusal>,
+    /// In a fork, the turns whose tools gave other output than was recorded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub diverged: Vec<Divergence>,
     #[serde(default)]
     pub run: RunId,
     #[serde(default)]
@@ -296,11 +300,22 @@ impl LoggedTrial {
             Event::Refused(refusal) => Some(refusal.clone()),
             _ => None,
         }));
+        let diverged = Vec::from_iter(log.iter().filter_map(|event| match event {
+            Event::Diverged(divergence) => Some(divergence.clone()),
+            _ => None,
+        }));
         let messages = transcript(log.extract_if(.., |event| matches!(event, Event::Message(_))));
         let has_tokens = |reply: &&Reply| !reply.token_ids.is_empty() || !reply.logprobs.is_empty();
         let other_replies = agent_calls(&messages, &log).filter_map(|(_, reply)| reply.filter(has_tokens).cloned());
         Self {
-            record: TrialRecord { other_replies: other_replies.collect(), threads, messages, refused, ..record },
+            record: TrialRecord {
+                other_replies: other_replies.collect(),
+                threads,
+                messages,
+                refused,
+                diverged,
+                ..record
+            },
             events: log,
         }
     }

@@ -34,7 +34,7 @@ pub use self::caller::{Caller, Hold};
 pub use self::error::{Cause, ModelError};
 use self::gateway::Gateway;
 pub use self::json::parse_arguments;
-pub use self::proxy::{AgentRequest, Forwarded, Origin, ResponseWriter, Sink, local_answer};
+pub use self::proxy::{AgentRequest, Forwarded, Origin, ResponseWriter, Sink, local_answer, without_stamps};
 pub use self::request::Request;
 
 pub struct Models {

@@ -34,7 +34,7 @@ impl TrialContext {
         let (limits, (turns, usage)) = (self.task().limits, *self.used.lock());
         let reached = [
             (EndedBy::Time, self.clock.has_run_out()),
-            (EndedBy::Turns, turns >= limits.turns),
+            (EndedBy::Turns, turns >= limits.turns || self.has_rebuilt()),
             (EndedBy::Tokens, limits.tokens.is_some_and(|limit| usage.tokens() >= limit)),
             (EndedBy::Cost, limits.cost.zip(usage.cost).is_some_and(|(limit, cost)| cost >= limit)),
         ];
@@ -48,7 +48,7 @@ impl TrialContext {
         let model = self.model().unwrap_or_default();
         let request = Request { model, messages: &state.messages, tools, generate: &plan.generate, row: &state.row };
         let mut call = ModelCall::new(Role::Agent, 0, model);
-        let reply = self.take_turn(&mut call, self.runtime.generate(request, &self.clock)).await;
+        let reply = self.take_turn(&mut call, self.runtime.generate(Role::Agent, request, &self.clock)).await;
         self.log.note_call(call, None);
         self.record(Message::Assistant(reply?));
         self.log.replies().next().map(|(_, reply)| reply).ok_or_else(|| TrialError::permanent("the trial has no input"))
@@ -69,7 +69,7 @@ impl TrialContext {
         let request = Request { model, messages, tools, generate, row };
         // The transcript is the agent's thread 0.
         let mut call = ModelCall::new(role, u32::from(role == Role::Agent), model);
-        let response = self.runtime.generate(request, &self.clock);
+        let response = self.runtime.generate(role, request, &self.clock);
         let reply = match role {
             Role::Agent => self.take_turn(&mut call, response).await,
             _ => self.clock.pause_for(response).await.map_err(TrialError::from),
@@ -107,7 +107,11 @@ impl TrialContext {
         attempt: Attempt<Forwarded>,
     ) -> Result<Forwarded, TrialError> {
         let forwarded = self.count_turn(call, attempt, |forwarded| &forwarded.reply)?;
-        call.proxied = Some(Proxied { digest: request.digest().into(), response: forwarded.response.clone() });
+        call.proxied = Some(Proxied {
+            digest: request.digest().into(),
+            shape: request.shape(),
+            response: forwarded.response.clone(),
+        });
         Ok(forwarded)
     }
 
@@ -144,6 +148,9 @@ impl TrialContext {
                 let (turns, usage) = &mut *self.used.lock();
                 *turns += 1;
                 *usage += reply_of(response).usage.unwrap_or_default();
+                if let Some(fork) = self.plan().fork.as_ref().filter(|_| reply_of(response).reused) {
+                    call.model.clone_from(&fork.model);
+                }
             }
             Err(error) => call.error = Some(error.to_string()),
         }

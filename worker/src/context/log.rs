@@ -209,6 +209,15 @@ impl EventLog {
         self.entries.lock().iter().skip(start).map(event).collect()
     }
 
+    /// Of the model under test, in all of a task's steps.
+    pub fn turns(&self) -> u32 {
+        let is_turn = |entry: &&Entry| {
+            matches!(entry, Entry::Other(event)
+                if matches!(&**event, Event::ModelCall(call) if call.role == Role::Agent && call.error.is_none()))
+        };
+        self.entries.lock().iter().filter(is_turn).count() as u32
+    }
+
     pub fn reused_calls_from(&self, start: usize) -> u32 {
         answered(&self.events_from(start)).filter(|call| call.reply.reused).count() as u32
     }

@@ -4,9 +4,11 @@ mod calls;
 mod checkpoints;
 mod clock;
 mod error;
+mod fork;
 mod log;
 mod provision;
 mod runtime;
+mod saved;
 mod scorer;
 mod testing;
 mod workspace;
@@ -32,9 +34,12 @@ use self::checkpoints::Checkpoints;
 pub use self::clock::Clock;
 pub(crate) use self::clock::duration;
 pub use self::error::{Disposition, TrialError};
+use self::fork::RecordedTurn;
+pub(crate) use self::fork::recorded_turns;
 use self::log::EventLog;
 pub(crate) use self::provision::{Provisioner, Recipient, prepare_with};
-pub(crate) use self::runtime::{Asset, Runtime, Signal};
+pub(crate) use self::runtime::{Asset, Runtime, SandboxHost, Signal};
+pub use self::saved::{Blobs, reopen};
 pub(crate) use self::scorer::Scorers;
 pub use self::scorer::{Scorer, single};
 pub use self::testing::TestTrial;
@@ -52,12 +57,14 @@ pub(crate) struct RunContext {
     pub plan: Arc<Plan>,
     pub templates: Arc<Templates>,
     pub scorers: Scorers,
+    /// Of a fork.
+    pub recorded: Vec<RecordedTurn>,
     checkpoint_interval: Duration,
 }
 
 impl RunContext {
     pub fn new(plan: Arc<Plan>, templates: Arc<Templates>, scorers: Scorers, checkpoint_interval: Duration) -> Self {
-        Self { plan, templates, scorers, checkpoint_interval }
+        Self { plan, templates, scorers, recorded: Vec::new(), checkpoint_interval }
     }
 }
 
@@ -211,7 +218,7 @@ impl TrialContext {
 
     fn reused_calls(&self) -> u32 {
         let plan = self.plan();
-        if plan.reuses.is_empty() {
+        if plan.reuses.is_empty() && plan.fork.is_none() {
             return 0;
         }
         // What a rescored trial was copied with is the other run's.

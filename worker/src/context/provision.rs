@@ -11,7 +11,7 @@ use evalq_evalfile::submission::gap_in;
 use evalq_evalfile::template::{Context, Templates, is_template};
 use indexmap::IndexMap;
 
-use super::{Asset, Clock, EventLog, Runtime, TrialError, duration};
+use super::{Asset, Clock, EventLog, SandboxHost, TrialError, duration};
 use crate::output;
 use crate::sandboxes::{Command, Content, Program, Sandbox};
 
@@ -26,7 +26,7 @@ pub struct Recipient<'a> {
 
 /// Makes sandboxes, and what goes into them, for one sample.
 pub struct Provisioner<'a> {
-    pub runtime: &'a dyn Runtime,
+    pub runtime: &'a dyn SandboxHost,
     pub templates: &'a Templates,
     pub clock: &'a Clock,
     pub log: &'a EventLog,

@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_backends::store::LogPiece;
 use evalq_core::checkpoint::Checkpoint;
+use evalq_core::events::Role;
 use evalq_core::files::{AssetKind, Blob};
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::SandboxSpec;
@@ -41,9 +42,9 @@ pub struct Asset {
 
 /// Serves one attempt at one trial.
 #[async_trait]
-pub trait Runtime: Send + Sync {
+pub trait Runtime: SandboxHost {
     /// Calls a model within the run's budget. `clock` is paused while the call waits.
-    async fn generate(&self, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError>;
+    async fn generate(&self, role: Role, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError>;
 
     /// The same for a request that a command-line agent wrote. `live` may get the start of the reply as it comes.
     async fn forward(
@@ -57,39 +58,16 @@ pub trait Runtime: Send + Sync {
     /// The same for all runs in one database, and known to no model.
     fn secret(&self) -> &str;
 
-    /// One of the worker's variables, if the policy offers it. `None` if it is not set.
-    fn variable(&self, name: &str) -> Result<Option<String>, TrialError>;
-
-    /// Refuses a spec that the policy forbids, or that asks for more memory than there is.
-    async fn check_sandbox(&self, spec: &SandboxSpec) -> Result<(), TrialError>;
-
-    /// Waits for room, and starts a spec whose templates and images are resolved.
-    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError>;
-
     /// A named agent's programs, which this installs if the host lacks them and the policy allows.
     async fn install(&self, package: &Package) -> Result<Programs, TrialError>;
 
     /// Of this model's provider.
     fn api(&self, model: &str) -> Option<Api>;
 
-    /// What this name means for the whole run.
-    async fn image(&self, name: &str) -> Result<String, TrialError>;
-
-    async fn built_image(
-        &self,
-        folder: &str,
-        options: &BuildOptions,
-        timeout: Option<Duration>,
-    ) -> Result<String, TrialError>;
-
-    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError>;
-
     async fn store_snapshot(&self, file: &Path) -> Result<Blob, TrialError>;
 
     /// A scorer's logs, which outlast the trial's checkpoints.
     async fn store_logs(&self, file: &Path) -> Result<Blob, TrialError>;
-
-    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError>;
 
     /// `Interrupted` if the trial has passed to another worker.
     async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError>;
@@ -110,4 +88,31 @@ pub trait Runtime: Send + Sync {
 
     /// Resolves once `signal`, or a harsher one, is given.
     async fn signalled(&self, signal: Signal);
+}
+
+/// All that it takes to start a trial's sandbox.
+#[async_trait]
+pub trait SandboxHost: Send + Sync {
+    /// One of the worker's variables, if the policy offers it. `None` if it is not set.
+    fn variable(&self, name: &str) -> Result<Option<String>, TrialError>;
+
+    /// Refuses a spec that the policy forbids, or that asks for more memory than there is.
+    async fn check_sandbox(&self, spec: &SandboxSpec) -> Result<(), TrialError>;
+
+    /// Waits for room, and starts a spec whose templates and images are resolved.
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError>;
+
+    /// What this name means for the whole run.
+    async fn image(&self, name: &str) -> Result<String, TrialError>;
+
+    async fn built_image(
+        &self,
+        folder: &str,
+        options: &BuildOptions,
+        timeout: Option<Duration>,
+    ) -> Result<String, TrialError>;
+
+    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError>;
+
+    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError>;
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_backends::store::LogPiece;
 use evalq_core::checkpoint::Checkpoint;
+use evalq_core::events::Role;
 use evalq_core::files::Blob;
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::{Limits, Plan, SandboxSpec};
@@ -21,7 +22,7 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tempfile::TempPath;
 
-use super::{Asset, Clock, RunContext, Runtime, Scorer, Scorers, Signal, TrialContext, TrialError};
+use super::{Asset, Clock, RunContext, Runtime, SandboxHost, Scorer, Scorers, Signal, TrialContext, TrialError};
 use crate::models::{AgentRequest, Forwarded, ModelError, Request, Sink};
 use crate::sandboxes::{Sandbox, Sandboxes};
 
@@ -107,7 +108,7 @@ fn no_run<T>() -> Result<T, TrialError> {
 
 #[async_trait]
 impl Runtime for Scripted {
-    async fn generate(&self, _: Request<'_>, _: &Clock) -> Result<Reply, ModelError> {
+    async fn generate(&self, _: Role, _: Request<'_>, _: &Clock) -> Result<Reply, ModelError> {
         self.replies.lock().pop_front().unwrap_or_else(|| Err(ModelError::Rejected("no scripted reply is left".into())))
     }
 
@@ -125,18 +126,6 @@ impl Runtime for Scripted {
         ""
     }
 
-    fn variable(&self, _: &str) -> Result<Option<String>, TrialError> {
-        Ok(None)
-    }
-
-    async fn check_sandbox(&self, _: &SandboxSpec) -> Result<(), TrialError> {
-        Ok(())
-    }
-
-    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
-        Ok(self.sandboxes.start(&RunId::random(), spec).await?)
-    }
-
     async fn install(&self, _: &Package) -> Result<Programs, TrialError> {
         no_run()
     }
@@ -145,27 +134,11 @@ impl Runtime for Scripted {
         None
     }
 
-    async fn image(&self, _: &str) -> Result<String, TrialError> {
-        no_run()
-    }
-
-    async fn built_image(&self, _: &str, _: &BuildOptions, _: Option<Duration>) -> Result<String, TrialError> {
-        no_run()
-    }
-
-    async fn asset(&self, _: &str) -> Result<Arc<Asset>, TrialError> {
-        no_run()
-    }
-
     async fn store_snapshot(&self, _: &Path) -> Result<Blob, TrialError> {
         no_run()
     }
 
     async fn store_logs(&self, _: &Path) -> Result<Blob, TrialError> {
-        no_run()
-    }
-
-    async fn load_snapshot(&self, _: &Blob) -> Result<TempPath, TrialError> {
         no_run()
     }
 
@@ -195,5 +168,36 @@ impl Runtime for Scripted {
 
     async fn signalled(&self, _: Signal) {
         std::future::pending().await
+    }
+}
+
+#[async_trait]
+impl SandboxHost for Scripted {
+    fn variable(&self, _: &str) -> Result<Option<String>, TrialError> {
+        Ok(None)
+    }
+
+    async fn check_sandbox(&self, _: &SandboxSpec) -> Result<(), TrialError> {
+        Ok(())
+    }
+
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
+        Ok(self.sandboxes.start(&RunId::random(), spec).await?)
+    }
+
+    async fn image(&self, _: &str) -> Result<String, TrialError> {
+        no_run()
+    }
+
+    async fn built_image(&self, _: &str, _: &BuildOptions, _: Option<Duration>) -> Result<String, TrialError> {
+        no_run()
+    }
+
+    async fn asset(&self, _: &str) -> Result<Arc<Asset>, TrialError> {
+        no_run()
+    }
+
+    async fn load_snapshot(&self, _: &Blob) -> Result<TempPath, TrialError> {
+        no_run()
     }
 }

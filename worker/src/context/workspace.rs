@@ -8,7 +8,7 @@ use evalq_core::trial::EndedBy;
 use tempfile::TempPath;
 use tokio::sync::OnceCell;
 
-use super::{Provisioner, Runtime, TrialError};
+use super::{Provisioner, Runtime, SandboxHost, TrialError};
 use crate::sandboxes::{Sandbox, SandboxError, Snapshot};
 
 pub struct Workspace {
@@ -89,7 +89,7 @@ impl Workspace {
         }
     }
 
-    async fn at_origin(&self, runtime: &dyn Runtime) -> Result<AgentFiles, TrialError> {
+    pub async fn at_origin(&self, runtime: &dyn SandboxHost) -> Result<AgentFiles, TrialError> {
         Ok(match &self.origin {
             Files::Untouched => AgentFiles::Untouched,
             Files::Saved { blob, whole } => {

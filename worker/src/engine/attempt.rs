@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use evalq_backends::store::{self, Change, Claim, Earlier, Fact, LogPiece, Write, with_retry};
 use evalq_backends::telemetry::{metrics, spans};
-use evalq_core::plan::SolverSpec;
+use evalq_core::calls::turns;
 use evalq_core::sample::TaskState;
 use evalq_core::trial::{Outcome, RunId, TrialState, error_key};
 use futures::FutureExt;
@@ -59,7 +59,7 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         // A suspect waits for its neighbours to end, and they may need a sandbox to do so.
         permit.give_back_sandbox();
     }
-    let starts_again = run.inspect.is_some() || !matches!(run.plan.task(&sample.id).solver, SolverSpec::Loop);
+    let starts_again = !run.plan.has_loop_for(&sample.id);
     let runtime = EngineRuntime {
         host: host.clone(),
         run: run.clone(),
@@ -69,8 +69,12 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         memory: Default::default(),
         turn: Default::default(),
         replay: Replay::default(),
+        script: Default::default(),
+        has_differed: false.into(),
         starts_again,
     };
+    // A fork's files must come out as they first did, and their templates may read the epoch.
+    let epoch = run.plan.fork.as_ref().filter(|_| run.inspect.is_none()).map_or(epoch, |fork| fork.seen_epoch);
     let (runtime, state) = (Arc::new(runtime), TaskState::new(sample, epoch, run.plan.params.clone()));
     let attempt = Attempt {
         trial: TrialContext::new(run.context.clone(), runtime.clone(), state, checkpoint),
@@ -101,6 +105,7 @@ impl Attempt {
     async fn run(mut self: Box<Self>) {
         let (began, runtime) = (Instant::now(), self.runtime.clone());
         let EngineRuntime { host, run, .. } = &*runtime;
+        run.opening.iter().for_each(|opening| runtime.replay.reuse(opening.others.clone()));
         let mut sources = std::mem::take(&mut self.sources);
         for (source, generate) in &run.plan.reuses {
             if let Some(Earlier { log, replies }) = sources.remove(source) {
@@ -268,6 +273,9 @@ async fn run_trial(
         0 => Vec::new(),
         _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,
     };
+    if let Some(opening) = &run.opening {
+        runtime.script.load(opening, turns(&history).count());
+    }
     // The calls that the checkpoint covers have used their replies. Those of a rescored trial were another run's.
     if runtime.replay.has_unused() && run.plan.rescores.is_none() {
         for log in [&history, &trial.checkpoints.stored.scoring_events] {

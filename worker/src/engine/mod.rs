@@ -4,6 +4,7 @@ mod announce;
 mod attempt;
 mod billing;
 mod breaker;
+mod fork;
 mod health;
 mod inspect;
 mod intake;

@@ -14,8 +14,9 @@ use tokio::sync::{OnceCell, watch};
 
 use super::Host;
 use super::breaker::CircuitBreaker;
+use super::fork::Opening;
 use super::meter::Meter;
-use crate::context::{Asset, RunContext, Scorers, Signal, TrialError};
+use crate::context::{Asset, RunContext, Scorers, Signal, TrialError, recorded_turns};
 use crate::python::inspect::Runner;
 use crate::trial::TrialRunner;
 
@@ -31,6 +32,7 @@ pub struct Run {
     pub runner: anyhow::Result<TrialRunner>,
     /// In its place, for an Inspect task.
     pub inspect: Option<anyhow::Result<Runner>>,
+    pub(super) opening: Option<Opening>,
     signal: watch::Sender<Signal>,
     assets: Memo<Arc<Asset>>,
     images: Memo<String>,
@@ -91,12 +93,20 @@ impl Host {
             Ok((runner, scorers)) => (Ok(runner), scorers),
             Err(error) => (Err(error), Scorers::default()),
         };
+        let mut context = RunContext::new(plan.clone(), self.templates.clone(), scorers, self.checkpoint_interval);
+        let mut opening = None;
+        if let Some(fork) = &plan.fork {
+            let log = with_retry(|| self.services.store.fact::<Vec<_>>(&row.id, Fact::ForkedLog, "")).await?;
+            let log = log.unwrap_or_default();
+            (opening, context.recorded) = (Some(Opening::new(&plan, fork, &log)), recorded_turns(&log, fork.from.turn));
+        }
         Ok(Run {
+            opening,
             id: row.id.clone(),
             sample_bytes: row.sample_bytes,
             meter: Meter::new(self, &row.id, row.budget).await?,
             owner: row.owner.clone(),
-            context: Arc::new(RunContext::new(plan.clone(), self.templates.clone(), scorers, self.checkpoint_interval)),
+            context: Arc::new(context),
             runner,
             inspect: plan.inspect.as_ref().map(|task| super::inspect::runner(self, &row.id, &plan, task)),
             plan,

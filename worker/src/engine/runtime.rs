@@ -10,6 +10,7 @@ use async_trait::async_trait;
 use evalq_backends::store::{Change, Fact, LogPiece, Owner, StoreError, Write};
 use evalq_backends::telemetry::{metrics, spans};
 use evalq_core::checkpoint::Checkpoint;
+use evalq_core::events::{Role, Shape};
 use evalq_core::files::Blob;
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::SandboxSpec;
@@ -24,12 +25,13 @@ use serde_json::{Map, Value};
 use tempfile::TempPath;
 use tokio::time::{Instant, sleep};
 
+use super::fork::Script;
 use super::permits::Permit;
 use super::replay::Replay;
 use super::stored_replies::{StoredReply, digest_of, digest_of_proxied};
 use super::suspects::Turn;
 use super::{Host, Run};
-use crate::context::{Asset, Clock, Runtime, Signal, TrialError, duration};
+use crate::context::{Asset, Clock, Runtime, SandboxHost, Signal, TrialError, duration};
 use crate::models::{AgentRequest, Caller, Forwarded, Hold, ModelError, Request, Sink};
 use crate::sandboxes::{MemoryAccount, Sandbox, SandboxError};
 
@@ -44,6 +46,9 @@ pub struct EngineRuntime {
     /// Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
     pub turn: Mutex<Option<Turn>>,
     pub replay: Replay,
+    pub script: Script,
+    /// Whether one of a fork's requests has differed from the recorded one. All later ones then do.
+    pub has_differed: AtomicBool,
     /// Whether its solver can only start again, so that its own replies are kept. The built-in loop has checkpoints.
     pub starts_again: bool,
 }
@@ -83,9 +88,21 @@ impl EngineRuntime {
         }
     }
 
-    /// The stored reply to a request, if there is one. It counts towards the trial's limits, and costs nothing.
-    async fn replayed(&self, model: &str, request: &str, clock: &Clock) -> Option<StoredReply> {
-        let mut stored = self.replay.take(request)?;
+    /// One of the turns that a fork begins with. `digest` gives the request's, as if it were for the model named.
+    async fn scripted(&self, digest: impl FnOnce(&str) -> String, shape: Shape, clock: &Clock) -> Option<StoredReply> {
+        let fork = self.run.plan.fork.as_ref().filter(|_| !self.script.is_over())?;
+        let (stored, differs_at) = self.script.next(&digest(&fork.model), shape)?;
+        if let Some(turn) = differs_at.filter(|_| self.starts_again && !self.has_differed.swap(true, Ordering::Relaxed))
+        {
+            let note =
+                format!("turn {turn} was asked for in other words than were recorded, and got the recorded reply");
+            let _ = clock.pause_for(self.note(&note)).await;
+        }
+        Some(stored)
+    }
+
+    /// A stored reply counts towards the trial's limits, and costs nothing.
+    async fn charged(&self, mut stored: StoredReply, model: &str, clock: &Clock) -> StoredReply {
         if let Some(usage) = stored.reply.usage.as_mut().filter(|usage| usage.cost.is_none()) {
             usage.cost = self.run.plan.prices.get(model).map(|price| price.cost(usage));
         }
@@ -93,12 +110,16 @@ impl EngineRuntime {
             // It would have come too late. The caller sees that the time has run out, and gives the call up.
             std::future::pending::<()>().await;
         }
-        Some(stored)
+        stored
     }
 
-    /// Pauses the run before a call that its owner's cost limit could not count. The limit may be newer than the run.
+    /// Comes before a call that is paid for. It pauses the run if its owner's cost limit, which may be newer than the run,
+    /// could not count the call.
     async fn check_price(&self, model: &str) -> Result<(), ModelError> {
         let Self { host, run, .. } = self;
+        if run.plan.only_rebuilds() {
+            return Err(ModelError::Rejected("the trial made a call that it did not make when it was recorded".into()));
+        }
         let unavailable = |error: StoreError| ModelError::Unavailable(error.to_string().into());
         if run.plan.hides_cost_of(model) && host.billing.limits_cost(&run.owner).await.map_err(unavailable)? {
             let owner = &run.owner;
@@ -112,27 +133,32 @@ impl EngineRuntime {
 
 #[async_trait]
 impl Runtime for EngineRuntime {
-    async fn generate(&self, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError> {
+    async fn generate(&self, role: Role, request: Request<'_>, clock: &Clock) -> Result<Reply, ModelError> {
         // Code may call a model that the eval does not name, and that admission therefore did not check.
         if self.run.meter.limits_cost() && !self.run.plan.prices.contains_key(request.model) {
             let why =
                 format!("the run has a cost budget, and had no price for `{}` when it was submitted", request.model);
             return Err(ModelError::Rejected(why.into()));
         }
-        // Recorded turns cost nothing, and follow from the row, which no digest covers.
+        let shape = Shape::of(request.messages, !request.tools.is_empty());
+        let scripted = match role {
+            Role::Agent => {
+                Box::pin(self.scripted(|model| digest_of(&Request { model, ..request }), shape, clock)).await
+            }
+            _ => None,
+        };
+        // The turns of `replay` cost nothing, and follow from the row, which no digest covers.
         let may_be_stored = (self.starts_again || self.replay.has_unused()) && !is_replay(Some(request.model));
         let digest = may_be_stored.then(|| digest_of(&request));
-        if let Some(digest) = &digest
-            && let Some(stored) = self.replayed(request.model, digest, clock).await
-        {
-            return Ok(stored.reply);
+        if let Some(stored) = scripted.or_else(|| self.replay.take(digest.as_ref()?)) {
+            return Ok(Box::pin(self.charged(stored, request.model, clock)).await.reply);
         }
         clock.pause_for(self.check_price(request.model)).await?;
         let caller = self.meter(request.messages, clock);
         let reply = caller.ended(self.host.models.generate(request, &caller).await)?;
         if let Some(request) = digest.filter(|_| self.starts_again) {
             let elapsed = clock.elapsed().as_secs_f64();
-            self.replay.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null, elapsed });
+            self.replay.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null, elapsed, shape });
         }
         Ok(reply)
     }
@@ -146,9 +172,12 @@ impl Runtime for EngineRuntime {
     ) -> Result<Forwarded, ModelError> {
         // A digest takes time, which most calls need not wait for.
         let digest = || digest_of_proxied((model, generate), request.digest());
-        if self.replay.has_unused()
-            && let Some(StoredReply { reply, answer, .. }) = self.replayed(model, &digest(), clock).await
+        let scripted =
+            self.scripted(|model| digest_of_proxied((model, generate), request.digest()), request.shape(), clock);
+        if let Some(stored) =
+            scripted.await.or_else(|| self.replay.has_unused().then(|| self.replay.take(&digest()))?)
         {
+            let StoredReply { reply, answer, .. } = self.charged(stored, model, clock).await;
             return Ok(Forwarded { reply, response: answer });
         }
         clock.pause_for(self.check_price(model)).await?;
@@ -157,33 +186,12 @@ impl Runtime for EngineRuntime {
         let caller = self.meter(&request.messages, clock);
         let forwarded = caller.ended(self.host.models.forward(model, generate, request, live, &caller).await)?;
         let (Forwarded { reply, response }, elapsed) = (forwarded.clone(), clock.elapsed().as_secs_f64());
-        self.replay.keep(StoredReply { request: digest(), reply, answer: response, elapsed });
+        self.replay.keep(StoredReply { request: digest(), reply, answer: response, elapsed, shape: request.shape() });
         Ok(forwarded)
     }
 
     fn secret(&self) -> &str {
         self.host.services.store.secret()
-    }
-
-    fn variable(&self, name: &str) -> Result<Option<String>, TrialError> {
-        Ok(self.host.sandboxes.variable(name)?)
-    }
-
-    async fn check_sandbox(&self, spec: &SandboxSpec) -> Result<(), TrialError> {
-        Ok(self.host.sandboxes.check_spec(spec).await?)
-    }
-
-    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
-        let Self { host, run, .. } = self;
-        self.permit.add_sandbox().await;
-        let (kind, began) = (spec.kind().name(), Instant::now());
-        let start = host.sandboxes.start_for(&self.memory, &run.id, spec);
-        let sandbox = spans::within(spans::sandbox_start(kind), "not_started", start).await?;
-        metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
-        for warning in sandbox.warnings() {
-            run.record(host, Fact::Note, warning).await?;
-        }
-        Ok(sandbox)
     }
 
     async fn install(&self, package: &Package) -> Result<Programs, TrialError> {
@@ -199,33 +207,12 @@ impl Runtime for EngineRuntime {
         self.host.catalogue.endpoints().find(|(name, _)| *name == provider).map(|(_, endpoint)| endpoint.api)
     }
 
-    async fn image(&self, name: &str) -> Result<String, TrialError> {
-        self.run.image(&self.host, name).await
-    }
-
-    async fn built_image(
-        &self,
-        folder: &str,
-        options: &BuildOptions,
-        timeout: Option<Duration>,
-    ) -> Result<String, TrialError> {
-        self.run.built_image(&self.host, folder, options, timeout).await
-    }
-
-    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError> {
-        self.run.asset(&self.host, path).await
-    }
-
     async fn store_snapshot(&self, file: &Path) -> Result<Blob, TrialError> {
         Ok(self.host.services.store.put_blob(&self.run.id, Owner::Trial(self.lease.trial), file).await?)
     }
 
     async fn store_logs(&self, file: &Path) -> Result<Blob, TrialError> {
         Ok(self.host.services.store.put_blob(&self.run.id, Owner::Logs(self.lease.trial), file).await?)
-    }
-
-    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError> {
-        Ok(self.host.services.store.get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob).await?)
     }
 
     async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError> {
@@ -258,6 +245,51 @@ impl Runtime for EngineRuntime {
 
     async fn signalled(&self, signal: Signal) {
         self.run.signalled(&self.host, signal).await;
+    }
+}
+
+#[async_trait]
+impl SandboxHost for EngineRuntime {
+    fn variable(&self, name: &str) -> Result<Option<String>, TrialError> {
+        Ok(self.host.sandboxes.variable(name)?)
+    }
+
+    async fn check_sandbox(&self, spec: &SandboxSpec) -> Result<(), TrialError> {
+        Ok(self.host.sandboxes.check_spec(spec).await?)
+    }
+
+    async fn start_sandbox(&self, spec: &SandboxSpec) -> Result<Sandbox, TrialError> {
+        let Self { host, run, .. } = self;
+        self.permit.add_sandbox().await;
+        let (kind, began) = (spec.kind().name(), Instant::now());
+        let start = host.sandboxes.start_for(&self.memory, &run.id, spec);
+        let sandbox = spans::within(spans::sandbox_start(kind), "not_started", start).await?;
+        metrics::sandbox_started(kind, began.elapsed().as_secs_f64());
+        for warning in sandbox.warnings() {
+            run.record(host, Fact::Note, warning).await?;
+        }
+        Ok(sandbox)
+    }
+
+    async fn image(&self, name: &str) -> Result<String, TrialError> {
+        self.run.image(&self.host, name).await
+    }
+
+    async fn built_image(
+        &self,
+        folder: &str,
+        options: &BuildOptions,
+        timeout: Option<Duration>,
+    ) -> Result<String, TrialError> {
+        self.run.built_image(&self.host, folder, options, timeout).await
+    }
+
+    async fn asset(&self, path: &str) -> Result<Arc<Asset>, TrialError> {
+        self.run.asset(&self.host, path).await
+    }
+
+    async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError> {
+        Ok(self.host.services.store.get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob).await?)
     }
 }
 

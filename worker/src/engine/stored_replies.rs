@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use evalq_core::calls::{Answered, answered};
-use evalq_core::events::Event;
+use evalq_core::events::{Event, Shape};
 use evalq_core::transcript::{Message, Reply, ToolDefinition};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -23,6 +23,9 @@ pub struct StoredReply {
     /// The seconds that the trial had been charged when the reply was in.
     #[serde(default)]
     pub elapsed: f64,
+    /// Of the request. Only a fork reads it, from a log.
+    #[serde(skip)]
+    pub shape: Shape,
 }
 
 /// A request that is apart from the transcript, as the log has it.
@@ -89,17 +92,18 @@ pub fn calls_in<'a>(log: &'a [Event], generate: &Map<String, Value>) -> Vec<(Ans
         });
         let Some(answered) = calls.next_if(|answered| answered.position == position) else { continue };
         let of = |messages, tools, generate| {
-            digest_of(&Request { model: &call.model, messages, tools, generate, row: &Value::Null })
+            let request = Request { model: &call.model, messages, tools, generate, row: &Value::Null };
+            (digest_of(&request), Shape::of(messages, !tools.is_empty()))
         };
-        let request = match (&call.proxied, &text.map(serde_json::from_str::<Logged>)) {
-            (Some(proxied), _) => digest_of_proxied((&call.model, generate), &proxied.digest),
+        let (request, shape) = match (&call.proxied, &text.map(serde_json::from_str::<Logged>)) {
+            (Some(proxied), _) => (digest_of_proxied((&call.model, generate), &proxied.digest), proxied.shape),
             (None, None) => of(&transcript, offered, generate),
             (None, Some(Ok(logged))) => of(&logged.messages, &logged.tools, &logged.generate),
             (None, Some(Err(_))) => continue,
         };
         let answer = call.proxied.as_ref().map(|proxied| proxied.response.clone()).unwrap_or_default();
         let elapsed = call.elapsed.unwrap_or_default();
-        found.push((answered, StoredReply { request, reply: answered.reply.clone(), answer, elapsed }));
+        found.push((answered, StoredReply { request, reply: answered.reply.clone(), answer, elapsed, shape }));
     }
     found
 }

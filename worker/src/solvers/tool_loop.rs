@@ -22,6 +22,8 @@ enum Step {
     AnswerCalls,
     /// The last reply had no tool call, and somebody has to answer it.
     Respond,
+    /// The user of a fork has something to say.
+    Say(String),
     End(EndedBy),
 }
 
@@ -33,7 +35,14 @@ impl Solver for ToolLoop {
                 Step::End(ended_by) => return Ok(ended_by),
                 _ if trial.runtime.signal() >= Signal::DropTurn => Err(TrialError::Interrupted),
                 Step::Generate => generate(trial, tools).await,
-                Step::AnswerCalls => tools.answer_calls(trial).await,
+                Step::AnswerCalls => match tools.answer_calls(trial).await {
+                    Err(TrialError::Ended(EndedBy::Submit, _)) if trial.unsaid().is_some() => Ok(()),
+                    answered => answered,
+                },
+                Step::Say(text) => {
+                    trial.record(Message::user(text));
+                    Ok(())
+                }
                 Step::Respond => Box::pin(respond(trial)).await,
             };
             if let Err(error) = stepped {
@@ -49,6 +58,13 @@ impl Solver for ToolLoop {
 fn next_step(trial: &TrialContext, tools: &Toolbox) -> Step {
     let plan = trial.plan();
     let unless_at_limit = |step| trial.limit_reached().map_or(step, Step::End);
+    let has_open_calls = trial.log.replies().next().is_some_and(|(later, reply)| later < reply.tool_calls.len());
+    if let Some(text) = trial.unsaid().filter(|_| !has_open_calls) {
+        return Step::Say(text.into());
+    }
+    if let Some(Message::User { .. }) = trial.log.own_messages().last() {
+        return unless_at_limit(Step::Generate);
+    }
     let Some((answered, reply)) = trial.log.replies().next() else { return unless_at_limit(Step::Generate) };
     match reply.stop {
         Some(Stop::Refusal) => return Step::End(EndedBy::Refusal),

@@ -52,6 +52,7 @@ impl Toolbox {
             spans::record_error(&span, "tool_error");
         }
 
+        let result = Box::pin(trial.as_recorded(result)).await?;
         let submitted = call.name == SUBMIT && result.error.is_none();
         let blocked = result.monitor.as_ref().is_some_and(|verdict| verdict.blocked);
         record(trial, call, ToolResult { seconds: Some(seconds), ..result });

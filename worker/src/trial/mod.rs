@@ -72,7 +72,11 @@ impl TrialRunner {
                 trial.restore(history);
                 ended_by
             }
-            None => self.solve(trial, history).await?,
+            None => {
+                let ended_by = self.solve(trial, history).await?;
+                Box::pin(trial.check_recorded_turns()).await?;
+                ended_by
+            }
         };
         let scores = scoring::score(trial, ended_by).await?;
         Ok(Outcome { ended_by: Some(ended_by), scores, ..trial.outcome_so_far() })

@@ -52,6 +52,9 @@ impl TrialRunner {
             }
             restart_clock(trial, began + step.time.unwrap_or(trial.task().limits.time)).await?;
             ended_by = self.solve_step(trial, step, std::mem::take(&mut history)).await?;
+            if trial.has_rebuilt() {
+                break;
+            }
             collect(trial, step).await?;
             let Some(verifier) = &step.verifier else { continue };
             let scores = verifier.score(REWARD, trial.state(), trial).await?;

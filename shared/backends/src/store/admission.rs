@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use evalq_core::plan::Plan;
 use evalq_core::sample::StoredSample;
-use evalq_core::trial::RunId;
+use evalq_core::trial::{RunId, TrialNumber};
 use serde_json::to_string;
 
 use super::sql::{Columns, ROW_STRIDE, TRANSCRIPT_STRIDE, strides, with_deadline};
@@ -106,7 +106,19 @@ impl Store {
                 self.write("admit", self.query(copy).bind(&from.0).bind(&to.0).bind(start).bind(end)).await?;
             }
         }
-        self.copy_blobs(from, to).await?;
+        self.copy_files(from, to, "true").await
+    }
+
+    /// Makes a hidden run a fork of a trial, and gives it the files that came with that trial's eval.
+    pub async fn link_fork(&self, (from, trial): (&RunId, TrialNumber), to: &RunId) -> Result<()> {
+        let link = self.query("INSERT INTO forks VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
+        self.write("admit", link.bind(&to.0).bind(&from.0).bind(trial)).await?;
+        self.copy_files(from, to, "owner = -1").await
+    }
+
+    /// The blobs for which `condition` holds, with the names of the assets and the pinned images.
+    async fn copy_files(&self, from: &RunId, to: &RunId, condition: &str) -> Result<()> {
+        self.copy_blobs(from, to, condition).await?;
         let facts = self.query(
             "INSERT INTO facts SELECT $2, kind, name, value FROM facts
              WHERE run = $1 AND kind IN ('asset', 'image') ON CONFLICT DO NOTHING",
@@ -114,7 +126,7 @@ impl Store {
         self.write("admit", facts.bind(&from.0).bind(&to.0)).await?;
         let remains = self.query("SELECT id FROM runs WHERE id = $1 AND state <> 'deleting'").bind(&from.0);
         match remains.fetch_all(&self.writer).await?.is_empty() {
-            true => Err(StoreError::Failed(format!("run {from} was deleted while its transcripts were being copied"))),
+            true => Err(StoreError::Failed(format!("run {from} was deleted while it was being copied"))),
             false => Ok(()),
         }
     }

@@ -1,10 +1,10 @@
 //! A run's key-value records, each under a kind and a name.
 
-use evalq_core::files::{AssetKind, Blob};
+pub use evalq_core::files::StoredAsset;
 use evalq_core::transcript::Usage;
 use evalq_core::trial::RunId;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::to_string;
 use sqlx::AnyConnection;
 
@@ -28,13 +28,8 @@ pub enum Fact {
     PausedFor,
     /// What an Inspect task's metrics gave, by the run's revision.
     InspectResults,
-}
-
-/// A file or folder that came with the eval.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct StoredAsset {
-    pub kind: AssetKind,
-    pub blob: Blob,
+    /// The log of the trial that the run is a fork of. It has no name.
+    ForkedLog,
 }
 
 /// The reading of one of a run's meters, for a [`Fact::Spend`].

@@ -10,7 +10,7 @@ use super::scores::cells;
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store, StoreError};
 
-const MIGRATIONS: [&str; 9] = [
+const MIGRATIONS: [&str; 10] = [
     include_str!("../../migrations/0001_initial.sql"),
     include_str!("../../migrations/0002_clocks.sql"),
     include_str!("../../migrations/0003_scores.sql"),
@@ -20,6 +20,7 @@ const MIGRATIONS: [&str; 9] = [
     include_str!("../../migrations/0007_capacity.sql"),
     include_str!("../../migrations/0008_chunks.sql"),
     include_str!("../../migrations/0009_research.sql"),
+    include_str!("../../migrations/0010_forks.sql"),
 ];
 
 impl Store {

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use evalq_core::flow::Flow;
+use evalq_core::fork::ForkPoint;
 use evalq_core::plan::{Budget, Plan, Reduce};
 use evalq_core::report::{AgentRecord, Metrics, PerTrial, ScoreSummary, ToolRecord, TrialCounts};
-use evalq_core::trial::{EndedBy, RunId, RunState, TrialState};
+use evalq_core::trial::{EndedBy, RunId, RunState, TrialNumber, TrialState};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, to_string};
@@ -36,6 +37,8 @@ pub struct RunHeader {
     /// The first. Runs of earlier releases have it only in their plans.
     #[serde(default)]
     pub reduce: Option<Reduce>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub forked_from: Option<ForkPoint>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -161,6 +164,16 @@ impl Store {
              ORDER BY created_at DESC, id DESC LIMIT $3"
         ));
         page.bind(created_at).bind(id).bind(limit as i64).fetch_all(&self.reader).await?.iter().map(run_row).collect()
+    }
+
+    /// The newest forks of one trial.
+    pub async fn forks_of(&self, run: &RunId, trial: TrialNumber, limit: usize) -> Result<Vec<RunRow>> {
+        let find = self.query(&format!(
+            "SELECT {COLUMNS} FROM runs
+             WHERE id IN (SELECT run FROM forks WHERE source = $1 AND source_trial = $2) AND {VISIBLE}
+             ORDER BY created_at DESC LIMIT {limit}"
+        ));
+        find.bind(&run.0).bind(trial).fetch_all(&self.reader).await?.iter().map(run_row).collect()
     }
 
     /// Up to two runs whose ids start with `prefix`: enough to tell whether it names one.

@@ -175,7 +175,7 @@ impl Store {
 /// `row` starts with [`RECORD_COLUMNS`].
 pub(super) fn logged_trial(run: &RunRow, row: &AnyRow, sample: &Sample, log: Vec<Event>) -> Result<LoggedTrial> {
     let epoch = (row.number(0)? % run.epochs + 1) as u32;
-    let (messages, threads, other_replies, refused) = Default::default();
+    let (messages, threads, other_replies, refused, diverged) = Default::default();
     let record = TrialRecord {
         sample_id: sample.id.clone(),
         epoch,
@@ -190,6 +190,7 @@ pub(super) fn logged_trial(run: &RunRow, row: &AnyRow, sample: &Sample, log: Vec
         threads,
         other_replies,
         refused,
+        diverged,
         run: run.id.clone(),
         model: run.header.model.clone(),
         params: run.header.params.clone(),

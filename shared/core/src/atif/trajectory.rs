@@ -70,6 +70,7 @@ pub fn of_last_step(plan: &Plan, state: &TaskState, mut log: Vec<Event>) -> serd
         threads: Vec::new(),
         other_replies: Vec::new(),
         refused: Vec::new(),
+        diverged: Vec::new(),
         run: Default::default(),
         model: None,
         params: Default::default(),

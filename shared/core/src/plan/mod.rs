@@ -33,6 +33,7 @@ pub use self::scorers::*;
 pub use self::steps::*;
 pub use self::tool_entry::*;
 pub use self::tools::{CommandTool, SUBMIT, ScorerOffer, Source, ToolSource, ToolSpec, compile_tools};
+use crate::fork::Fork;
 use crate::providers::Price;
 use crate::trial::RunId;
 
@@ -90,6 +91,8 @@ pub struct Plan {
     /// The runs whose replies answer this one's calls where they can, each with its `generate`.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub reuses: IndexMap<RunId, Map<String, Value>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork: Option<Fork>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -157,7 +160,17 @@ impl Plan {
 
     /// Whether the run completes only when a worker has computed metrics from its finished trials.
     pub fn has_metrics(&self) -> bool {
-        !self.metrics.is_empty() || self.inspect.is_some()
+        self.fork.is_none() && (!self.metrics.is_empty() || self.inspect.is_some())
+    }
+
+    /// Whether the built-in loop solves this sample. Any other solver keeps a state of its own.
+    pub fn has_loop_for(&self, sample_id: &str) -> bool {
+        self.inspect.is_none() && matches!(self.task(sample_id).solver, SolverSpec::Loop)
+    }
+
+    /// Whether it is a fork that ends once it has rebuilt its files.
+    pub fn only_rebuilds(&self) -> bool {
+        self.fork.as_ref().is_some_and(|fork| fork.stops)
     }
 
     /// Whether calls to this model may cost something that the run cannot count.

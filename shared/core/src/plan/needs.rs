@@ -13,6 +13,9 @@ use crate::providers::split_model;
 impl Plan {
     /// The models that the run will call, the one under test first.
     pub fn models(&self) -> Vec<&str> {
+        if self.only_rebuilds() {
+            return Vec::new();
+        }
         let user = if let Some(User::Model { model, .. }) = &self.user { Some(model) } else { None };
         let monitor = self.monitor.as_ref().map(|monitor| &monitor.model);
         let solving = self.model.iter().chain(user).chain(monitor).map(String::as_str);

@@ -10,5 +10,5 @@ mod writer;
 
 pub use self::forward::{Forwarded, forward};
 pub use self::live::Sink;
-pub use self::request::{AgentRequest, Origin, local_answer};
+pub use self::request::{AgentRequest, Origin, local_answer, without_stamps};
 pub use self::writer::ResponseWriter;

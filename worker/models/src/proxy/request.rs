@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{LazyLock, OnceLock};
 
+use evalq_core::events::Shape;
 use evalq_core::providers::Api;
 use evalq_core::transcript::Message;
 use regex::Regex;
@@ -106,9 +107,18 @@ impl AgentRequest {
             if let Some(Value::Array(input)) = body.get_mut("input") {
                 while input.pop_if(|item| item["type"] == "reasoning").is_some() {}
             }
-            hex::encode(Sha256::digest(&*STAMP.replace_all(&json!([self.api, body]).to_string(), "")))
+            hex::encode(Sha256::digest(without_stamps(&json!([self.api, body]))))
         })
     }
+
+    pub fn shape(&self) -> Shape {
+        Shape::of(&self.messages, self.offers_tools())
+    }
+}
+
+/// As JSON text, less what an agent adds to a command's output and is never the same twice.
+pub fn without_stamps(value: &Value) -> String {
+    STAMP.replace_all(&value.to_string(), "").into_owned()
 }
 
 /// Answers what clients ask beside generation, without the provider: the list of models, and an estimate of tokens.

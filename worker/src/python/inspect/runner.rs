@@ -64,8 +64,10 @@ impl Runner {
         let (state, callbacks) = (trial.state(), SampleCallbacks::default());
         let (stored, rescores) = (&trial.checkpoints.stored, trial.plan().rescores.clone());
         let kept = Vec::from_iter(stored.scored.keys().filter(|_| stored.rescores == rescores));
-        let params =
-            json!({"task": self.task, "row": state.row, "epoch": state.epoch, "record": earlier, "kept": kept});
+        let params = json!({
+            "task": self.task, "row": state.row, "epoch": state.epoch, "record": earlier, "kept": kept,
+            "scores": !trial.plan().only_rebuilds(),
+        });
         let request = Request { callbacks: Some(&callbacks), timeout: Some(OWN_TIME), ..Request::new("run", &params) };
         let finished = self.hosts.0.request(request, &mut *trial).await;
         trial.clock.stop();
@@ -74,6 +76,9 @@ impl Runner {
         if solved.is_none() {
             messages.into_iter().for_each(|message| trial.record(message));
             trial.set_output(output);
+            if ended_by.is_some() {
+                trial.check_recorded_turns().await?;
+            }
         }
         trial.log.note(Event::Inspect(record));
         let ended_by = solved.or(ended_by);

@@ -32,6 +32,11 @@ fn state_folder() -> String {
     format!("{}/state", Programs::STATE)
 }
 
+/// An agent chooses its prompt and tools by the model, so in a fork it is told the one that took the recorded turns.
+fn model_as_told(trial: &TrialContext) -> Option<&str> {
+    trial.plan().fork.as_ref().map(|fork| fork.model.as_str()).or(trial.model())
+}
+
 /// Also puts a named agent's files in place, in a state folder that is new each time.
 pub async fn command(agent: &Agent, trial: &TrialContext, sandbox: &Sandbox, port: u16) -> Result<Command, TrialError> {
     let context = Context::new(trial.state());
@@ -90,7 +95,7 @@ impl Inputs {
         }
         Ok(Self {
             origin: format!("http://127.0.0.1:{port}"),
-            model: trial.model().and_then(split_model).map_or("", |(_, name)| name).into(),
+            model: model_as_told(trial).and_then(split_model).map_or("", |(_, name)| name).into(),
             prompt: Vec::from_iter(trial.state().input.messages().iter().map(Message::content)).join("\n\n"),
             system: trial.plan().system.as_ref().map(|system| trial.render(system, context)).transpose()?,
             mcp_servers: agent.mcp_servers.iter().map(server).collect::<Result<_, TrialError>>()?,
@@ -131,7 +136,7 @@ async fn follow_recipe(
     let context = Context::new(&json!({
         "origin": origin,
         "model": model,
-        "api": trial.model().and_then(|model| trial.runtime.api(model)),
+        "api": model_as_told(trial).and_then(|model| trial.runtime.api(model)),
         "prompt": prompt,
         "system": system,
         "mcp_servers": mcp_servers,

@@ -111,10 +111,13 @@ impl Store {
     }
 
     /// No chunk is copied.
-    pub(super) async fn copy_blobs(&self, from: &RunId, to: &RunId) -> Result<()> {
+    pub(super) async fn copy_blobs(&self, from: &RunId, to: &RunId, condition: &str) -> Result<()> {
         let mut strides = Strides::of(from);
-        let text = "INSERT INTO blobs SELECT $6, owner, hash, root FROM blobs WHERE {stride} ON CONFLICT DO NOTHING";
-        while let Some(copy) = strides.next(self, text).await? {
+        let text = format!(
+            "INSERT INTO blobs SELECT $6, owner, hash, root FROM blobs WHERE {{stride}} AND {condition}
+             ON CONFLICT DO NOTHING"
+        );
+        while let Some(copy) = strides.next(self, &text).await? {
             self.write("admit", copy.bind(&to.0)).await?;
         }
         Ok(())
