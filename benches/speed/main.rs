@@ -20,6 +20,7 @@ mod measure;
 mod named_agents;
 mod network;
 mod peers;
+mod research;
 mod storage;
 mod throttle;
 
@@ -35,6 +36,7 @@ fn main() {
         ("telemetry", features::telemetry),
         ("throttle", throttle::throttle),
         ("follow", follow::follow),
+        ("research", research::research),
         ("scaling", fleet::scaling),
         ("load", load::load),
         ("million", fleet::million),

@@ -85,8 +85,12 @@ pub fn median(mut measure: impl FnMut() -> Measured) -> Measured {
 }
 
 pub fn get(url: &str, token: &str) -> Measured {
-    let (client, mut output, began) = (http(), tempfile::tempfile().unwrap(), Instant::now());
-    client.get(url).bearer_auth(token).send().unwrap().error_for_status().unwrap().copy_to(&mut output).unwrap();
+    fetch(http().get(url).bearer_auth(token))
+}
+
+pub fn fetch(request: reqwest::blocking::RequestBuilder) -> Measured {
+    let (mut output, began) = (tempfile::tempfile().unwrap(), Instant::now());
+    request.send().unwrap().error_for_status().unwrap().copy_to(&mut output).unwrap();
     Measured { seconds: began.elapsed().as_secs_f64(), megabytes: None, output }
 }
 
