@@ -255,6 +255,7 @@ impl Coordinator {
             sources: submission.map(|it| it.sources.clone()).unwrap_or_default(),
             max_errored: plan.require.max_errored,
             forked_from: plan.fork.as_ref().map(|fork| fork.from.clone()),
+            generated_in: plan.rescores.clone(),
             reduce: Some(plan.reduce.first()),
             reuses: plan.reuses.keys().cloned().collect(),
         };

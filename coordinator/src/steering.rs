@@ -52,6 +52,10 @@ impl Coordinator {
         }
     }
 
+    pub async fn pause(&self, run: &RunRow) -> Result<()> {
+        Ok(self.store.pause(&run.id, "it was paused on request").await?)
+    }
+
     pub async fn resume(&self, run: &RunRow, change: BudgetChange) -> Result<()> {
         self.check_may_go_on(run).await?;
         let budget = change.applied_to(run.budget)?;

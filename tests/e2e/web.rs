@@ -2,6 +2,7 @@
 
 mod browser;
 mod filters;
+mod research;
 
 use std::sync::{Arc, Mutex};
 
@@ -139,7 +140,7 @@ fn a_transcript_shows_everything_and_hostile_text_stays_text() {
     // The link kept its focus through the update.
     browser.leave_by(|browser| browser.press("Enter"));
     assert_eq!(browser.texts("#turn-1 > .prose"), [format!("{HOSTILE}\\u{{202e}}")]);
-    assert_eq!(browser.texts("#turn-1 pre"), ["echo '<b>curl</b>'", "<b>curl</b>\n"]);
+    assert_eq!(browser.texts("#turn-1 pre:not(.fork pre)"), ["echo '<b>curl</b>'", "<b>curl</b>\n"]);
     for text in ["flagged: curl", "suspicion 7", "interim ok: 1", "<u>fine</u>", "100 in"] {
         browser.sees(text);
     }
@@ -154,7 +155,7 @@ fn a_transcript_shows_everything_and_hostile_text_stays_text() {
 }
 
 #[test]
-fn a_coordinator_wants_its_token_and_a_cookie_only_reads() {
+fn a_coordinator_wants_its_token_and_a_cookie_only_reads_the_api() {
     let lab = Lab::new();
     let (cluster, mut browser) = (Cluster::new(&lab), Browser::start());
     let run = lab.submit(json!({

@@ -1,4 +1,5 @@
-//! Authentication: the operator's token, optionally one that may only read, people's tokens, and sessions, which only read.
+//! Authentication: the operator's token, optionally one that may only read, people's tokens, and sessions, which read and
+//! use the pages' own buttons.
 //!
 //! A person's token is looked up for each request, so every coordinator knows at once that it is new or revoked.
 
@@ -24,6 +25,7 @@ use super::browser;
 use super::connections::Connection;
 use crate::error::{Error, Result};
 use crate::people::Caller;
+use crate::web::{FormKey, STEERING_PATH};
 
 /// Starts every person's token, so that no other is looked up, and so that scanners for secrets can know one.
 const PERSONAL: &str = "evalq_";
@@ -85,6 +87,10 @@ impl Tokens {
 impl Identity {
     fn of(token: TokenRow) -> Option<Self> {
         Some(Self { caller: Caller::Person(token.name), digest: token.digest? })
+    }
+
+    fn form_key(&self) -> FormKey {
+        FormKey(digest(&format!("form {}", self.digest)))
     }
 
     /// A proof, good until the second `expires`, that this token was shown. Every coordinator that knows the token
@@ -157,8 +163,11 @@ pub(super) async fn require_token(State(guard): State<Guard>, mut request: Reque
         None if browser::is_signing_in(&request) => return browser::sign_in(&guard, &folder, request).await,
         None => (browser::signed_in(&guard, request.headers()).await?, true),
     };
-    let Some(Identity { caller, digest }) = identity else { return Ok(browser::unauthorized(request.headers(), None)) };
-    if (is_browser || caller == Caller::Reader) && !request.method().is_safe() {
+    let Some(identity) = identity else { return Ok(browser::unauthorized(request.headers(), None)) };
+    request.extensions_mut().insert(identity.form_key());
+    let Identity { caller, digest } = identity;
+    let only_reads = caller == Caller::Reader || (is_browser && request.uri().path() != STEERING_PATH);
+    if only_reads && !request.method().is_safe() {
         return Err(Error::Forbidden("this token may only read".into()));
     }
 

@@ -85,7 +85,7 @@ async fn current_status(coordinator: &Coordinator, run: &RunRow) -> Result<Json<
 /// Stops the run's trials at their next turn.
 #[utoipa::path(post, path = "/v1/runs/{run}/pause", params(("run" = String, Path)), responses((status = 200, body = RunStatus), (status = 403, body = ErrorBody), (status = 404, body = ErrorBody)))]
 pub async fn pause(State(coordinator): State<Coordinator>, OwnRun(run): OwnRun) -> Result<Json<RunStatus>> {
-    coordinator.store.pause(&run.id, "it was paused on request").await?;
+    coordinator.pause(&run).await?;
     current_status(&coordinator, &run).await
 }
 

@@ -1,6 +1,7 @@
 //! A trial's files: what the agent changed, and its scorers' logs, as a listing or a tar.
 
 mod archive;
+pub mod changes;
 mod index;
 #[cfg(test)]
 mod tests;

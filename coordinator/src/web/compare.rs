@@ -6,17 +6,17 @@ use evalq_backends::store::RunRow;
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::background::Background;
 use super::charts::Axis;
-use super::comparisons::Comparisons;
 use super::filter::Selection;
 use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
 use super::{PageQuery, Problem, address};
 use crate::Coordinator;
 use crate::people::Caller;
-use crate::reports::PairedScore;
+use crate::reports::{Comparison, PairedScore};
 
-const RUNS_OFFERED: usize = 100;
+pub const RUNS_OFFERED: usize = 100;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -28,7 +28,7 @@ pub struct Pair {
 pub async fn page(
     State(coordinator): State<Coordinator>,
     caller: Caller,
-    Extension(comparisons): Extension<Comparisons>,
+    Extension(comparisons): Extension<Background<Comparison>>,
     pair: PageQuery<Pair>,
 ) -> Result<Page, Problem> {
     let pair = pair?.0;
@@ -36,9 +36,10 @@ pub async fn page(
         async |name: &str| if name.is_empty() { Ok(None) } else { coordinator.find_for(&caller, name).await.map(Some) };
     let (a, b) = (find(&pair.a).await?, find(&pair.b).await?);
     let recent = coordinator.store.runs(None, RUNS_OFFERED).await?;
-    let mut waiting = false;
+    let (mut waiting, own) = (false, coordinator.clone());
+    let compare = async move |pair: Vec<RunRow>| own.compare(&pair[0], &pair[1]).await;
     let result = match (&a, &b) {
-        (Some(a), Some(b)) => match comparisons.get(&coordinator, [a, b]).await.as_deref() {
+        (Some(a), Some(b)) => match comparisons.get(&[a.clone(), b.clone()], "", compare).await.as_deref() {
             Some(Ok(comparison)) => html! {
                 (runs([a, b]))
                 @for note in &comparison.notes { p.notice { b { "Note: " } (note) } }
@@ -68,7 +69,7 @@ pub async fn page(
     Ok(Page::new("Compare", body).live(waiting))
 }
 
-fn choice(label: &str, name: &str, chosen: Option<&RunRow>, recent: &[RunRow]) -> Markup {
+pub fn choice(label: &str, name: &str, chosen: Option<&RunRow>, recent: &[RunRow]) -> Markup {
     let is_chosen = |run: &RunRow| chosen.is_some_and(|chosen| chosen.id == run.id);
     html! {
         label { (label) select name=(name) required {
@@ -144,6 +145,7 @@ fn flips([a, b]: [&RunRow; 2], score: &PairedScore, higher: bool) -> Markup {
                     @let sample = Selection { sample: flip.sample_id.clone(), ..Selection::all(&run.id) };
                     td.num { a href=(address("trial", &sample)) { (words::value(value)) " in " (letter) } }
                 }
+                td { a href=(address("pair", &(("a", &a.id), ("b", &b.id), ("sample", &flip.sample_id)))) { "Side by side" } }
             }
         }
     };
@@ -154,7 +156,7 @@ fn flips([a, b]: [&RunRow; 2], score: &PairedScore, higher: bool) -> Markup {
                     " (the first " (listed.len()) " are listed)"
                 }
             }
-            @if total > 0 { (table(["Sample", "#Transcript in A", "#Transcript in B"], rows)) }
+            @if total > 0 { (table(["Sample", "#Transcript in A", "#Transcript in B", ""], rows)) }
         }
     }
 }

@@ -43,7 +43,7 @@ impl IntoResponse for Page {
             header.top {
                 a.brand href="./" { "evalq" }
                 nav aria-label="Site" {
-                    @for (name, page) in [("Runs", "./"), ("Compare", "compare"), ("Fleet", "fleet")] {
+                    @for (name, page) in [("Runs", "./"), ("Table", "table"), ("Compare", "compare"), ("Fleet", "fleet")] {
                         a href=(page) aria-current=[(self.title == name).then_some("page")] { (name) }
                     }
                 }
@@ -84,7 +84,7 @@ pub fn sign_in_form(notice: Option<&str>) -> Html<String> {
                 button { "Sign in" }
                 p.muted {
                     "A coordinator takes your " code { "EVALQ_TOKEN" } " or its read token. For " code { "evalq view" }
-                    ", open the last link that it printed. A browser can only read."
+                    ", open the last link that it printed."
                 }
             }
         }

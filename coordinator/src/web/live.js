@@ -1,4 +1,4 @@
-// Keeps a live page fresh, draws the fleet's charts, and binds three keys. The pages can be read without it.
+// Keeps a live page fresh, draws the fleet's charts, and binds the keys. The pages can be read without it.
 // @ts-check
 /// <reference lib="dom" />
 /// <reference lib="dom.iterable" />
@@ -90,12 +90,12 @@ async function follow() {
 }
 
 addEventListener("keydown", (event) => {
-  const typing = event.target instanceof HTMLInputElement || event.target instanceof HTMLSelectElement;
+  const typing = event.target instanceof Element && event.target.matches("select, input:not([type=checkbox])");
   if (typing || event.ctrlKey || event.metaKey || event.altKey) return;
   const target = document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
   if (!(target instanceof HTMLElement)) return;
   event.preventDefault();
-  target.focus();
+  target.focus({ preventScroll: target.matches("[type=checkbox]") });
   target.click();
 });
 

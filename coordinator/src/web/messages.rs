@@ -1,10 +1,13 @@
-//! A transcript's messages, with each tool call beside its result. What was said is shown as plain text.
+//! A transcript's messages, with each tool call beside its result. What tools got and gave is plain text.
+
+use std::collections::HashMap;
 
 use evalq_core::boilerplate;
 use evalq_core::transcript::{Image, Message, Piece, Reply, Stop, ToolCall, ToolResult};
 use maud::{Markup, html};
 use serde_json::{Map, Value};
 
+use super::markdown::prose;
 use super::steps::Step;
 use super::words::{self, visible};
 
@@ -13,14 +16,24 @@ const IMAGE_TYPES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/w
 /// A longer system prompt or reasoning starts folded.
 const LONG: usize = 600;
 
+/// How one transcript is shown.
+#[derive(Default)]
+pub struct View {
+    pub speaker: &'static str,
+    /// Keeps apart the ids of two transcripts on one page.
+    pub prefix: &'static str,
+    /// By a step's `turn`: the number by which `fork` knows it, and what is offered after it. Examples have none.
+    pub forks: HashMap<usize, (usize, Markup)>,
+}
+
 /// Steps in order, with those of each thread but the agent's own folded together.
-pub fn render(steps: &[&Step], speaker: &str) -> Markup {
+pub fn render(steps: &[&Step], view: &View) -> Markup {
     html! {
         @for run in steps.chunk_by(|one, next| one.thread.map(|thread| thread.id) == next.thread.map(|thread| thread.id)) {
-            @let shown = html! { @for step in run { (step.render(speaker)) } };
+            @let shown = html! { @for step in run { (step.render(view)) } };
             @if let Some(thread) = run[0].thread {
                 @let turns = run.iter().filter(|step| step.message.as_reply().is_some()).count();
-                details.thread id={ "thread-" (thread.id) } {
+                details.thread id={ (view.prefix) "thread-" (thread.id) } {
                     summary {
                         b { (thread.kind.in_words()) }
                         span.badge { (turns) @if turns == 1 { " turn" } @else { " turns" } }
@@ -43,7 +56,7 @@ fn task<'a>(steps: &[&Step<'a>]) -> &'a str {
 }
 
 impl Step<'_> {
-    fn render(&self, speaker: &str) -> Markup {
+    fn render(&self, view: &View) -> Markup {
         let exchanges = html! { @for (call, result) in self.exchanges() { (exchange(call, result)) } };
         html! {
             @if let Some(name) = self.begins {
@@ -60,8 +73,9 @@ impl Step<'_> {
                 Message::User { content, images } => article.message.user {
                     header { b { "User" } } (with_images(content, images)) (exchanges)
                 },
-                Message::Assistant(reply) => article.message.assistant id={ "turn-" (self.turn) } {
-                    (reply_text(reply, speaker, self.turn)) (exchanges)
+                Message::Assistant(reply) => article.message.assistant id={ (view.prefix) "turn-" (self.turn) } {
+                    (reply_text(reply, view, self.turn)) (exchanges)
+                    @if let Some((_, offer)) = view.forks.get(&self.turn) { (offer) }
                 },
                 Message::Tool(_) => article.message { (exchanges) },
             }
@@ -76,7 +90,7 @@ fn with_images(text: &str, images: &[Image]) -> Markup {
                 Piece::Text(text) => @for (tag, text) in boilerplate::parts(text) {
                     @if let Some(tag) = tag {
                         details.boilerplate { summary.mono { (tag) } .prose { (visible(text)) } }
-                    } @else { .prose { (visible(text)) } }
+                    } @else { (prose(text)) }
                 },
                 Piece::Image(Image { media_type, data, .. }) if IMAGE_TYPES.contains(&media_type.as_str()) => {
                     img alt="An image in the message" src={ "data:" (media_type) ";base64," (data) };
@@ -87,7 +101,7 @@ fn with_images(text: &str, images: &[Image]) -> Markup {
     }
 }
 
-fn reply_text(reply: &Reply, speaker: &str, turn: usize) -> Markup {
+fn reply_text(reply: &Reply, View { speaker, prefix, forks }: &View, turn: usize) -> Markup {
     let stop = reply.stop.map(|stop| match stop {
         Stop::Length => "cut off by max_tokens",
         Stop::Context => "cut off by the context window",
@@ -98,7 +112,13 @@ fn reply_text(reply: &Reply, speaker: &str, turn: usize) -> Markup {
     html! {
         header {
             b { (speaker) }
-            a.muted href={ "#turn-" (turn) } { "turn " (turn) }
+            a.muted href={ "#" (prefix) "turn-" (turn) } {
+                @match forks.get(&turn) {
+                    Some((number, _)) => { "turn " (number) },
+                    None if forks.is_empty() => { "turn " (turn) },
+                    None => "given",
+                }
+            }
             @if let Some(stop) = stop { span.badge.warn { (stop) } }
             @if reply.reused { span.badge { "reused" } }
             span.aside {
@@ -111,11 +131,11 @@ fn reply_text(reply: &Reply, speaker: &str, turn: usize) -> Markup {
             }
         }
         @if let Some(reasoning) = &reply.reasoning {
-            details.reasoning id={ "reasoning-" (turn) } open[reasoning.len() <= LONG] {
-                summary { "Reasoning" } .prose { (visible(reasoning)) }
+            details.reasoning id={ (prefix) "reasoning-" (turn) } open[reasoning.len() <= LONG] {
+                summary { "Reasoning" } (prose(reasoning))
             }
         }
-        @if !reply.content.is_empty() { .prose { (visible(&reply.content)) } }
+        @if !reply.content.is_empty() { (prose(&reply.content)) }
         @else if reply.tool_calls.is_empty() { p.muted { "An empty reply." } }
     }
 }
@@ -191,7 +211,7 @@ mod tests {
     use super::*;
 
     fn shown(message: Message) -> String {
-        crate::web::steps::steps(&[message], &[])[0].render("Assistant").into_string()
+        crate::web::steps::steps(&[message], &[])[0].render(&View::default()).into_string()
     }
 
     #[test]

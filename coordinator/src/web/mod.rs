@@ -1,33 +1,44 @@
-//! The web pages. They are made on the server and only ever read; a small script keeps the live parts fresh.
+//! The web pages. They are made on the server; a small script keeps the live parts fresh.
 //!
 //! Every page is at the top of the path and every link is relative, so they work under any folder. All text goes
-//! through maud's escaping: only our own style sheet and script are written raw.
+//! through maud's escaping: only our own style sheet and script, and sanitised Markdown, are written raw.
 
+mod background;
 mod charts;
 mod compare;
-mod comparisons;
+mod files;
 mod filter;
 mod fleet;
+mod forks;
+mod grid;
 mod layout;
+mod markdown;
 mod messages;
+mod pair;
+mod plot;
 mod run;
 mod runs;
 mod samples;
+mod steering;
 mod steps;
 mod trial;
 mod words;
 
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Extension, Router};
 use maud::html;
 use serde::Serialize;
 
+use self::background::Background;
 use self::layout::Page;
 pub use self::layout::{CONTENT_POLICY, sign_in_form};
+pub use self::steering::{FormKey, STEERING_PATH};
 use crate::Coordinator;
 use crate::error::Error;
 use crate::extract::Params;
+use crate::reports::Comparison;
+use crate::reports::grid::Grid;
 
 pub fn pages(coordinator: Coordinator) -> Router {
     Router::new()
@@ -35,9 +46,14 @@ pub fn pages(coordinator: Coordinator) -> Router {
         .route("/run", get(run::page))
         .route("/trial", get(trial::page))
         .route("/compare", get(compare::page))
+        .route("/pair", get(pair::page))
+        .route("/files", get(files::page))
+        .route("/table", get(grid::page))
+        .route(STEERING_PATH, post(steering::steer))
         .route("/fleet", get(fleet::page))
         .route("/{unknown}", get(async || Problem(Error::NotFound("there is no such page".into()))))
-        .layer(Extension(comparisons::Comparisons::default()))
+        .layer(Extension(Background::<Comparison>::new()))
+        .layer(Extension(Background::<Grid>::new()))
         .with_state(coordinator)
 }
 
@@ -64,6 +80,7 @@ impl IntoResponse for Problem {
         let title = match self.0 {
             Error::NotFound(_) => "Not found",
             Error::Invalid(_) => "That cannot be shown",
+            Error::Forbidden(_) | Error::Conflict(_) => "That cannot be done",
             _ => "Something went wrong",
         };
         let body = html! {

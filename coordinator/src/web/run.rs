@@ -1,5 +1,6 @@
 //! One run: its progress, notes and scores.
 
+use axum::Extension;
 use axum::extract::State;
 use evalq_core::report::{Bin, RunStatus, ScoreSummary, ToolRecord};
 use evalq_core::trial::{Cause, RunState};
@@ -8,8 +9,9 @@ use maud::{Markup, html};
 use super::charts::{self, Axis};
 use super::filter::Selection;
 use super::layout::{Page, fact, table};
+use super::steering::{self, FormKey};
 use super::words::{self, count, interval, number};
-use super::{PageQuery, Problem, samples};
+use super::{PageQuery, Problem, forks, samples};
 use crate::Coordinator;
 use crate::people::Caller;
 
@@ -22,6 +24,7 @@ const METRICS_SHOWN: usize = 200;
 pub async fn page(
     State(coordinator): State<Coordinator>,
     caller: Caller,
+    Extension(key): Extension<FormKey>,
     selection: PageQuery<Selection>,
     place: PageQuery<samples::Place>,
 ) -> Result<Page, Problem> {
@@ -34,6 +37,7 @@ pub async fn page(
         .title {
             div { h1 { (run.name) } p.muted { (words::subject(&run)) } }
             .actions {
+                (steering::buttons(&row, &caller, &key))
                 a.button href={ "compare?b=" (run.id) } { "Compare" }
                 @for (name, format) in [("CSV", "csv"), ("Parquet", "parquet"), ("Inspect log", "inspect")] {
                     a.button download href={ "v1/runs/" (run.id) "/export?format=" (format) } { "↓ " (name) }
@@ -41,6 +45,7 @@ pub async fn page(
                 a.button download={ (run.id) ".jsonl" } href={ "v1/runs/" (run.id) "/results" } { "↓ JSON Lines" }
             }
         }
+        @if let Some(point) = &run.forked_from { (forks::source(point)) }
         #standing data-live { (progress_summary(&run)) (remarks(&run)) }
         #scores data-live {
             @if !run.metrics.is_empty() { (metrics(&run)) }

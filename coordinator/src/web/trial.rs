@@ -2,7 +2,10 @@
 
 use axum::extract::State;
 use evalq_backends::store::{RunRow, Seek};
+use evalq_core::calls::turns;
+use evalq_core::checkpoint::Files;
 use evalq_core::diagnostics::excerpt;
+use evalq_core::events::{Event, request_at};
 use evalq_core::threads::ThreadKind;
 use evalq_core::transcript::Message;
 use evalq_core::trial::{TrialNumber, TrialRecord, TrialState};
@@ -11,25 +14,88 @@ use serde::Deserialize;
 
 use super::filter::Selection;
 use super::layout::{Page, fact, pager};
-use super::messages;
+use super::messages::{self, View};
 use super::steps::{Step, steps};
 use super::words::{self, visible};
-use super::{PageQuery, Problem};
+use super::{PageQuery, Problem, forks};
 use crate::Coordinator;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::people::Caller;
 
 /// A turn may hold 16 KiB of output for each call, and a browser is slow to lay out many megabytes.
 const TURNS_PER_PART: usize = 100;
 const HIGHLIGHTS_SHOWN: usize = 100;
+const FORKS_SHOWN: usize = 100;
 
 #[derive(Deserialize)]
 pub struct Place {
     /// The trial's number. Without it, the first trial that the filter finds.
     n: Option<u32>,
+    /// Of that first trial's sample, in its place.
+    epoch: Option<u32>,
     /// Of a long transcript, from 0.
+    part: Option<usize>,
+    /// In place of `part`, a turn that it must hold.
     #[serde(default)]
-    part: usize,
+    turn: usize,
+}
+
+/// A trial as the pages show it.
+pub struct Shown {
+    pub trial: TrialRecord,
+    view: View,
+    forks: Vec<RunRow>,
+}
+
+impl Shown {
+    pub async fn read(
+        coordinator: &Coordinator,
+        run: &RunRow,
+        number: TrialNumber,
+        prefix: &'static str,
+    ) -> Result<Self> {
+        let store = &coordinator.store;
+        let (latest, forks) =
+            tokio::try_join!(store.latest(run, number), store.forks_of(&run.id, number, FORKS_SHOWN))?;
+        let (mut trial, log) = latest.ok_or_else(|| no_such_trial(run))?;
+        if trial.messages.is_empty() {
+            trial.messages = last_conversation(&log).unwrap_or_else(|| trial.input.messages());
+        }
+        let speaker = if words::is_replay(run.header.model.as_deref()) { "Recording" } else { "Assistant" };
+        let offers = forks::offers(run.header.generated_in.as_ref().unwrap_or(&run.id), &trial, &log, &forks);
+        Ok(Self { trial, view: View { speaker, prefix, forks: offers }, forks })
+    }
+
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self.trial.state, TrialState::Pending | TrialState::Running)
+    }
+
+    pub fn title(&self, run: &RunRow) -> Markup {
+        html! {
+            "Sample " (words::excerpt(&self.trial.sample_id))
+            @if run.epochs > 1 { span.muted { " epoch " (self.trial.epoch) } }
+        }
+    }
+
+    /// `address` is that of its page.
+    pub fn transcript(&self, part: usize, address: &str) -> Markup {
+        html! {
+            (transcript(&self.view, &steps(&self.trial.messages, &self.trial.threads), part, address))
+            @if self.is_unfinished() { p.notice { "This trial has not finished. Its turns appear here as they come." } }
+        }
+    }
+}
+
+pub fn no_such_trial(run: &RunRow) -> Error {
+    Error::NotFound(format!("run {} has no such trial", run.id))
+}
+
+/// An Inspect task hands over its transcript only at the end. Until then there is what it last asked, and the reply.
+fn last_conversation(log: &[Event]) -> Option<Vec<Message>> {
+    let last = turns(log).last()?;
+    let mut request = request_at(log, last.position, &Default::default())?;
+    let asked: Vec<Message> = serde_json::from_value(request["messages"].take()).ok()?;
+    Some(asked.into_iter().chain([Message::Assistant(last.reply.clone())]).collect())
 }
 
 pub async fn page(
@@ -41,31 +107,26 @@ pub async fn page(
     let (selection, place) = (selection?.0, place?.0);
     let run = coordinator.find_for(&caller, &selection.run).await?;
     let selection = Selection { run: run.id.0.clone(), ..selection };
-    let filter = selection.filter()?;
     let nearest = async |seek| {
-        let found = coordinator.store.browse(&run, &filter, seek, 1).await?;
-        Ok::<_, Error>(found.first().map(|line| line.row.trial))
+        let found = selection.find(&coordinator.store, &run, seek, 1).await?;
+        Ok::<_, Error>(found.lines.first().map(|(line, _)| line.row.trial))
     };
-    let missing = || Error::NotFound(format!("run {} has no such trial", run.id));
-    let number = match place.n {
-        Some(number) => TrialNumber::from(number),
-        None => nearest(Seek::After(-1)).await?.ok_or_else(missing)?,
+    let number = match (place.n, place.epoch) {
+        (Some(number), _) => TrialNumber::from(number),
+        (None, Some(epoch)) => coordinator.trial_of(&run, &selection.sample, epoch).await?,
+        (None, None) => nearest(Seek::After(-1)).await?.ok_or_else(|| no_such_trial(&run))?,
     };
-    let trial = coordinator.store.records(&run, number..number + 1).await?.pop().ok_or_else(missing)?;
+    let shown = Shown::read(&coordinator, &run, number, "").await?;
     let (previous, next) = tokio::try_join!(nearest(Seek::Before(number)), nearest(Seek::After(number)))?;
     let [previous, next] = [previous, next].map(|trial| trial.map(|trial| selection.trial_address(trial)));
 
-    let unfinished = matches!(trial.state, TrialState::Pending | TrialState::Running);
-    let unstarted = if trial.messages.is_empty() { trial.input.messages() } else { Vec::new() };
-    let steps = steps(if unstarted.is_empty() { &trial.messages } else { &unstarted }, &trial.threads);
+    let (trial, address) = (&shown.trial, selection.trial_address(number));
+    let part = place.part.unwrap_or(place.turn.saturating_sub(1) / TURNS_PER_PART);
+    let has_files = matches!(coordinator.store.checkpoint(&run, number).await?.1.files, Files::Saved { .. });
     let body = html! {
         .title {
             div {
-                h1 {
-                    "Sample " (words::excerpt(&trial.sample_id)) @if run.epochs > 1 {
-                        span.muted { " epoch " (trial.epoch) }
-                    }
-                }
+                h1 { (shown.title(&run)) }
                 p.muted {
                     a href=(selection.table_address()) {
                         (run.header.name) @if selection.is_filtered() { " (filtered)" }
@@ -73,26 +134,45 @@ pub async fn page(
                     " · " (words::model(run.header.model.as_deref()))
                 }
             }
-            (pager(("Previous", previous), ("Next", next)))
-        }
-        #trial.reading data-live {
-            aside { (outcome(&trial)) (highlights(&steps, &selection.trial_address(number))) }
-            div {
-                (transcript(&run, &steps, place.part, &selection.trial_address(number)))
-                @if unfinished {
-                    p.notice { "This trial has not finished. Its transcript is shown as far as its last checkpoint." }
+            .actions {
+                (raw_switch())
+                a.button href={ "pair?a=" (run.id) "&n=" (number) } { "Side by side" }
+                span #files data-live {
+                    @if has_files { a.button href={ "files?run=" (run.id) "&n=" (number) } { "Files" } }
                 }
+                (pager(("Previous", previous), ("Next", next)))
             }
         }
+        @if let Some(point) = &run.header.forked_from { (forks::source(point)) }
+        #trial.reading data-live {
+            aside {
+                (outcome(trial)) (highlights(&steps(&trial.messages, &trial.threads), &address))
+                @if !shown.forks.is_empty() {
+                    nav.card.highlights aria-label="Forks" {
+                        h3 { "Forks" }
+                        @for fork in &shown.forks {
+                            p { span { "Turn " (fork.header.forked_from.as_ref().map_or(0, |it| it.turn)) ": " (forks::link(fork)) } }
+                        }
+                    }
+                }
+            }
+            div { (shown.transcript(part, &address)) }
+        }
     };
-    Ok(Page::new(format!("Sample {} of {}", excerpt(&trial.sample_id), run.header.name), body).live(unfinished))
+    Ok(Page::new(format!("Sample {} of {}", excerpt(&trial.sample_id), run.header.name), body)
+        .live(shown.is_unfinished()))
+}
+
+/// The style sheet shows one form of each text or the other by it, so it needs no script.
+pub fn raw_switch() -> Markup {
+    html! { label.button { input #raw type="checkbox" aria-keyshortcuts="r"; "Raw text" kbd { "r" } } }
 }
 
 fn part_of(step: &Step) -> usize {
     step.turn.saturating_sub(1) / TURNS_PER_PART
 }
 
-fn outcome(trial: &TrialRecord) -> Markup {
+pub fn outcome(trial: &TrialRecord) -> Markup {
     let outcome = &trial.outcome;
     let turns = trial.messages.iter().filter(|message| matches!(message, Message::Assistant(_))).count();
     let sub_agents = trial.threads.iter().filter(|thread| thread.kind == ThreadKind::SubAgent).count();
@@ -127,9 +207,11 @@ fn outcome(trial: &TrialRecord) -> Markup {
                 @if sub_agents > 0 { (fact("Sub-agents", sub_agents)) }
                 @if compactions > 0 { (fact("Compactions", compactions)) }
                 (fact("Attempts", trial.attempts))
-                (fact("Time", words::duration(outcome.seconds)))
+                @if outcome.ended_by.is_some() || outcome.error.is_some() {
+                    (fact("Time", words::duration(outcome.seconds)))
+                    (fact("Tokens", words::tokens(&outcome.usage)))
+                }
                 @if outcome.waited >= 1.0 { (fact("Waited", words::duration(outcome.waited))) }
-                (fact("Tokens", words::tokens(&outcome.usage)))
                 @if outcome.usage.cost.is_some() { (fact("Cost", words::number(outcome.usage.cost))) }
             }
         }
@@ -160,11 +242,10 @@ fn highlights(steps: &[Step], address: &str) -> Markup {
     }
 }
 
-fn transcript(run: &RunRow, steps: &[Step], part: usize, address: &str) -> Markup {
+fn transcript(view: &View, steps: &[Step], part: usize, address: &str) -> Markup {
     let (turns, last_part) =
         steps.iter().max_by_key(|step| step.turn).map_or((0, 0), |last| (last.turn, part_of(last)));
     let part = part.min(last_part);
-    let speaker = if words::is_replay(run.header.model.as_deref()) { "Recording" } else { "Assistant" };
     let parts = html! {
         @if last_part > 0 {
             nav.parts aria-label="Parts of the transcript" {
@@ -179,7 +260,7 @@ fn transcript(run: &RunRow, steps: &[Step], part: usize, address: &str) -> Marku
     };
     html! {
         (parts)
-        (messages::render(&Vec::from_iter(steps.iter().filter(|step| part_of(step) == part)), speaker))
+        (messages::render(&Vec::from_iter(steps.iter().filter(|step| part_of(step) == part)), view))
         (parts)
     }
 }

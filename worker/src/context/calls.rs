@@ -43,6 +43,9 @@ impl TrialContext {
 
     /// Sends the transcript to the model under test, and adds its reply. At a limit, the error ends the trial.
     pub async fn generate(&mut self, tools: &[ToolDefinition]) -> Result<&Reply, TrialError> {
+        if self.turns() > 0 {
+            self.show_progress();
+        }
         self.log.offer(tools);
         let (plan, state) = (self.plan(), self.state());
         let model = self.model().unwrap_or_default();
@@ -76,6 +79,9 @@ impl TrialContext {
         };
         (call.reply, call.error) = (reply.as_ref().ok().cloned(), reply.as_ref().err().map(ToString::to_string));
         self.log.note_call(call, Some(request_of(messages, tools, generate).to_string()));
+        if role == Role::Agent {
+            self.show_progress();
+        }
         reply
     }
 

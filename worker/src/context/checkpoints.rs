@@ -1,5 +1,6 @@
 //! Saving a trial so that another worker can go on with it. A checkpoint is exact or is not taken.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use evalq_backends::store::{LogPiece, StoreError};
@@ -22,13 +23,22 @@ pub struct Checkpoints {
     pub staged: Option<Checkpoint>,
     /// A tool call has not come to its end, so the sandbox is ahead of the log.
     pub mid_call: bool,
+    /// How many events readers can see.
+    shown: AtomicUsize,
     interval: Duration,
     due: Instant,
 }
 
 impl Checkpoints {
     pub fn new(stored: Checkpoint, interval: Duration) -> Self {
-        Self { stored, staged: None, mid_call: false, interval, due: Instant::now() + interval }
+        Self {
+            shown: stored.events.into(),
+            stored,
+            staged: None,
+            mid_call: false,
+            interval,
+            due: Instant::now() + interval,
+        }
     }
 
     /// The events that the database lacks: all of them if the trial ends, and else those of the staged checkpoint.
@@ -49,6 +59,16 @@ impl TrialContext {
     pub(crate) fn checkpoint(&self, files: Files) -> Checkpoint {
         let Outcome { usage, seconds, waited, .. } = self.outcome_so_far();
         Checkpoint { events: self.log.len(), usage, seconds, waited, files, ..Checkpoint::default() }
+    }
+
+    /// Comes before a wait in the middle of the model's part. A trial of one turn has nothing to show.
+    pub(crate) fn show_progress(&self) {
+        let start = self.checkpoints.shown.load(Ordering::Relaxed);
+        let events = self.log.events_from(start);
+        if !events.is_empty() {
+            self.checkpoints.shown.store(start + events.len(), Ordering::Relaxed);
+            self.runtime.show(start, events);
+        }
     }
 
     /// For a solver that can go on from the log and the files alone.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_backends::store::LogPiece;
 use evalq_core::checkpoint::Checkpoint;
-use evalq_core::events::Role;
+use evalq_core::events::{Event, Role};
 use evalq_core::files::{AssetKind, Blob};
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::SandboxSpec;
@@ -71,6 +71,9 @@ pub trait Runtime: SandboxHost {
 
     /// `Interrupted` if the trial has passed to another worker.
     async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError>;
+
+    /// Lets readers see these events, from this position in the log on, before a checkpoint has them.
+    fn show(&self, start: usize, events: Vec<Event>);
 
     /// Adds a note for the run's readers, once however many trials do.
     async fn note(&self, text: &str) -> Result<(), TrialError>;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_backends::store::LogPiece;
 use evalq_core::checkpoint::Checkpoint;
-use evalq_core::events::Role;
+use evalq_core::events::{Event, Role};
 use evalq_core::files::Blob;
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::{Limits, Plan, SandboxSpec};
@@ -145,6 +145,8 @@ impl Runtime for Scripted {
     async fn save(&self, _: &Checkpoint, _: LogPiece) -> Result<(), TrialError> {
         no_run()
     }
+
+    fn show(&self, _: usize, _: Vec<Event>) {}
 
     async fn note(&self, _: &str) -> Result<(), TrialError> {
         Ok(())

@@ -69,6 +69,8 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         memory: Default::default(),
         turn: Default::default(),
         replay: Replay::default(),
+        progress: Default::default(),
+        has_unsaved: Default::default(),
         script: Default::default(),
         has_differed: false.into(),
         starts_again,
@@ -117,7 +119,7 @@ impl Attempt {
             biased;
             () = self.lease.lost.cancelled() => return run.breaker.lock().forget(self.ticket),
             () = run.signalled(host, Signal::Abort) => Err(TrialError::Interrupted),
-            never = runtime.keep_saving_replies() => match never {},
+            never = runtime.keep_saving() => match never {},
             result = AssertUnwindSafe(run_trial(&runtime, &mut self.trial, self.group_size)).catch_unwind() => {
                 result.unwrap_or_else(|_| Err(TrialError::transient(BUG)))
             }
@@ -202,6 +204,8 @@ impl Attempt {
             Change::HandBack | Change::Fail(_) => write.keeping_replies(replay.drain()?),
             _ => write,
         };
+        let write =
+            if self.runtime.progress.is_in_store() || lease.fence > 1 { write.dropping_progress() } else { write };
         host.writer.write(&run.id, if has_failed { write.failed_on(&host.id) } else { write }).await
     }
 

@@ -10,6 +10,7 @@ mod inspect;
 mod intake;
 mod meter;
 mod permits;
+mod progress;
 mod python;
 mod replay;
 mod run;

@@ -7,14 +7,12 @@ use std::collections::{HashMap, VecDeque};
 
 use evalq_backends::store::{self, LogPiece};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::stored_replies::StoredReply;
 
 #[derive(Default)]
 pub struct Replay {
     state: Mutex<State>,
-    has_unsaved: Notify,
 }
 
 type ByRequest = HashMap<String, VecDeque<StoredReply>>;
@@ -64,11 +62,6 @@ impl Replay {
 
     pub fn keep(&self, reply: StoredReply) {
         self.state.lock().unsaved.push(reply);
-        self.has_unsaved.notify_one();
-    }
-
-    pub async fn until_unsaved(&self) {
-        self.has_unsaved.notified().await;
     }
 
     /// The replies that the store lacks, which the caller must now write.

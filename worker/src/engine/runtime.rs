@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use evalq_backends::store::{Change, Fact, LogPiece, Owner, StoreError, Write};
 use evalq_backends::telemetry::{metrics, spans};
 use evalq_core::checkpoint::Checkpoint;
-use evalq_core::events::{Role, Shape};
+use evalq_core::events::{Event, Role, Shape};
 use evalq_core::files::Blob;
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::SandboxSpec;
@@ -23,10 +23,12 @@ use evalq_evalfile::agents::is_built_in;
 use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tempfile::TempPath;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::fork::Script;
 use super::permits::Permit;
+use super::progress::Progress;
 use super::replay::Replay;
 use super::stored_replies::{StoredReply, digest_of, digest_of_proxied};
 use super::suspects::Turn;
@@ -46,6 +48,9 @@ pub struct EngineRuntime {
     /// Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
     pub turn: Mutex<Option<Turn>>,
     pub replay: Replay,
+    pub progress: Progress,
+    /// Of replies or progress.
+    pub has_unsaved: Notify,
     pub script: Script,
     /// Whether one of a fork's requests has differed from the recorded one. All later ones then do.
     pub has_differed: AtomicBool,
@@ -53,8 +58,8 @@ pub struct EngineRuntime {
     pub starts_again: bool,
 }
 
-/// A trial that ends sooner than this never stores its replies.
-const REPLY_SAVE_DELAY: Duration = Duration::from_secs(1);
+/// A trial that ends sooner than this never stores its replies or its progress.
+const SAVE_DELAY: Duration = Duration::from_secs(1);
 
 impl EngineRuntime {
     fn meter<'a>(&'a self, messages: &[Message], clock: &'a Clock) -> Metered<'a> {
@@ -73,15 +78,21 @@ impl EngineRuntime {
         Ok(is_stored)
     }
 
-    /// Stores new replies for as long as the attempt lasts.
-    pub async fn keep_saving_replies(&self) -> Infallible {
+    fn keep(&self, reply: StoredReply) {
+        self.replay.keep(reply);
+        self.has_unsaved.notify_one();
+    }
+
+    /// Stores new replies and progress for as long as the attempt lasts.
+    pub async fn keep_saving(&self) -> Infallible {
         let replay = &self.replay;
         loop {
-            replay.until_unsaved().await;
-            sleep(REPLY_SAVE_DELAY).await;
+            self.has_unsaved.notified().await;
+            sleep(SAVE_DELAY).await;
             let save = async {
                 let write = Write::new(self.lease, &Change::Progress, None, LogPiece::default())?;
-                self.write_progress(write.keeping_replies(replay.drain()?)).await
+                self.write_progress(write.keeping_replies(replay.drain()?).showing_progress(self.progress.drain()?))
+                    .await
             };
             // Replies that are not stored are only paid for again.
             let _ = Box::pin(save).await;
@@ -158,7 +169,7 @@ impl Runtime for EngineRuntime {
         let reply = caller.ended(self.host.models.generate(request, &caller).await)?;
         if let Some(request) = digest.filter(|_| self.starts_again) {
             let elapsed = clock.elapsed().as_secs_f64();
-            self.replay.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null, elapsed, shape });
+            self.keep(StoredReply { request, reply: reply.clone(), answer: Value::Null, elapsed, shape });
         }
         Ok(reply)
     }
@@ -186,7 +197,7 @@ impl Runtime for EngineRuntime {
         let caller = self.meter(&request.messages, clock);
         let forwarded = caller.ended(self.host.models.forward(model, generate, request, live, &caller).await)?;
         let (Forwarded { reply, response }, elapsed) = (forwarded.clone(), clock.elapsed().as_secs_f64());
-        self.replay.keep(StoredReply { request: digest(), reply, answer: response, elapsed, shape: request.shape() });
+        self.keep(StoredReply { request: digest(), reply, answer: response, elapsed, shape: request.shape() });
         Ok(forwarded)
     }
 
@@ -218,6 +229,11 @@ impl Runtime for EngineRuntime {
     async fn save(&self, checkpoint: &Checkpoint, log: LogPiece) -> Result<(), TrialError> {
         let write = Write::new(self.lease, &Change::Progress, Some(checkpoint), log)?;
         self.write_progress(write).await?.then_some(()).ok_or(TrialError::Interrupted)
+    }
+
+    fn show(&self, start: usize, events: Vec<Event>) {
+        self.progress.add(start, events);
+        self.has_unsaved.notify_one();
     }
 
     async fn note(&self, text: &str) -> Result<(), TrialError> {

@@ -42,6 +42,7 @@ impl Toolbox {
         if trial.runtime.signal() >= Signal::DropTurn {
             return Err(TrialError::Interrupted);
         }
+        trial.show_progress();
         // A made-up name must not become a label in the metrics.
         let label = if self.offers(&call.name) { &call.name } else { "unknown" };
         let (span, began) = (spans::execute_tool(label, &call.id), Instant::now());

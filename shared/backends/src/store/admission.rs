@@ -167,6 +167,7 @@ impl Store {
                 ("scores", "trial"),
                 ("replies", "trial"),
                 ("sources", "trial"),
+                ("progress", "trial"),
                 ("samples", "n"),
                 ("finishes", "position"),
             ] {

@@ -1,10 +1,14 @@
 //! Finding the trials that a reader asks for. The database does the filtering, and stops at the end of the page.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
+use evalq_core::sample::Target;
 use evalq_core::trial::{Cause, EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
+use serde::Deserialize;
 use serde_json::to_string;
+use sqlx::any::AnyRow;
 
+use super::blobs::without_long_texts;
 use super::scores::{TRIAL_COLUMNS, score_row};
 use super::sql::Columns;
 use super::{Result, RunRow, Store};
@@ -21,6 +25,8 @@ pub struct TrialFilter {
     pub score: Option<(String, ValueFilter)>,
     pub group: Option<String>,
     pub sample_id: Option<String>,
+    /// Not empty.
+    pub among: Option<Vec<TrialNumber>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +49,28 @@ pub enum Seek {
 pub struct TrialLine {
     pub row: ScoreRow,
     pub outcome: Option<Outcome>,
+    pub target: Target,
+}
+
+#[derive(Deserialize)]
+struct Targeted {
+    target: Target,
+}
+
+impl Seek {
+    /// The part of `all` that lies that way, and the order in which it is read.
+    pub(super) fn within(self, all: Range<TrialNumber>) -> (TrialNumber, TrialNumber, &'static str) {
+        match self {
+            Self::After(trial) => (all.start.max(trial.saturating_add(1)), all.end, "ASC"),
+            Self::Before(trial) => (all.start, all.end.min(trial), "DESC"),
+        }
+    }
+
+    /// The same way, from beyond this trial.
+    #[must_use]
+    pub fn past(self, trial: TrialNumber) -> Self {
+        if matches!(self, Self::After(_)) { Self::After(trial) } else { Self::Before(trial) }
+    }
 }
 
 impl Store {
@@ -51,19 +79,18 @@ impl Store {
             Some(id) => self.trials_of(run, id).await?.unwrap_or_default(),
             None => 0..run.trials.total as i64,
         };
-        let (start, end, order) = match seek {
-            Seek::After(trial) => (all.start.max(trial.saturating_add(1)), all.end, "ASC"),
-            Seek::Before(trial) => (all.start, all.end.min(trial), "DESC"),
-        };
+        let (start, end, order) = seek.within(all);
         let (conditions, texts) = self.conditions(run, filter)?;
         let find = self.query(&format!(
-            "SELECT {TRIAL_COLUMNS}, outcome
+            "SELECT {TRIAL_COLUMNS}, outcome,
+                    (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)
              FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}"
         ));
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
-        let line = |found| {
-            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)? };
+        let line = |found: &AnyRow| {
+            let Targeted { target } = without_long_texts(&found.text(8)?)?;
+            let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)?, target };
             for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
                 line.row.add_score(name.clone(), score.value, score.cause);
             }
@@ -87,6 +114,12 @@ impl Store {
             _ => format!("state = '{state}'"),
         }));
         conditions.extend(filter.ended_by.map(|ended_by| format!("ended_by = '{ended_by}'")));
+        conditions.extend(
+            filter
+                .among
+                .iter()
+                .map(|trials| format!("n IN ({})", Vec::from_iter(trials.iter().map(ToString::to_string)).join(", "))),
+        );
         if let Some((name, valued)) = &filter.score {
             let name = placeholder(to_string(name)?);
             let has = |condition: String| {

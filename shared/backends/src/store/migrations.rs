@@ -10,7 +10,7 @@ use super::scores::cells;
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
 use super::{Result, Store, StoreError};
 
-const MIGRATIONS: [&str; 10] = [
+const MIGRATIONS: [&str; 11] = [
     include_str!("../../migrations/0001_initial.sql"),
     include_str!("../../migrations/0002_clocks.sql"),
     include_str!("../../migrations/0003_scores.sql"),
@@ -21,6 +21,7 @@ const MIGRATIONS: [&str; 10] = [
     include_str!("../../migrations/0008_chunks.sql"),
     include_str!("../../migrations/0009_research.sql"),
     include_str!("../../migrations/0010_forks.sql"),
+    include_str!("../../migrations/0011_progress.sql"),
 ];
 
 impl Store {

@@ -1,7 +1,7 @@
 //! Makes finished trials pending again. They go on from their checkpoints.
 
 use evalq_core::report::Metric;
-use evalq_core::trial::{RunId, RunState, TrialNumber};
+use evalq_core::trial::{RunId, RunState};
 
 use super::run_metrics::RESET;
 use super::runs::RESUME;
@@ -60,17 +60,9 @@ impl Store {
             let errored = trials.len() as i64;
             if error_key.is_none() {
                 trials.extend(again(&unscored).fetch_all(&mut *transaction).await?);
-                let numbers = trials.iter().map(|row| row.number(0)).collect::<Result<Vec<TrialNumber>>>()?;
-                for table in ["scores", "sources"] {
-                    let delete = format!(
-                        "WITH v (v_run, v_n) AS ({{rows}}) DELETE FROM {table}
-                         WHERE (run, trial) IN (SELECT run, n FROM v JOIN trials ON run = v_run AND n = v_n)"
-                    );
-                    self.batch(&mut transaction, (&delete, 2), &numbers, |statement, n| {
-                        statement.bind(&run.id.0).bind(n)
-                    })
-                    .await?;
-                }
+                let keys = trials.iter().map(|row| Ok((&run.id, row.number(0)?))).collect::<Result<Vec<_>>>()?;
+                self.clear(&mut transaction, "scores", &keys).await?;
+                self.clear(&mut transaction, "sources", &keys).await?;
             }
             let count = self.query(&format!(
                 "UPDATE runs SET {change} errored = errored - $2, completed = completed - $3, revision = revision + 1,

@@ -39,6 +39,9 @@ pub struct RunHeader {
     pub reduce: Option<Reduce>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forked_from: Option<ForkPoint>,
+    /// The run that it only scores again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generated_in: Option<RunId>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -19,6 +19,8 @@ pub struct Dialect {
     /// Makes other transactions that run this statement wait until this one ends.
     pub exclude_others: &'static str,
     pub blob: &'static str,
+    /// Makes a column fit for `LIKE` with a pattern in lower case, so that ASCII letters match in either case.
+    pub caseless: fn(&str) -> String,
     /// Changes a statement whose effect matters only to this process, so that it need not wait for the disk.
     pub volatile: fn(String) -> String,
     /// The text of a batch with this many rows and columns.
@@ -34,6 +36,7 @@ pub static POSTGRES: Dialect = Dialect {
     begin: "BEGIN",
     exclude_others: "SET LOCAL client_min_messages = error; DO 'BEGIN PERFORM pg_advisory_xact_lock(435644099697); END'",
     blob: "BYTEA",
+    caseless: |column| format!(r#"lower({column} COLLATE "C")"#),
     // The server may crash and the process live on.
     volatile: |statement| statement,
     rows: |rows, width| values(rows, width, |list, n| write!(list, "${n}")),
@@ -47,6 +50,7 @@ pub static SQLITE: Dialect = Dialect {
     begin: "PRAGMA synchronous = FULL; BEGIN IMMEDIATE",
     exclude_others: "SELECT 1",
     blob: "BLOB",
+    caseless: |column| column.into(),
     volatile: |statement| format!("PRAGMA synchronous = NORMAL; {statement}; PRAGMA synchronous = FULL"),
     // Preparing takes half as long as running, so there are few sizes. The rows that are not bound are NULL.
     // SQLite looks `$1` up by name, which is slow, so it gets `?`.

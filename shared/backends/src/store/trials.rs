@@ -117,6 +117,24 @@ impl Store {
         found.first().map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
     }
 
+    /// One trial with its whole log, and if it is running, with what it has done since its last checkpoint.
+    pub async fn latest(&self, run: &RunRow, trial: TrialNumber) -> Result<Option<(TrialRecord, Vec<Event>)>> {
+        let find = self.query(&format!("SELECT {RECORD_COLUMNS}, fence FROM trials WHERE run = $1 AND n = $2"));
+        let Some(row) = find.bind(&run.id.0).bind(trial).fetch_all(&self.reader).await?.pop() else { return Ok(None) };
+        let Some(sample) = self.samples(&run.id, trial / run.epochs..trial / run.epochs + 1).await?.pop() else {
+            return Ok(None);
+        };
+        // One statement, so that a trial which ends meanwhile is seen with one or the other.
+        let find = self.query(
+            "SELECT trial, start, events, 0 FROM history WHERE run = $1 AND trial = $2 UNION ALL
+             SELECT trial, start, events, 1 FROM progress WHERE run = $1 AND trial = $2 AND fence = $3 ORDER BY 4, 2",
+        );
+        let fence = if run.state_of(row.parsed(1)?) == TrialState::Running { row.number(5)? } else { -1 };
+        let pieces = find.bind(&run.id.0).bind(trial).bind(fence).fetch_all(&self.reader).await?;
+        let log = self.gather_logs(&pieces).await?.remove(&trial).unwrap_or_default();
+        Ok(Some((logged_trial(run, &row, &sample, log.clone())?.record, log)))
+    }
+
     /// Whole trials, transcripts included.
     pub async fn records(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<Vec<TrialRecord>> {
         Ok(self.logged(run, trials).await?.into_iter().map(|trial| trial.record).collect())

@@ -61,6 +61,8 @@ pub struct Write {
     history: Option<(i64, String)>,
     replies: Option<(i64, String)>,
     drops_replies: bool,
+    progress: Option<(i64, String)>,
+    drops_progress: bool,
     /// What to add to the trial's `failed_on`.
     failed_on: String,
 }
@@ -98,6 +100,8 @@ impl Write {
             history: log.0,
             replies: None,
             drops_replies: false,
+            progress: None,
+            drops_progress: false,
             failed_on: String::new(),
         })
     }
@@ -112,6 +116,18 @@ impl Write {
     #[must_use]
     pub fn dropping_replies(self) -> Self {
         Self { drops_replies: true, ..self }
+    }
+
+    /// Also shows readers events that no checkpoint covers yet.
+    #[must_use]
+    pub fn showing_progress(self, events: LogPiece) -> Self {
+        Self { progress: events.0, ..self }
+    }
+
+    /// Also deletes what this attempt and earlier ones have shown so.
+    #[must_use]
+    pub fn dropping_progress(self) -> Self {
+        Self { drops_progress: true, ..self }
     }
 
     /// Also lists `worker` among those on which the trial has failed.
@@ -131,7 +147,7 @@ impl Write {
 
     /// Roughly, in bytes.
     pub fn size(&self) -> usize {
-        self.history.iter().chain(&self.replies).map(|(_, piece)| piece.len()).sum::<usize>()
+        self.history.iter().chain(&self.replies).chain(&self.progress).map(|(_, piece)| piece.len()).sum::<usize>()
             + self.outcome.as_ref().map_or(0, String::len)
     }
 }
@@ -148,7 +164,7 @@ impl Store {
     /// Stores the images and long texts of a write's log apart, ahead of the batch. Waits through any outage. They stay
     /// in the log if the object store refuses them.
     pub async fn without_long_texts(&self, run: &RunId, mut write: Write) -> Result<Write> {
-        if let Some((_, events)) = &mut write.history {
+        for (_, events) in write.history.iter_mut().chain(&mut write.progress) {
             let short = match self.store_long_texts(run, &[events.as_str()]).await {
                 Err(StoreError::Objects(_)) => None,
                 stored => stored?.pop(),
@@ -221,10 +237,20 @@ impl Store {
         self.append(connection, ("history", "events"), &parts(writes, |write| write.history.as_ref())).await?;
         self.append(connection, ("replies", "replies"), &parts(writes, |write| write.replies.as_ref())).await?;
 
-        let done = parts(writes, |write| write.drops_replies.then_some(()));
-        let delete = "WITH v (v_run, v_n) AS ({rows}) DELETE FROM replies
-                      WHERE (run, trial) IN (SELECT run, n FROM v JOIN trials ON run = v_run AND n = v_n)";
-        self.batch(connection, (delete, 2), &done, |statement, (run, n, ())| statement.bind(*run).bind(n)).await?;
+        let shown = parts(writes, |write| Some((write.lease.fence, write.progress.as_ref()?)));
+        let show = ("INSERT INTO progress {rows} ON CONFLICT DO NOTHING", 5);
+        self.batch(connection, show, &shown, |statement, (run, n, (fence, (start, events)))| {
+            statement.bind(*run).bind(n).bind(fence).bind(start).bind(events)
+        })
+        .await?;
+
+        let trials = |drops: fn(&Write) -> bool| {
+            Vec::from_iter(
+                writes.iter().filter(|(_, write)| drops(write)).map(|(run, write)| (*run, write.lease.trial)),
+            )
+        };
+        self.clear(connection, "replies", &trials(|write| write.drops_replies)).await?;
+        self.clear(connection, "progress", &trials(|write| write.drops_progress)).await?;
 
         let advanced = parts(writes, |write| write.has_new_turns().then_some(()));
         let reset = "WITH v (v_run, v_n) AS ({rows})
@@ -235,6 +261,22 @@ impl Store {
             self.drop_replaced(connection, (run, trial), hash).await?;
         }
         Ok(())
+    }
+
+    /// Deletes these trials' rows from a table.
+    pub(super) async fn clear(
+        &self,
+        connection: &mut AnyConnection,
+        table: &str,
+        trials: &[(&RunId, TrialNumber)],
+    ) -> Result<()> {
+        let delete = format!(
+            "WITH v (v_run, v_n) AS ({{rows}}) DELETE FROM {table}
+             WHERE (run, trial) IN (SELECT run, n FROM v JOIN trials ON run = v_run AND n = v_n)"
+        );
+        self.batch(connection, (&delete, 2), trials, |statement, (run, n)| statement.bind(&run.0).bind(n))
+            .await
+            .map(drop)
     }
 
     async fn append(

@@ -120,6 +120,7 @@ impl Dialogue {
         }
         self.threads[at] = thread;
         self.mend_output(trial);
+        trial.show_progress();
     }
 
     /// Leaves the log in the agent's own thread.

@@ -19,6 +19,7 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
 pub(super) use self::places::Places;
+pub(super) use self::texts::without_long_texts;
 use self::tree::Tree;
 use super::sql::{Columns, Statement, with_deadline};
 use super::{Result, Store, with_retry};

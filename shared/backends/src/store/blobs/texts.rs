@@ -58,6 +58,13 @@ impl LongTexts {
     }
 }
 
+/// Reads a stored document with an empty text for each image and long text, which takes no further query.
+pub fn without_long_texts<T: DeserializeOwned>(stored: &str) -> Result<T> {
+    let first = stored.split(MARK).next().unwrap_or_default();
+    let rest = references(stored).flat_map(|(_, rest)| ["\"\"", rest]);
+    Ok(serde_json::from_str(&String::from_iter([first].into_iter().chain(rest)))?)
+}
+
 /// Each hash, and what follows it up to the next.
 fn references(stored: &str) -> impl Iterator<Item = (&str, &str)> {
     stored.split(MARK).skip(1).map(|part| part.split_at_checked(HASH_LENGTH).unwrap_or((part, "")))
