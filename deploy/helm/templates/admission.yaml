@@ -19,6 +19,9 @@ spec:
       expression: >-
         !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false) &&
         !object.spec.?hostIPC.orValue(false) && variables.containers.all(c, !has(c.ports))
+    - message: a sandbox may have no probe or hook, which the node would carry out
+      expression: >-
+        variables.containers.all(c, !has(c.livenessProbe) && !has(c.readinessProbe) && !has(c.startupProbe) && !has(c.lifecycle))
     - message: a sandbox may have only empty volumes and ConfigMaps, and no secret or token
       expression: >-
         object.spec.?volumes.orValue([]).all(v,

@@ -10,7 +10,7 @@ use crate::wire::WirePath;
 pub const LISTEN_FLAG: &str = "--listen";
 /// With a name: joins stdin and stdout to that socket.
 pub const CONNECT_FLAG: &str = "--connect";
-/// Keeps a container up until other processes have come and gone.
+/// Keeps a container up until relays have come and gone.
 pub const IDLE_FLAG: &str = "--idle";
 /// Prints the frame of a `Surroundings`.
 pub const DESCRIBE_FLAG: &str = "--describe";

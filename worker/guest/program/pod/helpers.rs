@@ -22,6 +22,8 @@ use crate::users::Accounts;
 /// How long a guest may take to listen once its container runs.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_PAUSE: Duration = Duration::from_millis(10);
+/// A relay connects here to say that it has come. In an init container nothing listens.
+const IDLE_SOCKET: &str = "idle";
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 
 /// `None` if the arguments ask for none of these jobs.
@@ -48,6 +50,7 @@ fn address(name: &str) -> io::Result<SocketAddr> {
 
 /// Ends as soon as either side does.
 fn relay(name: &str) -> io::Result<()> {
+    let _ = UnixStream::connect_addr(&address(IDLE_SOCKET)?);
     let (address, began) = (address(name)?, Instant::now());
     let guest = loop {
         match UnixStream::connect_addr(&address) {
@@ -78,10 +81,9 @@ fn pass(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
 /// The pod completes when this and every guest have ended.
 fn idle() -> io::Result<()> {
     signal_hook::flag::register_conditional_shutdown(libc::SIGTERM, 0, std::sync::Arc::new(true.into()))?;
-    for has_others in [false, true] {
-        while processes::any() == has_others {
-            thread::sleep(IDLE_PAUSE);
-        }
+    UnixListener::bind_addr(&address(IDLE_SOCKET)?)?.accept()?;
+    while processes::any() {
+        thread::sleep(IDLE_PAUSE);
     }
     Ok(())
 }

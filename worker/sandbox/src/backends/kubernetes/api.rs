@@ -39,7 +39,15 @@ impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
             kube::Error::Api(status) => Self { status: Some(status.code), message: status.message },
-            other => Self { status: None, message: format!("{:#}", anyhow::Error::new(other)) },
+            other => {
+                // Some of these repeat their causes, and some leave them out.
+                let error = anyhow::Error::new(other);
+                let (message, cause) = (error.to_string(), error.root_cause().to_string());
+                Self {
+                    status: None,
+                    message: if message.contains(&cause) { message } else { format!("{message}: {cause}") },
+                }
+            }
         }
     }
 }

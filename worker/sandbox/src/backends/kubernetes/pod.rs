@@ -162,9 +162,16 @@ impl Pod {
         container: &str,
         arguments: &[&str],
     ) -> Result<(impl AsyncRead + Send + Unpin + use<>, DuplexStream), SandboxError> {
-        let program = manifest::guest_program();
-        let connection = self.api.exec(&self.name, container, &[&[&*program], arguments].concat()).await;
-        connection.map(exec::streams).map_err(|error| SandboxError::cannot("reach into a pod", error))
+        let (program, began) = (manifest::guest_program(), Instant::now());
+        loop {
+            match self.api.exec(&self.name, container, &[&[&*program], arguments].concat()).await {
+                Ok(connection) => return Ok(exec::streams(connection)),
+                // A new node may run pods before the API server can reach its kubelet.
+                Err(ApiError { status: None | Some(500..), .. }) if began.elapsed() < OUTAGE_TIMEOUT => {}
+                Err(error) => return Err(SandboxError::cannot("reach into a pod", error)),
+            }
+            sleep(RETRY_PAUSE).await;
+        }
     }
 
     /// The channel to the guest of `container`, through a process in `relay`.

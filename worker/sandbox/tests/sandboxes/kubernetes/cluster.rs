@@ -135,6 +135,30 @@ async fn a_trials_second_sandbox_does_not_wait_for_its_first() {
 
 #[tokio::test]
 #[ignore = "needs Kubernetes"]
+async fn a_pod_ends_with_its_channel_and_a_sweep_then_removes_it() {
+    let test = async |lab: &Lab| {
+        let sandbox = lab.start().await;
+        let pod = pods(lab).await.remove(0);
+        lab.sandboxes.sweep().await;
+        sh(&sandbox, "true").await;
+        let in_relay = format!("exec {} -c relay --", name(&pod));
+        let relay = kubectl(&format!("{in_relay} pgrep -f connect")).await;
+        // The container may end before the answer is out.
+        let words = format!("{in_relay} kill {relay}");
+        tokio::process::Command::new("kubectl").args(words.split(' ')).output().await.unwrap();
+        let lost = sandbox.exec(shell("sleep 987")).await;
+        assert!(matches!(lost, Err(SandboxError::Infrastructure(_))), "{lost:?}");
+        until(async || {
+            lab.sandboxes.sweep().await;
+            pods(lab).await.is_empty()
+        })
+        .await;
+    };
+    Lab::kubernetes().test(test).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
 async fn an_eviction_or_a_deletion_is_an_infrastructure_error() {
     for cause in ["evicted", "deleted"] {
         let test = async |lab: &Lab| {
