@@ -24,10 +24,12 @@ pub struct DiskWatch {
     overrun: AtomicBool,
 }
 
-/// Measuring takes a walk, so it waits until the host's disk has shrunk enough for the limit to be in doubt.
+/// Measuring takes a walk, so it waits until the host's disk has shrunk enough, or the commands have written enough,
+/// for the limit to be in doubt.
 struct Estimate {
     at_most: u64,
     host_free: u64,
+    written: u64,
     recount_at: Instant,
 }
 
@@ -40,7 +42,8 @@ pub enum Recount {
 
 impl DiskWatch {
     pub fn new() -> Self {
-        let estimate = Estimate { at_most: 0, host_free: sys::free_space(), recount_at: Instant::now() + RECOUNT };
+        let estimate =
+            Estimate { at_most: 0, host_free: sys::free_space(), written: 0, recount_at: Instant::now() + RECOUNT };
         Self { estimate: Mutex::new(estimate), overrun: AtomicBool::new(false) }
     }
 
@@ -55,7 +58,7 @@ pub fn watch(sandbox: &Sandbox) {
         std::thread::sleep(PERIOD);
         if processes::any() {
             sandbox.setup.memory.into_iter().for_each(check_memory);
-            sandbox.setup.pod.iter().filter_map(|pod| pod.processes).for_each(check_processes);
+            sandbox.setup.watched_processes.into_iter().for_each(check_processes);
             check_disk(sandbox, Recount::WhenDue);
         }
     }
@@ -84,9 +87,9 @@ fn check_processes(limit: u64) {
 /// Past the limit, kills every process and empties the largest files, so that the rest can still be scored.
 pub fn check_disk(sandbox: &Sandbox, recount: Recount) {
     let (Some(limit), Ok(mut estimate)) = (sandbox.setup.disk, sandbox.disk.estimate.lock()) else { return };
-    let (began, host_free) = (Instant::now(), sys::free_space());
-    estimate.at_most += estimate.host_free.saturating_sub(host_free);
-    estimate.host_free = host_free;
+    let (began, host_free, written) = (Instant::now(), sys::free_space(), crate::usage::bytes_written());
+    estimate.at_most += estimate.host_free.saturating_sub(host_free).max(written.saturating_sub(estimate.written));
+    (estimate.host_free, estimate.written) = (host_free, written);
     if estimate.at_most <= limit && (recount == Recount::OnlyInDoubt || began < estimate.recount_at) {
         return;
     }

@@ -32,3 +32,9 @@ pub fn memory_cgroup() -> &'static Path {
     static VERSION_1: LazyLock<bool> = LazyLock::new(|| Path::new("/sys/fs/cgroup/memory").exists());
     Path::new(if *VERSION_1 { "/sys/fs/cgroup/memory" } else { "/sys/fs/cgroup" })
 }
+
+/// By the guest and by the processes that have ended, to pipes too. It is 0 where the kernel does not count.
+pub fn bytes_written() -> u64 {
+    let counts = read_to_string("/proc/self/io").unwrap_or_default();
+    counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse().ok()).unwrap_or(0)
+}

@@ -47,7 +47,8 @@ fn start(container @ Container { id, sandbox, bundle, .. }: &Container) -> io::R
     let (mut runc, pid_file) = (Command::new("runc"), bundle.join("pid"));
     runc.arg("--root").arg(sandbox.join(STATE)).arg(format!("--rootless={}", !container.has_cgroup));
     // With a log elsewhere, it prints only the words of its error.
-    runc.args(["--log=/dev/null", "run", "--detach", "--bundle"])
+    // A user may have only 200 keyrings, and the container's filter lets it use none.
+    runc.args(["--log=/dev/null", "run", "--detach", "--no-new-keyring", "--bundle"])
         .arg(&**bundle)
         .arg("--pid-file")
         .arg(&pid_file)

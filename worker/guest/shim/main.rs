@@ -47,6 +47,8 @@ fn main() -> ExitCode {
 }
 
 fn work() -> Result<(), Failure> {
+    // Or the worker's would decide the modes of the folders that a layer or a mount implies.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
     let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
     match read_frame(&mut input, MAX_JOB)? {
         Job::Unpack(folder, kind) => Ok(write!(io::stdout(), "{}", unpack::unpack(input, &folder, kind)?)?),

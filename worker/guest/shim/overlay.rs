@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -29,6 +30,12 @@ pub fn mount_layers(Container { bundle, layers, .. }: &Container) -> io::Result<
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }.map_err(while_trying("make a mount namespace"))?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
     [WORK, ROOTFS].iter().try_for_each(|name| fs::create_dir(bundle.join(name)))?;
+    // The worker has put files in /etc, which must keep the image's owner and mode.
+    let mut images_own = layers.iter().filter_map(|layer| layer.join("etc").symlink_metadata().ok());
+    if let Some(own) = images_own.next().filter(fs::Metadata::is_dir) {
+        let etc = bundle.join(UPPER).join("etc");
+        chown(&etc, Some(own.uid()), Some(own.gid())).and_then(|()| fs::set_permissions(&etc, own.permissions()))?;
+    }
 
     // By descriptor, since the options hold only 4 KiB, and the sandbox can read them.
     let paths = [bundle.join(UPPER), bundle.join(WORK)].into_iter().chain(layers.iter().map(|layer| layer.0.clone()));

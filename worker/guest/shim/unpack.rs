@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufReader, ErrorKind};
+use std::io::{self, BufReader, Chain, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
@@ -21,17 +21,17 @@ const WHITEOUT: &[u8] = b".wh.";
 /// After [`WHITEOUT`]: hides all that lower layers have in this folder.
 const OPAQUE: &[u8] = b".wh..opq";
 
-type Entry<'a> = tar::Entry<'a, BufReader<File>>;
+type Entry<'a> = tar::Entry<'a, BufReader<Chain<File, &'static [u8]>>>;
 
 /// Gives the bytes of disk that it took.
 pub fn unpack(input: File, folder: &Path, kind: Archive) -> Result<u64, Failure> {
     let opaque = if overlay::is_in_user_namespace()? { "user.overlay.opaque" } else { "trusted.overlay.opaque" };
     let _ = rustix::process::setrlimit(Resource::Data, Rlimit { current: Some(MAX_MEMORY), maximum: Some(MAX_MEMORY) });
-    rustix::process::umask(Mode::WGRP | Mode::WOTH);
     std::os::unix::fs::chroot(folder).and_then(|()| std::env::set_current_dir("/"))?;
 
     let mut unpacker = Unpacker { kind, opaque, bytes: 0, folder_times: Vec::new() };
-    let mut archive = tar::Archive::new(BufReader::with_capacity(1 << 16, input));
+    // Some builders leave out the zeros after the last file.
+    let mut archive = tar::Archive::new(BufReader::with_capacity(1 << 16, input.chain(&[0; 1024][..])));
     for (count, entry) in archive.entries()?.enumerate() {
         if count == MAX_ENTRIES {
             return Err(Failure(BAD_ARCHIVE, format!("it has more than {MAX_ENTRIES} files")));
@@ -100,16 +100,17 @@ impl Unpacker {
     /// Changing the owner clears the set-id bits and the capabilities, so those come after it.
     fn describe(&mut self, path: PathBuf, entry: &mut Entry) -> io::Result<()> {
         let header = entry.header().clone();
+        let mut mode = header.mode()? & 0o7777;
         if self.kind == Archive::Layer {
             let id = |number: io::Result<u64>| u32::try_from(number.unwrap_or(0)).ok();
             match lchown(&path, id(header.uid()), id(header.gid())) {
-                // This user namespace has no such id, so the file stays root's.
-                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                // This user namespace has no such id, so the file stays root's, and must not run as root.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => mode &= 0o1777,
                 changed => changed?,
             }
         }
         if !header.entry_type().is_symlink() {
-            fs::set_permissions(&path, Permissions::from_mode(header.mode()? & 0o7777))?;
+            fs::set_permissions(&path, Permissions::from_mode(mode))?;
         }
         for extension in entry.pax_extensions()?.into_iter().flatten().flatten() {
             if let Some(name) = extension.key().ok().and_then(|key| key.strip_prefix("SCHILY.xattr."))

@@ -20,8 +20,6 @@ pub const DESCRIBE_FLAG: &str = "--describe";
 pub struct PodSetup {
     /// For a container that shares its pod with services, and so needs namespaces of its own.
     pub host: Option<Host>,
-    /// Kubernetes has no such limit for one pod.
-    pub processes: Option<u64>,
     /// Places in the image, and the empty volumes that start as copies of them.
     pub seeds: Vec<(WirePath, WirePath)>,
 }

@@ -108,6 +108,8 @@ pub struct Setup {
     /// The limits that the guest has to keep, because nothing outside it does.
     pub memory: Option<u64>,
     pub processes: Option<u64>,
+    /// The same without the guest's threads, where no limit of the kernel's counts this container alone.
+    pub watched_processes: Option<u64>,
     pub disk: Option<u64>,
     /// With this, what is sent to the outside goes to the worker.
     pub network: Option<NetworkSetup>,

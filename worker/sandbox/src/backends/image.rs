@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -91,7 +92,7 @@ impl Fetches {
         }
         let lock = self.0.lock().entry(key.into()).or_default().clone();
         let mut last_refusal = lock.lock().await;
-        let _host_lock = lock_on_host(key).await;
+        let _host_lock = lock_on_host(&lock_file(key)).await;
         if let Some(found) = find().await? {
             return Ok(found);
         }
@@ -104,10 +105,13 @@ impl Fetches {
     }
 }
 
-/// Waits for this user's other evalqs on the host. With no lock to be had, the work is only done twice.
-pub async fn lock_on_host(key: &str) -> Option<File> {
+fn lock_file(key: &str) -> PathBuf {
     let (user, key) = (rustix::process::geteuid().as_raw(), hex::encode(&Sha256::digest(key)[..8]));
-    let path = std::env::temp_dir().join(format!("evalq-{user}-image-{key}.lock"));
+    std::env::temp_dir().join(format!("evalq-{user}-image-{key}.lock"))
+}
+
+/// Waits for this user's other evalqs on the host. With no lock to be had, the work is only done twice.
+pub async fn lock_on_host(path: &Path) -> Option<File> {
     let file = File::options().create(true).append(true).open(path).ok()?;
     while let Err(TryLockError::WouldBlock) = file.try_lock() {
         sleep(LOCK_POLL).await;

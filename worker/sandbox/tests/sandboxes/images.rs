@@ -16,6 +16,7 @@ crate::with_an_image!(
     a_container_has_dockers_limits_and_no_more_rights,
     a_start_that_is_abandoned_leaves_nothing,
     a_32_bit_program_has_sockets,
+    an_evals_volume_takes_the_place_of_the_images,
 );
 
 async fn changes_deep_in_the_image_and_its_volumes_are_never_missed(lab: &Lab) {
@@ -138,4 +139,13 @@ print(ctypes.CFUNCTYPE(ctypes.c_int)(at)() if platform.machine() == 'x86_64' els
 
 async fn a_32_bit_program_has_sockets(lab: &Lab) {
     assert_eq!(sh(&lab.start().await, &format!("python3 - <<'END'\n{SOCKETCALL}\nEND")).await, "3\n");
+}
+
+async fn an_evals_volume_takes_the_place_of_the_images(lab: &Lab) {
+    let image = lab.build("VOLUME /data/").await.unwrap();
+    let shared = json!({"/data": {"name": "shared"}});
+    let other = json!({"image": test_image(), "command": ["sleep", "987"], "volumes": shared});
+    let sandbox = lab.start_with(json!({"image": image, "volumes": shared, "services": {"other": other}})).await;
+    sandbox.put(Some("other"), "/data/note", Content::Bytes("shared".into())).await.unwrap();
+    assert_eq!(sh(&sandbox, "cat /data/note").await, "shared");
 }

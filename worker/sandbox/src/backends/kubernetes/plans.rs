@@ -88,7 +88,7 @@ impl Container {
             setup.files.extend([("/etc/hosts".into(), hosts), ("/etc/hostname".into(), format!("{name}\n"))]);
             host = Some(Host { name, interface: (NEIGHBOURS_INTERFACE.into(), address, PREFIX_LENGTH) });
         }
-        let processes = Some(self.plan.limits.processes - GUEST_THREADS);
-        Setup { pod: Some(PodSetup { host, processes, seeds: Vec::new() }), ..setup }
+        let watched_processes = Some(self.plan.limits.processes - GUEST_THREADS);
+        Setup { pod: Some(PodSetup { host, seeds: Vec::new() }), watched_processes, ..setup }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use evalq_core::plan::Programs;
 use evalq_guest::protocol::{DUPLEX_FLAG, PRIVATE_FOLDER_CAPABILITY, SCRATCH};
 use evalq_guest::shim::ROOTFS;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, geteuid, getrlimit};
 use serde_json::{Value, json};
 
 use crate::backends::container::{Connection, ContainerPlan};
@@ -34,7 +34,16 @@ const ENOSYS: u32 = 38;
 const CPU_PERIOD: f64 = 100_000.0;
 /// The kernel takes no smaller quota.
 const LEAST_CPU_QUOTA: f64 = 1000.0;
-const MAX_OPEN_FILES: u64 = 1 << 20;
+/// What a process starts with under Docker.
+const RLIMITS: [(&str, Resource, u64); 7] = [
+    ("NOFILE", Resource::Nofile, 1 << 20),
+    ("STACK", Resource::Stack, 8 << 20),
+    ("CPU", Resource::Cpu, u64::MAX),
+    ("FSIZE", Resource::Fsize, u64::MAX),
+    ("AS", Resource::As, u64::MAX),
+    ("DATA", Resource::Data, u64::MAX),
+    ("NPROC", Resource::Nproc, u64::MAX),
+];
 
 pub struct Bind {
     pub source: PathBuf,
@@ -57,7 +66,8 @@ impl Config<'_> {
         let for_network = FOR_NETWORK.into_iter().filter(|_| self.connection != Connection::None);
         let capabilities = CAPABILITIES.split(' ').chain(for_network).map(|name| format!("CAP_{name}"));
         let capabilities = Vec::from_iter(capabilities.chain([PRIVATE_FOLDER_CAPABILITY.into()]));
-        let open_files = getrlimit(Resource::Nofile).maximum.map_or(MAX_OPEN_FILES, |most| most.min(MAX_OPEN_FILES));
+        // Only groups that the user namespace has may be named.
+        let pinging = if geteuid().is_root() { "0 2147483647" } else { "0 0" };
         let namespaces = ["pid", "network", "ipc", "uts", "mount"].into_iter().chain(self.cgroup.map(|_| "cgroup"));
         json!({
             "ociVersion": "1.0.2",
@@ -71,14 +81,14 @@ impl Config<'_> {
                 "user": {"uid": 0, "gid": 0},
                 "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
                 "noNewPrivileges": !self.plan.has_setuid,
-                "rlimits": [{"type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files}],
+                "rlimits": rlimits(),
             },
             "mounts": self.mounts(),
             "linux": {
                 "namespaces": Vec::from_iter(namespaces.map(|kind| json!({"type": kind}))),
                 "cgroupsPath": self.cgroup,
                 "resources": self.cgroup.map(|_| self.resources()),
-                "sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"},
+                "sysctl": {"net.ipv4.ip_unprivileged_port_start": "0", "net.ipv4.ping_group_range": pinging},
                 "maskedPaths": Vec::from_iter(HIDDEN.split(' ')),
                 "readonlyPaths": Vec::from_iter(READ_ONLY.split(' ')),
                 "seccomp": seccomp(),
@@ -128,6 +138,14 @@ impl Config<'_> {
             "cpu": limits.cpus.map(|_| json!({"quota": quota, "period": CPU_PERIOD as u64})),
         })
     }
+}
+
+/// In place of those of the shell that started the worker, as far as its hard limits allow.
+fn rlimits() -> [Value; RLIMITS.len()] {
+    RLIMITS.map(|(name, resource, usual)| {
+        let hard = getrlimit(resource).maximum.unwrap_or(u64::MAX);
+        json!({"type": format!("RLIMIT_{name}"), "soft": usual.min(hard), "hard": hard})
+    })
 }
 
 fn seccomp() -> Value {

@@ -13,7 +13,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_core::awake::timeout;
 use evalq_core::trial::RunId;
-use evalq_guest::protocol::Setup;
+use evalq_guest::protocol::{GUEST_THREADS, Setup};
 use evalq_guest::shim::{Container, Job, Neighbour, OUT_OF_MEMORY, UPPER};
 use evalq_guest::wire::frame;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -79,7 +79,9 @@ impl<'a> Containers<'a> {
             (self.folder.clone().into(), bundle.into(), layers.into_iter().map(Into::into).collect());
         let job = Job::Run(Container { id, sandbox, bundle, layers, copies, has_cgroup: self.has_cgroups, neighbour });
 
-        let (mut socket, mut child) = spawn(self.shim.command(program, shim_of_main)).map_err(failed)?;
+        let spawned = spawn(self.shim.command(&program, shim_of_main));
+        let (mut socket, mut child) =
+            spawned.map_err(|error| SandboxError::cannot(&format!("run {}", program.display()), error))?;
         let (shim, mut input) = (child.id().unwrap_or_default(), child.stdin.take());
         let process = Process(Arc::new(Mutex::new(child)));
         if let Some(input) = &mut input {
@@ -109,10 +111,14 @@ impl<'a> Containers<'a> {
                 plan.name, setup.user
             )));
         }
+        // The kernel's limit does not hold for the host's root, and counts all of a sandbox's containers together.
+        let is_shared = matches!(connection, Connection::Neighbours(_));
+        let watched = limits.filter(|_| is_shared || rustix::process::geteuid().is_root());
         Ok(Setup {
             single_user: self.shim.has_one_user,
             memory: limits.map(|limits| limits.memory),
-            processes: limits.map(|limits| limits.processes),
+            processes: limits.map(|limits| limits.processes << if is_shared { 32 - PREFIX_LENGTH } else { 0 }),
+            watched_processes: watched.map(|limits| limits.processes - GUEST_THREADS),
             ..setup
         })
     }
@@ -124,7 +130,11 @@ fn write_bundle(bundle: &Path, config: &Config) -> io::Result<()> {
     make_open(&bundle.join(UPPER)).and_then(|()| make_open(&etc))?;
     let address = if let Connection::Neighbours(address) = config.connection { Some(address) } else { None };
     let hosts = address.map(|address| guest::hosts_with(address, hostname)).unwrap_or_default();
-    for (name, text) in [("hosts", hosts), ("hostname", format!("{hostname}\n")), ("resolv.conf", String::new())] {
+    let (hostname, nothing) = (format!("{hostname}\n"), String::new);
+    // Scripts look for the last one to tell that they are in a container.
+    for (name, text) in
+        [("hosts", hosts), ("hostname", hostname), ("resolv.conf", nothing()), ("../.dockerenv", nothing())]
+    {
         fs::write(etc.join(name), text)?;
         fs::set_permissions(etc.join(name), Permissions::from_mode(0o644))?;
     }

@@ -16,7 +16,7 @@ use tokio::sync::{OnceCell, Semaphore};
 use super::layers::{Layer, Layers};
 use super::registry::Remote;
 use super::shim::{Shim, short_hash, write_whole};
-use super::work::WorkFolder;
+use super::work::{self, WorkFolder};
 use crate::backends::docker::Docker;
 use crate::backends::image::{Fetches, Image, check_has_registry, check_name, is_fixed, missing};
 use crate::error::SandboxError;
@@ -67,6 +67,8 @@ impl Images {
     pub async fn get(&self, name: &str) -> Result<Arc<Unpacked>, SandboxError> {
         check_name(name)?;
         let fetch = async {
+            // An evalq that was stopped while it fetched has left as much as this will take.
+            work::sweep(&self.shim.folder, async { Ok(self.shim.clone()) }).await?;
             let fetched = self.fetch(name).await;
             self.layers.trim().await.and(fetched)
         };
@@ -123,17 +125,22 @@ impl Images {
         }
         check_has_registry(name)?;
         self.policy.may_pull(name).map_err(|why| missing(name, &why))?;
-        let (remote, image) = match Remote::find(name).await {
-            Ok((remote, image)) => (remote, Arc::new(image)),
-            // Docker's daemon may know a mirror, a proxy or a certificate.
-            Err(error) if self.docker.has_answered() => {
-                return self.import(name, self.docker.image(name).await.map_err(|_| error)?).await;
+        let error = match Remote::find(name).await {
+            Ok((remote, image)) => {
+                tracing::info!("pulling {name}");
+                match self.unpack(name, Arc::new(image), |index| remote.layer(index)).await {
+                    Ok(unpacked) => return self.write_record(name, &unpacked.image).map(|()| unpacked),
+                    Err(error @ SandboxError::Refused(_)) => return Err(error),
+                    Err(error) => error,
+                }
             }
-            Err(error) => return Err(error),
+            Err(error) => error,
         };
-        tracing::info!("pulling {name}");
-        let unpacked = self.unpack(name, image, |index| remote.layer(index)).await?;
-        self.write_record(name, &unpacked.image).map(|()| unpacked)
+        if !self.docker.has_answered() {
+            return Err(error);
+        }
+        // Its daemon may know a mirror, a proxy or a certificate.
+        self.import(name, self.docker.image(name).await.map_err(|_| error)?).await
     }
 
     async fn import(&self, name: &str, image: Arc<Image>) -> Result<Arc<Unpacked>, SandboxError> {
@@ -168,7 +175,13 @@ impl Images {
             async move { self.layers.find_or_add(&digest, archive).await }
         });
         let (mut added, mut layers) = (stream::iter(Vec::from_iter(adds)).buffered(LAYERS_AT_ONCE), Vec::new());
-        let named = |error| if let SandboxError::Refused(why) = error { refused(why) } else { error };
+        let named = |error| {
+            if let SandboxError::Refused(why) = error {
+                refused(why)
+            } else {
+                SandboxError::cannot(&format!("keep {name} in {}", self.shim.folder.display()), error)
+            }
+        };
         while let Some(layer) = added.try_next().await.map_err(named)? {
             layers.push(layer);
             if layers.iter().map(|layer| layer.bytes).sum::<u64>() > self.layers.max_bytes {

@@ -60,7 +60,8 @@ impl Layers {
         open: impl Future<Output = Result<R, SandboxError>>,
     ) -> Result<Layer, SandboxError> {
         let place = self.place(digest)?;
-        let _adding = lock_on_host(&place.to_string_lossy()).await;
+        // By the start of its hash, so that the files are few.
+        let _adding = lock_on_host(&self.shim.folder.join(format!("{digest:.9}.lock").replace(':', "-"))).await;
         if let Some(layer) = self.find(digest)? {
             return Ok(layer);
         }

@@ -35,7 +35,7 @@ use crate::error::SandboxError;
 use crate::resources::host::{self, Resources};
 
 const ADVICE: &str = "The native runtime needs Linux 5.11, runc (`sudo apt install runc`), `sandbox_dir` on a local \
-    disk, and root or unprivileged user namespaces";
+    disk that may hold programs, and root or unprivileged user namespaces";
 
 pub struct Native {
     policy: Policy,
@@ -69,8 +69,8 @@ impl Native {
     /// What Docker would give a sandbox, and this host cannot.
     pub async fn shortfalls(&self) -> Result<Vec<String>, SandboxError> {
         let Host { shim, has_cgroups, .. } = self.host().await?;
-        let cgroups = "evalq may make no cgroups here, so `cpus` is not enforced, and `memory` and `processes` are \
-            kept as in a sandbox with no image";
+        let cgroups = "evalq may make no cgroups here, so `cpus` is not enforced, and a sandbox can pass its \
+            `memory` and `processes` for a moment";
         let users = "this user has no subordinate ids, so root is a sandbox's only user, and `chown` fails there";
         let lacks = [(!has_cgroups, cgroups), (shim.has_one_user, users)];
         Ok(lacks.into_iter().filter(|(is_lacking, _)| *is_lacking).map(|(_, why)| why.into()).collect())
@@ -94,8 +94,11 @@ impl Backend for Native {
         for member in Member::all(spec)? {
             let unpacked = images.get(&member.image).await?;
             let mut plan = ContainerPlan::new(member, &unpacked.image.config, spec, &self.policy, host::resources());
-            for place in unpacked.image.config.volumes.iter().flatten() {
-                plan.volumes.entry(Path::new("/").join(place).to_string_lossy().into()).or_default();
+            // Paths compare by their parts, so `/data/` is `/data`.
+            for place in unpacked.image.config.volumes.iter().flatten().map(|place| Path::new("/").join(place)) {
+                if !plan.volumes.keys().any(|own| Path::new(own) == place) {
+                    plan.volumes.insert(place.to_string_lossy().into(), Default::default());
+                }
             }
             let (folders, held) = (unpacked.folders(), unpacked.clone());
             // The layers are not removed from the cache until this is dropped.
@@ -142,6 +145,6 @@ impl ImageBackend for Native {
     }
 
     async fn sweep(&self) -> Result<(), SandboxError> {
-        work::sweep(&self.settings).await
+        work::sweep(&shim::folder(&self.settings)?, Shim::find(&self.settings)).await
     }
 }

@@ -6,11 +6,10 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use evalq_core::runtime::RuntimeSettings;
 use evalq_guest::shim::STATE;
 use tokio::task::spawn_blocking;
 
-use super::shim::{self, Shim};
+use super::shim::Shim;
 use crate::error::SandboxError;
 
 const WORK: &str = "work";
@@ -48,20 +47,21 @@ impl WorkFolder {
     pub fn remove_now(self) {
         let _ = self.lock.unlock();
         if self.lock.try_lock().is_ok() && self.path.exists() {
-            remove(&self.shim, &self.path);
+            remove(&self.shim, &[self.path]);
         }
     }
 }
 
-/// Removes the folders that nobody uses.
-pub async fn sweep(settings: &RuntimeSettings) -> Result<(), SandboxError> {
-    let left = match left_over(&shim::folder(settings)?.join(WORK)) {
+/// Removes the folders that nobody uses. `shim` is awaited only if there are any.
+pub async fn sweep(folder: &Path, shim: impl Future<Output = Result<Shim, SandboxError>>) -> Result<(), SandboxError> {
+    let left = match left_over(&folder.join(WORK)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         left => left.map_err(|error| SandboxError::cannot("look for left-over sandboxes", error))?,
     };
     if !left.is_empty() {
-        let shim = Shim::find(settings).await?;
-        let _ = spawn_blocking(move || left.into_iter().for_each(|(path, _lock)| remove(&shim, &path))).await;
+        let shim = shim.await?;
+        let (folders, locks): (Vec<_>, Vec<_>) = left.into_iter().unzip();
+        let _ = spawn_blocking(move || (remove(&shim, &folders), locks)).await;
     }
     Ok(())
 }
@@ -72,22 +72,25 @@ fn left_over(all: &Path) -> io::Result<Vec<(PathBuf, File)>> {
     Ok(fs::read_dir(all)?.flatten().filter_map(|entry| lock_alone(entry.path())).collect())
 }
 
-fn remove(shim: &Shim, folder: &Path) {
+/// With one `rm`, which finishes even if this process ends.
+fn remove(shim: &Shim, folders: &[PathBuf]) {
     let mut steps = Vec::new();
     // Only a shim that was killed leaves a container.
-    for container in fs::read_dir(folder.join(STATE)).into_iter().flatten().flatten() {
-        let mut delete = shim.command("runc", None);
-        delete.arg("--root").arg(folder.join(STATE)).args(["delete", "--force"]).arg(container.file_name());
-        steps.push(delete);
+    for state in folders.iter().map(|folder| folder.join(STATE)) {
+        for container in fs::read_dir(&state).into_iter().flatten().flatten() {
+            let mut delete = shim.command("runc", None);
+            delete.arg("--root").arg(&state).args(["delete", "--force"]).arg(container.file_name());
+            steps.push(delete);
+        }
     }
     let mut files = shim.command("rm", None);
-    files.args(["-rf", "--"]).arg(folder);
+    files.args(["-rf", "--"]).args(folders);
     for mut step in steps.into_iter().chain([files]) {
         let why = match step.output() {
             Ok(output) if output.status.success() => continue,
             Ok(output) => format!("{:.500}", String::from_utf8_lossy(&output.stderr)),
             Err(error) => error.to_string(),
         };
-        tracing::warn!(folder = %folder.display(), "cannot remove what a sandbox left: {}", why.trim());
+        tracing::warn!("cannot remove what a sandbox left: {}", why.trim());
     }
 }

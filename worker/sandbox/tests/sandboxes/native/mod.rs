@@ -105,6 +105,28 @@ async fn sandboxes_with_the_same_addresses_do_not_reach_each_other() {
     Lab::native().test(test).await;
 }
 
+#[tokio::test]
+async fn a_sandbox_has_none_of_the_workers_soft_limits_or_its_umask() {
+    let test = async |lab: &Lab| {
+        let sandbox = lab.start_with(json!({"user": "nobody", "volumes": {"/a/b/c": {}}})).await;
+        let seen = sh(&sandbox, "ulimit -s; ulimit -t; stat -c %a /a/b /etc/hosts /.dockerenv").await;
+        assert_eq!(seen, "8192\nunlimited\n755\n644\n644\n");
+    };
+    Lab::native().test(test).await;
+}
+
+#[tokio::test]
+async fn a_service_does_not_use_up_the_agents_processes() {
+    let test = async |lab: &Lab| {
+        let many = "for n in $(seq 25); do sleep 987 & done";
+        let command = json!(["sh", "-c", format!("{many}; touch /ready; wait")]);
+        let busy = json!({"image": lab.image, "command": command, "healthcheck": {"run": "test -e /ready"}});
+        let sandbox = lab.start_with(json!({"processes": 40, "services": {"busy": busy}})).await;
+        assert_eq!(sh(&sandbox, &format!("{many}; jobs -p | wc -l")).await, "25\n");
+    };
+    Lab::native().test(test).await;
+}
+
 /// Runs some of this program's tests again as `nobody`, with these subordinate ids, and with no right to cgroups.
 async fn as_an_ordinary_user(subordinate_ids: &str, arguments: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
@@ -114,7 +136,7 @@ async fn as_an_ordinary_user(subordinate_ids: &str, arguments: &[&str]) {
     let docker = fs::metadata("/var/run/docker.sock").unwrap().gid();
     let script = format!(
         "cp {own:?} {program:?}; mount --bind {ids:?} /etc/subuid; mount --bind {ids:?} /etc/subgid; unset DOCKER_CONFIG
-        export TMPDIR={folder:?} HOME={folder:?}; cd
+        export TMPDIR={folder:?} HOME={folder:?}; cd; chmod +rx {program:?}; umask 077; ulimit -Ss 20000; ulimit -St 5000
         exec setpriv --reuid={NOBODY} --regid={NOBODY} --groups={docker} {program:?} \"$@\"",
         own = std::env::current_exe().unwrap(),
         folder = folder.path(),
@@ -133,7 +155,11 @@ async fn as_an_ordinary_user(subordinate_ids: &str, arguments: &[&str]) {
 
 #[tokio::test]
 async fn the_suite_passes_for_an_ordinary_user() {
-    as_an_ordinary_user("nobody:3000000:65536\n", &["on_native::", "native::pulls", "native::nothing_is_left"]).await;
+    as_an_ordinary_user(
+        "nobody:3000000:65536\n",
+        &["on_native::", "native::pulls", "native::nothing_is_left", "native::a_sandbox_has", "native::a_service"],
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -72,7 +72,10 @@ async fn layers_are_stacked_with_their_deletions_and_pinned_by_digest() {
         let mut gzip = flate2::write::GzEncoder::new(Vec::new(), Default::default());
         gzip.write_all(&lower.1).unwrap();
         let (lower, upper) = ((lower.0, gzip.finish().unwrap()), (upper.0, zstd::encode_all(&upper.1[..], 1).unwrap()));
-        let name = registry.push("stack", vec![base(), layer(&[]), lower, layer(&[]), upper]).await;
+        let unpadded = layer(&[(Regular, "last", "x")]).1[..513].to_vec();
+        let name = registry
+            .push("stack", vec![base(), (digest(&unpadded), unpadded), layer(&[]), lower, layer(&[]), upper])
+            .await;
 
         let forbidden = lab.with_policy(Policy::default()).sandboxes.pin(&name).await;
         assert!(matches!(&forbidden, Err(SandboxError::Refused(why)) if why.contains("registries")), "{forbidden:?}");
