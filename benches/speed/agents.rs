@@ -1,7 +1,5 @@
 //! Trials with sandboxes, at a usual size and at ten times that.
 
-mod proxy;
-
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -61,8 +59,6 @@ pub fn agents() {
         }
     }
     table.print();
-    println!();
-    proxy::proxy();
 }
 
 fn proxied(calls: usize, sandbox: Value) -> Value {

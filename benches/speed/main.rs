@@ -20,6 +20,7 @@ mod measure;
 mod named_agents;
 mod network;
 mod peers;
+mod proxy;
 mod research;
 mod storage;
 mod throttle;
@@ -29,6 +30,7 @@ fn main() {
         ("datasets", features::datasets),
         ("runs", features::runs),
         ("agents", agents::agents),
+        ("proxy", proxy::proxy),
         ("python", features::python),
         ("named-agents", named_agents::named_agents),
         ("network", network::network),

@@ -12,8 +12,8 @@ import http.client, json, statistics, sys, time
 connection, times = http.client.HTTPConnection(sys.argv[1].split("/")[2]), []
 system = {"role": "system", "content": "A line of the prompt.\n" * (int(sys.argv[3]) // 22)}
 for n in range(300):
-    history = {"input" if "responses" in sys.argv[2] else "messages": [system, {"role": "user", "content": str(n)}]}
-    body = json.dumps({"model": "m", "stream": True, "max_tokens": 99} | history).encode()
+    history, limit = ("input", "max_output_tokens") if "responses" in sys.argv[2] else ("messages", "max_tokens")
+    body = json.dumps({"model": "m", "stream": True, limit: 99, history: [system, {"role": "user", "content": str(n)}]}).encode()
     began = time.perf_counter()
     connection.request("POST", sys.argv[2], body)
     response = connection.getresponse()
