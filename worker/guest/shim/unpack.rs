@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Chain, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 
 use evalq_guest::shim::{Archive, BAD_ARCHIVE};
@@ -67,7 +67,7 @@ impl Unpacker {
         if matches!(kind, EntryType::Char | EntryType::Block | EntryType::XGlobalHeader) {
             return Ok(());
         }
-        fs::create_dir_all(parent)?;
+        fs::create_dir_all(parent).or_else(|_| self.create_over_deletion(parent))?;
         let deleted = path.file_name().and_then(|name| name.as_bytes().strip_prefix(WHITEOUT));
         match deleted.filter(|_| self.kind == Archive::Layer) {
             Some(OPAQUE) => return self.make_opaque(&fs::canonicalize(parent)?),
@@ -124,6 +124,17 @@ impl Unpacker {
         set_modified(&path, time)?;
         self.folder_times.extend(header.entry_type().is_dir().then_some((path, time)));
         Ok(())
+    }
+
+    /// A layer may delete a folder, and then put files there with no entry for the folder itself.
+    fn create_over_deletion(&self, folder: &Path) -> io::Result<()> {
+        let is_deletion = |path: &&Path| fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_char_device());
+        if let Some(deleted) = folder.ancestors().find(is_deletion) {
+            fs::remove_file(deleted)?;
+            fs::create_dir(deleted)?;
+            self.make_opaque(deleted)?;
+        }
+        fs::create_dir_all(folder)
     }
 
     fn make_opaque(&self, folder: &Path) -> io::Result<()> {

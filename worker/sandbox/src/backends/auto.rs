@@ -1,5 +1,6 @@
 //! The `auto` runtime: native where that gives a sandbox all that Docker would, and else Docker.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +8,11 @@ use std::time::Duration;
 use async_trait::async_trait;
 use evalq_core::plan::{BuildOptions, SandboxSpec};
 use evalq_core::trial::RunId;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::docker::Docker;
-use super::native::Native;
+use super::native::{Native, TOO_LARGE};
 use super::teardown::Teardown;
 use super::{Backend, ImageBackend, Started};
 use crate::error::SandboxError;
@@ -21,11 +23,13 @@ pub struct Auto {
     docker: Arc<Docker>,
     /// Why Docker is chosen, if it is.
     choice: OnceCell<Option<String>>,
+    /// By an image's name: whether it is left to Docker, since the native runtime's cache cannot hold it.
+    too_large: Mutex<HashMap<String, bool>>,
 }
 
 impl Auto {
     pub fn new(native: Arc<Native>, docker: Arc<Docker>) -> Self {
-        Self { native, docker, choice: OnceCell::new() }
+        Self { native, docker, choice: OnceCell::new(), too_large: Mutex::default() }
     }
 
     async fn why_docker(&self) -> Option<&String> {
@@ -39,6 +43,25 @@ impl Auto {
 
     async fn chosen(&self) -> Arc<dyn ImageBackend> {
         if self.why_docker().await.is_some() { self.docker.clone() } else { self.native.clone() }
+    }
+
+    async fn needs_docker(&self, spec: &SandboxSpec) -> Result<bool, SandboxError> {
+        if self.why_docker().await.is_some() {
+            return Ok(true);
+        }
+        for image in spec.image.iter().chain(spec.services.values().flat_map(|service| &service.image)) {
+            if !self.too_large.lock().contains_key(image) {
+                self.pin(image).await?;
+            }
+            if self.is_too_large(image) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn is_too_large(&self, image: &str) -> bool {
+        self.too_large.lock().get(image) == Some(&true)
     }
 }
 
@@ -54,7 +77,10 @@ impl Backend for Auto {
         spec: &SandboxSpec,
         teardown: Teardown,
     ) -> Result<Started, SandboxError> {
-        self.chosen().await.start(run, spec, teardown).await
+        match self.needs_docker(spec).await? {
+            true => self.docker.clone().start(run, spec, teardown).await,
+            false => self.native.clone().start(run, spec, teardown).await,
+        }
     }
 }
 
@@ -71,7 +97,18 @@ impl ImageBackend for Auto {
     }
 
     async fn pin(&self, image: &str) -> Result<String, SandboxError> {
-        self.chosen().await.pin(image).await
+        if self.why_docker().await.is_some() || self.is_too_large(image) {
+            return self.docker.pin(image).await;
+        }
+        let (pinned, is_too_large) = match self.native.pin(image).await {
+            Err(SandboxError::Refused(why)) if why.contains(TOO_LARGE) && self.docker.check().await.is_ok() => {
+                tracing::info!("{image} runs in Docker, since {TOO_LARGE}");
+                (self.docker.pin(image).await?, true)
+            }
+            pinned => (pinned?, false),
+        };
+        self.too_large.lock().extend([(image.into(), is_too_large), (pinned.clone(), is_too_large)]);
+        Ok(pinned)
     }
 
     async fn build(

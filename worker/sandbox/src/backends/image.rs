@@ -28,6 +28,9 @@ pub struct Image {
     pub digests: Vec<String>,
     /// The digest of each layer's tar, the lowest first.
     pub layers: Vec<String>,
+    /// Of its files. A registry does not tell this.
+    #[serde(skip)]
+    pub bytes: Option<u64>,
 }
 
 impl Image {

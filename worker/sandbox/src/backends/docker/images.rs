@@ -98,7 +98,8 @@ impl Docker {
         };
         let (id, config) = (found.id.unwrap_or_else(|| name.into()), found.config.unwrap_or_default());
         let layers = found.root_fs.and_then(|root| root.layers).unwrap_or_default();
-        let image = Arc::new(Image { id, config, digests: found.repo_digests.unwrap_or_default(), layers });
+        let (digests, bytes) = (found.repo_digests.unwrap_or_default(), found.size.and_then(|it| it.try_into().ok()));
+        let image = Arc::new(Image { id, config, digests, layers, bytes });
         if image::is_fixed(name) || repository(name) == BUILD_REPOSITORY {
             self.images.known.lock().insert(name.into(), image.clone());
         }

@@ -13,7 +13,7 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
-use super::layers::{Layer, Layers};
+use super::layers::{Layer, Layers, TOO_LARGE};
 use super::registry::Remote;
 use super::shim::{Shim, short_hash, write_whole};
 use super::work::{self, WorkFolder};
@@ -170,6 +170,10 @@ impl Images {
         if image.layers.len() > MAX_LAYERS {
             return Err(refused(format!("it has more than {MAX_LAYERS} layers")));
         }
+        let too_large = || refused(format!("{TOO_LARGE}, {} MiB", self.layers.max_bytes >> 20));
+        if image.bytes.is_some_and(|bytes| bytes > self.layers.max_bytes) {
+            return Err(too_large());
+        }
         let adds = distinct_layers(&image).into_iter().map(|(digest, index)| {
             let archive = open(index);
             async move { self.layers.find_or_add(&digest, archive).await }
@@ -185,7 +189,7 @@ impl Images {
         while let Some(layer) = added.try_next().await.map_err(named)? {
             layers.push(layer);
             if layers.iter().map(|layer| layer.bytes).sum::<u64>() > self.layers.max_bytes {
-                return Err(refused(format!("it is larger than `image_cache`, {} MiB", self.layers.max_bytes >> 20)));
+                return Err(too_large());
             }
         }
         self.keep(name, image, Arc::new(layers))

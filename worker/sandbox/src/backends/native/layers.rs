@@ -17,6 +17,7 @@ use crate::backends::blocking;
 use crate::backends::image::lock_on_host;
 use crate::error::SandboxError;
 
+pub const TOO_LARGE: &str = "it is larger than `image_cache`";
 const FILES: &str = "files";
 /// Holds the bytes of disk that the layer takes.
 const SIZE: &str = "size";
@@ -178,7 +179,7 @@ impl<R: Read> Read for Measured<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.archive.read(buffer)?;
         self.hash.update(&buffer[..length]);
-        let too_large = || io::Error::new(ErrorKind::FileTooLarge, "it is larger than `image_cache`");
+        let too_large = || io::Error::new(ErrorKind::FileTooLarge, TOO_LARGE);
         self.room = self.room.checked_sub(length as u64).ok_or_else(too_large)?;
         Ok(length)
     }

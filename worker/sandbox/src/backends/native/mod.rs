@@ -26,6 +26,7 @@ use tokio::sync::OnceCell;
 
 use self::container::Containers;
 use self::images::Images;
+pub use self::layers::TOO_LARGE;
 use self::shim::Shim;
 use super::container::{Connection, ContainerPlan, Member, address_pool};
 use super::docker::Docker;

@@ -79,7 +79,7 @@ impl Remote {
         }
         remote.blobs = manifest.layers.into_iter().map(|layer| layer.digest).collect();
         let digests = vec![format!("{}@{}", short_name(repository(name)), list_digest.unwrap_or(digest))];
-        Ok((remote, Image { id, config: config.unwrap_or_default(), digests, layers }))
+        Ok((remote, Image { id, config: config.unwrap_or_default(), digests, layers, bytes: None }))
     }
 
     /// The archive of the layer at this index, for a thread that may block.

@@ -5,13 +5,14 @@ use std::process::Command;
 
 use evalq_core::plan::Size;
 use evalq_core::policy::Policy;
+use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_sandbox::SandboxError;
 use futures::future::join_all;
 use serde_json::json;
 use tar::EntryType::{self, Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::registry::{Registry, digest};
-use crate::lab::{Lab, MIB, sh, until};
+use crate::lab::{Lab, MIB, docker, sh, test_image, until};
 
 type Layer = (String, Vec<u8>);
 
@@ -91,6 +92,41 @@ async fn layers_are_stacked_with_their_deletions_and_pinned_by_digest() {
         assert!(matches!(missing, Err(SandboxError::Refused(_))), "{missing:?}");
     };
     with_cache(100 * MIB, test).await;
+}
+
+#[tokio::test]
+async fn a_layer_may_delete_a_folder_and_then_fill_it() {
+    let test = async |lab: &Lab, registry: &Registry| {
+        let lower = layer(&[(Regular, "a/old", ""), (Regular, "a/b/old", "")]);
+        let upper = layer(&[(Regular, ".wh.a", ""), (Regular, "a/b/new", "")]);
+        let sandbox =
+            lab.start_with(json!({"image": registry.push("refilled", vec![base(), lower, upper]).await})).await;
+        assert_eq!(sh(&sandbox, "ls -A /a /a/b").await, "/a:\nb\n\n/a/b:\nnew\n");
+    };
+    with_cache(100 * MIB, test).await;
+}
+
+#[tokio::test]
+async fn an_image_that_is_too_large_for_the_cache_runs_in_docker_under_auto() {
+    let test = async |lab: &Lab, registry: &Registry| {
+        let name = registry.push("large", vec![base(), layer(&[(Regular, "from", &registry.address)])]).await;
+        let policy = Policy { registries: Some(vec![registry.address.clone()]), ..Policy::default() };
+        let auto = Lab::on(RuntimeSettings { runtime: SandboxRuntime::Auto, ..lab.settings.clone() });
+        let test = async |auto: &Lab| {
+            for image in [auto.sandboxes.pin(&name).await.unwrap(), test_image()] {
+                let sandbox = auto.start_with(json!({"image": image})).await;
+                assert_eq!(auto.containers().await.len(), 1);
+                sh(&sandbox, "true").await;
+                drop(sandbox);
+                auto.sandboxes.drain().await;
+            }
+        };
+        auto.with_policy(policy).test(test).await;
+        docker(&["rmi", &name]).await;
+        let refused = lab.sandboxes.pin(&test_image()).await;
+        assert!(matches!(&refused, Err(SandboxError::Refused(why)) if why.contains("image_cache")), "{refused:?}");
+    };
+    with_cache(MIB, test).await;
 }
 
 #[tokio::test]
