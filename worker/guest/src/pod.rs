@@ -20,8 +20,16 @@ pub const DESCRIBE_FLAG: &str = "--describe";
 pub struct PodSetup {
     /// For a container that shares its pod with services, and so needs namespaces of its own.
     pub host: Option<Host>,
-    /// Places in the image, and the empty volumes that start as copies of them.
-    pub seeds: Vec<(WirePath, WirePath)>,
+    pub seeds: Vec<Seed>,
+}
+
+/// A place in the image, which is copied into a volume if that is still empty.
+#[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
+pub struct Seed {
+    pub place: WirePath,
+    pub volume: WirePath,
+    /// No earlier container has used the volume.
+    pub is_new: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]

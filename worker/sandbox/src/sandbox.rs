@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
 use evalq_guest::protocol::{Exit, HOST_OUT_OF_MEMORY, Output, Request, SCRATCH};
 use parking_lot::Mutex;
@@ -32,6 +33,8 @@ pub struct Sandbox {
     pub(crate) image_check: Option<Probe>,
     pub(crate) services: HashMap<String, StartedService>,
     pub(crate) daemons: Vec<Daemon>,
+    /// Set once the infrastructure has ended a service's program.
+    pub(crate) lost_service: Arc<OnceLock<SandboxError>>,
     pub(crate) network: Option<Filtered>,
     warnings: Vec<String>,
     /// A setuid program that a Harbor task may count on, and that the policy keeps from working.
@@ -55,6 +58,7 @@ impl Sandbox {
             image_check,
             services,
             daemons: Vec::new(),
+            lost_service: Arc::default(),
             network: None,
             warnings,
             withheld_setuid: None,
@@ -99,6 +103,9 @@ impl Sandbox {
         let mut expiry = None;
         let stop = async { expiry = interruption.run_until_cancelled(timer.expired(&self.guests())).await };
         let output = guest.run(command.into(), stop).await?;
+        if let Some(error) = self.lost_service.get() {
+            return Err(error.clone());
+        }
         if self.worker_oom_kills.is_some_and(|at_start| host::oom_kills() > at_start) {
             return Err(SandboxError::infrastructure(HOST_OUT_OF_MEMORY));
         }

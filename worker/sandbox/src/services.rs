@@ -47,7 +47,14 @@ async fn start_one(sandbox: &Sandbox, name: &str, service: &Service) -> Result<O
         return Err(SandboxError::Refused(format!("service `{name}` needs a `command`, since its image has none")));
     }
     let (guest, run) = (guest.clone(), request(Launch::Words(program.clone())));
-    let mut daemon = AbortOnDropHandle::new(tokio::spawn(async move { guest.run(run, std::future::pending()).await }));
+    let (lost, action) = (sandbox.lost_service.clone(), format!("keep service `{name}` running"));
+    let mut daemon = AbortOnDropHandle::new(tokio::spawn(async move {
+        let ended = guest.run(run, std::future::pending()).await;
+        if let Err(error @ SandboxError::Infrastructure(_)) = &ended {
+            let _ = lost.set(SandboxError::cannot(&action, error.clone()));
+        }
+        ended
+    }));
     if service.healthcheck.is_none() && image_check.is_none() {
         return Ok(Some(daemon));
     }

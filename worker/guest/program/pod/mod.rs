@@ -38,7 +38,7 @@ pub fn prepare(setup: &Setup) -> io::Result<()> {
     }
     // Nobody may list the private folders.
     fs::set_permissions(SCRATCH, Permissions::from_mode(0o711))?;
-    seeds.iter().try_for_each(|(place, volume)| seed::seed(place, volume).map_err(about(place)))
+    seeds.iter().try_for_each(|it| seed::seed(it).map_err(about(&it.place)))
 }
 
 /// Takes down every interface that the cluster gave the pod.

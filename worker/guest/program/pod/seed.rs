@@ -5,14 +5,17 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::Path;
 
+use evalq_guest::pod::Seed;
 use rustix::fs::FileType;
 
 use crate::sys::{self, Stat};
 
-pub fn seed(place: &Path, volume: &Path) -> io::Result<()> {
+pub fn seed(Seed { place, volume, is_new }: &Seed) -> io::Result<()> {
     match place.canonicalize() {
-        Ok(folder) if folder.is_dir() => copy(&folder, volume),
-        _ => fs::set_permissions(volume, Permissions::from_mode(0o755)),
+        Ok(folder) if folder.is_dir() && volume.read_dir()?.next().is_none() => copy(&folder, volume),
+        // The kubelet makes it writable by all.
+        _ if *is_new => fs::set_permissions(&**volume, Permissions::from_mode(0o755)),
+        _ => Ok(()),
     }
 }
 

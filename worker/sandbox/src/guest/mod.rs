@@ -57,11 +57,13 @@ pub fn resolver_file() -> (WirePath, String) {
 
 /// For a guest that has a network and no neighbours.
 pub fn network_files(hostname: &str) -> Vec<(WirePath, String)> {
-    vec![("/etc/hosts".into(), hosts_with(OWN_ADDRESS, hostname)), resolver_file()]
+    let hosts = format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n{OWN_ADDRESS}\t{hostname}\n");
+    vec![("/etc/hosts".into(), hosts), resolver_file()]
 }
 
-pub fn hosts_with(address: Ipv4Addr, hostname: &str) -> String {
-    format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n{address}\t{hostname}\n")
+/// As Docker writes it for each container of a sandbox with services.
+pub fn hosts_with_services(address: Ipv4Addr, hostname: &str) -> String {
+    format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n{address}\t{hostname}\n")
 }
 
 pub struct Guest {

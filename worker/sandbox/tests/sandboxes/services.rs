@@ -6,7 +6,7 @@ use evalq_sandbox::{Command, Content, SandboxError};
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, docker, sh, shell, succeeded, test_image, until_quiet};
+use crate::lab::{Lab, docker, sh, shell, succeeded, test_image, until, until_quiet};
 
 fn service(command: &str, healthcheck: &str) -> Value {
     json!({"image": test_image(), "command": ["bash", "-c", command], "healthcheck": {"run": healthcheck}})
@@ -15,6 +15,7 @@ fn service(command: &str, healthcheck: &str) -> Value {
 crate::with_an_image!(
     services_start_in_order_and_are_reached_by_name,
     a_service_that_fails_says_why,
+    a_shared_volume_starts_as_the_first_image_that_has_files_there,
     a_lone_container_needs_no_docker_network_and_keeps_its_hosts_file,
 );
 
@@ -24,6 +25,7 @@ async fn services_start_in_order_and_are_reached_by_name(lab: &Lab) {
     let web = service("cd /srv; exec python3 -m http.server", "echo > /dev/tcp/localhost/8000");
     let sandbox = lab.start_with(json!({"services": {"client": client, "web": web}})).await;
     assert!(sandbox.warnings().iter().all(|warning| !warning.contains("DNS")));
+    sh(&sandbox, r"grep -E '^::1\s+localhost\s' /etc/hosts").await;
 
     sandbox.put(Some("web"), "/srv/page", Content::Bytes("served".into())).await.unwrap();
     sandbox.interrupt().await;
@@ -47,12 +49,36 @@ async fn a_service_that_fails_says_why(lab: &Lab) {
     );
 }
 
+async fn a_shared_volume_starts_as_the_first_image_that_has_files_there(lab: &Lab) {
+    let at =
+        |place: &str| json!({"image": test_image(), "command": ["sleep", "987"], "volumes": {place: {"name": "one"}}});
+    let services = json!({"first": at("/etc/skel"), "second": at("/etc/apt")});
+    let sandbox = lab.start_with(json!({"volumes": {"/shared": {"name": "one"}}, "services": services})).await;
+    sh(&sandbox, "test -e /shared/.bashrc; test ! -e /shared/apt.conf.d").await;
+}
+
 async fn a_lone_container_needs_no_docker_network_and_keeps_its_hosts_file(lab: &Lab) {
     let sandbox = lab.start_with(json!({"network": "public"})).await;
     assert_eq!(lab.networks().await, [""; 0]);
     sh(&sandbox, "echo '127.0.0.9 added' >> /etc/hosts").await;
     let copy = crate::snapshots::copy_of(lab, &sandbox, json!({"network": "public"})).await;
     sh(&copy, "grep added /etc/hosts").await;
+}
+
+#[tokio::test]
+async fn a_service_that_is_removed_from_outside_is_an_infrastructure_error() {
+    let test = async |lab: &Lab| {
+        let sandbox = lab.start_with(json!({"services": {"db": service("sleep 987", "true")}})).await;
+        // The newest comes first.
+        docker(&["rm", "--force", &lab.containers().await[0]]).await;
+        until(async || sandbox.exec(shell("true")).await.is_err()).await;
+        let lost = sandbox.exec(shell("true")).await;
+        assert!(
+            matches!(&lost, Err(SandboxError::Infrastructure(why)) if why.to_string().contains("`db`")),
+            "{lost:?}"
+        );
+    };
+    Lab::docker().test(test).await;
 }
 
 #[tokio::test]

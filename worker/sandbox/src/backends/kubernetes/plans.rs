@@ -14,6 +14,7 @@ use crate::backends::container::{
     address_pool,
 };
 use crate::error::SandboxError;
+use crate::guest::hosts_with_services;
 
 const UNKNOWN: &str = "its image comes from no registry that the worker may ask, and Kubernetes does not tell an \
     image's ENTRYPOINT, CMD or HEALTHCHECK";
@@ -84,7 +85,7 @@ impl Container {
         let (mut setup, name) = (self.plan.setup(self.connection), self.plan.name.clone());
         let mut host = None;
         if let Connection::Neighbours(address) = self.connection {
-            let hosts = format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n{address}\t{name}\n");
+            let hosts = hosts_with_services(address, &name);
             setup.files.extend([("/etc/hosts".into(), hosts), ("/etc/hostname".into(), format!("{name}\n"))]);
             host = Some(Host { name, interface: (NEIGHBOURS_INTERFACE.into(), address, PREFIX_LENGTH) });
         }

@@ -1,12 +1,12 @@
 //! A sandbox's volumes, and its agent's programs. Each is an `emptyDir` that a guest in an init container fills.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use evalq_core::files::AssetKind;
 use evalq_core::plan::{Programs, VolumeContent};
-use evalq_guest::pod::PodSetup;
+use evalq_guest::pod::{PodSetup, Seed};
 use evalq_guest::protocol::{Request, Setup};
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempPath};
@@ -24,15 +24,16 @@ use crate::guest::archive::Content;
 const FOLDER: &str = "/dev/.evalq-volumes";
 /// The name in its volume of a single file.
 const FILE: &str = "file";
+/// The volume with the agent's programs.
+const AGENT: &str = "agent";
 
 enum Source {
-    /// What the image has at this place.
-    Image(String),
+    Image(Seed),
     Asset(VolumeContent),
     Programs(PathBuf),
 }
 
-/// Fills the volumes that one container is the first to use.
+/// Fills the volumes of one container.
 pub struct Filler {
     pub container: String,
     volumes: Vec<(String, Source)>,
@@ -48,26 +49,34 @@ pub struct Volumes {
 impl Volumes {
     /// Adds what a container needs to the pod, and gives its mounts.
     pub fn add(&mut self, pod: &mut Manifest, plan: &ContainerPlan, image: &Reference) -> Vec<Value> {
-        let (mut mounts, mut new) = (Vec::new(), Vec::new());
+        let (mut mounts, mut volumes) = (Vec::new(), Vec::new());
         for (target, volume) in &plan.volumes {
             let next = format!("volume-{}", self.names.len());
-            let name = self.names.entry(plan.volume_identity(target, volume)).or_insert_with(|| {
-                new.push((next.clone(), volume.content.clone().map_or(Source::Image(target.clone()), Source::Asset)));
-                next
-            });
+            let name = self.names.entry(plan.volume_identity(target, volume)).or_insert(next.clone()).clone();
+            let is_new = name == next;
+            if is_new {
+                pod.add_volume(&name, None);
+            }
             let file = volume.content.as_ref().filter(|content| content.kind != AssetKind::Folder).map(|_| FILE);
             mounts.push(json!({"name": name, "mountPath": target, "readOnly": volume.read_only, "subPath": file}));
+            let source = match &volume.content {
+                Some(content) if is_new => Source::Asset(content.clone()),
+                Some(_) => continue,
+                None => Source::Image(Seed { place: target.into(), volume: place(&name).into(), is_new }),
+            };
+            volumes.push((name, source));
         }
         if let Some(programs) = &plan.programs {
-            new.push(("agent".into(), Source::Programs(programs.folder.clone())));
-            mounts.push(json!({"name": "agent", "mountPath": Programs::FOLDER, "readOnly": true}));
+            pod.add_volume(AGENT, None);
+            volumes.push((AGENT.into(), Source::Programs(programs.folder.clone())));
+            mounts.push(json!({"name": AGENT, "mountPath": Programs::FOLDER, "readOnly": true}));
         }
-        if !new.is_empty() {
+        if !volumes.is_empty() {
             let container = format!("fill-{}", self.fillers.len());
-            new.iter().for_each(|(name, _)| pod.add_volume(name, None));
-            let places = new.iter().map(|(name, _)| json!({"name": name, "mountPath": place(name)}));
+            let names = BTreeSet::from_iter(volumes.iter().map(|(name, _)| name));
+            let places = names.into_iter().map(|name| json!({"name": name, "mountPath": place(name)}));
             pod.add_init_guest(&container, image, Connection::None, places.collect());
-            self.fillers.push(Filler { container, volumes: new });
+            self.fillers.push(Filler { container, volumes });
         }
         mounts
     }
@@ -76,8 +85,8 @@ impl Volumes {
 impl Filler {
     /// Its container must be running, and ends with this.
     pub async fn fill(self, pod: &Pod) -> Result<(), SandboxError> {
-        let seeds = self.volumes.iter().filter_map(|(name, source)| match source {
-            Source::Image(target) => Some((target.into(), place(name).into())),
+        let seeds = self.volumes.iter().filter_map(|(_, source)| match source {
+            Source::Image(seed) => Some(seed.clone()),
             _ => None,
         });
         let in_pod = Some(PodSetup { seeds: seeds.collect(), ..PodSetup::default() });

@@ -129,7 +129,7 @@ fn write_bundle(bundle: &Path, config: &Config) -> io::Result<()> {
     let (hostname, etc) = (config.plan.hostname(config.connection), bundle.join(UPPER).join("etc"));
     make_open(&bundle.join(UPPER)).and_then(|()| make_open(&etc))?;
     let address = if let Connection::Neighbours(address) = config.connection { Some(address) } else { None };
-    let hosts = address.map(|address| guest::hosts_with(address, hostname)).unwrap_or_default();
+    let hosts = address.map(|address| guest::hosts_with_services(address, hostname)).unwrap_or_default();
     let (hostname, nothing) = (format!("{hostname}\n"), String::new);
     // Scripts look for the last one to tell that they are in a container.
     for (name, text) in
