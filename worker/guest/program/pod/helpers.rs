@@ -8,15 +8,18 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use evalq_guest::pod::{CONNECT_FLAG, DESCRIBE_FLAG, IDLE_FLAG, LISTEN_FLAG, Surroundings};
-use evalq_guest::protocol::CHUNK;
+use evalq_guest::protocol::{CHUNK, HOST_OUT_OF_MEMORY};
 use evalq_guest::wire::frame;
 use rustix::process::{getgid, getuid};
 
+use super::cgroup;
 use crate::processes;
+use crate::usage::memory_cgroup;
 use crate::users::Accounts;
 
 /// How long a guest may take to listen once its container runs.
@@ -40,6 +43,8 @@ pub fn run(arguments: &[&str]) -> Option<io::Result<()>> {
 pub fn listen(arguments: &[&str]) -> io::Result<()> {
     let [LISTEN_FLAG, name] = arguments else { return Ok(()) };
     let (channel, _) = UnixListener::bind_addr(&address(name)?)?.accept()?;
+    // If the relay has gone, the first read ends the guest as usual.
+    let _ = cgroup::send(&channel, memory_cgroup());
     rustix::stdio::dup2_stdin(&channel)?;
     Ok(rustix::stdio::dup2_stdout(&channel)?)
 }
@@ -48,7 +53,7 @@ fn address(name: &str) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("evalq/{name}"))
 }
 
-/// Ends as soon as either side does.
+/// Ends as soon as either side does. It says on stderr if the node has killed a process of the guest's container.
 fn relay(name: &str) -> io::Result<()> {
     let _ = UnixStream::connect_addr(&address(IDLE_SOCKET)?);
     let (address, began) = (address(name)?, Instant::now());
@@ -59,12 +64,17 @@ fn relay(name: &str) -> io::Result<()> {
         }
     };
     let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
-    let to_guest = guest.try_clone()?;
-    thread::Builder::new().spawn(move || {
-        let _ = pass(File::from(input), to_guest);
+    let cgroup = cgroup::receive(&guest)?;
+    let exit = |_: io::Result<()>| {
+        if cgroup.as_ref().is_some_and(cgroup::has_kill_by_node) {
+            let _ = io::stderr().write_all(HOST_OUT_OF_MEMORY.as_bytes());
+        }
         std::process::exit(0)
-    })?;
-    pass(guest, File::from(output))
+    };
+    thread::scope(|scope| {
+        thread::Builder::new().spawn_scoped(scope, || exit(pass(File::from(input), &guest)))?;
+        exit(pass(&guest, File::from(output)))
+    })
 }
 
 /// `io::copy` would splice, which holds a pipe's lock while it waits for the socket.
@@ -80,7 +90,7 @@ fn pass(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
 
 /// The pod completes when this and every guest have ended.
 fn idle() -> io::Result<()> {
-    signal_hook::flag::register_conditional_shutdown(libc::SIGTERM, 0, std::sync::Arc::new(true.into()))?;
+    signal_hook::flag::register_conditional_shutdown(libc::SIGTERM, 0, Arc::new(true.into()))?;
     UnixListener::bind_addr(&address(IDLE_SOCKET)?)?.accept()?;
     while processes::any() {
         thread::sleep(IDLE_PAUSE);

@@ -2,6 +2,7 @@
 
 #![expect(unsafe_code, reason = "`unshare` has no safe form")]
 
+mod cgroup;
 pub mod helpers;
 mod seed;
 mod syscalls;

@@ -81,6 +81,8 @@ impl Channel {
             let error = tokio::select! {
                 error = state.deliver(input) => match error.kind() {
                     io::ErrorKind::InvalidData => SandboxError::cannot("read the sandbox's channel", error),
+                    // The backend has seen that the host killed the guest.
+                    io::ErrorKind::OutOfMemory => SandboxError::infrastructure(error),
                     _ => process.diagnose(Disconnect::Closed).await,
                 },
                 _ = write => process.diagnose(Disconnect::Closed).await,

@@ -6,7 +6,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use evalq_guest::protocol::CHUNK;
+use evalq_guest::protocol::{CHUNK, HOST_OUT_OF_MEMORY};
 use futures::{SinkExt, StreamExt, TryStreamExt};
 use kube::client::Connection;
 use serde_json::Value;
@@ -45,6 +45,9 @@ fn stdout(message: Message) -> io::Result<Bytes> {
     let Message::Binary(bytes) = message else { return Ok(Bytes::new()) };
     match bytes.split_first() {
         Some((&STDOUT, _)) => Ok(bytes.slice(1..)),
+        Some((&STDERR, text)) if text.starts_with(HOST_OUT_OF_MEMORY.as_bytes()) => {
+            Err(io::Error::new(io::ErrorKind::OutOfMemory, HOST_OUT_OF_MEMORY))
+        }
         Some((&STDERR, text @ [_, ..])) => Err(io::Error::other(String::from_utf8_lossy(text).trim())),
         Some((&STATUS, status)) => {
             match serde_json::from_slice::<Value>(status).unwrap_or_default()["message"].as_str() {
@@ -53,5 +56,34 @@ fn stdout(message: Message) -> io::Result<Bytes> {
             }
         }
         _ => Ok(Bytes::new()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evalq_guest::protocol::Request;
+
+    use super::*;
+    use crate::error::SandboxError;
+    use crate::guest::channel::{Channel, Disconnect, GuestProcess};
+
+    struct OomKilled;
+
+    #[async_trait::async_trait]
+    impl GuestProcess for OomKilled {
+        async fn diagnose(&self, _: Disconnect) -> SandboxError {
+            SandboxError::Broken("the sandbox ran out of memory".into())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_kill_for_memory_is_the_agents_unless_the_relay_says_that_the_node_ran_out() {
+        for (said, is_the_agents) in [("", true), ("connection reset", true), (HOST_OUT_OF_MEMORY, false)] {
+            let message = Message::binary([&[STDERR], said.as_bytes()].concat());
+            let input = StreamReader::new(futures::stream::iter([stdout(message)]));
+            let channel = Channel::open(input, tokio::io::sink(), OomKilled);
+            let error = channel.caller().call(Request::Background).collect(0).await.unwrap_err();
+            assert_eq!(matches!(error, SandboxError::Broken(_)), is_the_agents, "{said}");
+        }
     }
 }

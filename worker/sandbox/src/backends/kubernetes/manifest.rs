@@ -17,6 +17,8 @@ pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const SANDBOX: &str = "evalq-sandbox";
 /// The container that carries the channels.
 pub const RELAY: &str = "relay";
+/// The guest is built for the worker's, and runs on no other node.
+pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const GUEST_VOLUME: &str = "guest";
 const SHARED_MEMORY: u64 = 64 << 20;
 const NOBODY: u32 = 65534;
@@ -39,6 +41,8 @@ impl Manifest {
     pub fn new(settings: &KubernetesSettings, labels: &[(&str, &str)], image: &Reference) -> Self {
         let mut all_labels = json!(settings.labels);
         labels.iter().chain([&(NAME_LABEL, SANDBOX)]).for_each(|&(key, value)| all_labels[key] = json!(value));
+        let mut nodes = json!({"kubernetes.io/os": "linux", "kubernetes.io/arch": ARCHITECTURE});
+        settings.node_selector.iter().for_each(|(key, value)| nodes[key] = json!(value));
         let mut relay = container(RELAY, image, &[IDLE_FLAG]);
         relay["securityContext"] = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
         Self(json!({
@@ -59,7 +63,7 @@ impl Manifest {
                 "hostUsers": settings.user_namespaces.then_some(false),
                 "runtimeClassName": settings.runtime_class,
                 "priorityClassName": settings.priority_class,
-                "nodeSelector": settings.node_selector,
+                "nodeSelector": nodes,
                 "tolerations": settings.tolerations,
                 "imagePullSecrets": Vec::from_iter(settings.pull_secrets.iter().map(|name| json!({"name": name}))),
                 "initContainers": [],

@@ -31,7 +31,7 @@ use self::api::{Api, Kind};
 use self::guest_files::GuestFiles;
 use self::images::{Images, Reference};
 use self::lease::Leases;
-use self::manifest::{Manifest, NAME_LABEL, RELAY, SANDBOX};
+use self::manifest::{ARCHITECTURE, Manifest, NAME_LABEL, RELAY, SANDBOX};
 use self::plans::Container;
 use self::volumes::Volumes;
 use super::container::Connection;
@@ -108,7 +108,7 @@ impl Kubernetes {
     fn report_wait(&self, why: &str) {
         let mut reported = self.wait_reported.lock();
         if reported.is_none_or(|at| at.elapsed() > WAIT_REPORT_PERIOD) {
-            tracing::warn!("a sandbox is waiting for room in Kubernetes: {why}");
+            tracing::warn!("a sandbox is waiting for room on an {ARCHITECTURE} node of Kubernetes: {why}");
             *reported = Some(Instant::now());
         }
     }

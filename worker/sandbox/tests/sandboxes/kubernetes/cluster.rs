@@ -22,7 +22,7 @@ async fn a_pod_has_the_operators_settings_and_nothing_secret() {
         json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "own"}, "handler": "runc"});
     let toleration = json!({"key": "evalq/only", "operator": "Exists", "effect": "NoSchedule"});
     let settings = json!({
-        "runtime_class": "own", "node_selector": {"kubernetes.io/os": "linux"}, "tolerations": [toleration],
+        "runtime_class": "own", "node_selector": {"kubernetes.io/hostname": "localhost"}, "tolerations": [toleration],
         "pull_secrets": ["login"], "labels": {"team": "a"}, "cpu_request": 0.05,
     });
     let test = async |lab: &Lab| {
@@ -39,10 +39,13 @@ async fn a_pod_has_the_operators_settings_and_nothing_secret() {
         let logs = kubectl(&format!("logs --all-containers {}", name(&pod))).await;
         assert!(logs.is_empty() && !pod.to_string().contains("private"), "{logs}");
 
-        let spec = &pod["spec"];
+        let (spec, mut nodes) = (&pod["spec"], settings["node_selector"].clone());
+        nodes["kubernetes.io/os"] = json!("linux");
+        nodes["kubernetes.io/arch"] =
+            kubectl("get node localhost -o jsonpath={.status.nodeInfo.architecture}").await.into();
         assert_eq!(
             json!([spec["runtimeClassName"], spec["nodeSelector"], spec["tolerations"][0], spec["imagePullSecrets"]]),
-            json!(["own", settings["node_selector"], toleration, [{"name": "login"}]])
+            json!(["own", nodes, toleration, [{"name": "login"}]])
         );
         assert_eq!(pod["metadata"]["labels"]["team"], "a");
         let requests = json!({"cpu": "50m", "memory": "67108864", "ephemeral-storage": "9437184"});
