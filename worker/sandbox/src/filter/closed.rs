@@ -19,8 +19,10 @@ const LOOPBACK: Ipv4Net = range([127, 0, 0, 0], 8);
 /// No host has these. Connecting to the first means the loopback, and the second is multicast and broadcast.
 const NO_HOST: [Ipv4Net; 2] = [range([0, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
 /// Local networks, and where clouds keep their metadata services.
-const PRIVATE: [Ipv4Net; 8] = [
+const PRIVATE: [Ipv4Net; 9] = [
     range([10, 0, 0, 0], 8),
+    // The Services of a cluster on Google Kubernetes Engine, by default.
+    range([34, 118, 224, 0], 20),
     range([100, 64, 0, 0], 10),
     range([168, 63, 129, 16], 32),
     range([169, 254, 0, 0], 16),
@@ -93,7 +95,7 @@ mod tests {
     fn only_other_hosts_public_addresses_are_open() {
         let closed = "0.0.0.0 10.255.0.1 100.100.100.200 127.8.0.1 168.63.129.16 169.254.169.254 172.31.0.1 192.0.0.192 \
             192.168.1.1 198.19.0.1 224.0.0.1 255.255.255.255 203.0.113.9 :: ::1 ::ffff:127.0.0.1 ::ffff:203.0.113.9 \
-            fd00:ec2::254 fe80::1 ff02::1 64:ff9b::a00:1 2002:a00:1::1 2001::1 2001:db8::9";
+            34.118.224.1 fd00:ec2::254 fe80::1 ff02::1 64:ff9b::a00:1 2002:a00:1::1 2001::1 2001:db8::9";
         for address in closed.split_whitespace() {
             assert_eq!(reach_of(address, &[]), Reach::Closed, "{address}");
         }
