@@ -10,10 +10,13 @@
 {{- $name }}
 {{- end }}
 
-{{/* A map of plain values as an inline table of TOML. */}}
+{{/* A map as an inline table of TOML. `--set a=true` gives a boolean, where Kubernetes takes only text. */}}
 {{- define "evalq.table" -}}
 {{- $pairs := list }}
-{{- range $key, $value := . }}{{ $pairs = append $pairs (printf "%s = %s" (toJson $key) (toJson $value)) }}{{ end }}
+{{- range $key, $value := . }}
+{{- $typed := eq $key "tolerationSeconds" | ternary (int64 $value) (toString $value) }}
+{{- $pairs = append $pairs (printf "%s = %s" (toJson $key) (toJson $typed)) }}
+{{- end }}
 {{- printf "{%s}" (join ", " $pairs) }}
 {{- end }}
 
@@ -36,7 +39,8 @@ pull_secrets = {{ toJson .pullSecrets }}
 labels = {{ include "evalq.table" .labels }}
 annotations = {{ include "evalq.table" .annotations }}
 user_namespaces = {{ .userNamespaces }}
-cpu_request = {{ .cpuRequest }}
+{{- $cpu := toString .cpuRequest }}
+cpu_request = {{ if hasSuffix "m" $cpu }}{{ divf (trimSuffix "m" $cpu) 1000 }}{{ else }}{{ $cpu }}{{ end }}
 memory_request = {{ toJson .memoryRequest }}
 {{- end }}
 {{- end }}

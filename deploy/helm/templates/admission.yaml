@@ -48,7 +48,7 @@ spec:
     - message: a sandbox must have the chart's node selector
       expression: >-
         !has(object.spec.nodeName)
-        {{- range $key, $value := . }} && object.spec.?nodeSelector[?{{ toJson $key }}].orValue('') == {{ toJson $value }}{{ end }}
+        {{- range $key, $value := . }} && object.spec.?nodeSelector[?{{ toJson $key }}].orValue('') == {{ toString $value | toJson }}{{ end }}
     {{- end }}
     {{- if .Values.sandboxes.userNamespaces }}
     - message: a sandbox must have a user namespace
