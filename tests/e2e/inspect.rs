@@ -125,6 +125,17 @@ fn a_fault_of_the_task_errors_its_own_trial_and_a_bad_key_pauses_the_run() {
 }
 
 #[test]
+fn a_scorer_that_calls_sys_exit_leaves_the_trials_output() {
+    let lab = lab("");
+    write_rows(&lab, [("42", vec![say("42")])]);
+    for nested in ["nested=false", "nested=true"] {
+        let run: RunStatus = start(&lab, "quitting", &["--set", nested]).exits(1).json();
+        let trial = serde_json::to_value(&lab.results(&run)[0]).unwrap();
+        assert!(trial["output"] == "42" && trial.to_string().contains("SystemExit(7)"), "{trial}");
+    }
+}
+
+#[test]
 fn limits_end_a_trial_which_is_then_scored() {
     let lab = lab("");
     let ending = |limit, step| {

@@ -189,4 +189,7 @@ def serve(handlers: Mapping[str, Handler]) -> None:
     loop = asyncio.SelectorEventLoop(server)
     asyncio.set_event_loop(loop)
     loop.add_reader(server.input, server.read)
-    loop.run_forever()
+    while True:
+        # A `sys.exit` in any asyncio task stops the loop. Whoever awaits that task gets the exception too.
+        with contextlib.suppress(SystemExit):
+            loop.run_forever()

@@ -1,7 +1,9 @@
 """Runs one sample through Inspect's own runner, or scores one that has run."""
 
 import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, Literal, cast
 
@@ -17,7 +19,7 @@ from inspect_ai.event import SampleInitEvent, ScoreEvent, SpanBeginEvent
 from inspect_ai.log import EvalSample, resolve_sample_attachments, transcript
 from inspect_ai.log._samples import sample_active
 from inspect_ai.model import ModelName
-from inspect_ai.scorer import Score, Target
+from inspect_ai.scorer import Score, Scorer, Target
 from inspect_ai.scorer._score import init_scoring_context
 from inspect_ai.solver import Generate, Plan, TaskState
 from inspect_ai.solver._fork import set_task_generate
@@ -29,6 +31,30 @@ from . import records, shortcuts
 from .sandboxes import HostedSandbox
 from .tasks import Hosted
 from .trial import Json, Trial, current
+
+
+@contextlib.contextmanager
+def _exit_as_error() -> Iterator[None]:
+    """Inspect's runner keeps the sample after an `Exception`, and drops it after a `sys.exit`."""
+    try:
+        yield
+    except BaseException as error:
+        if _is_exit(error):
+            raise RuntimeError(f"the task's code raised {error!r}") from error
+        raise
+
+
+def _is_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) or any(map(_is_exit, getattr(error, "exceptions", ())))
+
+
+def _without_exit(scorer: Scorer) -> Scorer:
+    @functools.wraps(scorer)
+    async def score(state: TaskState, target: Target) -> Score | None:
+        with _exit_as_error():
+            return await scorer(state, target)
+
+    return score
 
 
 class TimedPlan(Plan):  # type: ignore[misc, unused-ignore]
@@ -46,7 +72,8 @@ class TimedPlan(Plan):  # type: ignore[misc, unused-ignore]
             cast(Any, sample_limits().time)._cancel_scope.deadline = math.inf
             sample.tg.start_soon(_end_on_time, trial)
         try:
-            return await super().__call__(state, generate)
+            with _exit_as_error():
+                return await super().__call__(state, generate)
         finally:
             trial.phase = "score"
 
@@ -120,7 +147,7 @@ async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str, scores: b
         sandbox_cleanup=True,
         plan=plan,
         generate=_generate_for(hosted),
-        scorers=task.scorer if scores else None,
+        scorers=list(map(_without_exit, task.scorer)) if scores and task.scorer else None,
         scorer_names=hosted.score_names,
         cleanup=task.cleanup,
         turn_limit=task.turn_limit,

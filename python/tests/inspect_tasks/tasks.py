@@ -2,13 +2,14 @@
 
 import os
 import random
+import sys
 from dataclasses import dataclass
 
 from inspect_ai import Epochs, Task, task
 from inspect_ai.agent import react
 from inspect_ai.dataset import Sample, json_dataset
 from inspect_ai.model import GenerateConfig, get_model
-from inspect_ai.scorer import SampleScore, Score, accuracy, choice, includes, mean, metric, scorer
+from inspect_ai.scorer import SampleScore, Score, accuracy, choice, includes, mean, metric, multi_scorer, scorer
 from inspect_ai.solver import generate, multiple_choice, solver
 from inspect_ai.tool import bash, bash_session, text_editor, tool
 from inspect_ai.util import sandbox, store
@@ -109,6 +110,19 @@ def fragile():
 @task
 def outcomes():
     return Task(json_dataset("rows.jsonl"), solver=fragile(), scorer=includes())
+
+
+@scorer(metrics=[mean()])
+def quits():
+    async def score(state, target):
+        sys.exit(7)
+
+    return score
+
+
+@task
+def quitting(nested=False):
+    return Task(json_dataset("rows.jsonl"), scorer=multi_scorer([quits()], "mean") if nested else quits())
 
 
 @task
