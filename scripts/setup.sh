@@ -2,7 +2,7 @@
 # Finds out what the other scripts need, and installs it on Debian and its relatives. They source this file.
 
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
-patience=180
+timeout_seconds=180
 missing_packages=()
 missing_things=()
 
@@ -21,10 +21,10 @@ has() {
 
 # await WHAT TEST...
 await() {
-    local what=$1 deadline=$((SECONDS + patience))
+    local what=$1 deadline=$((SECONDS + timeout_seconds))
     shift
     until "$@" >/dev/null 2>&1; do
-        ((SECONDS < deadline)) || fail "not within $patience s: $what"
+        ((SECONDS < deadline)) || fail "not within $timeout_seconds s: $what"
         sleep 0.5
     done
 }

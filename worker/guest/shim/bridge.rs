@@ -20,8 +20,8 @@ pub fn join(guest: u32, Neighbour { interface, address, prefix_length, bridge }:
         Some(main) => {
             let name = format!("service{d}");
             let port = Interface { name: &name, index: INDEX + u32::from(d), hardware_address: [2, 0x43, a, b, c, d] };
-            kernel.add_cable(&own, &port, main)?;
-            enter(main)?.plug(port.index, INDEX)?;
+            kernel.add_pair_across(&own, &port, main)?;
+            enter(main)?.add_to_bridge(port.index, INDEX)?;
         }
     }
     kernel.add_address(INDEX, *address, *prefix_length)?;

@@ -21,7 +21,7 @@ const PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 250_000_000 };
 pub fn run(container: &Container, worker: &File) -> Result<(), Failure> {
     let lock = File::open(&*container.sandbox)?;
     lock.lock_shared()?;
-    let ending = start(container).map_err(Failure::from).and_then(|guest| guest.see_out(container, worker));
+    let ending = start(container).map_err(Failure::from).and_then(|guest| guest.supervise(container, worker));
     let _ = unmount(container.bundle.join(ROOTFS), UnmountFlags::DETACH);
     lock.unlock()?;
     // While runc has notes on a container, it may have cgroups too. Those are left to the worker's sweep.
@@ -65,7 +65,7 @@ fn start(container @ Container { id, sandbox, bundle, .. }: &Container) -> io::R
 }
 
 impl Guest {
-    fn see_out(&self, container: &Container, worker: &File) -> Result<(), Failure> {
+    fn supervise(&self, container: &Container, worker: &File) -> Result<(), Failure> {
         let shortage = self.hand_over(container).map(|()| self.watch(worker));
         let _ = process::pidfd_send_signal(&self.handle, Signal::KILL);
         let status = process::waitpid(Some(self.pid), WaitOptions::empty()).map_err(io::Error::from)?;

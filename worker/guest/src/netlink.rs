@@ -46,7 +46,7 @@ impl Netlink {
     }
 
     /// The same, with the far end in the network namespace of the process `pid`.
-    pub fn add_cable(&mut self, near: &Interface, far: &Interface, pid: u32) -> io::Result<()> {
+    pub fn add_pair_across(&mut self, near: &Interface, far: &Interface, pid: u32) -> io::Result<()> {
         self.add_veth(
             near.describe(0),
             &[far.describe(0), attribute(libc::IFLA_NET_NS_PID, &pid.to_ne_bytes())].concat(),
@@ -65,7 +65,7 @@ impl Netlink {
     }
 
     /// Makes an interface a port of a bridge, and sets it up.
-    pub fn plug(&mut self, index: u32, bridge: u32) -> io::Result<()> {
+    pub fn add_to_bridge(&mut self, index: u32, bridge: u32) -> io::Result<()> {
         let parts = [link_header(index, libc::IFF_UP), attribute(libc::IFLA_MASTER, &bridge.to_ne_bytes())];
         self.request(RTM_SETLINK as u16, 0, &parts)
     }
@@ -107,7 +107,7 @@ impl Netlink {
 
     /// Where a socket is bound to an interface that has no route for a packet, the kernel sends it there anyway. This
     /// gives the interface a route for everything, which leads back into the sandbox.
-    pub fn add_dead_end(&mut self, index: u32) -> io::Result<()> {
+    pub fn add_fallback_route(&mut self, index: u32) -> io::Result<()> {
         let details = attribute(libc::RTA_PRIORITY, &LAST_RESORT.to_ne_bytes());
         self.default_route(index, libc::RT_SCOPE_HOST, libc::RTN_LOCAL, details)
     }

@@ -12,7 +12,7 @@ pub const LISTEN_FLAG: &str = "--listen";
 pub const CONNECT_FLAG: &str = "--connect";
 /// Keeps a container up until relays have come and gone.
 pub const IDLE_FLAG: &str = "--idle";
-/// Prints the frame of a `Surroundings`.
+/// Prints the frame of a `Description`.
 pub const DESCRIBE_FLAG: &str = "--describe";
 
 /// With this, the guest first cuts the pod off from the cluster's network.
@@ -41,7 +41,7 @@ pub struct Host {
 
 /// What a process starts with in a container, which shows the settings of its image.
 #[derive(Clone, Debug, PartialEq, BorshSerialize, BorshDeserialize)]
-pub struct Surroundings {
+pub struct Description {
     pub env: Vec<(String, String)>,
     pub workdir: String,
     /// `uid`, or `uid:gid` if that is not the user's own group.

@@ -37,7 +37,7 @@ impl Secrets {
         self.0.as_ref().map_or(text.into(), |secret| secret.replace_all(text, REDACTED))
     }
 
-    pub fn hide_in(&self, mut output: Output) -> Output {
+    pub(crate) fn hide_in(&self, mut output: Output) -> Output {
         if self.0.is_none() {
             return output;
         }
@@ -51,7 +51,7 @@ impl Secrets {
     }
 
     /// The failure of a service quotes its output.
-    pub fn hide_in_error(&self, error: SandboxError) -> SandboxError {
+    pub(crate) fn hide_in_error(&self, error: SandboxError) -> SandboxError {
         let text = error.to_string();
         let Cow::Owned(hidden) = self.hide(text.as_bytes()) else { return error };
         let hidden = String::from_utf8_lossy(&hidden).into();

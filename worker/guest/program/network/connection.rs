@@ -9,7 +9,7 @@ use evalq_guest::network::{FlowId, SEGMENT, Traffic, WINDOW};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt;
 
-use super::tell;
+use super::send_to_worker;
 
 #[derive(Default)]
 pub struct Connection {
@@ -59,7 +59,7 @@ impl Connection {
                 Ok(_) => {
                     (self.written, self.has_written_all) = (0, bytes.is_empty());
                     self.incoming.pop_front();
-                    tell(Traffic::Ack(flow));
+                    send_to_worker(Traffic::Ack(flow));
                 }
                 Err(error) => self.was_reset = error.kind() != ErrorKind::WouldBlock,
             }
@@ -68,7 +68,7 @@ impl Connection {
             match socket.read(&mut buffer[..SEGMENT]) {
                 Ok(length) => {
                     (self.unacknowledged, self.has_read_all) = (self.unacknowledged + 1, length == 0);
-                    tell(Traffic::Data(flow, buffer[..length].to_vec()));
+                    send_to_worker(Traffic::Data(flow, buffer[..length].to_vec()));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(_) => (self.was_reset, self.has_read_all) = (true, true),

@@ -46,7 +46,7 @@ impl Link {
         kernel.set_gateway(INNER.index, RESOLVER, RESEND_MILLISECONDS)?;
         let socket = packet_socket()?;
         if let Some((name, _)) = &setup.neighbours {
-            kernel.add_dead_end(name_to_index(&socket, name)?)?;
+            kernel.add_fallback_route(name_to_index(&socket, name)?)?;
         }
         drop_capability(CapabilitySet::NET_ADMIN)?;
         drop_capability(CapabilitySet::NET_RAW)?;

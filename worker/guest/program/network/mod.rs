@@ -86,7 +86,7 @@ impl Network {
             let (has_arrival, mut ready) = self.wait(woken);
             let _ = rustix::io::read(woken, &mut [0; 8]);
             // Any that are left came after that read, and so end the next wait.
-            ready.extend(messages.try_iter().take(BATCH + 1).filter_map(|traffic| self.obey(traffic)));
+            ready.extend(messages.try_iter().take(BATCH + 1).filter_map(|traffic| self.handle(traffic)));
             if has_arrival {
                 self.accept();
             }
@@ -112,7 +112,7 @@ impl Network {
     }
 
     /// Gives the connection that now has something to do.
-    fn obey(&mut self, traffic: Traffic) -> Option<FlowId> {
+    fn handle(&mut self, traffic: Traffic) -> Option<FlowId> {
         match traffic {
             Traffic::Accept(flow) => {
                 let mut packet = self.connections.get_mut(&flow)?.first_packet.take()?;
@@ -150,7 +150,7 @@ impl Network {
 
     fn accept(&mut self) {
         while let Ok((socket, SocketAddr::V4(from))) = self.listener.accept() {
-            let known = nat::behind(from).and_then(|flow| self.connections.get_mut(&flow));
+            let known = nat::flow_of(from).and_then(|flow| self.connections.get_mut(&flow));
             match known.filter(|known| known.socket.is_none() && socket.set_nonblocking(true).is_ok()) {
                 Some(connection) => connection.socket = Some(socket),
                 None => connection::reset(&socket),
@@ -168,7 +168,7 @@ impl Network {
     fn close_if_over(&mut self, flow: FlowId) {
         let state = self.connections.get(&flow).map_or(State::Open, Connection::state);
         if state == State::Broken {
-            tell(Traffic::Reset(flow));
+            send_to_worker(Traffic::Reset(flow));
         }
         if state != State::Open {
             self.connections.remove(&flow);
@@ -181,7 +181,7 @@ impl Network {
             let Some(packet) = self.link.receive(buffer) else { return };
             match packets::parse(packet) {
                 Some(Packet::Tcp(ends, segment)) => _ = self.route(packet, ends, segment),
-                Some(Packet::Udp(ends, data)) => tell(Traffic::Datagram(ends, data.to_vec())),
+                Some(Packet::Udp(ends, data)) => send_to_worker(Traffic::Datagram(ends, data.to_vec())),
                 Some(Packet::Ping) => {
                     self.link.send(&packets::unreachable(packet, Icmpv4DstUnreachable::CommProhibited))
                 }
@@ -193,7 +193,7 @@ impl Network {
     /// `None` where the packet is dropped.
     fn route(&mut self, packet: &mut [u8], ends: Ends, segment: Segment) -> Option<()> {
         if ends.from == self.listening_at {
-            let (original, _) = self.nat.get(nat::behind(ends.to)?)?;
+            let (original, _) = self.nat.get(nat::flow_of(ends.to)?)?;
             self.pass(packet, original.reversed());
             return Some(());
         }
@@ -204,7 +204,7 @@ impl Network {
             (self.connections.len() < MAX_FLOWS).then_some(())?;
             let flow = self.nat.open(ends, first);
             self.connections.insert(flow, Connection::held(packet));
-            tell(Traffic::Connect(flow, ends.to));
+            send_to_worker(Traffic::Connect(flow, ends.to));
             return Some(());
         }
         let flow = known?;
@@ -225,6 +225,6 @@ impl Network {
     }
 }
 
-fn tell(traffic: Traffic) {
+fn send_to_worker(traffic: Traffic) {
     Call(TRAFFIC_CALL).reply(Reply::Traffic(traffic));
 }

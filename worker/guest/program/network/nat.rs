@@ -27,7 +27,7 @@ pub fn alias(flow: FlowId) -> SocketAddrV4 {
     SocketAddrV4::new((FIRST_ALIAS + (flow >> BITS)).into(), flow as u16 | FIRST_PORT)
 }
 
-pub fn behind(alias: SocketAddrV4) -> Option<FlowId> {
+pub fn flow_of(alias: SocketAddrV4) -> Option<FlowId> {
     let high = alias.ip().to_bits().checked_sub(FIRST_ALIAS).filter(|high| high >> BITS == 0)?;
     Some(high << BITS | u32::from(alias.port().checked_sub(FIRST_PORT)?))
 }

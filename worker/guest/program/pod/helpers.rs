@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use evalq_guest::pod::{CONNECT_FLAG, DESCRIBE_FLAG, IDLE_FLAG, LISTEN_FLAG, Surroundings};
+use evalq_guest::pod::{CONNECT_FLAG, DESCRIBE_FLAG, Description, IDLE_FLAG, LISTEN_FLAG};
 use evalq_guest::protocol::{CHUNK, HOST_OUT_OF_MEMORY};
 use evalq_guest::wire::frame;
 use rustix::process::{getgid, getuid};
@@ -103,7 +103,7 @@ fn describe() -> io::Result<()> {
     let (uid, gid) = (getuid().as_raw(), getgid().as_raw());
     let account = Accounts::read().find(&uid.to_string()).ok_or(io::ErrorKind::NotFound)?;
     let system = rustix::system::sysinfo();
-    let surroundings = Surroundings {
+    let description = Description {
         env: std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect(),
         workdir: text(std::env::current_dir()?.into()),
         user: if account.gid == gid { uid.to_string() } else { format!("{uid}:{gid}") },
@@ -111,5 +111,5 @@ fn describe() -> io::Result<()> {
         cores: thread::available_parallelism()?.get() as u32,
         memory: system.totalram * u64::from(system.mem_unit),
     };
-    io::stdout().write_all(&frame(&surroundings)).and_then(|()| io::stdout().flush())
+    io::stdout().write_all(&frame(&description)).and_then(|()| io::stdout().flush())
 }

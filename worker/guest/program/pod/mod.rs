@@ -69,8 +69,8 @@ fn separate(Host { name, interface: (interface, address, prefix_length) }: &Host
     let (port_name, index) = (format!("{}{d}", BRIDGE.name), BRIDGE.index + u32::from(d));
     let port = Interface { name: &port_name, index, hardware_address: [2, 0x43, a, b, c, d] };
     let own = Interface { name: interface, index, hardware_address: [2, 0x42, a, b, c, d] };
-    pod.add_cable(&port, &own, std::process::id())?;
-    pod.plug(index, BRIDGE.index)?;
+    pod.add_pair_across(&port, &own, std::process::id())?;
+    pod.add_to_bridge(index, BRIDGE.index)?;
     let mut kernel = Netlink::open()?;
     kernel.add_address(index, *address, *prefix_length)?;
     kernel.set_up(index)?;

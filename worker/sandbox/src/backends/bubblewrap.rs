@@ -25,14 +25,13 @@ use super::teardown::Teardown;
 use super::{Backend, Started};
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
-use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE};
+use crate::guest::{self, DEFAULT_WORKDIR, GUEST_FOLDER, Guest, HOSTNAME, SCRATCH_SIZE, SHARED_MEMORY};
 use crate::resources::host::{self, Resources};
 use crate::resources::limits::Limits;
 
 /// Who runs the sandbox when the worker is root, so that root inside is nobody outside.
 pub const NOBODY: u32 = 65534;
 const ORDINARY_USER: u32 = 1000;
-const SHARED_MEMORY: u64 = 64 << 20;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Links into `/usr` on most systems, and folders of their own on older ones.
 const SYSTEM_FOLDERS: [&str; 6] = ["/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];

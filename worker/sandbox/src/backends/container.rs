@@ -70,6 +70,17 @@ pub enum Connection {
     Neighbours(Ipv4Addr),
 }
 
+impl Connection {
+    /// For the container at this index of [`Member::all`]. Sandboxes that share no bridge can use the same addresses.
+    pub fn with_own_bridge(spec: &SandboxSpec, policy: &Policy, index: u32) -> Self {
+        match (spec.services.is_empty(), spec.has_network()) {
+            (true, false) => Self::None,
+            (true, true) => Self::Filter,
+            (false, _) => Self::Neighbours((address_pool(policy) + 2 + index).into()),
+        }
+    }
+}
+
 /// The containers of one sandbox share the volumes that have the same identity.
 #[derive(PartialEq, Eq, Hash)]
 pub enum VolumeIdentity {

@@ -9,6 +9,7 @@ mod image;
 pub mod kubernetes;
 pub mod native;
 pub mod programs;
+mod registry;
 pub mod teardown;
 
 use std::collections::HashMap;

@@ -8,26 +8,26 @@ use std::path::{Path, PathBuf};
 use evalq_core::plan::Programs;
 use evalq_core::runtime::SYSTEM_CACHE;
 
-/// Root runs bubblewrap as a user who may be unable to reach the folder, as under `/root`. That user then gets a twin
+/// Root runs bubblewrap as a user who may be unable to reach the folder, as under `/root`. That user then gets a copy
 /// of it in the system's cache, made of hard links where they are possible.
 pub fn reachable_by_anyone(Programs { folder, digest }: &Programs) -> io::Result<PathBuf> {
     let folder = folder.canonicalize()?;
     if folder.ancestors().all(|path| path.metadata().is_ok_and(|about| about.permissions().mode() & 0o001 != 0)) {
         return Ok(folder);
     }
-    let twin = Path::new(SYSTEM_CACHE).join(digest);
-    if !twin.exists() {
+    let copy = Path::new(SYSTEM_CACHE).join(digest);
+    if !copy.exists() {
         make_folder(SYSTEM_CACHE.as_ref())?;
-        let lock = fs::File::create(twin.with_extension("lock"))?;
+        let lock = fs::File::create(copy.with_extension("lock"))?;
         lock.lock()?;
-        if !twin.exists() {
-            let partial = twin.with_extension("partial");
+        if !copy.exists() {
+            let partial = copy.with_extension("partial");
             let _ = fs::remove_dir_all(&partial);
             link_all(&folder, &partial)?;
-            fs::rename(partial, &twin)?;
+            fs::rename(partial, &copy)?;
         }
     }
-    Ok(twin)
+    Ok(copy)
 }
 
 /// A tar of the folder, which is still open for more.

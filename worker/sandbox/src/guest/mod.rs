@@ -29,6 +29,8 @@ pub const HOSTNAME: &str = "sandbox";
 /// Where the guest's program is mounted. Under `/dev`, it is in nobody's way and changes nothing in the image.
 pub const GUEST_FOLDER: &str = "/dev/.evalq-guest";
 pub const SCRATCH_SIZE: usize = MAX_REQUEST;
+/// Of `/dev/shm`, as in Docker.
+pub const SHARED_MEMORY: u64 = 64 << 20;
 
 /// How long a guest may take to answer, on a host that is very busy.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);

@@ -21,7 +21,7 @@ static LOADER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/loader"));
 /// A ConfigMap holds 1 MiB.
 const PART_BYTES: usize = 1_000_000;
 /// For how long the ConfigMaps are taken to be still there.
-const TRUST: Duration = Duration::from_secs(30);
+const RECHECK_PERIOD: Duration = Duration::from_secs(30);
 
 struct File {
     config_map: String,
@@ -52,7 +52,7 @@ impl GuestFiles {
     pub async fn ensure(&self, api: &Api) -> Result<(), SandboxError> {
         guest::program()?;
         let mut seen = self.0.lock().await;
-        if seen.is_none_or(|at| at.elapsed() > TRUST) {
+        if seen.is_none_or(|at| at.elapsed() > RECHECK_PERIOD) {
             for file in FILES.iter() {
                 let action = format!("put the guest in a ConfigMap of the namespace {}", api.namespace);
                 store(api, file).await.map_err(|error| SandboxError::cannot(&action, error))?;

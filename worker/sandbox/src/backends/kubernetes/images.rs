@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bollard::models::ImageConfig;
 use evalq_core::awake::{self, Instant};
-use evalq_guest::pod::{DESCRIBE_FLAG, Surroundings};
+use evalq_guest::pod::{DESCRIBE_FLAG, Description};
 use evalq_guest::wire::read_frame;
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Mutex, OnceCell};
@@ -16,12 +16,12 @@ use tokio::sync::{Mutex, OnceCell};
 use super::manifest::{Manifest, RELAY};
 use super::{Kubernetes, status};
 use crate::backends::image::{check_has_registry, check_name, is_fixed, repository, short_name};
-use crate::backends::native::registry::Remote;
+use crate::backends::registry::Remote;
 use crate::error::SandboxError;
 use crate::resources::host::Resources;
 
 /// An answer stands for this long, so that the trials queued behind it do not each start a pod.
-const FRESH: Duration = Duration::from_secs(60);
+const ANSWER_LIFETIME: Duration = Duration::from_secs(60);
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_DESCRIPTION: usize = 4 << 20;
 /// The kubelet and the runtime set these.
@@ -78,7 +78,7 @@ impl Kubernetes {
         let mut known = self.images.entry(name).lock_owned().await;
         match &*known {
             Some((_, Ok(image))) if !is_for_pinning || is_fixed(name) => return Ok(image.clone()),
-            Some((at, answer)) if at.elapsed() < FRESH => return answer.clone(),
+            Some((at, answer)) if at.elapsed() < ANSWER_LIFETIME => return answer.clone(),
             _ => {}
         }
         let answer = Box::pin(self.probe(name)).await.map(Arc::new);
@@ -114,7 +114,7 @@ impl Kubernetes {
         let read = async {
             let mut bytes = Vec::new();
             output.take(MAX_DESCRIPTION as u64).read_to_end(&mut bytes).await?;
-            read_frame::<Surroundings>(&mut &bytes[..], MAX_DESCRIPTION)
+            read_frame::<Description>(&mut &bytes[..], MAX_DESCRIPTION)
         };
         let seen = awake::timeout(DESCRIBE_TIMEOUT, read).await.unwrap_or(Err(std::io::ErrorKind::TimedOut.into()));
         let seen = seen.map_err(|error| SandboxError::cannot(&format!("look into the image {name}"), error))?;
@@ -138,7 +138,7 @@ fn pinned_name<'a>(name: &'a str, id: &'a str) -> &'a str {
 }
 
 /// A `HOME` that is the user's own and a working folder of `/` are taken to be defaults.
-fn config(Surroundings { env, workdir, user, home, .. }: Surroundings) -> ImageConfig {
+fn config(Description { env, workdir, user, home, .. }: Description) -> ImageConfig {
     let is_the_images = |(name, value): &(String, String)| match name.as_str() {
         "HOSTNAME" => false,
         "HOME" => *value != home,

@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use super::guest_files;
 use super::images::Reference;
 use super::plans::{Container, Requests};
+use crate::backends::bubblewrap::NOBODY;
 use crate::backends::container::{Connection, ContainerPlan};
-use crate::guest::{GUEST_FOLDER, HOSTNAME, SCRATCH_SIZE};
+use crate::guest::{GUEST_FOLDER, HOSTNAME, SCRATCH_SIZE, SHARED_MEMORY};
 
 pub const NAME_LABEL: &str = "app.kubernetes.io/name";
 pub const SANDBOX: &str = "evalq-sandbox";
@@ -20,8 +21,6 @@ pub const RELAY: &str = "relay";
 /// The guest is built for the worker's, and runs on no other node.
 pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 const GUEST_VOLUME: &str = "guest";
-const SHARED_MEMORY: u64 = 64 << 20;
-const NOBODY: u32 = 65534;
 /// For a container that runs only the guest's program. Files that it writes count as cache, which can be given back.
 const HELPER_MEMORY: (&str, &str) = ("16Mi", "256Mi");
 

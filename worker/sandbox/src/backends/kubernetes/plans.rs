@@ -11,7 +11,6 @@ use super::images::Image;
 use crate::backends::MAIN;
 use crate::backends::container::{
     COMMAND_VARIABLE, Connection, ContainerPlan, ENTRYPOINT_VARIABLE, Member, NEIGHBOURS_INTERFACE, PREFIX_LENGTH,
-    address_pool,
 };
 use crate::error::SandboxError;
 use crate::guest::hosts_with_services;
@@ -57,12 +56,7 @@ impl Kubernetes {
                 }
                 _ => {}
             }
-            let connection = match (spec.services.is_empty(), spec.has_network()) {
-                (true, false) => Connection::None,
-                (true, true) => Connection::Filter,
-                // Each pod has a bridge of its own, so all can use the same addresses.
-                (false, _) => Connection::Neighbours((address_pool(&self.policy) + 2 + index).into()),
-            };
+            let connection = Connection::with_own_bridge(spec, &self.policy, index);
             let (cpus, memory) = service.map_or((spec.cpus, spec.memory), |service| (service.cpus, service.memory));
             let requests = Requests { cpus, memory, disk: spec.disk.filter(|_| service.is_none()) };
             let name = service.map_or(MAIN.into(), |_| format!("service-{index}"));

@@ -46,14 +46,14 @@ impl Kubernetes {
         containers: &[&str],
         teardown: &mut Teardown,
     ) -> Result<(Pod, Value), SandboxError> {
-        let mut patience = teardown.is_beside_another().then_some(ROOM_TIMEOUT);
+        let mut room_timeout = teardown.is_beside_another().then_some(ROOM_TIMEOUT);
         loop {
-            let pod = self.create(manifest.clone(), patience, teardown).await?;
-            if let Some(state) = self.wait(&pod, containers, patience).await? {
+            let pod = self.create(manifest.clone(), room_timeout, teardown).await?;
+            if let Some(state) = self.wait(&pod, containers, room_timeout).await? {
                 return Ok((pod, state));
             }
             pod.remove().await;
-            if patience.take().is_some() {
+            if room_timeout.take().is_some() {
                 manifest::request_nothing(&mut manifest);
             }
         }
@@ -62,7 +62,7 @@ impl Kubernetes {
     async fn create(
         &self,
         mut manifest: Value,
-        patience: Option<Duration>,
+        room_timeout: Option<Duration>,
         teardown: &mut Teardown,
     ) -> Result<Pod, SandboxError> {
         let api = self.api().await?;
@@ -83,7 +83,7 @@ impl Kubernetes {
         let began = Instant::now();
         loop {
             let (api, mut manifest) = (api.clone(), manifest.clone().lock_owned().await);
-            if patience.is_some_and(|patience| began.elapsed() > patience) {
+            if room_timeout.is_some_and(|limit| began.elapsed() > limit) {
                 manifest::request_nothing(&mut manifest);
             }
             let created = tokio::spawn(async move { api.create(Kind::Pod, &manifest, false).await }).await;
@@ -96,12 +96,12 @@ impl Kubernetes {
         }
     }
 
-    /// `None` if it takes another pod, or if no node had room within `patience`.
+    /// `None` if it takes another pod, or if no node had room within `room_timeout`.
     pub(super) async fn wait(
         &self,
         pod: &Pod,
         containers: &[&str],
-        patience: Option<Duration>,
+        room_timeout: Option<Duration>,
     ) -> Result<Option<Value>, SandboxError> {
         let (began, mut scheduled) = (Instant::now(), None);
         let verdict = |state: Option<&Value>| {
@@ -113,7 +113,7 @@ impl Kubernetes {
                 Progress::Unscheduled(why) => {
                     why.filter(|_| began.elapsed().as_secs() >= WATCH_SECONDS.into())
                         .inspect(|why| self.report_wait(why));
-                    patience.is_some_and(|patience| began.elapsed() > patience).then_some(Ok(None))
+                    room_timeout.is_some_and(|limit| began.elapsed() > limit).then_some(Ok(None))
                 }
                 Progress::Starting => {
                     (scheduled.get_or_insert_with(Instant::now).elapsed() > START_TIMEOUT).then(|| {

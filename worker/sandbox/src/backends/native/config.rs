@@ -9,7 +9,7 @@ use rustix::process::{Resource, geteuid, getrlimit};
 use serde_json::{Value, json};
 
 use crate::backends::container::{Connection, ContainerPlan};
-use crate::guest::{GUEST_FOLDER, SCRATCH_SIZE};
+use crate::guest::{GUEST_FOLDER, SCRATCH_SIZE, SHARED_MEMORY};
 use crate::resources::host;
 
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FSETID FOWNER SETGID SETUID SETFCAP SETPCAP NET_BIND_SERVICE SYS_CHROOT \
@@ -107,7 +107,7 @@ impl Config<'_> {
             mount("/proc", "proc", "nosuid,noexec,nodev"),
             mount("/dev", "tmpfs", "nosuid,strictatime,mode=755,size=64m"),
             mount("/dev/pts", "devpts", &format!("nosuid,noexec,newinstance,ptmxmode=0666,mode=0620{terminals}")),
-            mount("/dev/shm", "tmpfs", "nosuid,noexec,nodev,mode=1777,size=64m"),
+            mount("/dev/shm", "tmpfs", &format!("nosuid,noexec,nodev,mode=1777,size={SHARED_MEMORY}")),
             mount("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
             mount("/sys", "sysfs", "nosuid,noexec,nodev,ro"),
             mount(SCRATCH, "tmpfs", &format!("nosuid,nodev,mode=711,size={SCRATCH_SIZE}")),

@@ -14,11 +14,11 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::layers::{Layer, Layers, TOO_LARGE};
-use super::registry::Remote;
 use super::shim::{Shim, short_hash, write_whole};
 use super::work::{self, WorkFolder};
 use crate::backends::docker::Docker;
 use crate::backends::image::{Fetches, Image, check_has_registry, check_name, is_fixed, missing};
+use crate::backends::registry::Remote;
 use crate::error::SandboxError;
 
 const DEFAULT_CACHE: Size = Size(50 << 30);

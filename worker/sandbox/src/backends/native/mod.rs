@@ -1,18 +1,16 @@
 //! The sandbox for evals with an image, with no daemon: runc, over the kernel's overlay of the image's layers.
 //!
-//! Dependencies run one way: `images` → `registry` → `layers` → `work` → `shim`, and `probe` → `container` → `work`.
+//! Dependencies run one way: `images` → `layers` → `work` → `shim`, and `probe` → `container` → `work`.
 
 mod config;
 mod container;
 mod images;
 mod layers;
 mod probe;
-pub mod registry;
 mod shim;
 mod volumes;
 mod work;
 
-use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +26,7 @@ use self::container::Containers;
 use self::images::Images;
 pub use self::layers::TOO_LARGE;
 use self::shim::Shim;
-use super::container::{Connection, ContainerPlan, Member, address_pool};
+use super::container::{Connection, ContainerPlan, Member};
 use super::docker::Docker;
 use super::teardown::Teardown;
 use super::{Backend, ImageBackend, Started};
@@ -109,13 +107,8 @@ impl Backend for Native {
 
         let mut containers = Containers::new(shim, *has_cgroups, run, &mut teardown)?;
         let mut started = Vec::new();
-        // Each sandbox's bridge is its own, so they can all have the same addresses.
-        for (number, (plan, layers)) in (2..).zip(plans) {
-            let connection = match (spec.services.is_empty(), spec.has_network()) {
-                (false, _) => Connection::Neighbours(Ipv4Addr::from_bits(address_pool(&self.policy) + number)),
-                (true, true) => Connection::Filter,
-                (true, false) => Connection::None,
-            };
+        for (index, (plan, layers)) in (0..).zip(plans) {
+            let connection = Connection::with_own_bridge(spec, &self.policy, index);
             let guest = containers.start(&plan, layers, connection, &mut teardown).await?;
             started.push((plan, guest));
         }

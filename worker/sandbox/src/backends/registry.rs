@@ -16,8 +16,8 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use crate::backends::credentials;
-use crate::backends::image::{Image, PULL_IDLE_TIMEOUT, missing, repository, short_name};
+use super::credentials;
+use super::image::{Image, PULL_IDLE_TIMEOUT, missing, repository, short_name};
 use crate::error::SandboxError;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
