@@ -95,13 +95,13 @@ impl TrialContext {
         &self,
         request: Arc<AgentRequest>,
         live: Live,
-    ) -> impl Future<Output = Attempt<Forwarded>> + Send + use<Live> {
+    ) -> impl Future<Output = UncountedCall<Forwarded>> + Send + use<Live> {
         let (run, runtime, clock) = (self.run.clone(), self.runtime.clone(), self.clock.clone());
         let limit = self.limit_reached();
         async move {
             let _share = clock.share();
             let settings = (run.plan.model.as_deref().unwrap_or_default(), &run.plan.generate);
-            attempt(limit, &*runtime, &clock, runtime.forward(settings, &request, &live, &clock)).await
+            call_within_limits(limit, &*runtime, &clock, runtime.forward(settings, &request, &live, &clock)).await
         }
     }
 
@@ -110,9 +110,9 @@ impl TrialContext {
         &self,
         call: &mut ModelCall,
         request: &AgentRequest,
-        attempt: Attempt<Forwarded>,
+        uncounted: UncountedCall<Forwarded>,
     ) -> Result<Forwarded, TrialError> {
-        let forwarded = self.count_turn(call, attempt, |forwarded| &forwarded.reply)?;
+        let forwarded = self.count_turn(call, uncounted, |forwarded| &forwarded.reply)?;
         call.proxied = Some(Proxied {
             digest: request.digest().into(),
             shape: request.shape(),
@@ -127,14 +127,14 @@ impl TrialContext {
         call: &mut ModelCall,
         response: impl Future<Output = Result<Reply, ModelError>>,
     ) -> Result<Reply, TrialError> {
-        let attempt = attempt(self.limit_reached(), &*self.runtime, &self.clock, response).await;
-        self.count_turn(call, attempt, |reply| reply)
+        let uncounted = call_within_limits(self.limit_reached(), &*self.runtime, &self.clock, response).await;
+        self.count_turn(call, uncounted, |reply| reply)
     }
 
     fn count_turn<T>(
         &self,
         call: &mut ModelCall,
-        Attempt { response, waited }: Attempt<T>,
+        UncountedCall { response, waited }: UncountedCall<T>,
         reply_of: impl Fn(&T) -> &Reply,
     ) -> Result<T, TrialError> {
         let had_no_room = |reply: &Reply| {
@@ -154,8 +154,8 @@ impl TrialContext {
                 let (turns, usage) = &mut *self.used.lock();
                 *turns += 1;
                 *usage += reply_of(response).usage.unwrap_or_default();
-                if let Some(fork) = self.plan().fork.as_ref().filter(|_| reply_of(response).reused) {
-                    call.model.clone_from(&fork.model);
+                if let Some(model) = self.recorded_model(reply_of(response)) {
+                    call.model = model.into();
                 }
             }
             Err(error) => call.error = Some(error.to_string()),
@@ -166,22 +166,22 @@ impl TrialContext {
 }
 
 /// A call to the model under test that has not been counted yet.
-pub(crate) struct Attempt<T> {
+pub(crate) struct UncountedCall<T> {
     response: Result<Result<T, ModelError>, TrialError>,
     waited: Duration,
 }
 
 /// `limit` is the one that forbids the call, if any does.
-async fn attempt<T>(
+async fn call_within_limits<T>(
     limit: Option<EndedBy>,
     runtime: &dyn Runtime,
     clock: &Clock,
     response: impl Future<Output = Result<T, ModelError>>,
-) -> Attempt<T> {
+) -> UncountedCall<T> {
     let before = clock.waited();
     let response = match limit {
         Some(limit) => Err(TrialError::Ended(limit, format!("the trial reached its limit of {limit}"))),
         None => within_time(runtime, clock, response).await,
     };
-    Attempt { response, waited: clock.waited().saturating_sub(before) }
+    UncountedCall { response, waited: clock.waited().saturating_sub(before) }
 }

@@ -16,30 +16,33 @@ use crate::models::without_stamps;
 const MOST_SHOWN: usize = 2000;
 
 pub struct RecordedTurn {
+    model: String,
     reply: Reply,
     /// What followed it in its thread, up to the next reply. It is empty for a reply that is not in the transcript.
-    heard: Vec<Message>,
+    following: Vec<Message>,
 }
 
 /// A log's first turns.
 pub fn recorded_turns(log: &[Event], count: u32) -> Vec<RecordedTurn> {
     let (messages, threads) = (transcript(log.iter().cloned()), threads(log));
     let whole = threads.is_empty().then(|| Vec::from_iter(0..messages.len()));
-    let mut following = HashMap::<_, Vec<_>>::new();
+    let mut by_reply = HashMap::<_, Vec<_>>::new();
     for thread in threads.into_iter().map(|thread| thread.messages).chain(whole) {
         for chunk in thread.chunk_by(|_, next| messages[*next].as_reply().is_none()) {
             // What a command-line agent printed in the end answers no call.
-            let is_heard = |it: &&Message| it.as_tool_result().is_none_or(|result| !result.tool_call_id.is_empty());
-            let heard = Vec::from_iter(chunk[1..].iter().map(|at| &messages[*at]).filter(is_heard).cloned());
+            let is_sent_to_model =
+                |it: &&Message| it.as_tool_result().is_none_or(|result| !result.tool_call_id.is_empty());
+            let following =
+                Vec::from_iter(chunk[1..].iter().map(|at| &messages[*at]).filter(is_sent_to_model).cloned());
             if let Some(reply) = messages[chunk[0]].as_reply() {
-                following.entry(identity(reply)).or_default().push(heard);
+                by_reply.entry(identity(reply)).or_default().push(following);
             }
         }
     }
-    following.values_mut().for_each(|alike| alike.reverse());
+    by_reply.values_mut().for_each(|alike| alike.reverse());
     let recorded = turns(log).take(count as usize).map(|turn| {
-        let heard = following.get_mut(&identity(turn.reply)).and_then(Vec::pop).unwrap_or_default();
-        RecordedTurn { reply: turn.reply.clone(), heard }
+        let following = by_reply.get_mut(&identity(turn.reply)).and_then(Vec::pop).unwrap_or_default();
+        RecordedTurn { model: turn.call.model.clone(), reply: turn.reply.clone(), following }
     });
     recorded.collect()
 }
@@ -56,8 +59,14 @@ impl TrialContext {
         self.plan().fork.as_ref().is_some_and(|fork| fork.stops && self.log.turns() >= fork.from.turn)
     }
 
-    /// What the user of a fork says after the last turn, unless it is said.
-    pub(crate) fn unsaid(&self) -> Option<&str> {
+    /// The model that wrote this reply, if it is one of a fork's recorded turns.
+    pub(super) fn recorded_model(&self, reply: &Reply) -> Option<&str> {
+        let mut recorded = self.run.recorded.iter().filter(|_| reply.reused);
+        recorded.find(|turn| identity(&turn.reply) == identity(reply)).map(|turn| turn.model.as_str())
+    }
+
+    /// What the user of a fork says after the last turn, until that is in the transcript.
+    pub(crate) fn pending_user_message(&self) -> Option<&str> {
         let text = self.plan().fork.as_ref()?.said.get(&self.log.turns())?;
         let mut since_reply = self.log.own_messages().iter().rev().take_while(|message| message.as_reply().is_none());
         (!since_reply.any(|message| matches!(message, Message::User { .. }))).then_some(text)
@@ -70,7 +79,7 @@ impl TrialContext {
             return Ok(rebuilt);
         }
         let (turn, position) = (self.log.turns(), self.log.replies().next().map_or(0, |(later, _)| later));
-        let recorded = self.run.recorded.get((turn as usize).wrapping_sub(1)).and_then(|it| it.heard.get(position));
+        let recorded = self.run.recorded.get((turn as usize).wrapping_sub(1)).and_then(|it| it.following.get(position));
         let Some(message @ Message::Tool(ToolResult { content, images, error, .. })) = recorded else {
             return Ok(rebuilt);
         };
@@ -92,13 +101,13 @@ impl TrialContext {
                 "the trial went another way, or reached a limit, after {played} of the {wanted} recorded turns"
             )));
         }
-        for (turn, RecordedTurn { reply, heard: recorded }) in (1..).zip(&self.run.recorded) {
+        for (turn, RecordedTurn { reply, following: recorded, .. }) in (1..).zip(&self.run.recorded) {
             // An agent's requests may come in another order than they first did.
             let Some(at) = rebuilt.iter().position(|it| identity(&it.reply) == identity(reply)) else { continue };
-            let heard = &rebuilt.remove(at).heard;
+            let following = &rebuilt.remove(at).following;
             // After the last of them, the user may say something else in the built-in loop.
             let may_differ = |it: &Message| is_loop && turn == fork.from.turn && it.as_tool_result().is_none();
-            let pairs = recorded.iter().zip(heard).filter(|(_, heard)| !may_differ(heard));
+            let pairs = recorded.iter().zip(following).filter(|(_, following)| !may_differ(following));
             if let Some(divergence) = pairs.filter_map(|(a, b)| divergence(turn, a, b)).next() {
                 self.note_divergence(divergence).await?;
             }

@@ -28,8 +28,8 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value};
 use tokio::time::timeout;
 
-pub(crate) use self::calls::Attempt;
 pub use self::calls::Prompt;
+pub(crate) use self::calls::UncountedCall;
 use self::checkpoints::Checkpoints;
 pub use self::clock::Clock;
 pub(crate) use self::clock::duration;

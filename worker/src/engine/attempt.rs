@@ -1,4 +1,4 @@
-//! One worker's go at one trial, from the claim to the write that ends it.
+//! One worker's attempt at one trial, from the claim to the write that ends it.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -67,11 +67,11 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         permit,
         bytes: bytes.into(),
         memory: Default::default(),
-        turn: Default::default(),
+        pass: Default::default(),
         replay: Replay::default(),
         progress: Default::default(),
         has_unsaved: Default::default(),
-        script: Default::default(),
+        pending_turns: Default::default(),
         has_differed: false.into(),
         starts_again,
     };
@@ -107,7 +107,7 @@ impl Attempt {
     async fn run(mut self: Box<Self>) {
         let (began, runtime) = (Instant::now(), self.runtime.clone());
         let EngineRuntime { host, run, .. } = &*runtime;
-        run.opening.iter().for_each(|opening| runtime.replay.reuse(opening.others.clone()));
+        run.forked_replies.iter().for_each(|forked| runtime.replay.reuse(forked.others.clone()));
         let mut sources = std::mem::take(&mut self.sources);
         for (source, generate) in &run.plan.reuses {
             if let Some(Earlier { log, replies }) = sources.remove(source) {
@@ -266,7 +266,7 @@ async fn run_trial(
             given = Box::pin(host.quarantine.enter(size)) => given,
         },
     };
-    *runtime.turn.lock() = Some(given.ok_or(TrialError::Interrupted)?);
+    *runtime.pass.lock() = Some(given.ok_or(TrialError::Interrupted)?);
     if let Some(size) = group_size {
         Box::pin(with_retry(|| store.start_suspect(&run.id, *lease, size == 1))).await?;
     }
@@ -277,8 +277,8 @@ async fn run_trial(
         0 => Vec::new(),
         _ => Box::pin(with_retry(|| store.history(&run.id, lease.trial, covered))).await?,
     };
-    if let Some(opening) = &run.opening {
-        runtime.script.load(opening, turns(&history).count());
+    if let Some(forked_replies) = &run.forked_replies {
+        runtime.pending_turns.load(forked_replies, turns(&history).count());
     }
     // The calls that the checkpoint covers have used their replies. Those of a rescored trial were another run's.
     if runtime.replay.has_unused() && run.plan.rescores.is_none() {

@@ -14,55 +14,55 @@ use super::stored_replies::{StoredReply, calls_in};
 
 /// What the forked trial was answered up to the fork.
 #[derive(Default)]
-pub struct Opening {
-    turns: Vec<StoredReply>,
+pub struct ForkedReplies {
+    /// Each with the model that wrote it. In a fork of a fork they may differ.
+    turns: Vec<(String, StoredReply)>,
     /// Of monitors, simulated users and judges that the agent called.
     pub others: Vec<StoredReply>,
 }
 
-impl Opening {
+impl ForkedReplies {
     pub fn new(plan: &Plan, fork: &Fork, log: &[Event]) -> Self {
-        let mut opening = Self::default();
+        let mut replies = Self::default();
         // The calls of the first round of scoring come after the last turn, and each continuation is judged anew.
         for (answered, mut stored) in calls_in(log, &plan.generate) {
             match answered.call.role {
-                Role::Agent if opening.turns.len() == fork.from.turn as usize => break,
+                Role::Agent if replies.turns.len() == fork.from.turn as usize => break,
                 Role::Agent => {
                     stored.reply.reused = true;
                     if plan.model.as_ref() != Some(&answered.call.model) {
                         // Only the model that wrote it can read its signed reasoning.
                         stored.reply.raw = None;
                     }
-                    opening.turns.push(stored);
+                    replies.turns.push((answered.call.model.clone(), stored));
                 }
-                Role::Judge if opening.turns.len() == fork.from.turn as usize && !fork.stops => {}
-                _ => opening.others.push(stored),
+                Role::Judge if replies.turns.len() == fork.from.turn as usize && !fork.stops => {}
+                _ => replies.others.push(stored),
             }
         }
-        opening
+        replies
     }
 }
 
 /// The turns that one trial has yet to be given, each with its number.
 #[derive(Default)]
-pub struct Script(Mutex<VecDeque<(usize, StoredReply)>>);
+pub struct PendingTurns(Mutex<VecDeque<(usize, String, StoredReply)>>);
 
-impl Script {
+impl PendingTurns {
     /// `taken` is how many turns the trial's checkpoint covers.
-    pub fn load(&self, opening: &Opening, taken: usize) {
-        *self.0.lock() = (1..).zip(&opening.turns).skip(taken).map(|(turn, stored)| (turn, stored.clone())).collect();
+    pub fn load(&self, replies: &ForkedReplies, taken: usize) {
+        let numbered = (1..).zip(&replies.turns).skip(taken);
+        *self.0.lock() = numbered.map(|(turn, (model, stored))| (turn, model.clone(), stored.clone())).collect();
     }
 
-    pub fn is_over(&self) -> bool {
-        self.0.lock().is_empty()
-    }
-
-    /// The reply, with the number of its turn if the request is not the one that was recorded.
-    pub fn next(&self, digest: &str, shape: Shape) -> Option<(StoredReply, Option<usize>)> {
+    /// The reply, with the number of its turn if the request is not the one that was recorded. `digest` gives the
+    /// request's, as if it were for the model named.
+    pub fn next(&self, digest: impl FnOnce(&str) -> String, shape: Shape) -> Option<(StoredReply, Option<usize>)> {
         let turns = &mut *self.0.lock();
-        let same = turns.iter().position(|(_, stored)| stored.request == digest);
-        let place = same.or_else(|| turns.iter().position(|(_, stored)| stored.shape == shape))?;
-        turns.remove(place).map(|(turn, stored)| (stored, same.is_none().then_some(turn)))
+        let digest = digest(&turns.front()?.1);
+        let same = turns.iter().position(|(.., stored)| stored.request == digest);
+        let place = same.or_else(|| turns.iter().position(|(.., stored)| stored.shape == shape))?;
+        turns.remove(place).map(|(turn, _, stored)| (stored, same.is_none().then_some(turn)))
     }
 }
 
@@ -80,11 +80,17 @@ mod tests {
             shape,
             ..Default::default()
         };
-        let script = Script::default();
-        script.load(&Opening { turns: turns.map(stored).into(), others: Vec::new() }, 0);
-        let next = |digest, shape| script.next(digest, shape).map(|(stored, turn)| (stored.reply.content, turn));
+        let pending = PendingTurns::default();
+        pending.load(
+            &ForkedReplies { turns: turns.map(|turn| (String::new(), stored(turn))).into(), others: Vec::new() },
+            0,
+        );
+        let next = |digest: &str, shape| {
+            pending.next(|_| digest.into(), shape).map(|(stored, turn)| (stored.reply.content, turn))
+        };
         assert_eq!(next("changed", shape(0, true)), Some(("first".into(), Some(2))));
         assert_eq!(next("title", shape(0, false)), Some(("title".into(), None)));
-        assert_eq!((next("summary", shape(0, false)), script.is_over()), (None, false));
+        assert_eq!(next("summary", shape(0, false)), None);
+        assert_eq!(next("second", shape(1, true)), Some(("second".into(), None)));
     }
 }

@@ -21,7 +21,7 @@ const LONGEST_REASON: usize = 600;
 /// So many failures with no success between them point to the worker, whatever they are.
 const IN_A_ROW: u32 = 3;
 /// An error that so many workers have met is the trial's own, unless it is of a kind that hosts cause.
-const WITNESSES: usize = 3;
+const ENOUGH_WORKERS: usize = 3;
 /// A worker on which other trials succeed passes on no trial that has failed this often for an unknown cause.
 const MOST_FAILURES: usize = 8;
 
@@ -43,12 +43,12 @@ impl Failure<'_> {
     /// Whether one of `others`, which suit the flow, should have the trial. `in_a_row` counts this failure.
     pub fn is_worth_passing_on(&self, in_a_row: u32, flow: &Flow, others: &[&WorkerStatus]) -> bool {
         let is_failing = self.is_certain || in_a_row >= IN_A_ROW;
-        let witnesses = std::collections::HashSet::<_>::from_iter(self.failed_on).len();
+        let workers_tried = std::collections::HashSet::<_>::from_iter(self.failed_on).len();
         let is_out_of_tries = self.is_last_attempt && self.failed_on.len() < MOST_FAILURES;
         let points_here = match self.has_waited {
             // Each further worker would wait as long again.
             true => !others.iter().any(|other| self.failed_on.contains(&other.id)),
-            false => self.is_of_host || (witnesses < WITNESSES && (is_failing || is_out_of_tries)),
+            false => self.is_of_host || (workers_tried < ENOUGH_WORKERS && (is_failing || is_out_of_tries)),
         };
         let may_do_better = |other: &&WorkerStatus| {
             let has_tried = self.failed_on.contains(&other.id);
@@ -74,7 +74,7 @@ struct Aside {
     why: String,
     until: Instant,
     /// How often it has stepped aside since its last success.
-    strikes: u32,
+    pauses: u32,
     /// How many trials it took on the last try since then.
     probes: usize,
 }
@@ -99,13 +99,13 @@ impl Health {
         change(record)
     }
 
-    /// Says whether that is new. Trials that were taken together and fail together are one strike.
+    /// Says whether that is new. Trials that were taken together and fail together cause one pause.
     pub fn stand_aside(&self, flow: &Flow, why: &str) -> bool {
         self.change(flow, |record| {
-            let strikes = record.aside.as_ref().map_or(1, |aside| aside.strikes + u32::from(aside.probes > 0));
-            let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(strikes - 1)).min(LONGEST_PAUSE);
+            let pauses = record.aside.as_ref().map_or(1, |aside| aside.pauses + u32::from(aside.probes > 0));
+            let pause = FIRST_PAUSE.saturating_mul(2_u32.saturating_pow(pauses - 1)).min(LONGEST_PAUSE);
             let why = shortened(why.into(), LONGEST_REASON, 0);
-            record.aside.replace(Aside { why, until: Instant::now() + pause, strikes, probes: 0 }).is_none()
+            record.aside.replace(Aside { why, until: Instant::now() + pause, pauses, probes: 0 }).is_none()
         })
     }
 

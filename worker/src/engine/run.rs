@@ -14,7 +14,7 @@ use tokio::sync::{OnceCell, watch};
 
 use super::Host;
 use super::breaker::CircuitBreaker;
-use super::fork::Opening;
+use super::fork::ForkedReplies;
 use super::meter::Meter;
 use crate::context::{Asset, RunContext, Scorers, Signal, TrialError, recorded_turns};
 use crate::python::inspect::Runner;
@@ -32,7 +32,7 @@ pub struct Run {
     pub runner: anyhow::Result<TrialRunner>,
     /// In its place, for an Inspect task.
     pub inspect: Option<anyhow::Result<Runner>>,
-    pub(super) opening: Option<Opening>,
+    pub(super) forked_replies: Option<ForkedReplies>,
     signal: watch::Sender<Signal>,
     assets: Memo<Arc<Asset>>,
     images: Memo<String>,
@@ -94,14 +94,15 @@ impl Host {
             Err(error) => (Err(error), Scorers::default()),
         };
         let mut context = RunContext::new(plan.clone(), self.templates.clone(), scorers, self.checkpoint_interval);
-        let mut opening = None;
+        let mut forked_replies = None;
         if let Some(fork) = &plan.fork {
             let log = with_retry(|| self.services.store.fact::<Vec<_>>(&row.id, Fact::ForkedLog, "")).await?;
             let log = log.unwrap_or_default();
-            (opening, context.recorded) = (Some(Opening::new(&plan, fork, &log)), recorded_turns(&log, fork.from.turn));
+            (forked_replies, context.recorded) =
+                (Some(ForkedReplies::new(&plan, fork, &log)), recorded_turns(&log, fork.from.turn));
         }
         Ok(Run {
-            opening,
+            forked_replies,
             id: row.id.clone(),
             sample_bytes: row.sample_bytes,
             meter: Meter::new(self, &row.id, row.budget).await?,

@@ -26,12 +26,12 @@ use tempfile::TempPath;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::fork::Script;
+use super::fork::PendingTurns;
 use super::permits::Permit;
 use super::progress::Progress;
 use super::replay::Replay;
 use super::stored_replies::{StoredReply, digest_of, digest_of_proxied};
-use super::suspects::Turn;
+use super::suspects::Pass;
 use super::{Host, Run};
 use crate::context::{Asset, Clock, Runtime, SandboxHost, Signal, TrialError, duration};
 use crate::models::{AgentRequest, Caller, Forwarded, Hold, ModelError, Request, Sink};
@@ -46,12 +46,12 @@ pub struct EngineRuntime {
     pub bytes: AtomicUsize,
     pub memory: MemoryAccount,
     /// Kept until the result is stored, or the next suspect could kill the worker while this one is marked alone.
-    pub turn: Mutex<Option<Turn>>,
+    pub pass: Mutex<Option<Pass>>,
     pub replay: Replay,
     pub progress: Progress,
     /// Of replies or progress.
     pub has_unsaved: Notify,
-    pub script: Script,
+    pub pending_turns: PendingTurns,
     /// Whether one of a fork's requests has differed from the recorded one. All later ones then do.
     pub has_differed: AtomicBool,
     /// Whether its solver can only start again, so that its own replies are kept. The built-in loop has checkpoints.
@@ -72,8 +72,8 @@ impl EngineRuntime {
     async fn write_progress(&self, write: Write) -> Result<bool, StoreError> {
         let (clears, is_stored) = (write.has_new_turns(), self.host.writer.write(&self.run.id, write).await?);
         if clears && is_stored {
-            let mut turn = self.turn.lock();
-            *turn = turn.take().map(Turn::cleared);
+            let mut pass = self.pass.lock();
+            *pass = pass.take().map(Pass::cleared);
         }
         Ok(is_stored)
     }
@@ -100,9 +100,14 @@ impl EngineRuntime {
     }
 
     /// One of the turns that a fork begins with. `digest` gives the request's, as if it were for the model named.
-    async fn scripted(&self, digest: impl FnOnce(&str) -> String, shape: Shape, clock: &Clock) -> Option<StoredReply> {
-        let fork = self.run.plan.fork.as_ref().filter(|_| !self.script.is_over())?;
-        let (stored, differs_at) = self.script.next(&digest(&fork.model), shape)?;
+    async fn recorded_turn(
+        &self,
+        digest: impl FnOnce(&str) -> String,
+        shape: Shape,
+        clock: &Clock,
+    ) -> Option<StoredReply> {
+        self.run.plan.fork.as_ref()?;
+        let (stored, differs_at) = self.pending_turns.next(digest, shape)?;
         if let Some(turn) = differs_at.filter(|_| self.starts_again && !self.has_differed.swap(true, Ordering::Relaxed))
         {
             let note =
@@ -152,16 +157,16 @@ impl Runtime for EngineRuntime {
             return Err(ModelError::Rejected(why.into()));
         }
         let shape = Shape::of(request.messages, !request.tools.is_empty());
-        let scripted = match role {
+        let recorded_turn = match role {
             Role::Agent => {
-                Box::pin(self.scripted(|model| digest_of(&Request { model, ..request }), shape, clock)).await
+                Box::pin(self.recorded_turn(|model| digest_of(&Request { model, ..request }), shape, clock)).await
             }
             _ => None,
         };
         // The turns of `replay` cost nothing, and follow from the row, which no digest covers.
         let may_be_stored = (self.starts_again || self.replay.has_unused()) && !is_replay(Some(request.model));
         let digest = may_be_stored.then(|| digest_of(&request));
-        if let Some(stored) = scripted.or_else(|| self.replay.take(digest.as_ref()?)) {
+        if let Some(stored) = recorded_turn.or_else(|| self.replay.take(digest.as_ref()?)) {
             return Ok(Box::pin(self.charged(stored, request.model, clock)).await.reply);
         }
         clock.pause_for(self.check_price(request.model)).await?;
@@ -183,10 +188,10 @@ impl Runtime for EngineRuntime {
     ) -> Result<Forwarded, ModelError> {
         // A digest takes time, which most calls need not wait for.
         let digest = || digest_of_proxied((model, generate), request.digest());
-        let scripted =
-            self.scripted(|model| digest_of_proxied((model, generate), request.digest()), request.shape(), clock);
+        let recorded_turn =
+            self.recorded_turn(|model| digest_of_proxied((model, generate), request.digest()), request.shape(), clock);
         if let Some(stored) =
-            scripted.await.or_else(|| self.replay.has_unused().then(|| self.replay.take(&digest()))?)
+            recorded_turn.await.or_else(|| self.replay.has_unused().then(|| self.replay.take(&digest()))?)
         {
             let StoredReply { reply, answer, .. } = self.charged(stored, model, clock).await;
             return Ok(Forwarded { reply, response: answer });

@@ -13,7 +13,7 @@ use tokio::sync::{
 use tokio::time::timeout;
 
 /// How long a suspect waits behind others before it is left to another worker.
-const PATIENCE: Duration = Duration::from_secs(30);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// So few suspects each run alone.
 const FEW: usize = 4;
 /// A suspect in a group of n takes an n-th of these.
@@ -37,13 +37,13 @@ pub struct Quarantine {
     group: Arc<Semaphore>,
 }
 
-/// Held for as long as a trial runs.
-pub enum Turn {
+/// Lets a trial run, beside others or alone. It is held for as long as the trial runs.
+pub enum Pass {
     Shared { _worker: OwnedRwLockReadGuard<()>, _group: Option<OwnedSemaphorePermit> },
     Alone { _worker: OwnedRwLockWriteGuard<()>, _next: OwnedMutexGuard<()> },
 }
 
-impl Turn {
+impl Pass {
     /// That of a trial which is no suspect.
     pub fn cleared(self) -> Self {
         match self {
@@ -59,19 +59,19 @@ impl Quarantine {
     }
 
     /// For a trial that is no suspect. `None` if another worker can run it sooner than a suspect here will end.
-    pub fn pass(&self) -> Option<Turn> {
-        Some(Turn::Shared { _worker: self.worker.clone().try_read_owned().ok()?, _group: None })
+    pub fn pass(&self) -> Option<Pass> {
+        Some(Pass::Shared { _worker: self.worker.clone().try_read_owned().ok()?, _group: None })
     }
 
     /// `None` if its turn does not come soon.
-    pub async fn enter(&self, group_size: usize) -> Option<Turn> {
+    pub async fn enter(&self, group_size: usize) -> Option<Pass> {
         if group_size > 1 {
             let part = self.group.clone().acquire_many_owned((UNITS / group_size) as u32);
-            let _group = Some(timeout(PATIENCE, part).await.ok()?.ok()?);
-            return Some(Turn::Shared { _worker: self.worker.clone().try_read_owned().ok()?, _group });
+            let _group = Some(timeout(LONGEST_WAIT, part).await.ok()?.ok()?);
+            return Some(Pass::Shared { _worker: self.worker.clone().try_read_owned().ok()?, _group });
         }
-        let _next = timeout(PATIENCE, self.next_alone.clone().lock_owned()).await.ok()?;
-        Some(Turn::Alone { _worker: self.worker.clone().write_owned().await, _next })
+        let _next = timeout(LONGEST_WAIT, self.next_alone.clone().lock_owned()).await.ok()?;
+        Some(Pass::Alone { _worker: self.worker.clone().write_owned().await, _next })
     }
 
     /// Waits behind every suspect in hand that is to run alone.

@@ -75,7 +75,7 @@ impl Watcher<'_> {
             }
         }
         if !updates.is_empty() {
-            self.take_stock();
+            self.update_flows();
         }
         for run in self.due.iter().filter(|run| self.host.suits(run.flow.lane()) && !self.stop.is_cancelled()) {
             run_metrics::spawn(self.host, &run.id);
@@ -84,7 +84,7 @@ impl Watcher<'_> {
         self.signal_stopped().await
     }
 
-    fn take_stock(&mut self) {
+    fn update_flows(&mut self) {
         let (mut sizes, mut flows) = (HashMap::<Flow, FlowSize>::new(), HashMap::new());
         for run in self.active.iter() {
             let size = sizes.entry(run.flow.clone()).or_default();

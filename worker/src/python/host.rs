@@ -101,8 +101,11 @@ impl Host {
             Arc::new(Self { cpu_wait: CpuWait::new(id), turn, lines, state: Mutex::default(), lost: lost.clone() });
         let weak = Arc::downgrade(&host);
         tokio::spawn(lost.run_until_cancelled_owned(async move {
-            let reading =
-                read(output, |line| weak.upgrade().into_iter().zip([line]).for_each(|(it, line)| it.receive(line)));
+            let reading = read(output, |line| {
+                if let Some(host) = weak.upgrade() {
+                    host.receive(line);
+                }
+            });
             let why = tokio::select! {
                 biased;
                 broken = reading => match broken {

@@ -42,8 +42,6 @@ pub struct Request<'a> {
     pub timeout: Option<Duration>,
     /// Asked before the callbacks that every request has.
     pub callbacks: Option<&'a dyn Callbacks>,
-    /// Whether the code may go on after a callback has ended the model's part.
-    pub handles_endings: bool,
     /// Whether the answers to its callbacks are kept, to be given again if its host is lost. Plain reads need not be.
     pub is_journaled: bool,
 }
@@ -51,15 +49,7 @@ pub struct Request<'a> {
 impl Request<'_> {
     pub fn new(method: &'static str, params: &impl Serialize) -> Self {
         let params = to_raw_value(params);
-        Self {
-            method,
-            params,
-            name: method,
-            timeout: None,
-            callbacks: None,
-            handles_endings: false,
-            is_journaled: true,
-        }
+        Self { method, params, name: method, timeout: None, callbacks: None, is_journaled: true }
     }
 }
 
@@ -89,7 +79,7 @@ impl Failure {
     }
 }
 
-/// How one host's go at a request ended.
+/// How one host's attempt at a request ended.
 enum Ending {
     Done(Result<Box<RawValue>, Failure>),
     /// Another request is to blame.
@@ -307,8 +297,7 @@ impl Session<'_> {
             Disposition::Score(ended_by) => Some(ended_by),
             _ => None,
         };
-        let recoverable = matches!(error, TrialError::Model(ModelError::ContextFull(_) | ModelError::Refusal(_)))
-            || (ended_by.is_some() && self.request.handles_endings);
+        let recoverable = matches!(error, TrialError::Model(ModelError::ContextFull(_) | ModelError::Refusal(_)));
         let told =
             json!({"kind": "trial", "message": error.to_string(), "ended_by": ended_by, "recoverable": recoverable});
         if recoverable {

@@ -12,7 +12,7 @@ const LONGEST_NAME: usize = 200;
 /// An answer is kept with each score of each trial, so only the start of a long one is.
 const LONGEST_ANSWER: usize = 200;
 
-pub fn shortened(answer: &str) -> String {
+pub fn short_answer(answer: &str) -> String {
     match answer.char_indices().nth(LONGEST_ANSWER) {
         Some((end, _)) => format!("{}…", &answer[..end]),
         None => answer.into(),
@@ -52,7 +52,7 @@ pub fn of_map(name: &str, mut fields: Map<String, Value>) -> Result<Scores, Stri
         fields.shift_remove("answer");
     }
     let own = ["value", "score"].into_iter().find(|key| fields.contains_key(*key));
-    let answer = fields.get("answer").and_then(Value::as_str).map(shortened);
+    let answer = fields.get("answer").and_then(Value::as_str).map(short_answer);
     fields.retain(|key, value| {
         Some(key.as_str()) == own || matches!(value, Value::Number(_) | Value::Bool(_) | Value::Null)
     });

@@ -36,7 +36,7 @@ impl Solver for ToolLoop {
                 _ if trial.runtime.signal() >= Signal::DropTurn => Err(TrialError::Interrupted),
                 Step::Generate => generate(trial, tools).await,
                 Step::AnswerCalls => match tools.answer_calls(trial).await {
-                    Err(TrialError::Ended(EndedBy::Submit, _)) if trial.unsaid().is_some() => Ok(()),
+                    Err(TrialError::Ended(EndedBy::Submit, _)) if trial.pending_user_message().is_some() => Ok(()),
                     answered => answered,
                 },
                 Step::Say(text) => {
@@ -59,7 +59,7 @@ fn next_step(trial: &TrialContext, tools: &Toolbox) -> Step {
     let plan = trial.plan();
     let unless_at_limit = |step| trial.limit_reached().map_or(step, Step::End);
     let has_open_calls = trial.log.replies().next().is_some_and(|(later, reply)| later < reply.tool_calls.len());
-    if let Some(text) = trial.unsaid().filter(|_| !has_open_calls) {
+    if let Some(text) = trial.pending_user_message().filter(|_| !has_open_calls) {
         return Step::Say(text.into());
     }
     if let Some(Message::User { .. }) = trial.log.own_messages().last() {

@@ -30,7 +30,7 @@ impl Scorer for FunctionScorer {
                 Err(why) => Score::unscored(why),
             },
             Ok(value) => match value.as_f64() {
-                Some(value) => Score::of(value).with_answer(values::shortened(state.output.trim())),
+                Some(value) => Score::of(value).with_answer(values::short_answer(state.output.trim())),
                 None => Score::unscored("the function returned None, or a number that is not finite"),
             },
             Err(Failure::Raised { kind, message }) if kind == "unreadable" => Score::unread(message),

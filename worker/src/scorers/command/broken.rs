@@ -8,7 +8,7 @@ use evalq_evalfile::template::Context;
 use serde_json::to_vec;
 use sha2::{Digest, Sha256};
 
-use super::{Reach, Scoring};
+use super::{Launched, Scoring};
 use crate::context::TrialError;
 use crate::output::{self, missing::Missing};
 use crate::sandboxes::{Command, Exit};
@@ -101,9 +101,9 @@ impl Scoring<'_> {
             Err(TrialError::Template { .. }) => launch(self.state).await,
             launched => launched,
         };
-        let (reach, command) = launched.map_err(|error| error.outside("the scorer"))?;
-        let (fresh_scores, fresh_missing) = match reach {
-            Reach::Scored(scores, missing) => (scores, missing),
+        let (launched, command) = launched.map_err(|error| error.outside("the scorer"))?;
+        let (fresh_scores, fresh_missing) = match launched {
+            Launched::Scored(scores, missing) => (scores, missing),
             _ => Default::default(),
         };
         for got_past in fresh_missing.iter().filter(|it| trial.workspace.has_changes() && !missing.contains(it)) {

@@ -51,7 +51,7 @@ struct Scoring<'a> {
 }
 
 /// How far the command got.
-enum Reach {
+enum Launched {
     NotStarted(String),
     /// The reward folder was replaced, by the scorer or by the agent, and the new one holds these.
     InReplacedFolder(Scores),
@@ -114,9 +114,9 @@ impl Scoring<'_> {
         }
         let launch = async {
             let written = self.put_trajectory(sandbox).await?;
-            let reach = self.launch(sandbox, &mut command, &context).await?;
+            let launched = self.launch(sandbox, &mut command, &context).await?;
             trajectory::remove(sandbox, written).await;
-            Ok::<_, TrialError>(reach)
+            Ok::<_, TrialError>(launched)
         };
         let launched = Box::pin(launch).await;
         if launched.is_ok() && self.spec.value == ValueFrom::Reward && !self.state.interim {
@@ -124,34 +124,41 @@ impl Scoring<'_> {
             self.clear_after_step(sandbox, &command).await?;
         }
         let why_not_started = match launched {
-            Ok(Reach::Scored(scores, _)) if self.state.interim => return Ok(scores),
-            Ok(Reach::Scored(scores, missing)) => return Box::pin(self.unless_broken(scores, missing, &command)).await,
-            Ok(Reach::InReplacedFolder(scores)) => {
+            Ok(Launched::Scored(scores, _)) if self.state.interim => return Ok(scores),
+            Ok(Launched::Scored(scores, missing)) => {
+                return Box::pin(self.unless_broken(scores, missing, &command)).await;
+            }
+            Ok(Launched::InReplacedFolder(scores)) => {
                 return Ok(match self.launch_without_the_agent(command, &context).await? {
-                    Reach::InReplacedFolder(_) => scores,
+                    Launched::InReplacedFolder(_) => scores,
                     _ => self.single(Score::unscored("the agent replaced the reward folder")),
                 });
             }
-            Ok(Reach::NotStarted(why)) => why,
+            Ok(Launched::NotStarted(why)) => why,
             Err(error) if error.is_due_to_reply() => return Err(error),
             Err(error) if error.ends_trial() || error.disposition() == Disposition::Error => error.to_string(),
             Err(error) => return Err(error),
         };
         let score =
             match self.launch_without_the_agent(Command { timeout: Duration::ZERO, ..command }, &context).await? {
-                Reach::NotStarted(why) => Score::unscored(why),
+                Launched::NotStarted(why) => Score::unscored(why),
                 _ => Score::of(0.0).because(format!("the agent's changes broke the scorer: {why_not_started}")),
             };
         Ok(self.single(score))
     }
 
-    async fn launch_without_the_agent(&self, mut command: Command, context: &Context) -> Result<Reach, TrialError> {
+    async fn launch_without_the_agent(&self, mut command: Command, context: &Context) -> Result<Launched, TrialError> {
         let launch = async { self.launch(&self.fresh_sandbox().await?, &mut command, context).await };
         self.trial.clock.pause_for(launch).await.map_err(|error| error.outside("the scorer"))
     }
 
     /// `command` keeps the kind of reward folder that it got, so that a second launch gets the same.
-    async fn launch(&self, sandbox: &Sandbox, command: &mut Command, context: &Context) -> Result<Reach, TrialError> {
+    async fn launch(
+        &self,
+        sandbox: &Sandbox,
+        command: &mut Command,
+        context: &Context,
+    ) -> Result<Launched, TrialError> {
         let Self { spec, trial, .. } = *self;
         // Emptying one of these folders would throw away the work that is to be scored.
         let holds_work = |folder: &str| {
@@ -185,13 +192,13 @@ impl Scoring<'_> {
         let failure = output::failure(&done).map(|failure| format!("[{failure}]")).unwrap_or_default();
         let explanation = output::with_line(output::ending(&done), failure);
         let read = match (&done.exit, rewards) {
-            (Exit::NotStarted(_), _) => return Ok(Reach::NotStarted(explanation)),
+            (Exit::NotStarted(_), _) => return Ok(Launched::NotStarted(explanation)),
             (Exit::TimedOut, Some(_)) => Ok(self.single(Score::unscored(&explanation))),
             (Exit::TimedOut, None) => Ok(self.single(Score { cause: Some(Cause::TimedOut), ..Score::of(0.0) })),
             (Exit::Code(_), Some(rewards)) => {
                 match (self.reward(sandbox, &rewards).await?, self.reward(sandbox, reward::FOLDER).await?) {
                     // Somebody has put an open folder in place of the closed one.
-                    (Err(_), Ok(scores)) => return Ok(Reach::InReplacedFolder(scores)),
+                    (Err(_), Ok(scores)) => return Ok(Launched::InReplacedFolder(scores)),
                     (read, _) => read,
                 }
             }
@@ -204,7 +211,7 @@ impl Scoring<'_> {
         if let Some((_, first)) = scores.first_mut().filter(|_| !explanation.is_empty()) {
             first.explanation.get_or_insert(explanation);
         }
-        Ok(Reach::Scored(scores, missing::in_output(&done)))
+        Ok(Launched::Scored(scores, missing::in_output(&done)))
     }
 
     fn printed_scores(&self, exit_code: i32, stdout: &str) -> Result<Scores, String> {

@@ -18,7 +18,7 @@ use sha2::{Digest, Sha256};
 
 pub use self::labels::Labels;
 use self::verdict::Grading;
-use super::values::shortened;
+use super::values::short_answer;
 use crate::context::{Prompt, TrialContext, TrialError};
 use crate::models::ModelError;
 
@@ -93,7 +93,7 @@ async fn ask(
         Some(_) => Err("the judge refused, or did not finish"),
         None => read(said),
     };
-    let answer = output.map(|output| shortened(output.trim())).filter(|answer| !answer.is_empty());
+    let answer = output.map(|output| short_answer(output.trim())).filter(|answer| !answer.is_empty());
     Ok(match verdict {
         Ok(value) => Score { answer, ..Score::of(value).because(explanation) },
         Err(why) => Score::unscored(format!("{why}: {explanation}")),

@@ -13,7 +13,7 @@ use evalq_core::sample::TaskState;
 use evalq_core::trial::Score;
 use evalq_evalfile::json_schema::Schema;
 
-use super::values::shortened;
+use super::values::short_answer;
 
 pub struct TextScorer(Rule);
 
@@ -82,7 +82,7 @@ impl TextScorer {
                 judged(targets.iter().any(|target| fold(target).trim() == folded.trim()), output)
             }
             Rule::Includes { partial } => includes(output, &targets, *partial),
-            Rule::F1 => Score::of(f1::best(output, &targets)).with_answer(shortened(output)),
+            Rule::F1 => Score::of(f1::best(output, &targets)).with_answer(short_answer(output)),
         }
     }
 }
@@ -90,7 +90,7 @@ impl TextScorer {
 const EMPTY: &str = "the output is empty";
 
 fn judged(is_right: bool, answer: &str) -> Score {
-    Score::passed(is_right).with_answer(shortened(answer))
+    Score::passed(is_right).with_answer(short_answer(answer))
 }
 
 fn includes(output: &str, targets: &[&str], partial: bool) -> Score {

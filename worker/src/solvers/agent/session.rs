@@ -18,7 +18,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval};
 use super::answer::{Answer, Delivery, error, refusal};
 use super::dialogue::Dialogue;
 use super::proxy::{Proxy, ProxyRequest};
-use crate::context::{Attempt, TrialContext, TrialError};
+use crate::context::{TrialContext, TrialError, UncountedCall};
 use crate::models::{AgentRequest, Forwarded, ModelError};
 
 /// So many calls run at once, so many more requests are kept waiting, and so many replies wait to be asked for again.
@@ -36,7 +36,7 @@ pub struct Session {
     queue: VecDeque<(AgentRequest, Answer)>,
     /// Requests that equal one in flight which still seems wanted, and when each came.
     repeats: Vec<(AgentRequest, Answer, Instant)>,
-    calls: FuturesUnordered<BoxFuture<'static, (u64, Attempt<Forwarded>)>>,
+    calls: FuturesUnordered<BoxFuture<'static, (u64, UncountedCall<Forwarded>)>>,
     /// Those whose call runs, or whose reply the agent has not taken. They are numbered from 1 as they start.
     exchanges: BTreeMap<u64, Exchange>,
     started: u64,
@@ -79,7 +79,7 @@ impl Session {
         loop {
             let is_busy = !self.calls.is_empty() || !self.repeats.is_empty();
             let step = tokio::select! {
-                Some((number, attempt)) = self.calls.next() => self.settle(number, attempt, trial),
+                Some((number, uncounted)) = self.calls.next() => self.settle(number, uncounted, trial),
                 request = trial.within_time(proxy.next()), if self.queue.len() + self.repeats.len() < MOST_CALLS => {
                     request.and_then(|request| self.receive(request, trial))
                 }
@@ -104,9 +104,9 @@ impl Session {
     pub async fn close(&mut self, trial: &mut TrialContext, gave_up: bool) -> Option<TrialError> {
         let mut failure = self.last_failure.take();
         self.exchanges.values().for_each(|exchange| exchange.answer.lock().end(None));
-        while let Some((number, attempt)) = self.calls.next().await {
+        while let Some((number, uncounted)) = self.calls.next().await {
             let is_awaited = gave_up && self.is_awaited(number);
-            let ended = self.settle(number, attempt, trial).err().or(self.last_failure.take());
+            let ended = self.settle(number, uncounted, trial).err().or(self.last_failure.take());
             failure = failure.or(ended.filter(|_| is_awaited));
         }
         while let Some(number) = self.exchanges.keys().next().copied() {
@@ -200,17 +200,22 @@ impl Session {
             let live = move |event| listener.upgrade().is_some_and(|answer| answer.lock().live(event));
             self.started += 1;
             let number = self.started;
-            self.calls.push(trial.forward(request.clone(), live).map(move |attempt| (number, attempt)).boxed());
+            self.calls.push(trial.forward(request.clone(), live).map(move |uncounted| (number, uncounted)).boxed());
             let began = Instant::now();
             self.exchanges.insert(number, Exchange { request, thread, began, answer, reply: None, was_cut: false });
         }
         Ok(())
     }
 
-    fn settle(&mut self, number: u64, attempt: Attempt<Forwarded>, trial: &mut TrialContext) -> Result<(), TrialError> {
+    fn settle(
+        &mut self,
+        number: u64,
+        uncounted: UncountedCall<Forwarded>,
+        trial: &mut TrialContext,
+    ) -> Result<(), TrialError> {
         let Some(mut exchange) = self.exchanges.remove(&number) else { return Ok(()) };
         let mut call = ModelCall::new(Role::Agent, exchange.thread, trial.model().unwrap_or_default());
-        let failure = match trial.count_forwarded(&mut call, &exchange.request, attempt) {
+        let failure = match trial.count_forwarded(&mut call, &exchange.request, uncounted) {
             Ok(forwarded) => {
                 self.failures = 0;
                 self.last_failure.take_if(|_| self.dialogue.kind(exchange.thread) != ThreadKind::SubAgent);
