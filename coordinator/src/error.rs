@@ -49,6 +49,11 @@ impl Error {
         Self::Invalid(Diagnostics::one(message))
     }
 
+    /// For a run that has gone since the request found it.
+    pub(crate) fn deleted() -> Self {
+        Self::NotFound("the run was deleted".into())
+    }
+
     pub fn status(&self) -> StatusCode {
         match self {
             Self::Invalid(_) => StatusCode::UNPROCESSABLE_ENTITY,

@@ -33,7 +33,7 @@ impl Coordinator {
             }
             if polls.is_multiple_of(POLLS_FOR_EACH_LOOK_AT_THE_RUN) {
                 let now = with_retry(|| self.store.run(&run.id)).await?;
-                is_over = self.is_waited_out(&now.ok_or_else(|| Error::NotFound("the run was deleted".into()))?);
+                is_over = self.has_nothing_to_wait_for(&now.ok_or_else(Error::deleted)?);
             }
             if !is_over {
                 sleep(POLL).await;

@@ -13,7 +13,7 @@ use evalq_core::providers::split_model;
 use evalq_core::sample::StoredSample;
 use evalq_core::trial::{EndedBy, RunId, TrialNumber};
 use evalq_evalfile::spec::MAX_EPOCHS;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Coordinator;
 use crate::admission::Draft;
@@ -34,8 +34,9 @@ impl Coordinator {
         let (epoch, turn) = (new.epoch.unwrap_or(1), new.turn);
         let trial = self.trial_of(source, &new.sample, epoch).await?;
         let plan = self.store.plan(&source.id).await?;
-        let model = check(&source.id, &plan, new).map_err(Error::invalid)?;
-        let log = self.store.logs(&source.id, trial..trial + 1).await?.remove(&trial).unwrap_or_default();
+        let model = check(source, &plan, new).map_err(Error::invalid)?;
+        // With the turns that a running trial shows, which no checkpoint may cover yet.
+        let (record, log) = self.store.latest(source, trial).await?.ok_or_else(Error::deleted)?;
         let taken = turns(&log).count() as u32;
         if turn > taken {
             let sample = excerpt(&new.sample);
@@ -50,17 +51,12 @@ impl Coordinator {
         let (model, seen_epoch) = earlier.map_or((model, epoch), |fork| (fork.model.clone(), fork.seen_epoch));
         // With no turn to keep, nothing ties the solver to the old model.
         let model = new.model.clone().filter(|_| turn == 0).unwrap_or(model);
-        let mut plan = narrowed(plan, new, Fork { from, model, seen_epoch, said, stops: new.stop });
+        let mut plan = narrowed(plan, new, Fork { from: from.clone(), model, seen_epoch, said, stops: new.stop });
 
-        let ended_by = self.store.outcome(&source.id, trial).await?.and_then(|(_, outcome)| outcome.ended_by);
-        let note = change_limits(&mut plan, new, ended_by.filter(|_| turn == taken));
-        let mut eval = self.store.eval(&source.id).await?;
-        let limits = plan.task(&new.sample).limits;
-        for (key, value) in [("model", json!(plan.model)), ("epochs", json!(plan.epochs)), ("limits", json!(limits))] {
-            eval[key] = value;
-        }
+        let note = change_limits(&mut plan, new, record.outcome.ended_by.filter(|_| turn == taken));
+        let eval = shown_eval(self.store.eval(&source.id).await?, &plan, &new.sample);
         let draft = Draft::new(plan, eval, source.header.tools.clone(), 1);
-        let draft = Draft { forked: Some((trial, log)), notes: Vec::from_iter(note), ..draft };
+        let draft = Draft { forked: Some((trial, log)), forked_from: Some(from), notes: Vec::from_iter(note), ..draft };
         Ok(ForkDraft(draft, self.forked_sample(source, trial, epoch).await?))
     }
 
@@ -78,7 +74,7 @@ impl Coordinator {
         let position = trial / source.epochs;
         let sample = self.store.samples(&source.id, position..position + 1).await?.pop();
         let row = self.store.score_rows(source, trial..trial + 1).await?.pop();
-        let (mut sample, row) = sample.zip(row).ok_or_else(|| Error::NotFound("the run was deleted".into()))?;
+        let (mut sample, row) = sample.zip(row).ok_or_else(Error::deleted)?;
         (sample.input, sample.later_inputs) = (sample.input_in(epoch).clone(), Vec::new());
         let json = json!(sample).to_string();
         Ok(StoredSample { id: sample.id, group: row.group, cluster: row.cluster, fingerprint: row.fingerprint, json })
@@ -86,8 +82,9 @@ impl Coordinator {
 }
 
 /// Gives the source's model.
-fn check(source: &RunId, plan: &Plan, new: &NewFork) -> Result<String, String> {
-    if let Some(original) = &plan.rescores {
+fn check(run: &RunRow, plan: &Plan, new: &NewFork) -> Result<String, String> {
+    let source = &run.id;
+    if let Some(original) = run.header.generated_in.as_ref().or(plan.rescores.as_ref()) {
         return Err(format!(
             "run {source} only scored again; its turns were taken in run {original}, so name that one"
         ));
@@ -146,6 +143,17 @@ fn narrowed(mut plan: Plan, new: &NewFork, fork: Fork) -> Plan {
         reuses,
         ..plan
     }
+}
+
+/// The source's eval, with what the fork's plan has changed or left out.
+fn shown_eval(mut eval: Value, plan: &Plan, sample: &str) -> Value {
+    if let Some(keys) = eval.as_object_mut() {
+        keys.retain(|key, _| !["reduce", "metrics", "require"].contains(&key.as_str()));
+        let limits = plan.task(sample).limits;
+        let changed = [("model", json!(plan.model)), ("epochs", json!(plan.epochs)), ("limits", json!(limits))];
+        keys.extend(changed.map(|(key, value)| (key.to_owned(), value)));
+    }
+    eval
 }
 
 /// `ended_by` is set where the fork is at the trial's last turn. A limit that ended it there would end the fork too, and

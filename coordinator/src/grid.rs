@@ -68,10 +68,10 @@ impl Coordinator {
         let runs = HashMap::<_, _>::from_iter(runs.iter().map(|run| (&run.id, run)));
         // One comparison serves all the scores of two runs.
         let mut comparisons = HashMap::<_, Result<Comparison, String>>::new();
-        for row in grid.rows.iter_mut().filter(|row| !row.is_macro) {
+        for row in &mut grid.rows {
             let highest = row.valued().find(|cell| cell.highest).map(|cell| runs[&cell.run]);
             let (Some(reduce), Some(highest)) = (row.reduce, highest) else { continue };
-            let (name, mut of_highest) = (row.score.clone(), None);
+            let (name, is_macro, mut of_highest) = (row.score.clone(), row.is_macro, None);
             for cell in row.valued().filter(|cell| !cell.highest) {
                 let (other, key) = (runs[&cell.run], (highest.id.clone(), cell.run.clone(), reduce));
                 if let Vacant(place) = comparisons.entry(key.clone()) {
@@ -86,12 +86,10 @@ impl Coordinator {
                         Err(error) => return Err(error),
                     });
                 }
-                match comparisons[&key].as_ref().map(|comparison| comparison.scores.get(&name)) {
-                    Ok(Some(paired)) if paired.p_value.is_some() => {
-                        (cell.p_value, cell.significant) = (paired.p_value, paired.difference < Some(0.0));
-                    }
-                    Ok(_) => cell.untested = Some("no sample has a value in both runs".into()),
-                    Err(why) => cell.untested = Some(why.clone()),
+                let comparison = comparisons[&key].as_ref().map_err(String::as_str);
+                match comparison.and_then(|comparison| difference_and_p(comparison, &name, is_macro)) {
+                    Ok((difference, p)) => (cell.p_value, cell.significant) = (Some(p), difference < 0.0),
+                    Err(why) => cell.untested = Some(why.into()),
                 }
             }
             row.correct();
@@ -102,4 +100,14 @@ impl Coordinator {
     async fn reduced(&self, run: &RunRow, reduce: Reduce) -> Result<SampleScores> {
         self.sample_scores(run, &Plan { reduce: Reductions::One(reduce), ..self.store.plan(&run.id).await? }).await
     }
+}
+
+fn difference_and_p(comparison: &Comparison, score: &str, is_macro: bool) -> Result<(f64, f64), &'static str> {
+    let paired = comparison.scores.get(score);
+    let plain = paired.and_then(|it| it.difference.zip(it.p_value)).ok_or("no sample has a value in both runs")?;
+    if !is_macro {
+        return Ok(plain);
+    }
+    let average = paired.and_then(|it| it.macro_average).ok_or("the runs do not put each sample in the same group")?;
+    Ok((average.difference, average.p_value))
 }

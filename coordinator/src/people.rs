@@ -17,7 +17,7 @@ pub enum Caller {
     Person(String),
 }
 
-/// Who asks for a new run, and on what terms.
+/// Who asks for a new run, and with which options.
 #[derive(Clone, Debug, Default)]
 pub struct Submitter {
     pub caller: Caller,

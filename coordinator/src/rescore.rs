@@ -64,7 +64,11 @@ impl Coordinator {
 
         let mut originals = self.originals(original).await?;
         let eval = with_scoring_keys(self.store.eval(&original.id).await?, json!(submission.eval));
-        let draft = Draft::new(plan, eval, original.header.tools.clone(), originals.by_id.len() as u64);
+        let draft = Draft {
+            forked_from: original.header.forked_from.clone(),
+            generated_in: Some(original.header.generated_in.as_ref().unwrap_or(&original.id).clone()),
+            ..Draft::new(plan, eval, original.header.tools.clone(), originals.by_id.len() as u64)
+        };
         let mut new = submission.samples()?;
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
         let span = spans::submit(&id, &draft.plan.name);
@@ -164,7 +168,7 @@ fn with_new_scoring(mut old: Plan, new: Plan, keep_sandbox: bool) -> Plan {
         metrics: new.metrics,
         require: new.require,
         budget: new.budget,
-        // What it was a fork of is then only the original's concern.
+        // It has the fork's turns already, and plays none again.
         fork: None,
         ..old
     }

@@ -55,8 +55,8 @@ impl Coordinator {
         self.owners.as_ref().is_some_and(|owners| !owners.is_owned(&run.id))
     }
 
-    /// Whether there is nothing left to wait for. Asking for a small run's status completes it.
-    pub(crate) fn is_waited_out(&self, run: &RunRow) -> bool {
+    /// Asking for a small run's status completes it, so its summary is not waited for.
+    pub(crate) fn has_nothing_to_wait_for(&self, run: &RunRow) -> bool {
         let lacks_only_summary = run.trials.are_all_finished() && !run.has_metrics;
         run.is_at_rest() || (lacks_only_summary && run.trials.total <= SMALL) || self.is_abandoned(run)
     }
@@ -64,7 +64,7 @@ impl Coordinator {
     /// The run's status as soon as it is at rest, or after `timeout`.
     pub async fn wait(&self, mut run: RunRow, timeout: Duration) -> Result<RunStatus> {
         let began = Instant::now();
-        while began.elapsed() < timeout && !self.is_waited_out(&run) {
+        while began.elapsed() < timeout && !self.has_nothing_to_wait_for(&run) {
             // Often enough that waiting adds about a hundredth to the run's time, and seldom while its end is far off.
             let age = Duration::from_millis((run.read_at - run.created_at).max(0) as u64);
             let shortest = Duration::from_millis(if run.trials.pending > 500 { 20 } else { 4 });

@@ -16,15 +16,15 @@ use crate::dispatcher::{Dispatcher, GRACE, WINDOW};
 use crate::error::Result;
 use crate::{Coordinator, Error, Rules};
 
-struct Fixture {
-    coordinator: Coordinator,
+pub struct Fixture {
+    pub coordinator: Coordinator,
     services: Services,
     dispatcher: Dispatcher,
     _resources: (tempfile::TempDir, std::sync::mpsc::Sender<()>),
 }
 
 impl Fixture {
-    async fn new() -> Self {
+    pub async fn new() -> Self {
         // While a blocking task lives, Tokio does not skip ahead to the next timer whenever SQLite's thread is at work.
         let (hold, held) = std::sync::mpsc::channel();
         tokio::task::spawn_blocking(move || held.recv());
@@ -50,7 +50,7 @@ impl Fixture {
             .await
     }
 
-    async fn run_of(&self, trials: usize) -> RunId {
+    pub async fn run_of(&self, trials: usize) -> RunId {
         self.admit(json!({"epochs": trials}), None).await.unwrap()
     }
 

@@ -1,4 +1,4 @@
-//! `compare` and `safety` in words.
+//! The text output of `compare` and `safety`.
 
 use evalq_coordinator::reports::{Comparison, PairedScore, Safety};
 
@@ -15,6 +15,11 @@ pub fn comparison(comparison: &Comparison) -> String {
     let mut text =
         table(["score", "pairs", "A", "B", "B - A", "95% interval", "p", "test"], comparison.scores.iter().map(row));
     for (name, score) in &comparison.scores {
+        if let Some(average) = score.macro_average {
+            let [difference, p] = [average.difference, average.p_value].map(Some).map(number);
+            let (name, ci95) = (one_line(name), interval(average.ci95));
+            text += &format!("\nMacro-average of {name}, B - A: {difference} ({ci95}), p = {p}");
+        }
         if score.unpaired > 0 {
             text +=
                 &format!("\n{}: {} samples are scored in only one run, and left out", one_line(name), score.unpaired);

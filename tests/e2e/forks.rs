@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::agents::with_agent;
 use crate::reuse::paid;
 use crate::support::script::Step;
-use crate::support::{Cluster, Lab, bash, say, script, submit, tool_results};
+use crate::support::{Cluster, Lab, bash, say, script, submit, tool_results, until_some};
 
 /// Its one sample is `1`, and its score is the number of lines in `log`.
 pub fn logging(steps: impl IntoIterator<Item = Step>) -> Value {
@@ -71,6 +71,33 @@ fn a_fork_goes_on_from_a_turn_on_a_cluster() {
 }
 
 #[test]
+fn a_fork_that_is_scored_again_still_cannot_be_reused() {
+    let (lab, mut eval) = (Lab::new(), three_lines());
+    eval["require"] = json!({"lines": {"min": 1}});
+    let forked = fork(&lab, &lab.run(eval, &[]), &["--turn", "2", "--epochs", "2"]);
+    assert_eq!(lab.json::<Value>(&["status", &forked.id.0, "--eval"]).get("require"), None);
+    let rescored = |run: &RunStatus| lab.json::<RunStatus>(&["rescore", &run.id.0, "eval.json", "--reuse", &run.id.0]);
+    let twice = rescored(&rescored(&forked));
+    assert!(lab.evalq(&["run", "eval.json", "--reuse", &twice.id.0]).exits(2).stderr.contains("is a fork"));
+    let refusal = lab.evalq(&["fork", &twice.id.0, "1", "--turn", "1"]).exits(2).stderr;
+    assert!(refusal.contains(&format!("were taken in run {}", forked.id)), "{refusal}");
+}
+
+#[test]
+fn a_running_trial_is_forked_at_a_turn_that_it_has_shown() {
+    let lab = Lab::new();
+    lab.model.fix("other", submit());
+    let running = lab.start_run(logging([bash("echo one >>log"), submit().behind("forked")]), &[]);
+    let forked: RunStatus = until_some("the first turn can be forked", || {
+        let fork = lab.evalq(&["fork", "latest", "1", "--turn", "1", "--model", "mock/other", "--json"]);
+        serde_json::from_str(&fork.exits_with_one_of(&[0, 2]).stdout).ok()
+    });
+    assert_eq!((forked.reused_calls, forked.scores["lines"].mean), (1, Some(1.)));
+    lab.model.open("forked");
+    running.exits(0);
+}
+
+#[test]
 fn a_fork_at_a_limit_gets_more_turns_and_an_earlier_one_does_not() {
     let (lab, mut eval) = (Lab::new(), three_lines());
     eval["limits"] = json!({"turns": 2});
@@ -116,6 +143,10 @@ fn a_command_line_agent_is_given_its_turns_again() {
     lab.model.fix("other", say("new"));
     let (early, calls) = paid(&lab, || fork(&lab, &run, &["--turn", "1", "--model", "mock/other"]));
     assert_eq!((calls, early.scores["done"].mean, &early.notes), (1, Some(0.), &run.notes));
+    // Its two turns are by two models.
+    let (again, calls) = paid(&lab, || fork(&lab, &early, &["--turn", "2"]));
+    assert_eq!((calls, &again.notes), (0, &run.notes));
+    assert_eq!(fork(&lab, &again, &["--turn", "2"]).notes, run.notes);
 
     let (late, calls) = paid(&lab, || fork(&lab, &run, &["--turn", "3", "--model", "mock/other"]));
     let trial = &lab.results(&late)[0];
@@ -128,9 +159,8 @@ fn a_command_line_agent_is_given_its_turns_again() {
     );
 }
 
-#[test]
-fn a_harbor_task_is_forked_in_its_second_step() {
-    let lab = Lab::new();
+/// The folder `task`, with two steps whose rewards are 1 and 2.
+pub fn write_harbor_task(lab: &Lab) {
     lab.model.fix("script", bash("echo x >>/tmp/log").and(submit()));
     let image = format!("FROM {}\n", crate::support::test_image());
     for (name, text) in
@@ -140,6 +170,12 @@ fn a_harbor_task_is_forked_in_its_second_step() {
     }
     lab.write("task/task.toml", "[[steps]]\nname = 'a'\n[[steps]]\nname = 'b'\n");
     lab.write("task/tests/test.sh", "#!/bin/sh\nwc -l </tmp/log >/logs/verifier/reward.txt\n");
+}
+
+#[test]
+fn a_harbor_task_is_forked_in_its_second_step() {
+    let lab = Lab::new();
+    write_harbor_task(&lab);
     let run: RunStatus = lab.json(&["run", "task", "--model", "mock/script"]);
     lab.model.fix("idle", submit());
     let forked: RunStatus = lab.json(&["fork", &run.id.0, "task", "--turn", "1", "--model", "mock/idle"]);

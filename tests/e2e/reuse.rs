@@ -7,6 +7,7 @@ use evalq_core::trial::EndedBy;
 use serde_json::{Value, json};
 
 use crate::agents::with_agent;
+use crate::forks::write_harbor_task;
 use crate::support::{Cluster, Lab, bash, say, script, submit};
 
 fn questions(ids: impl IntoIterator<Item = u32>) -> Vec<Value> {
@@ -94,6 +95,16 @@ fn a_command_line_agent_is_not_paid_for_twice() {
     assert_eq!((again.reused_calls, calls, again.scores["done"].mean), (2, 0, Some(1.)));
     let flags = ["--reuse", &again.id.0, "--model", "mock/other"];
     assert_eq!(lab.run(with_agent(&lab, &rows, json!({})), &flags).reused_calls, 0);
+}
+
+#[test]
+fn a_harbor_task_reuses_the_turns_of_every_step() {
+    let lab = Lab::new();
+    write_harbor_task(&lab);
+    let run = |flags: &[&str]| lab.json::<RunStatus>(&[&["run", "task", "--model", "mock/script"], flags].concat());
+    let first = run(&[]);
+    let (again, calls) = paid(&lab, || run(&["--reuse", &first.id.0]));
+    assert_eq!((again.reused_calls, calls, again.scores["reward"].mean), (2, 0, Some(1.5)));
 }
 
 fn retry_scores_only_the_unscored(lab: &Lab) {

@@ -62,6 +62,20 @@ fn several_evals_and_models_make_one_table_on_a_cluster() {
 }
 
 #[test]
+fn macro_averages_are_tested_too() {
+    let lab = Lab::new();
+    lab.model.fix("good", say("42"));
+    lab.model.fix("bad", say("41"));
+    let rows = Value::from_iter((0..12).map(|n| json!({"input": n.to_string(), "target": "42", "hard": n < 4})));
+    let eval = json!({"dataset": rows, "group_by": "row.hard", "scorers": {"ok": {"type": "numeric"}}});
+    let [good, bad] = ["mock/good", "mock/bad"].map(|model| lab.run(eval.clone(), &["--model", model]).id.0);
+    let row = &lab.json::<Value>(&["table", &good, &bad])["rows"][1];
+    assert_eq!((&row["is_macro"], &row["cells"][1]["significant"]), (&json!(true), &json!(true)));
+    let compared = lab.evalq(&["compare", &good, &bad]).exits(0).stdout;
+    assert!(compared.contains("Macro-average of ok, B - A: -1.000"), "{compared}");
+}
+
+#[test]
 fn a_table_says_what_it_left_out_and_could_not_test() {
     let lab = Lab::new();
     let eval = |target, scorer| json!({"dataset": [{"input": "Hi", "target": target}], "scorers": {"ok": scorer}});

@@ -54,7 +54,7 @@ pub async fn serve(mut listener: TcpListener, routes: Router, limits: ClientLimi
         loop {
             let (socket, _) = Listener::accept(&mut listener).await;
             let connection = connections.add().await;
-            tasks.spawn(converse(socket, connection, routes.clone(), limits.timeout, stop.clone()));
+            tasks.spawn(serve_connection(socket, connection, routes.clone(), limits.timeout, stop.clone()));
         }
     };
     stop.run_until_cancelled(accepting).await;
@@ -64,28 +64,28 @@ pub async fn serve(mut listener: TcpListener, routes: Router, limits: ClientLimi
 }
 
 /// When the connection ends, the work on its request is dropped with it.
-async fn converse(
+async fn serve_connection(
     socket: TcpStream,
     connection: Arc<Connection>,
     routes: Router,
-    patience: Duration,
+    allowed_wait: Duration,
     stop: CancellationToken,
 ) {
     // Only probes can show that a client's machine has gone while it waits for an answer.
-    let probes = TcpKeepalive::new().with_time(patience).with_interval(Duration::from_secs(10));
+    let probes = TcpKeepalive::new().with_time(allowed_wait).with_interval(Duration::from_secs(10));
     let _ = socket.set_nodelay(true).and(SockRef::from(&socket).set_tcp_keepalive(&probes));
     let mut socket = TimeoutWriter::new(socket);
-    socket.set_timeout(Some(patience));
+    socket.set_timeout(Some(allowed_wait));
 
     let (routes, closed) = (TowerToHyperService::new(routes), connection.closed.clone());
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(connection.clone());
-        routes.call(request.map(|body| paced(Body::new(body), patience)))
+        routes.call(request.map(|body| paced(Body::new(body), allowed_wait)))
     });
     // The time for a head starts when the last answer ends, so it also closes a connection that is idle.
     let serving = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(patience / 2)
+        .header_read_timeout(allowed_wait / 2)
         .max_header_size(LARGEST_HEAD)
         .serve_connection(TokioIo::new(Box::pin(socket)), service);
     let mut serving = pin!(serving);
@@ -98,19 +98,22 @@ async fn converse(
     closed.run_until_cancelled(until_stopped).await;
 }
 
-/// Fails once the sender has kept us waiting for `patience` more than its bytes have earned. A timeout for each piece
+/// Fails once the sender has kept us waiting for `allowed_wait` more than its bytes have earned. A timeout for each piece
 /// would let a trickle go on for ever.
-fn paced(body: Body, patience: Duration) -> Body {
+fn paced(body: Body, allowed_wait: Duration) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    Body::from_stream(stream::try_unfold((body.into_data_stream(), patience), move |(mut chunks, left)| async move {
-        let began = Instant::now();
-        let too_slow = |_| io::Error::new(io::ErrorKind::TimedOut, "it stalled, or came too slowly");
-        let chunk = timeout(left, chunks.try_next()).await.map_err(too_slow)?.map_err(io::Error::other)?;
-        Ok::<_, io::Error>(chunk.map(|chunk| {
-            let left = left.saturating_sub(began.elapsed()) + TIME_FOR_A_BYTE * chunk.len() as u32;
-            (chunk, (chunks, left.min(patience)))
-        }))
-    }))
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), allowed_wait),
+        move |(mut chunks, left)| async move {
+            let began = Instant::now();
+            let too_slow = |_| io::Error::new(io::ErrorKind::TimedOut, "it stalled, or came too slowly");
+            let chunk = timeout(left, chunks.try_next()).await.map_err(too_slow)?.map_err(io::Error::other)?;
+            Ok::<_, io::Error>(chunk.map(|chunk| {
+                let left = left.saturating_sub(began.elapsed()) + TIME_FOR_A_BYTE * chunk.len() as u32;
+                (chunk, (chunks, left.min(allowed_wait)))
+            }))
+        },
+    ))
 }

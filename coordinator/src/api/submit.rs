@@ -31,7 +31,7 @@ const LARGEST_FORK: u64 = 1 << 20;
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
-pub struct Terms {
+pub struct RunOptions {
     /// Among the owner's runs, the trials of a higher priority start first. The default is 0.
     priority: Option<i32>,
     /// The runs whose replies answer the same calls again, with commas between them.
@@ -41,18 +41,18 @@ pub struct Terms {
 /// Submits an eval. A repeated request with the same `Idempotency-Key` returns the same run.
 #[utoipa::path(
     post, path = "/v1/runs",
-    params(("Idempotency-Key" = Option<String>, Header), Terms),
+    params(("Idempotency-Key" = Option<String>, Header), RunOptions),
     request_body(content((Object = "application/json"), (String = "application/yaml"), (String = "application/toml"), (String = "application/x-ndjson"))),
     responses((status = 201, body = RunStatus), (status = 403, body = ErrorBody), (status = 409, body = ErrorBody), (status = 413, body = ErrorBody), (status = 422, body = ErrorBody)),
 )]
 pub async fn submit(
     State(coordinator): State<Coordinator>,
     caller: Caller,
-    Params(terms): Params<Terms>,
+    Params(options): Params<RunOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<RunStatus>)> {
-    let (submission, submitter) = receive(&coordinator, caller, terms, &headers, body, "").await?;
+    let (submission, submitter) = receive(&coordinator, caller, options, &headers, body, "").await?;
     created(coordinator, |coordinator| async move { coordinator.admit(RunId::random(), submission, submitter).await })
         .await
 }
@@ -60,7 +60,7 @@ pub async fn submit(
 /// Makes a new run that scores this run's transcripts with the uploaded eval's scorers.
 #[utoipa::path(
     post, path = "/v1/runs/{run}/rescore",
-    params(("run" = String, Path), ("Idempotency-Key" = Option<String>, Header), Terms),
+    params(("run" = String, Path), ("Idempotency-Key" = Option<String>, Header), RunOptions),
     request_body(content((Object = "application/json"), (String = "application/x-ndjson"))),
     responses((status = 201, body = RunStatus), (status = 403, body = ErrorBody), (status = 404, body = ErrorBody), (status = 409, body = ErrorBody), (status = 422, body = ErrorBody)),
 )]
@@ -68,11 +68,11 @@ pub async fn rescore(
     State(coordinator): State<Coordinator>,
     Path(original): Path<String>,
     caller: Caller,
-    Params(terms): Params<Terms>,
+    Params(options): Params<RunOptions>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<RunStatus>)> {
-    let (submission, submitter) = receive(&coordinator, caller, terms, &headers, body, &original).await?;
+    let (submission, submitter) = receive(&coordinator, caller, options, &headers, body, &original).await?;
     let original = coordinator.find_for(&submitter.caller, &original).await?;
     created(coordinator, |coordinator| async move {
         coordinator.rescore(RunId::random(), &original, submission, submitter).await
@@ -117,7 +117,7 @@ async fn created<F: Future<Output = Result<RunId>> + Send + 'static>(
 async fn receive(
     coordinator: &Coordinator,
     caller: Caller,
-    Terms { priority, reuse }: Terms,
+    RunOptions { priority, reuse }: RunOptions,
     headers: &HeaderMap,
     body: Body,
     subject: &str,

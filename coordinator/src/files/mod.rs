@@ -62,7 +62,7 @@ impl Coordinator {
     pub(crate) async fn saved_sandbox(&self, run: &RunRow, trial: TrialNumber) -> Result<SavedSandbox> {
         let (checkpoint, plan) = (self.checkpoint_with_files(run, trial).await?.1, self.store.plan(&run.id).await?);
         let sample = self.store.samples(&run.id, trial / run.epochs..trial / run.epochs + 1).await?.pop();
-        let sample = sample.ok_or_else(|| Error::NotFound("the run was deleted".into()))?;
+        let sample = sample.ok_or_else(Error::deleted)?;
         let task = plan.task(&sample.id);
         let agents_user = if let SolverSpec::Agent(agent) = task.solver { agent.user.clone() } else { None };
         Ok(SavedSandbox {

@@ -8,11 +8,14 @@ use utoipa::ToSchema;
 
 use super::distributions::{paired_rates, sign_test, t_test, wilson};
 use super::epochs::is_zero_or_one;
-use super::moments::{Moments, saturate};
+use super::moments::{Cluster, Moments, saturate};
 use super::sample_scores::{SampleScores, Values};
 
 /// How many improved samples are listed for a score, and how many worsened ones.
 pub const MAX_FLIPS_LISTED: u64 = 100;
+
+/// A two-sided p-value below this shows a difference.
+pub const SIGNIFICANT: f64 = 0.05;
 
 /// Two means this close, relative to their size, differ only by the order in which their terms were added.
 const ROUNDING: f64 = 1e-13;
@@ -53,6 +56,20 @@ pub struct PairedScore {
     pub worsened: u64,
     /// The first 100 that improved and the first 100 that worsened, in B's order.
     pub flipped: Vec<Flip>,
+    /// Present where both runs put each pair in the same group.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub macro_average: Option<PairedMacroAverage>,
+}
+
+/// The difference with every group counting alike.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct PairedMacroAverage {
+    /// B minus A.
+    pub difference: f64,
+    #[schema(value_type = Option<Vec<f64>>)]
+    pub ci95: Option<[f64; 2]>,
+    /// Two-sided.
+    pub p_value: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, strum::IntoStaticStr)]
@@ -117,6 +134,17 @@ struct Matched<'a> {
     places: Vec<Option<usize>>,
 }
 
+/// A sample that has a value in both runs.
+struct Pair<'a> {
+    id: &'a str,
+    a: f64,
+    b: f64,
+    difference: f64,
+    cluster: Option<Cluster>,
+    /// `None` also where the runs disagree on it.
+    group: Option<u64>,
+}
+
 impl<'a> Matched<'a> {
     fn by_id(a: &'a SampleScores, b: &'a SampleScores) -> Result<Self, String> {
         let places = places(a, b);
@@ -126,25 +154,30 @@ impl<'a> Matched<'a> {
         Ok(Self { a, b, places })
     }
 
+    fn pairs(&self, in_a: &Values, in_b: &Values) -> impl Iterator<Item = Pair<'a>> {
+        in_b.by_place.iter().filter_map(move |&(place_b, b)| {
+            let place_a = self.places[place_b]?;
+            let (a, of_a, of_b) = (in_a.at(place_a)?, &self.a.samples[place_a], &self.b.samples[place_b]);
+            let difference = if nearly_equal(a, b) { 0.0 } else { saturate(b - a) };
+            let group = of_b.group.filter(|_| of_a.group == of_b.group);
+            Some(Pair { id: &of_b.id, a, b, difference, cluster: of_b.cluster.or(of_a.cluster), group })
+        })
+    }
+
     fn test(&self, in_a: &Values, in_b: &Values) -> PairedScore {
         let mut score = PairedScore::default();
         let [mut all_a, mut all_b, mut differences] = [1; 3].map(Moments::new);
         let mut zero_or_one = true;
-        for &(place_b, b) in &in_b.by_place {
-            let Some((place_a, a)) = self.places[place_b].and_then(|place| Some((place, in_a.at(place)?))) else {
-                continue;
-            };
-            let sample = &self.b.samples[place_b];
-            let difference = if nearly_equal(a, b) { 0.0 } else { saturate(b - a) };
+        for Pair { id, a, b, difference, cluster, .. } in self.pairs(in_a, in_b) {
             all_a.add(a, None);
             all_b.add(b, None);
-            differences.add(difference, sample.cluster.or(self.a.samples[place_a].cluster));
+            differences.add(difference, cluster);
             zero_or_one &= is_zero_or_one(a) && is_zero_or_one(b);
             if difference != 0.0 {
                 let count = if difference > 0.0 { &mut score.improved } else { &mut score.worsened };
                 *count += 1;
                 if *count <= MAX_FLIPS_LISTED {
-                    score.flipped.push(Flip { sample_id: sample.id.to_string(), a, b });
+                    score.flipped.push(Flip { sample_id: id.into(), a, b });
                 }
             }
         }
@@ -161,7 +194,32 @@ impl<'a> Matched<'a> {
         } else {
             test_mean(mean, &differences, in_a.is_rate && in_b.is_rate)
         };
-        PairedScore { test: Some(test), p_value: Some(p_value), ci95, ..score }
+        let macro_average = self.test_macro_average(in_a, in_b, PairedMacroAverage { difference: mean, ci95, p_value });
+        PairedScore { test: Some(test), p_value: Some(p_value), ci95, macro_average, ..score }
+    }
+
+    /// Weights the differences so that every group counts alike. With groups of one size that is the `plain` test.
+    fn test_macro_average(
+        &self,
+        in_a: &Values,
+        in_b: &Values,
+        plain: PairedMacroAverage,
+    ) -> Option<PairedMacroAverage> {
+        let mut sizes = HashMap::<_, f64>::new();
+        for pair in self.pairs(in_a, in_b) {
+            *sizes.entry(pair.group?).or_default() += 1.0;
+        }
+        let mean_size = sizes.values().sum::<f64>() / sizes.len() as f64;
+        if sizes.values().all(|size| *size == mean_size) {
+            return Some(plain);
+        }
+        let mut weighted = Moments::new(1);
+        for pair in self.pairs(in_a, in_b) {
+            weighted.add(saturate(pair.difference * (mean_size / sizes[&pair.group?])), pair.cluster);
+        }
+        let difference = weighted.mean()?;
+        let (_, p_value, ci95) = test_mean(difference, &weighted, in_a.is_rate && in_b.is_rate);
+        Some(PairedMacroAverage { difference, ci95, p_value })
     }
 }
 

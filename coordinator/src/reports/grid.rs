@@ -11,9 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
-use super::compare::listed;
-
-const SIGNIFICANT: f64 = 0.05;
+use super::compare::{SIGNIFICANT, listed};
 
 /// What the table needs of a run.
 #[derive(Default)]

@@ -16,7 +16,9 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
-pub use self::compare::{Comparison, Flip, PairedScore, PairedTest, changed_samples, compare};
+pub use self::compare::{
+    Comparison, Flip, PairedMacroAverage, PairedScore, PairedTest, SIGNIFICANT, changed_samples, compare,
+};
 pub use self::require::missed;
 pub use self::safety::{Safety, SafetyOptions, safety};
 pub use self::sample_scores::{SampleCollector, SampleScores};

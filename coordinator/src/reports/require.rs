@@ -6,10 +6,7 @@ use evalq_core::plan::Require;
 use evalq_core::report::{ScoreSummary, TrialCounts};
 use indexmap::IndexMap;
 
-use super::compare::{Comparison, PairedScore, listed, nearly_equal};
-
-/// A two-sided p-value below this makes a drop count.
-const SIGNIFICANCE: f64 = 0.05;
+use super::compare::{Comparison, PairedScore, SIGNIFICANT, listed, nearly_equal};
 
 /// One sentence for each requirement that is missed. `baselines` holds, for each `no_worse_than`, the comparison
 /// that has that run as A and this one as B.
@@ -46,7 +43,7 @@ fn below(mean: Option<f64>, min: f64) -> Option<String> {
 fn worse_than(run: &str, comparison: Option<&Result<Comparison, String>>, name: &str) -> Option<String> {
     let why_not = match comparison.map(|result| result.as_ref().map(|comparison| comparison.scores.get(name))) {
         Some(Ok(Some(&PairedScore { difference: Some(difference), p_value: Some(p), pairs, .. }))) => {
-            return (difference < 0.0 && p < SIGNIFICANCE)
+            return (difference < 0.0 && p < SIGNIFICANT)
                 .then(|| format!("worse than run {run} by {:.4} over {pairs} samples (p = {p:.1e})", -difference));
         }
         Some(Ok(Some(_))) => "no sample has a value in both",

@@ -1,5 +1,7 @@
 //! Each sample's reduced scores, kept compactly enough to hold two runs of a million samples.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use evalq_core::plan::{Plan, Reduce};
 use evalq_core::trial::ScoreRow;
 use indexmap::IndexMap;
@@ -19,6 +21,8 @@ pub(super) struct Identity {
     pub id: Box<str>,
     pub fingerprint: i64,
     pub cluster: Option<Cluster>,
+    /// A hash of its name.
+    pub group: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,8 +68,14 @@ pub struct SampleCollector {
 
 impl SampleCollector {
     pub fn add(&mut self, row: &ScoreRow) {
-        if let Some(Sample { id, cluster, .. }) = self.columns.add(row) {
-            self.samples.push(Identity { id: id.as_str().into(), fingerprint: row.fingerprint, cluster: *cluster });
+        if let Some(Sample { id, cluster, group, .. }) = self.columns.add(row) {
+            let group = group.as_ref().map(|name| BuildHasherDefault::<DefaultHasher>::new().hash_one(name));
+            self.samples.push(Identity {
+                id: id.as_str().into(),
+                fingerprint: row.fingerprint,
+                cluster: *cluster,
+                group,
+            });
         }
     }
 

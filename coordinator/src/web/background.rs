@@ -22,7 +22,8 @@ type Work<T> = Shared<BoxFuture<'static, Arc<Result<T>>>>;
 
 struct Entry<T> {
     key: (Vec<RunId>, String),
-    revisions: Vec<i64>,
+    /// Of each run, its revision and when it finished. Its metrics come with no new revision.
+    versions: Vec<(i64, Option<i64>)>,
     began: Instant,
     work: Work<T>,
 }
@@ -61,11 +62,10 @@ impl<T: Send + Sync + 'static> Background<T> {
         runs: &[RunRow],
         work: impl FnOnce(Vec<RunRow>) -> F,
     ) -> Work<T> {
-        let revisions = Vec::from_iter(runs.iter().map(|run| run.revision));
+        let versions = Vec::from_iter(runs.iter().map(|run| (run.revision, run.finished_at)));
         let moving = runs.iter().any(|run| !run.is_at_rest());
         let serves = |entry: &Entry<T>| {
-            entry.revisions == revisions
-                || (moving && (entry.began.elapsed() < CACHE_TTL || entry.work.peek().is_none()))
+            entry.versions == versions || (moving && (entry.began.elapsed() < CACHE_TTL || entry.work.peek().is_none()))
         };
         let mut entries = self.0.lock();
         entries.retain(|entry| entry.key != *key || serves(entry));
@@ -75,7 +75,28 @@ impl<T: Send + Sync + 'static> Background<T> {
         let work = work(runs.to_vec()).map(Arc::new).boxed().shared();
         tokio::spawn(work.clone());
         entries.truncate(KEPT - 1);
-        entries.push_front(Entry { key: key.clone(), revisions, began: Instant::now(), work: work.clone() });
+        entries.push_front(Entry { key: key.clone(), versions, began: Instant::now(), work: work.clone() });
         work
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use evalq_core::trial::RunState;
+
+    use super::*;
+    use crate::tests::Fixture;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_result_is_made_again_once_a_run_has_its_metrics() {
+        let fixture = Fixture::new().await;
+        let waiting = fixture.coordinator.find(&fixture.run_of(1).await.0).await.unwrap();
+        let finished = RunRow { state: RunState::Completed, finished_at: Some(1), ..waiting.clone() };
+        let (background, mut results) = (Background::new(), Vec::new());
+        for (run, value) in [(waiting, 1), (finished.clone(), 2), (finished, 3)] {
+            let result = background.get(&[run], "", async move |_| Ok(value)).await.unwrap();
+            results.push(*result.as_ref().as_ref().unwrap());
+        }
+        assert_eq!(results, [1, 2, 2]);
     }
 }

@@ -11,10 +11,10 @@ use super::charts::Axis;
 use super::filter::Selection;
 use super::layout::{Page, fact, table};
 use super::words::{self, count, interval, number};
-use super::{PageQuery, Problem, address};
+use super::{ErrorPage, PageQuery, address};
 use crate::Coordinator;
 use crate::people::Caller;
-use crate::reports::{Comparison, PairedScore};
+use crate::reports::{Comparison, PairedScore, SIGNIFICANT};
 
 pub const RUNS_OFFERED: usize = 100;
 
@@ -30,7 +30,7 @@ pub async fn page(
     caller: Caller,
     Extension(comparisons): Extension<Background<Comparison>>,
     pair: PageQuery<Pair>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let pair = pair?.0;
     let find =
         async |name: &str| if name.is_empty() { Ok(None) } else { coordinator.find_for(&caller, name).await.map(Some) };
@@ -101,8 +101,8 @@ fn score_card(pair: [&RunRow; 2], name: &str, score: &PairedScore) -> Markup {
     let axis = Axis::around_zero(score.ci95.into_iter().flatten().chain(score.difference));
     let test = score.test.map_or("none", <&str>::from);
     let reading = match (score.p_value, score.difference) {
-        (Some(p), Some(difference)) if p < 0.05 && difference > 0.0 => "B scores higher (p < 0.05)",
-        (Some(p), Some(_)) if p < 0.05 => "B scores lower (p < 0.05)",
+        (Some(p), Some(difference)) if p < SIGNIFICANT && difference > 0.0 => "B scores higher (p < 0.05)",
+        (Some(p), Some(_)) if p < SIGNIFICANT => "B scores lower (p < 0.05)",
         (Some(_), _) => "no clear difference",
         (None, _) => "no sample is scored in both",
     };
@@ -125,6 +125,9 @@ fn score_card(pair: [&RunRow; 2], name: &str, score: &PairedScore) -> Markup {
                     (fact("95% interval", interval(score.ci95)))
                     (fact("p", number(score.p_value)))
                     (fact("Test", test))
+                    @if let Some(average) = score.macro_average {
+                        (fact("Macro-average, B minus A", html! { (number(Some(average.difference))) ", p = " (number(Some(average.p_value))) }))
+                    }
                     (fact("Pairs", count(score.pairs)))
                     @if score.unpaired > 0 { (fact("Left out: scored in one run", count(score.unpaired))) }
                 }

@@ -12,7 +12,7 @@ use super::filter::Selection;
 use super::layout::Page;
 use super::trial::Shown;
 use super::words::{self, count, visible};
-use super::{PageQuery, Problem, address, forks};
+use super::{ErrorPage, PageQuery, address, forks};
 use crate::Coordinator;
 use crate::error::{Error, blocking};
 use crate::files::changes::{Change, Changes, Content};
@@ -38,7 +38,7 @@ pub async fn page(
     State(coordinator): State<Coordinator>,
     caller: Caller,
     query: PageQuery<Query>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let Query { run, n } = query?.0;
     let run = coordinator.find_for(&caller, &run).await?;
     let shown = Shown::read(&coordinator, &run, n.into(), "").await?;

@@ -6,12 +6,12 @@ use maud::{Markup, html};
 
 use super::layout::{Page, table};
 use super::words::{self, count};
-use super::{Problem, charts, runs};
+use super::{ErrorPage, charts, runs};
 use crate::Coordinator;
 
 const RUNS_SHOWN: usize = 25;
 
-pub async fn page(State(coordinator): State<Coordinator>) -> Result<Page, Problem> {
+pub async fn page(State(coordinator): State<Coordinator>) -> Result<Page, ErrorPage> {
     let store = &coordinator.store;
     let (workers, (finished, now)) = (store.workers().await?, store.finished_trials().await?);
     let (mut running, mut pending, mut shown) = (0, 0, Vec::<RunStatus>::new());

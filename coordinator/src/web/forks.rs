@@ -65,7 +65,7 @@ pub fn source(ForkPoint { run, sample_id, epoch, turn }: &ForkPoint) -> Markup {
     let trial = address("trial", &(("run", run), ("sample", sample_id), ("epoch", epoch), ("turn", turn)));
     html! {
         p.notice {
-            b { "A fork" } " of " a href={ (trial) "#turn-" (turn) } { "sample " (words::excerpt(sample_id)) " in run " (run) }
+            b { "A fork" } " of " a href={ (trial) "#reply-" (turn) } { "sample " (words::excerpt(sample_id)) " in run " (run) }
             ", after turn " (turn) "."
         }
     }

@@ -9,7 +9,7 @@ use super::background::Background;
 use super::layout::Page;
 use super::plot::{Point, plot};
 use super::words::{self, number};
-use super::{PageQuery, Problem, address};
+use super::{ErrorPage, PageQuery, address};
 use crate::Coordinator;
 use crate::people::Caller;
 use crate::reports::grid::{Grid, GridCell, GridRow};
@@ -23,7 +23,7 @@ pub async fn page(
     caller: Caller,
     Extension(tests): Extension<Background<Grid>>,
     query: PageQuery<Vec<(String, String)>>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let query = query?.0;
     let given =
         |key| query.iter().filter(move |(name, value)| name == key && !value.is_empty()).map(|(_, value)| value);
@@ -41,7 +41,8 @@ pub async fn page(
 
     let by_cost = given("x").any(|axis| axis == "cost");
     let ids = Vec::from_iter(runs.iter().map(|run| &*run.id.0)).join(",");
-    let download = |format| address("v1/table", &(("runs", &ids), ("scores", scores.first()), ("format", format)));
+    let chosen = (!scores.is_empty()).then(|| scores.join(","));
+    let download = |format| address("v1/table", &(("runs", &ids), ("scores", &chosen), ("format", format)));
     let body = html! {
         .title {
             h1 { "Table" }

@@ -76,7 +76,7 @@ fn document(title: &str, body: Markup) -> Html<String> {
 
 pub fn sign_in_form(notice: Option<&str>) -> Html<String> {
     let body = html! {
-        main.door {
+        main.sign-in {
             form.card method="post" {
                 h1 { "Sign in to evalq" }
                 @if let Some(notice) = notice { p.notice.bad role="alert" { (notice) } }

@@ -54,8 +54,8 @@ fn rendered(text: &str) -> Option<String> {
         return as_html(&text);
     }
     std::thread::scope(|scope| {
-        let roomy = std::thread::Builder::new().stack_size(STACK_FOR_MATHS);
-        roomy.spawn_scoped(scope, || as_html(&text)).ok()?.join().ok()?
+        let thread = std::thread::Builder::new().stack_size(STACK_FOR_MATHS);
+        thread.spawn_scoped(scope, || as_html(&text)).ok()?.join().ok()?
     })
 }
 
@@ -85,7 +85,8 @@ fn as_html(text: &str) -> Option<String> {
     (!is_plain).then(|| {
         let mut unchecked = String::new();
         pulldown_cmark::html::push_html(&mut unchecked, events.into_iter());
-        SANITISER.clean(&unchecked).to_string()
+        // An entity such as `&#x202e;` has become its character by now.
+        visible(&SANITISER.clean(&unchecked).to_string())
     })
 }
 
@@ -95,7 +96,7 @@ fn formula(source: &str, display_mode: DisplayMode) -> Event<'static> {
         *depth = (*depth + usize::from(character == '{')).saturating_sub(usize::from(character == '}'));
         Some(*depth)
     });
-    let is_tame = source.len() <= LONGEST_FORMULA
+    let is_allowed = source.len() <= LONGEST_FORMULA
         && depths.all(|depth| depth <= DEEPEST)
         && !REFUSED_COMMANDS.iter().any(|command| source.contains(command));
     let convert = || {
@@ -107,7 +108,7 @@ fn formula(source: &str, display_mode: DisplayMode) -> Event<'static> {
         push_mathml(&mut mathml, events, RenderConfig { display_mode, ..RenderConfig::default() }).ok()?;
         Some(mathml.replace("<mrow><mtext>boxed</mtext>", r#"<mrow class="boxed">"#))
     };
-    match is_tame.then(|| std::panic::catch_unwind(convert).ok()?).flatten() {
+    match is_allowed.then(|| std::panic::catch_unwind(convert).ok()?).flatten() {
         Some(mathml) => Event::InlineHtml(mathml.into()),
         None => Event::Code(source.to_owned().into()),
     }
@@ -123,10 +124,10 @@ fn with_dollars(text: &str) -> String {
         for (open, close, dollars) in [(r"\[", r"\]", "$$"), (r"\(", r"\)", "$")] {
             let mut parts = prose.split(open);
             let first = parts.next().unwrap_or_default().to_owned();
-            prose = parts.fold(first, |sofar, part| match part.split_once(close) {
+            prose = parts.fold(first, |joined, part| match part.split_once(close) {
                 // On one line, or a line of the formula could pass for a heading or a list.
-                Some((inner, rest)) => sofar + dollars + &inner.trim().replace('\n', " ") + dollars + rest,
-                None => sofar + open + part,
+                Some((inner, rest)) => joined + dollars + &inner.trim().replace('\n', " ") + dollars + rest,
+                None => joined + open + part,
             });
         }
         changed += &(prose + &text[range.clone()]);
@@ -155,6 +156,12 @@ mod tests {
         for link in [r"\hat", r"\not", r"\frac1", r"x^\bar", r"\left(", r"\sqrt["] {
             rendered(&format!("${}x$", link.repeat((LONGEST_FORMULA - 1) / link.len()))).unwrap();
         }
+    }
+
+    #[test]
+    fn an_entity_brings_in_no_hidden_character() {
+        let page = rendered(r"**a** &#x202e;b&#xe0041; $\text{&#x2066;}$").unwrap();
+        assert!(page.is_ascii() && page.contains(r"\u{202e}b\u{e0041}"), "{page}");
     }
 
     #[test]

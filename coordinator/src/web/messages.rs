@@ -114,7 +114,8 @@ fn reply_text(reply: &Reply, View { speaker, prefix, forks }: &View, turn: usize
             b { (speaker) }
             a.muted href={ "#" (prefix) "turn-" (turn) } {
                 @match forks.get(&turn) {
-                    Some((number, _)) => { "turn " (number) },
+                    // Links from forks know only this number, which leaves out the examples.
+                    Some((number, _)) => span id={ (prefix) "reply-" (number) } { "turn " (number) },
                     None if forks.is_empty() => { "turn " (turn) },
                     None => "given",
                 }
@@ -218,6 +219,14 @@ mod tests {
     fn reasoning_is_escaped_and_hidden_characters_are_spelled_out() {
         let reply = Reply { reasoning: Some("<b>\0".into()), ..Reply::default() };
         assert!(shown(Message::Assistant(reply)).contains(r"&lt;b&gt;\u{0}"));
+    }
+
+    #[test]
+    fn a_forks_link_finds_its_turn_after_an_example() {
+        let messages = ["example", "own"].map(|text| Message::Assistant(text.into()));
+        let view = View { forks: [(2, (1, html! {}))].into(), ..View::default() };
+        let steps = crate::web::steps::steps(&messages, &[]);
+        assert_eq!([0, 1].map(|at| steps[at].render(&view).into_string().contains(r#"id="reply-1""#)), [false, true]);
     }
 
     #[test]

@@ -51,7 +51,7 @@ pub fn pages(coordinator: Coordinator) -> Router {
         .route("/table", get(grid::page))
         .route(STEERING_PATH, post(steering::steer))
         .route("/fleet", get(fleet::page))
-        .route("/{unknown}", get(async || Problem(Error::NotFound("there is no such page".into()))))
+        .route("/{unknown}", get(async || ErrorPage(Error::NotFound("there is no such page".into()))))
         .layer(Extension(Background::<Comparison>::new()))
         .layer(Extension(Background::<Grid>::new()))
         .with_state(coordinator)
@@ -67,15 +67,15 @@ pub fn address(page: &str, query: &impl Serialize) -> String {
 /// A page's query. A bad one is shown as a page, and not as the API's JSON.
 type PageQuery<T> = Result<Params<T>, Error>;
 
-struct Problem(Error);
+struct ErrorPage(Error);
 
-impl<E: Into<Error>> From<E> for Problem {
+impl<E: Into<Error>> From<E> for ErrorPage {
     fn from(error: E) -> Self {
         Self(error.into())
     }
 }
 
-impl IntoResponse for Problem {
+impl IntoResponse for ErrorPage {
     fn into_response(self) -> Response {
         let title = match self.0 {
             Error::NotFound(_) => "Not found",

@@ -10,7 +10,7 @@ use super::compare::{RUNS_OFFERED, choice};
 use super::filter::Selection;
 use super::layout::Page;
 use super::trial::{Shown, outcome, raw_switch};
-use super::{PageQuery, Problem, address, words};
+use super::{ErrorPage, PageQuery, address, words};
 use crate::Coordinator;
 use crate::error::{Error, Result};
 use crate::people::Caller;
@@ -34,7 +34,7 @@ pub async fn page(
     State(coordinator): State<Coordinator>,
     caller: Caller,
     query: PageQuery<Query>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let query = query?.0;
     let a = coordinator.find_for(&caller, &query.a).await?;
     let number = match query.n {

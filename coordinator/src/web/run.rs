@@ -11,7 +11,7 @@ use super::filter::Selection;
 use super::layout::{Page, fact, table};
 use super::steering::{self, FormKey};
 use super::words::{self, count, interval, number};
-use super::{PageQuery, Problem, forks, samples};
+use super::{ErrorPage, PageQuery, forks, samples};
 use crate::Coordinator;
 use crate::people::Caller;
 
@@ -27,7 +27,7 @@ pub async fn page(
     Extension(key): Extension<FormKey>,
     selection: PageQuery<Selection>,
     place: PageQuery<samples::Place>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let selection = selection?.0;
     let row = coordinator.find_for(&caller, &selection.run).await?;
     let selection = Selection { run: row.id.0.clone(), ..selection };

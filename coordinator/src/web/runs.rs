@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::layout::{Page, pager, table};
 use super::words::{self, count, number};
-use super::{PageQuery, Problem, charts};
+use super::{ErrorPage, PageQuery, charts};
 use crate::Coordinator;
 use crate::people::Caller;
 
@@ -23,7 +23,7 @@ pub async fn page(
     State(coordinator): State<Coordinator>,
     caller: Caller,
     place: PageQuery<Place>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let after = match place?.0.after {
         Some(name) => Some(coordinator.find_for(&caller, &name).await?),
         None => None,

@@ -9,7 +9,7 @@ use maud::{Markup, html};
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
 
-use super::{PageQuery, Problem, words};
+use super::{ErrorPage, PageQuery, words};
 use crate::error::Error;
 use crate::people::Caller;
 use crate::{BudgetChange, Coordinator};
@@ -59,7 +59,7 @@ pub async fn steer(
     Extension(FormKey(key)): Extension<FormKey>,
     query: PageQuery<Query>,
     form: String,
-) -> Result<Redirect, Problem> {
+) -> Result<Redirect, ErrorPage> {
     if !bool::from(form.as_bytes().ct_eq(format!("key={key}").as_bytes())) {
         return Err(Error::Forbidden("that request did not come from one of evalq's pages".into()).into());
     }

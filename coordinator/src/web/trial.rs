@@ -17,7 +17,7 @@ use super::layout::{Page, fact, pager};
 use super::messages::{self, View};
 use super::steps::{Step, steps};
 use super::words::{self, visible};
-use super::{PageQuery, Problem, forks};
+use super::{ErrorPage, PageQuery, forks};
 use crate::Coordinator;
 use crate::error::{Error, Result};
 use crate::people::Caller;
@@ -35,7 +35,7 @@ pub struct Place {
     epoch: Option<u32>,
     /// Of a long transcript, from 0.
     part: Option<usize>,
-    /// In place of `part`, a turn that it must hold.
+    /// In place of `part`, a turn that it must hold, as `fork` counts them.
     #[serde(default)]
     turn: usize,
 }
@@ -103,7 +103,7 @@ pub async fn page(
     caller: Caller,
     selection: PageQuery<Selection>,
     place: PageQuery<Place>,
-) -> Result<Page, Problem> {
+) -> Result<Page, ErrorPage> {
     let (selection, place) = (selection?.0, place?.0);
     let run = coordinator.find_for(&caller, &selection.run).await?;
     let selection = Selection { run: run.id.0.clone(), ..selection };
@@ -121,7 +121,8 @@ pub async fn page(
     let [previous, next] = [previous, next].map(|trial| trial.map(|trial| selection.trial_address(trial)));
 
     let (trial, address) = (&shown.trial, selection.trial_address(number));
-    let part = place.part.unwrap_or(place.turn.saturating_sub(1) / TURNS_PER_PART);
+    let turn = shown.view.forks.iter().find(|(_, (number, _))| *number == place.turn).map_or(0, |(turn, _)| *turn);
+    let part = place.part.unwrap_or(turn.saturating_sub(1) / TURNS_PER_PART);
     let has_files = matches!(coordinator.store.checkpoint(&run, number).await?.1.files, Files::Saved { .. });
     let body = html! {
         .title {

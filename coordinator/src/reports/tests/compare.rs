@@ -46,6 +46,26 @@ fn copies_within_a_cluster_add_no_evidence() {
 }
 
 #[test]
+fn a_macro_average_is_tested_with_every_group_counting_alike() {
+    let grouped = |values: Value, groups: &str| {
+        let mut rows = rows(values);
+        rows.iter_mut().zip(groups.chars()).for_each(|(row, group)| row.group = Some(group.into()));
+        collect(json!({}), &rows)
+    };
+    let found = |in_a, in_b| {
+        let (a, b) = (grouped(json!([0, 0, 0, 0, 1, 1]), in_a), grouped(json!([1, 1, 1, 0, 0, 0]), in_b));
+        compare(&a, &b).unwrap().scores["ok"].clone()
+    };
+    // The large group gains and the small one loses more.
+    let uneven = found("xxxxyy", "xxxxyy").macro_average.unwrap();
+    let weighted = paired(json!([0, 0, 0, 0, 0, 0]), json!([0.75, 0.75, 0.75, 0, -1.5, -1.5]));
+    assert_eq!((uneven.difference, Some(uneven.p_value)), ((0.75 - 1.0) / 2.0, weighted.p_value));
+    let even = found("xxxyyy", "xxxyyy");
+    assert_eq!(even.macro_average.map(|it| it.p_value), even.p_value);
+    assert_eq!([found("xxxxyy", "xxxyyy"), found("", "")].map(|score| score.macro_average), [None; 2]);
+}
+
+#[test]
 fn too_little_evidence_is_never_significant() {
     let same = paired(json!([1, 1, 0]), json!([1, 1, 0]));
     assert_eq!((same.difference, same.p_value), (Some(0.0), Some(1.0)));
