@@ -6,6 +6,7 @@ use std::sync::Arc;
 use evalq_core::transcript::TokenLogprob;
 use indexmap::IndexMap;
 use serde::Deserialize;
+use serde::de::Error;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -15,6 +16,8 @@ use crate::json::parse_lossy;
 const PARENTS: [&str; 6] = ["choices", "response", "output", "item", "content", "part"];
 /// OpenAI's value for a token that has no chance, since JSON has no infinity.
 const IMPOSSIBLE: f64 = -9999.0;
+/// Far beyond any real response. A `RawValue` has no limit of its own, and the stack would overflow.
+const MAX_DEPTH: usize = 32;
 
 #[derive(Deserialize)]
 struct Entry {
@@ -36,18 +39,25 @@ impl LogprobParser {
         }
         let parsed = parse_lossy(bytes, |text| {
             let mut found = Vec::new();
-            Ok((self.value(text, false, &mut found)?, found))
+            Ok((self.value(text, 0, false, &mut found)?, found))
         });
         parsed.ok()
     }
 
-    fn value(&mut self, text: &str, is_logprobs: bool, found: &mut Vec<TokenLogprob>) -> serde_json::Result<Value> {
+    fn value(
+        &mut self,
+        text: &str,
+        depth: usize,
+        is_logprobs: bool,
+        found: &mut Vec<TokenLogprob>,
+    ) -> serde_json::Result<Value> {
         match text.trim_start().as_bytes().first() {
+            _ if depth > MAX_DEPTH => Err(Error::custom("it is nested too deeply")),
             Some(b'{') => (serde_json::from_str::<IndexMap<String, &RawValue>>(text)?.into_iter())
                 .map(|(name, field)| {
                     let field = match name.as_str() {
-                        "logprobs" => self.value(field.get(), true, found),
-                        name if PARENTS.contains(&name) => self.value(field.get(), is_logprobs, found),
+                        "logprobs" => self.value(field.get(), depth + 1, true, found),
+                        name if PARENTS.contains(&name) => self.value(field.get(), depth + 1, is_logprobs, found),
                         _ => serde_json::from_str(field.get()),
                     };
                     Ok((name, field?))
@@ -64,7 +74,7 @@ impl LogprobParser {
                 Ok(json!([]))
             }
             Some(b'[') => (serde_json::from_str::<Vec<&RawValue>>(text)?.into_iter())
-                .map(|item| self.value(item.get(), false, found))
+                .map(|item| self.value(item.get(), depth + 1, false, found))
                 .collect(),
             _ => serde_json::from_str(text),
         }
@@ -80,5 +90,16 @@ impl LogprobParser {
             token
         });
         (token, entry.logprob.unwrap_or(IMPOSSIBLE))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nested_logprobs_cannot_overflow_the_stack() {
+        let nested = format!(r#"{}"logprob"{}"#, "[".repeat(20_000), "]".repeat(20_000));
+        assert!(LogprobParser::default().parse(nested.as_bytes()).is_none());
     }
 }

@@ -49,8 +49,9 @@ impl Redactor {
             Value::String(text) => found = self.text(text),
             Value::Array(items) => items.iter_mut().for_each(|item| found |= self.value(item)),
             Value::Object(fields) => fields.retain(|name, field| {
-                found |= self.value(field);
-                !self.0.iter().any(|secret| name.contains(secret))
+                let has_secret = self.0.iter().any(|secret| name.contains(secret));
+                found |= self.value(field) || has_secret;
+                !has_secret
             }),
             _ => {}
         }
@@ -69,5 +70,10 @@ mod tests {
         let mut value = json!({"sk-12345678": 1, "said": ["anything sk-12345678 sk-12345678-more"]});
         assert!(Redactor::for_replies(["anything", "sk-12345678", "sk-12345678-more"].into_iter()).value(&mut value));
         assert_eq!(value, json!({"said": ["anything [redacted] [redacted]"]}));
+    }
+
+    #[test]
+    fn a_key_in_the_name_of_a_field_counts_as_found() {
+        assert!(Redactor::for_replies(["sk-12345678"].into_iter()).value(&mut json!({"sk-12345678": 1})));
     }
 }
