@@ -144,12 +144,14 @@ fn a_file_of_variables_may_have_any_line_ending() {
 fn a_fault_in_a_file_of_variables_is_named_by_its_line_and_never_quoted() {
     let folder = task("");
     folder.write("t/environment/docker-compose.yaml", "services: {main: {env_file: e}}");
-    let doubling = "A=hunter2\n".to_owned() + &"A=$A$A\n".repeat(40);
+    let doubling = |times| "A=hunter2\n".to_owned() + &"A=$A$A\n".repeat(times);
+    let copying = doubling(16) + &String::from_iter((0..100).map(|n| format!("B{n}=$A\n")));
     for (text, words) in [
         ("A=1\r\n\r\nB='hunter2\r\n", "line 3: this is not `NAME=VALUE`"),
         ("A='1\n2'\nmy hunter2", "line 3: this is not"),
         ("KEY\n", "line 1: this reads the host's variable KEY"),
-        (&doubling, "over 1 MiB"),
+        (&doubling(40), "over 16 MiB"),
+        (&copying, "over 16 MiB"),
     ] {
         let refusal = folder.write("t/environment/e", text).open("t", &oracle()).unwrap_err();
         assert!(refusal.contains(words) && !refusal.contains("hunter2"), "{refusal}");

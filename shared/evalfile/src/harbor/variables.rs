@@ -1,7 +1,7 @@
 //! Fills in `${VAR}`. A task that someone else wrote reads no host variable unless the user names it, and the value of
 //! such a one is never read here: the run holds its name, and the worker fills it in.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use evalq_core::diagnostics::excerpt;
@@ -14,12 +14,14 @@ use crate::template::is_template;
 /// Stands on both sides of a passed variable's name, in text that is filled in otherwise. No real value can hold it.
 const MARK: char = '\0';
 const MAX_DEPTH: usize = 20;
-const MAX_FILLED_BYTES: usize = 1 << 20;
+/// Over all of a task, since each of a million lines could copy one long value.
+const MAX_COPIED_BYTES: usize = 16 << 20;
 
 /// Those of one task.
 pub(super) struct Variables<'a> {
     passed: &'a [String],
     used: RefCell<BTreeSet<String>>,
+    copied_bytes: Cell<usize>,
 }
 
 pub(crate) fn not_passed(name: &str) -> String {
@@ -50,7 +52,7 @@ pub(super) fn plain(text: String) -> Result<String, String> {
 
 impl<'a> Variables<'a> {
     pub fn new(passed: &'a [String]) -> Self {
-        Self { passed, used: RefCell::default() }
+        Self { passed, used: RefCell::default(), copied_bytes: Cell::new(0) }
     }
 
     fn get(&self, name: &str) -> Option<String> {
@@ -103,6 +105,10 @@ impl<'a> Variables<'a> {
             };
             let (name, modifier) = reference.split_at(name_length(reference));
             let value = own.get(name).cloned().or_else(|| self.get(name));
+            self.copied_bytes.update(|bytes| bytes + value.as_ref().map_or(0, String::len));
+            if self.copied_bytes.get() > MAX_COPIED_BYTES {
+                return Err(format!("the task's variables expand to over {} MiB", MAX_COPIED_BYTES >> 20));
+            }
             let value = value.filter(|value| !(modifier.starts_with(':') && value.is_empty()));
             filled.push_str(&match (modifier.trim_start_matches(':').split_at_checked(1), value) {
                 _ if depth == MAX_DEPTH => return Err(format!("variables are nested over {MAX_DEPTH} deep")),
@@ -111,9 +117,6 @@ impl<'a> Variables<'a> {
                 (None | Some(("-" | "?", _)), value) => value.ok_or_else(|| not_passed(name))?,
                 _ => return Err(format!("evalq does not support the form `${{{}}}`", excerpt(reference))),
             });
-            if filled.len() > MAX_FILLED_BYTES {
-                return Err(format!("with its variables filled in, this is over {} MiB", MAX_FILLED_BYTES >> 20));
-            }
             text = rest;
         }
         Ok(filled + text)
