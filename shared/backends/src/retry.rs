@@ -9,7 +9,7 @@ pub trait Outage: Display {
     /// Whether the same call may work later.
     fn is_outage(&self) -> bool;
 
-    /// What is away, if it is something behind the service that was called.
+    /// What is unavailable, if it is something behind the service that was called.
     fn service(&self) -> Option<&str> {
         None
     }

@@ -16,7 +16,7 @@ const IDLE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct MemoryCounters {
     /// When all that was booked on each bucket will have been refilled.
-    paid_off: Mutex<HashMap<String, Instant>>,
+    refilled_at: Mutex<HashMap<String, Instant>>,
     paces: Mutex<HashMap<String, Pace>>,
     grants: Mutex<HashMap<String, (Instant, HashSet<String>)>>,
     meters: Mutex<HashMap<String, HashMap<String, Spend>>>,
@@ -34,14 +34,14 @@ impl RateLimiter for MemoryCounters {
     async fn book(&self, bucket: &str, amount: f64, per_minute: f64) -> Duration {
         let now = Instant::now();
         let cost = Duration::from_secs_f64((amount.abs() * 60.0 / per_minute).min(1e6));
-        let mut buckets = self.paid_off.lock();
-        let paid_off = buckets.entry(bucket.into()).or_insert(now);
-        let start = now.max(*paid_off);
+        let mut buckets = self.refilled_at.lock();
+        let refilled_at = buckets.entry(bucket.into()).or_insert(now);
+        let start = now.max(*refilled_at);
         if amount < 0.0 {
-            *paid_off = start - cost.min(start - now);
+            *refilled_at = start - cost.min(start - now);
             return Duration::ZERO;
         }
-        *paid_off = start + cost;
+        *refilled_at = start + cost;
         (start - now + cost.min(BURST)).saturating_sub(BURST)
     }
 

@@ -18,8 +18,8 @@ static BOOK: LazyLock<Script> = LazyLock::new(|| {
          local clock = redis.call('TIME')
          local now = clock[1] + clock[2] / 1e6
          local start = math.max(now, tonumber(redis.call('GET', KEYS[1]) or 0))
-         local paid_off = math.max(now, start + cost)
-         redis.call('SET', KEYS[1], string.format('%.6f', paid_off), 'EX', math.ceil(paid_off - now) + 1)
+         local refilled_at = math.max(now, start + cost)
+         redis.call('SET', KEYS[1], string.format('%.6f', refilled_at), 'EX', math.ceil(refilled_at - now) + 1)
          if cost < 0 then return 0 end
          return math.max(0, math.floor((start - now + math.min(cost, burst) - burst) * 1e6))",
     )

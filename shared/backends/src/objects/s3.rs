@@ -75,7 +75,7 @@ impl Bucket {
 #[async_trait]
 impl Objects for Bucket {
     async fn put(&self, name: &str, content: Bytes) -> Result<(), ObjectError> {
-        self.client.put(&self.path(name), content.into()).await.map(drop).map_err(sorted)
+        self.client.put(&self.path(name), content.into()).await.map(drop).map_err(classify)
     }
 
     async fn get(&self, name: &str) -> Result<Option<Bytes>, ObjectError> {
@@ -90,11 +90,11 @@ impl Objects for Bucket {
 fn unless_missing<T>(result: object_store::Result<T>) -> Result<Option<T>, ObjectError> {
     match result {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
-        other => other.map(Some).map_err(sorted),
+        other => other.map(Some).map_err(classify),
     }
 }
 
-fn sorted(error: object_store::Error) -> ObjectError {
+fn classify(error: object_store::Error) -> ObjectError {
     let causes = || std::iter::successors(Some(&error as &(dyn Error + 'static)), |&cause| cause.source());
     match causes().last() {
         Some(first) if causes().any(|cause| cause.is::<HttpError>()) => ObjectError::Unavailable(first.to_string()),
@@ -102,7 +102,7 @@ fn sorted(error: object_store::Error) -> ObjectError {
     }
 }
 
-/// Makes an answer that means "later" an error of the connection, since `object_store` keeps the status to itself.
+/// Turns a status that calls for a retry into a connection error, since `object_store`'s errors hide the status.
 #[derive(Clone, Debug)]
 struct Transport(HttpClient);
 
@@ -117,9 +117,9 @@ impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let response = self.0.execute(request).await?;
         let status = response.status();
-        let is_passing = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
+        let is_transient = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::REQUEST_TIMEOUT)
             || (status.is_server_error() && status != StatusCode::NOT_IMPLEMENTED);
-        if is_passing {
+        if is_transient {
             return Err(HttpError::new(HttpErrorKind::Unknown, std::io::Error::other(format!("it answers {status}"))));
         }
         Ok(response)

@@ -46,9 +46,9 @@ impl Store {
     /// Opens or makes the file, and migrates. The larger chunks go in the folder `blobs` beside it.
     pub async fn sqlite(file: &Path) -> Result<Self> {
         // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
-        let turn = File::create(file.with_extension("lock"))?;
-        let _turn =
-            tokio::task::spawn_blocking(move || turn.lock().map(|()| turn)).await.map_err(std::io::Error::from)??;
+        let lock = File::create(file.with_extension("lock"))?;
+        let _lock =
+            tokio::task::spawn_blocking(move || lock.lock().map(|()| lock)).await.map_err(std::io::Error::from)??;
         if !file.exists() {
             // SQLite would let everybody read it. Its other files get the same mode.
             File::options().write(true).create_new(true).mode(0o600).open(file)?;

@@ -3,7 +3,6 @@
 use evalq_core::plan::LibraryTool;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-use sqlx::Executor;
 use sqlx::any::AnyRow;
 use utoipa::ToSchema;
 
@@ -29,7 +28,7 @@ impl Store {
     /// Stores each tool that differs from its latest version as the next one, and returns the latest of each.
     pub async fn push_tools(&self, tools: &IndexMap<String, LibraryTool>) -> Result<Vec<LibraryEntry>> {
         let mut transaction = self.begin("library").await?;
-        with_deadline(transaction.execute(self.dialect.exclude_others)).await?;
+        self.lock_out_others(&mut transaction).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
             let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut *transaction).await?;

@@ -169,6 +169,13 @@ impl Store {
         page.bind(created_at).bind(id).bind(limit as i64).fetch_all(&self.reader).await?.iter().map(run_row).collect()
     }
 
+    pub async fn latest_run_of(&self, owner: &str) -> Result<Option<RunId>> {
+        let find = self.query(&format!(
+            "SELECT id FROM runs WHERE owner = $1 AND {VISIBLE} ORDER BY created_at DESC, id DESC LIMIT 1"
+        ));
+        find.bind(owner).fetch_all(&self.reader).await?.first().map(|row| row.text(0).map(RunId)).transpose()
+    }
+
     /// The newest forks of one trial.
     pub async fn forks_of(&self, run: &RunId, trial: TrialNumber, limit: usize) -> Result<Vec<RunRow>> {
         let find = self.query(&format!(
@@ -268,5 +275,10 @@ impl Store {
              WHERE id = $1 AND state IN ('running', 'paused')",
         );
         self.write("steer", cancel.bind(&run.0)).await.map(drop)
+    }
+
+    pub async fn set_priority(&self, run: &RunId, priority: i64) -> Result<()> {
+        let set = self.query("UPDATE runs SET priority = $2, changed_at = {now} WHERE id = $1");
+        self.write("steer", set.bind(&run.0).bind(priority)).await.map(drop)
     }
 }

@@ -1,8 +1,7 @@
-//! People's tokens: their digests, what they have spent, and the runs that they own.
+//! People's tokens: their digests, their spending limits, and what they have spent.
 
 use evalq_core::plan::Budget;
 use evalq_core::transcript::Usage;
-use evalq_core::trial::RunId;
 use serde_json::to_string;
 use sqlx::Row;
 use sqlx::any::AnyRow;
@@ -114,18 +113,5 @@ impl Store {
              WHERE state = 'running' AND owner = $1 AND completed + errored < total",
         );
         self.write("steer", pause.bind(&token.name).bind(to_string(&reason)?)).await.map(drop)
-    }
-
-    pub async fn latest_run_of(&self, owner: &str) -> Result<Option<RunId>> {
-        let find = self.query(
-            "SELECT id FROM runs WHERE owner = $1 AND state NOT IN ('admitting', 'deleting')
-             ORDER BY created_at DESC, id DESC LIMIT 1",
-        );
-        find.bind(owner).fetch_all(&self.reader).await?.first().map(|row| row.text(0).map(RunId)).transpose()
-    }
-
-    pub async fn set_priority(&self, run: &RunId, priority: i64) -> Result<()> {
-        let set = self.query("UPDATE runs SET priority = $2, changed_at = {now} WHERE id = $1");
-        self.write("steer", set.bind(&run.0).bind(priority)).await.map(drop)
     }
 }

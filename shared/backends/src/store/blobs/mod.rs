@@ -2,9 +2,9 @@
 
 mod collect;
 mod get;
+mod migrate;
 mod places;
 mod put;
-mod released;
 mod texts;
 mod tree;
 

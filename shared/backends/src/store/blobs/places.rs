@@ -33,19 +33,19 @@ pub struct Places {
     is_confirmed: Arc<AtomicBool>,
     pub batches: Arc<Semaphore>,
     /// One for each first byte of a hash.
-    turns: Arc<[Mutex<()>]>,
+    locks: Arc<[Mutex<()>]>,
 }
 
 impl Places {
     pub fn new(folder: Option<PathBuf>) -> Self {
         let (folder, batches) = (folder.map(Folder).map(Arc::new), Arc::new(Semaphore::new(BATCHES_AT_ONCE)));
-        let turns = (0..=u8::MAX).map(|_| Mutex::default()).collect();
-        Self { folder, url: None, is_confirmed: Arc::default(), batches, turns }
+        let locks = (0..=u8::MAX).map(|_| Mutex::default()).collect();
+        Self { folder, url: None, is_confirmed: Arc::default(), batches, locks }
     }
 
-    /// Trials that make the same files tend to store them at the same time. In turn, only the first has to.
-    pub async fn turn_for(&self, hash: &str) -> MutexGuard<'_, ()> {
-        self.turns[usize::from_str_radix(&hash[..2], 16).unwrap_or(0)].lock().await
+    /// Trials that make the same files tend to store them at the same time. Under this lock only the first does.
+    pub async fn lock_for(&self, hash: &str) -> MutexGuard<'_, ()> {
+        self.locks[usize::from_str_radix(&hash[..2], 16).unwrap_or(0)].lock().await
     }
 
     /// For a new chunk of this size, compressed.

@@ -24,7 +24,7 @@ const COMPRESSION_LEVEL: i32 = 1;
 pub const REQUESTS_AT_ONCE: usize = 8;
 /// How long collection leaves alone what a writer has yet to refer to.
 const GRACE: Duration = Duration::from_secs(3600);
-const MOST_TRIES: usize = 10;
+const MAX_TRIES: usize = 10;
 
 /// A chunk as it is stored.
 pub struct ChunkRow {
@@ -61,7 +61,7 @@ impl Store {
         owner: Owner,
         chunks: impl Fn() -> io::Result<Chunks>,
     ) -> Result<Vec<String>> {
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_TRIES {
             if let Some(roots) = self.try_put(run, owner, chunks()?).await? {
                 return Ok(roots);
             }
@@ -78,10 +78,10 @@ impl Store {
     ) -> Result<Option<Vec<String>>> {
         let mut all_roots = Vec::new();
         loop {
-            let _room = self.places.batches.acquire().await;
+            let _permit = self.places.batches.acquire().await;
             let (batch, rest) = blocking(move || Ok((next_batch(&mut chunks)?, chunks))).await?;
             let Some(last) = batch.last() else { return Ok(Some(all_roots)) };
-            let _turn = self.places.turn_for(&last.hash).await;
+            let _lock = self.places.lock_for(&last.hash).await;
             let is_last = batch.iter().map(Chunk::size).sum::<usize>() < BATCH_BYTES;
             let roots = Vec::from_iter(batch.iter().filter(|chunk| chunk.is_root).map(|chunk| chunk.hash.clone()));
             let rows = self.rows_for_new(batch).await?;
@@ -124,7 +124,7 @@ impl Store {
         if outside.iter().any(|row| row.place == Place::Url) {
             with_retry(|| self.confirm_objects()).await?;
         }
-        with_retry(|| self.announce(&outside, Some(GRACE))).await?;
+        with_retry(|| self.list_uploads(&outside, Some(GRACE))).await?;
         let uploads = Vec::from_iter(outside.iter().map(|row| with_retry(|| self.put_object(row))));
         stream::iter(uploads).buffer_unordered(REQUESTS_AT_ONCE).try_collect().await
     }
@@ -133,7 +133,7 @@ impl Store {
         Ok(self.places.objects(row.place)?.put(&row.object, row.compressed.clone()).await?)
     }
 
-    async fn announce(&self, rows: &[&ChunkRow], grace: Option<Duration>) -> Result<()> {
+    async fn list_uploads(&self, rows: &[&ChunkRow], grace: Option<Duration>) -> Result<()> {
         if rows.is_empty() {
             return Ok(());
         }
@@ -159,7 +159,7 @@ impl Store {
         if adopted.await?.len() < uploaded.len() {
             with_deadline(transaction.rollback()).await?;
             // They may have arrived after their deletion.
-            return self.announce(&uploaded, None).await.map(|()| false);
+            return self.list_uploads(&uploaded, None).await.map(|()| false);
         }
 
         let hold = "WITH v (v_run, v_owner, v_root) AS ({rows})
