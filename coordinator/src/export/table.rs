@@ -48,7 +48,7 @@ pub fn columns(run: &RunStatus, plan: &Plan, rows: &RowColumns) -> Vec<Column> {
     ];
     columns.extend(run.scores.keys().cloned().map(|name| {
         let spreads = |scorer: &&str| {
-            plan.tasks().any(|task| task.scorers.get(*scorer).is_some_and(ScorerSpec::spreads_a_bare_zero))
+            plan.tasks().any(|task| task.scorers.get(*scorer).is_some_and(ScorerSpec::zero_counts_for_named_values))
         };
         let scorer = name.split_once('.').map(|(scorer, _)| scorer).filter(spreads).map(String::from);
         number(&format!("score_{name}"), move |trial| {

@@ -101,7 +101,7 @@ impl<S: Sink> Columns<S> {
                     let column = |name| Column { name, epochs: Epochs::default(), last_row: 0, sink: sink.clone() };
                     columns.extend([None, Some(name.clone())].map(column));
                     names.insert(name.clone(), (own, scorer));
-                    let gives_json = spec.is_some_and(ScorerSpec::spreads_a_bare_zero);
+                    let gives_json = spec.is_some_and(ScorerSpec::zero_counts_for_named_values);
                     Scorer { blank, own, gives_json, ..Scorer::default() }
                 });
                 task.scorers.push(scorer);

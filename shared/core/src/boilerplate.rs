@@ -1,4 +1,4 @@
-//! Finds the blocks that command-line agents add to a user's message, so that a reader can be spared them.
+//! Finds the blocks that command-line agents add to a user's message, so that a transcript can fold them away.
 
 const TAGS: [&str; 6] = [
     "system-reminder",

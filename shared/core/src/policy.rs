@@ -79,7 +79,7 @@ impl Policy {
         let main = (&spec.image, &spec.build, spec.cpus, spec.memory);
         let services = spec.services.values().map(|it| (&it.image, &it.build, it.cpus, it.memory));
         for (image, build, cpus, memory) in services.chain([main]) {
-            refusals.extend(image.as_deref().and_then(|image| self.foreign_image(image)));
+            refusals.extend(image.as_deref().and_then(|image| self.registry_refusal(image)));
             refusals.extend(build.as_ref().and_then(|_| self.may_build().err()));
             refusals.extend(over("cpus", cpus, self.max_cpus, |cpus| cpus.to_string()));
             refusals.extend(over("memory", memory, self.max_memory, mebibytes));
@@ -157,7 +157,7 @@ impl Policy {
     }
 
     /// With a list of registries, an image that names another is refused even if a worker has it.
-    fn foreign_image(&self, image: &str) -> Option<String> {
+    fn registry_refusal(&self, image: &str) -> Option<String> {
         let has_list = self.registries.as_ref().is_some_and(|registries| !registries.is_empty());
         let is_template = image.contains('{');
         (has_list && !is_template && named_registry(image).is_some()).then(|| self.may_pull(image).err())?

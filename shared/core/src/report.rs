@@ -1,4 +1,4 @@
-//! What evalq says about a run: the JSON of `status`, and of every command that prints a summary.
+//! What evalq reports of runs and workers: the JSON of `status`, of `workers`, and of every summary.
 
 use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};

@@ -31,6 +31,11 @@ impl Message {
         if let Self::Assistant(reply) = self { Some(reply) } else { None }
     }
 
+    /// Whether a model wrote it in this trial. A reply that came with the input, such as an example, has no usage.
+    pub fn is_generated(&self) -> bool {
+        self.as_reply().is_some_and(|reply| reply.usage.is_some())
+    }
+
     pub fn as_tool_result(&self) -> Option<&ToolResult> {
         if let Self::Tool(result) = self { Some(result) } else { None }
     }
@@ -118,6 +123,13 @@ pub struct Reply {
     /// Another run paid for it. `usage` and `seconds` are as they were there.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reused: bool,
+}
+
+impl Reply {
+    /// Whether it has token ids or log probabilities.
+    pub fn has_tokens(&self) -> bool {
+        !self.token_ids.is_empty() || !self.logprobs.is_empty()
+    }
 }
 
 impl<Text: Into<String>> From<Text> for Reply {
@@ -258,6 +270,11 @@ pub(crate) fn is_zero(count: &(impl Into<u64> + Copy)) -> bool {
 impl Usage {
     pub fn tokens(&self) -> u64 {
         self.input_tokens.saturating_add(self.output_tokens)
+    }
+
+    /// The input that was neither read from a cache nor written to one.
+    pub fn uncached_tokens(&self) -> u64 {
+        self.input_tokens.saturating_sub(self.cache_read_tokens).saturating_sub(self.cache_write_tokens)
     }
 }
 

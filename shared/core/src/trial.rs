@@ -305,8 +305,8 @@ impl LoggedTrial {
             _ => None,
         }));
         let messages = transcript(log.extract_if(.., |event| matches!(event, Event::Message(_))));
-        let has_tokens = |reply: &&Reply| !reply.token_ids.is_empty() || !reply.logprobs.is_empty();
-        let other_replies = agent_calls(&messages, &log).filter_map(|(_, reply)| reply.filter(has_tokens).cloned());
+        let other_replies = agent_calls(&messages, &log).filter_map(|(_, reply)| reply);
+        let other_replies = other_replies.filter(|reply| reply.has_tokens()).cloned();
         Self {
             record: TrialRecord {
                 other_replies: other_replies.collect(),

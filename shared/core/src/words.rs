@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use crate::providers::{REPLAY, split_model};
+
 pub const NOTHING: &str = "–";
 
 /// With commas between the thousands.
@@ -41,7 +43,7 @@ pub fn duration(seconds: f64) -> String {
 
 /// Such a run's scores must not be mistaken for a model's.
 pub fn is_replay(model: Option<&str>) -> bool {
-    model.is_some_and(|model| model.starts_with("replay/"))
+    model.and_then(split_model).is_some_and(|(provider, _)| provider == REPLAY)
 }
 
 /// Text as it is, and anything else as JSON.

@@ -15,7 +15,6 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 use smart_default::SmartDefault;
 
-use crate::agents::user_folder;
 use crate::spec::Source;
 
 /// Read from the current folder, unless `EVALQ_CONFIG` names another file.
@@ -78,7 +77,7 @@ pub struct Settings {
     pub sandbox_dir: Option<PathBuf>,
     pub image_cache: Option<Size>,
     pub memory: Option<Size>,
-    /// The seconds for which a worker that is told to stop waits for the turns in hand.
+    /// The seconds for which a worker that is told to stop waits for its current turns.
     #[default(4)]
     pub grace: u32,
     /// How long after a run ends its trials' files are kept for `rescore`.
@@ -131,6 +130,12 @@ impl Settings {
     pub fn keep_files(&self) -> Duration {
         Duration::from_secs(u64::from(self.keep_files_days) * 86_400)
     }
+}
+
+/// evalq's folder under the one that an XDG variable names, or else under `usual` in the user's home.
+pub fn user_folder(variable: &str, usual: &str) -> Option<PathBuf> {
+    let named = std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(usual)))?.join("evalq"))
 }
 
 /// Where the settings are read from.

@@ -1,4 +1,4 @@
-//! Reads a user's file as text.
+//! Decoding a user's file, and the rules for words and quotes that several readers share.
 
 use std::io::Read;
 
@@ -27,4 +27,18 @@ pub(crate) fn quoted_length(text: &str) -> Option<usize> {
         closes
     };
     rest.iter().position(closes).map(|length| length + 2)
+}
+
+/// Whether it can be part of a name in a template.
+pub(crate) fn is_in_word(letter: char) -> bool {
+    letter.is_alphanumeric() || letter == '_'
+}
+
+/// The text as one word for a shell.
+pub(crate) fn shell_word(text: &str) -> String {
+    shlex::Quoter::new().allow_nul(true).quote(text).unwrap_or_default().into_owned()
+}
+
+pub(crate) fn shell_words(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|word| shell_word(word))).join(" ")
 }

@@ -31,7 +31,7 @@ pub enum ModelError {
     #[error("the provider is unavailable: {0}")]
     Unavailable(Cause),
     /// The model has answered none of this process's requests for longer than is waited.
-    #[error("the provider is away: {0}")]
+    #[error("the provider does not answer: {0}")]
     Outage(Cause),
     /// The server is up, but even after retries sent nothing that can be taken for a reply, such as an unknown ending.
     #[error("the provider's response cannot be used: {0}")]

@@ -1,19 +1,12 @@
 //! Reading and repairing JSON that comes from outside, and so may have any shape.
 
 use std::borrow::Cow;
-use std::sync::LazyLock;
 
 use evalq_core::exact_json::{ExactJson, json_size};
-use regex::{Captures, Regex};
+use regex::{Captures, regex};
 use serde_json::{Map, Value};
 
 pub type Object = Map<String, Value>;
-
-/// A surrogate pair, a lone surrogate (the group), or any other escape, so that `\\ud800` is not taken for one.
-#[expect(clippy::expect_used, reason = "the pattern is a constant")]
-static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(d[89a-f][0-9a-f]{2}))|\\.").expect("a valid pattern")
-});
 
 /// JSON in which invalid UTF-8 and lone surrogates become U+FFFD.
 pub fn parse_json(bytes: &[u8]) -> serde_json::Result<Value> {
@@ -32,7 +25,9 @@ pub fn parse_arguments(text: &str) -> serde_json::Result<ExactJson> {
 }
 
 fn without_lone_surrogates(json: &str) -> Cow<'_, str> {
-    ESCAPE.replace_all(json, |escape: &Captures| escape.get(1).map_or(&escape[0], |_| "\u{fffd}").to_owned())
+    // A surrogate pair, a lone surrogate (the group), or any other escape, so that `\\ud800` is not taken for one.
+    let escapes = regex!(r"\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(d[89a-f][0-9a-f]{2}))|\\.");
+    escapes.replace_all(json, |escape: &Captures| escape.get(1).map_or(&escape[0], |_| "\u{fffd}").to_owned())
 }
 
 /// A call's arguments as text. Some servers send them parsed, or send nothing where there are none.

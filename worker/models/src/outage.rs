@@ -1,4 +1,4 @@
-//! Tells a model that is away from a request that fails by its own fault. It does no I/O and reads no clock.
+//! Tells a model's outage from a request that fails by its own fault. It does no I/O and reads no clock.
 //!
 //! The two look alike for as long as nothing else is answered, as at the end of a run, or when failing requests have
 //! taken every place. So a request is blamed only if a later one was answered. If there is none, a ping settles it.
@@ -12,7 +12,7 @@ use crate::throttle::time_to_fail;
 /// For one call, while the model answers others. Throttled requests do not count.
 pub const MAX_TRIES: u32 = 5;
 /// So many failures with no answer between them stop all calls but a probe.
-const ROW_TO_CLOSE: u32 = 8;
+const STREAK_TO_CLOSE: u32 = 8;
 /// The first and the longest time between two probes.
 const GAP: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(8));
 /// A probe that is taken for accepted too soon lets every waiting call fail.
@@ -29,14 +29,14 @@ pub struct Availability {
     answered: Option<Instant>,
     /// When a ping last failed.
     confirmed: Option<Instant>,
-    /// When the server first spoke of overload after its last answer.
+    /// When the server first reported overload after its last answer.
     busy_since: Option<Instant>,
-    row: Option<Row>,
+    streak: Option<Streak>,
 }
 
 /// Failures with no answer between them.
 #[derive(Debug)]
-struct Row {
+struct Streak {
     since: Instant,
     last: Instant,
     failures: u32,
@@ -62,7 +62,7 @@ impl Tries {
 #[derive(Clone, Copy, Debug)]
 pub struct Failure {
     pub sent: Instant,
-    /// The server spoke of overload, and is at work on other calls.
+    /// The server reported overload, and is at work on other calls.
     pub is_busy: bool,
 }
 
@@ -79,13 +79,13 @@ pub struct Verdict {
 pub enum Outage {
     Begins,
     GoesOn,
-    /// It has lasted this long, which is too long.
-    Outlasts(Duration),
+    /// With how long it has lasted.
+    TooLong(Duration),
 }
 
 impl Availability {
     pub fn new(max_outage: Duration) -> Self {
-        Self { max_outage, answered: None, confirmed: None, busy_since: None, row: None }
+        Self { max_outage, answered: None, confirmed: None, busy_since: None, streak: None }
     }
 
     pub fn has_answered(&self) -> bool {
@@ -95,8 +95,8 @@ impl Availability {
     /// True if calls were stopped, and should go on.
     pub fn answered(&mut self, sent: Instant) -> bool {
         (self.answered, self.busy_since) = (self.answered.max(Some(sent)), None);
-        let ended = self.row.take_if(|row| row.closed.is_none_or(|(closed, _)| closed <= sent));
-        ended.is_some_and(|row| row.closed.is_some())
+        let ended = self.streak.take_if(|streak| streak.closed.is_none_or(|(closed, _)| closed <= sent));
+        ended.is_some_and(|streak| streak.closed.is_some())
     }
 
     pub fn failed(&mut self, tries: &mut Tries, Failure { sent, is_busy }: Failure, now: Instant) -> Verdict {
@@ -114,17 +114,22 @@ impl Availability {
             return Verdict { is_final: true, ..Verdict::default() };
         }
 
-        self.row.take_if(|row| row.last + STALE < tries.started);
-        let row =
-            self.row.get_or_insert(Row { since: sent, last: now, failures: 0, closed: None, has_given_up: false });
-        (row.last, row.failures) = (now, row.failures + 1);
-        let gap = match row.closed {
+        self.streak.take_if(|streak| streak.last + STALE < tries.started);
+        let streak = self.streak.get_or_insert(Streak {
+            since: sent,
+            last: now,
+            failures: 0,
+            closed: None,
+            has_given_up: false,
+        });
+        (streak.last, streak.failures) = (now, streak.failures + 1);
+        let gap = match streak.closed {
             Some((closed, gap)) => (closed < sent).then_some((2 * gap).min(GAP.1)),
-            None => (row.failures >= ROW_TO_CLOSE).then_some(GAP.0),
+            None => (streak.failures >= STREAK_TO_CLOSE).then_some(GAP.0),
         };
-        let was_probe = row.closed.is_some() && gap.is_some();
-        row.closed = gap.map(|gap| (now, gap)).or(row.closed);
-        let is_overdue = tries.failures + 1 >= MAX_TRIES || now - row.since >= self.max_outage;
+        let was_probe = streak.closed.is_some() && gap.is_some();
+        streak.closed = gap.map(|gap| (now, gap)).or(streak.closed);
+        let is_overdue = tries.failures + 1 >= MAX_TRIES || now - streak.since >= self.max_outage;
         Verdict {
             is_final: false,
             close: gap.map(|gap| (gap, time_to_fail(now - sent).max(SHORTEST_PROBE))),
@@ -135,14 +140,14 @@ impl Availability {
     /// For the call that sent the ping. `is_unreachable` if no server gave even an error.
     pub fn ping_failed(&mut self, tries: &Tries, is_unreachable: bool, now: Instant) -> Outage {
         // Another request was answered meanwhile.
-        let Some(row) = &mut self.row else { return Outage::GoesOn };
-        let is_new = self.confirmed.replace(now) < Some(row.since);
-        row.closed.get_or_insert((now, GAP.0));
+        let Some(streak) = &mut self.streak else { return Outage::GoesOn };
+        let is_new = self.confirmed.replace(now) < Some(streak.since);
+        streak.closed.get_or_insert((now, GAP.0));
         // A run that is resumed gets the whole time again.
-        let waited = now - if row.has_given_up { row.since.max(tries.started) } else { row.since };
+        let waited = now - if streak.has_given_up { streak.since.max(tries.started) } else { streak.since };
         if waited >= self.max_outage || (is_unreachable && self.answered.is_none() && waited >= NEVER_REACHED) {
-            row.has_given_up = true;
-            return Outage::Outlasts(waited);
+            streak.has_given_up = true;
+            return Outage::TooLong(waited);
         }
         if is_new { Outage::Begins } else { Outage::GoesOn }
     }
@@ -162,7 +167,7 @@ mod tests {
             let verdict = model.failed(&mut tries, Failure { sent: now, is_busy: false }, now);
             assert!(!verdict.is_final);
             if verdict.needs_ping
-                && let Outage::Outlasts(waited) = model.ping_failed(&tries, is_unreachable, now)
+                && let Outage::TooLong(waited) = model.ping_failed(&tries, is_unreachable, now)
             {
                 return waited;
             }
@@ -195,7 +200,7 @@ mod tests {
     }
 
     #[test]
-    fn a_server_that_is_always_busy_and_never_answers_is_away() {
+    fn a_server_that_is_always_busy_and_never_answers_is_an_outage() {
         let (mut model, start) = (Availability::new(MAX_OUTAGE), Instant::now());
         let mut tries = Tries::new(start);
         let pinged = (1..1000)

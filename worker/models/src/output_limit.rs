@@ -3,35 +3,15 @@
 //! It starts at the most that the provider's models allow, and is lowered when the server rejects it.
 
 use std::collections::HashMap;
-use std::sync::LazyLock;
 
 use evalq_core::transcript::{Reply, Stop};
 use parking_lot::Mutex;
-use regex::Regex;
+use regex::regex;
 
 use crate::error::ModelError;
 
 /// Halving stops here.
 const LOWEST_GUESS: u64 = 256;
-
-#[expect(clippy::expect_used, reason = "the patterns are constants")]
-fn pattern(source: &str) -> Regex {
-    Regex::new(source).expect("a valid pattern")
-}
-
-static MENTION: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"(?i)max_\w*tokens|(output|completion) tokens|the completion"));
-static MAXIMUM: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"> (\d+), which is the maximum|\[1, ?(\d+)\]|(?:supports at most|less than or equal to) `?(\d+)")
-});
-/// Each gives the length of the input and of the context.
-static LENGTHS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-    [
-        r"(?<input>\d+) \+ \d+ > (?<context>\d+)",
-        r"context length is (?<context>\d+) .*(?:\(|has )(?<input>\d+) (?:in the messages|input tokens)",
-    ]
-    .map(pattern)
-});
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum OutputLimit {
@@ -51,11 +31,17 @@ impl OutputLimit {
 
     /// The next limit to try, if `message` rejects this one.
     fn lowered(self, message: &str) -> Option<Self> {
-        MENTION.find(message)?;
+        regex!(r"(?i)max_\w*tokens|(output|completion) tokens|the completion").find(message)?;
+        let maximum =
+            regex!(r"> (\d+), which is the maximum|\[1, ?(\d+)\]|(?:supports at most|less than or equal to) `?(\d+)");
+        let lengths = [
+            regex!(r"(?<input>\d+) \+ \d+ > (?<context>\d+)"),
+            regex!(r"context length is (?<context>\d+) .*(?:\(|has )(?<input>\d+) (?:in the messages|input tokens)"),
+        ];
         let number = |found: regex::Match| found.as_str().parse::<u64>().ok();
-        let lowered = if let Some(lengths) = LENGTHS.iter().find_map(|pattern| pattern.captures(message)) {
+        let lowered = if let Some(lengths) = lengths.iter().find_map(|pattern| pattern.captures(message)) {
             Self::Remaining(number(lengths.name("context")?)?.checked_sub(number(lengths.name("input")?)?)?)
-        } else if let Some(maximum) = MAXIMUM.captures(message) {
+        } else if let Some(maximum) = maximum.captures(message) {
             Self::Maximum(maximum.iter().skip(1).flatten().find_map(number)?)
         } else {
             Some(self.tokens() / 2).filter(|half| *half >= LOWEST_GUESS).map(Self::Guess)?

@@ -1,6 +1,6 @@
 //! `replay/<anything>`: not a model, but the turns recorded in the row's `replay` column, played back in order.
 
-use evalq_core::transcript::{Message, Reply, ToolCall, Usage};
+use evalq_core::transcript::{Reply, ToolCall, Usage};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -18,9 +18,7 @@ struct Turn {
 pub fn next_turn(request: &Request) -> Result<Reply, ModelError> {
     let reject =
         |why: String| ModelError::Rejected(format!("`{}` replays recorded turns, {why}", request.model).into());
-    // Assistant messages that came with the input, such as examples, have no usage.
-    let is_played = |message: &&Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
-    let number = request.messages.iter().filter(is_played).count() + 1;
+    let number = request.messages.iter().filter(|message| message.is_generated()).count() + 1;
 
     let turns = request.row["replay"].as_array();
     let turns = turns.ok_or_else(|| reject("but the row has no `replay` column with a list of them".into()))?;

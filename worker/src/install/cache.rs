@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use evalq_core::plan::Programs;
-use evalq_evalfile::agents::user_folder;
+use evalq_evalfile::settings::user_folder;
 
 use super::{InstallError, blocking};
 

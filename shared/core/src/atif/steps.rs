@@ -80,8 +80,7 @@ impl Steps {
 
     fn reply(&mut self, reply: &Reply, is_copied: bool) -> serde_json::Result<Step> {
         self.callers.extend(reply.tool_calls.iter().map(|call| (call.id.clone(), self.steps.len())));
-        let has_tokens = !reply.token_ids.is_empty() || !reply.logprobs.is_empty();
-        let metrics = (!is_copied && (reply.usage.is_some() || has_tokens)).then(|| Metrics {
+        let metrics = (!is_copied && (reply.usage.is_some() || reply.has_tokens())).then(|| Metrics {
             prompt_tokens: reply.usage.map(|usage| usage.input_tokens),
             completion_tokens: reply.usage.map(|usage| usage.output_tokens),
             cached_tokens: reply.usage.map(|usage| usage.cache_read_tokens),

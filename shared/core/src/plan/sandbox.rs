@@ -84,8 +84,8 @@ impl SandboxKind {
 }
 
 impl SandboxSpec {
-    /// With this as its main container, which runs no program of its own and starts after all services.
-    pub fn around(main: Service) -> Self {
+    /// The main container runs no program of its own, and starts after all services.
+    pub fn with_main_container(main: Service) -> Self {
         let Service { image, build, build_options, volumes, env, workdir, user, cpus, memory, .. } = main;
         let rest = Self { healthcheck: main.healthcheck, image_healthcheck: main.image_healthcheck, ..Self::default() };
         Self { image, build, build_options, volumes, env, workdir, user, cpus, memory, ..rest }

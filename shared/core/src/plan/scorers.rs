@@ -66,8 +66,8 @@ impl ScorerSpec {
         matches!(self, Self::Python(_) | Self::Custom(_))
     }
 
-    /// Whether its 0 with no named value beside it, as after a timeout, stands for each of its named values.
-    pub fn spreads_a_bare_zero(&self) -> bool {
+    /// Whether a 0 that comes with no named values, as after a timeout, counts as 0 for each of them.
+    pub fn zero_counts_for_named_values(&self) -> bool {
         self.is_code() || matches!(self, Self::Command(command) if command.value == ValueFrom::Json)
     }
 

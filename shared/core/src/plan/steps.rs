@@ -1,4 +1,4 @@
-//! What a Harbor task needs beyond an eval's own keys: its steps, its solution, and the ways of its verifier.
+//! What a Harbor task needs beyond an eval's own keys: its steps, its solution, and how its verifier runs.
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -9,8 +9,8 @@ use super::{CommandScorer, Files, Network, Seconds, Template};
 /// The score that Harbor's `reward.txt` gives.
 pub const REWARD: &str = "reward";
 
-/// One go of the agent in the task's sandbox. A task without `[[steps]]` has one, with no name and no verifier: the
-/// sample's input, limits and scorers hold for it.
+/// One run of the agent in the task's sandbox. A task without `[[steps]]` has one, with no name and no verifier: the
+/// sample's input, limits and scorers apply to it.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

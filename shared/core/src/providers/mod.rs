@@ -15,6 +15,7 @@ use url::Url;
 
 pub use self::headers::Headers;
 pub use self::price::Price;
+use crate::diagnostics::nearest;
 
 /// The provider that replays turns recorded in the dataset. It is not a model.
 pub const REPLAY: &str = "replay";
@@ -269,11 +270,9 @@ impl Catalogue {
         if self.names().any(|name| name == provider) {
             return Ok(());
         }
-        let nearest =
-            self.names().map(|name| (strsim::damerau_levenshtein(&provider.to_lowercase(), name), name)).min();
-        let hint = match nearest {
-            Some((..=2, name)) => format!("did you mean `{name}`?"),
-            _ => format!("known ones are {}.", self.names().collect::<Vec<_>>().join(", ")),
+        let hint = match nearest(provider, self.names()) {
+            Some(name) => format!("did you mean `{name}`?"),
+            None => format!("known ones are {}.", self.names().collect::<Vec<_>>().join(", ")),
         };
         Err(format!("unknown provider `{provider}`: {hint} A new one needs [providers.{provider}] in evalq.toml"))
     }

@@ -31,9 +31,8 @@ fn some_amount<'de, D: Deserializer<'de>>(source: D) -> Result<Option<f64>, D::E
 
 impl Price {
     pub fn cost(&self, usage: &Usage) -> f64 {
-        let fresh = usage.input_tokens.saturating_sub(usage.cache_read_tokens).saturating_sub(usage.cache_write_tokens);
         let lines = [
-            (fresh, self.input),
+            (usage.uncached_tokens(), self.input),
             (usage.cache_read_tokens, self.cache_read.unwrap_or(self.input)),
             (usage.cache_write_tokens, self.cache_write.unwrap_or(self.input)),
             (usage.output_tokens, self.output),

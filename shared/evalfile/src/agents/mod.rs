@@ -1,13 +1,13 @@
 //! Finds the recipe of each named agent, and pins it in the eval. The built-in ones are the files beside this.
 
-use std::path::PathBuf;
+use std::fs;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics, excerpt, suggest};
 use evalq_core::plan::{AgentInput, Package, Recipe};
 use indexmap::IndexMap;
 
+use crate::settings::user_folder;
 use crate::spec::{self, Eval, Format, Places};
 
 const BUILT_IN: [(&str, &str); 5] = [
@@ -37,12 +37,6 @@ pub fn is_built_in(package: &Package) -> bool {
     static PACKAGES: LazyLock<Vec<Package>> =
         LazyLock::new(|| BUILT_IN.iter().filter_map(|(name, _)| Some(built_in(name)?.ok()?.package(None))).collect());
     PACKAGES.contains(package)
-}
-
-/// evalq's folder under the one that an XDG variable names, or else under `usual` in the user's home.
-pub fn user_folder(variable: &str, usual: &str) -> Option<PathBuf> {
-    let named = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(named.or_else(|| Some(env::home_dir()?.join(usual)))?.join("evalq"))
 }
 
 /// `None` if there is no recipe of this name, which has passed validation.

@@ -6,7 +6,7 @@ use evalq_core::sample::{Input, Sample, Target};
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::choices::{Keys, Lettering};
+use super::choices::{FormsSeen, Lettering};
 use super::fewshot::{Examples, Question};
 use super::field::{Field, SampleContext};
 use super::options::Options;
@@ -33,19 +33,19 @@ pub(crate) struct SampleBuilder<'a> {
     lettering: Option<Lettering>,
     examples: Option<Examples>,
     /// Those of `UNUSED_COLUMNS` that the eval does not use and no row has had yet.
-    inert: Vec<(&'static str, &'static str)>,
+    unused_columns: Vec<(&'static str, &'static str)>,
     /// Whether the model works in a sandbox to which the eval adds nothing.
     has_bare_sandbox: bool,
     /// Whether a scorer compares the output with the target as text.
     compares_text: bool,
     /// Whether the eval says nothing of a row's `choices`.
     ignores_choices: bool,
-    keys: Keys,
+    forms_seen: FormsSeen,
     pub notes: IndexSet<String>,
 }
 
 /// A sample for one epoch, before any examples are put first.
-struct Bare {
+struct SampleParts {
     id: String,
     input: Input,
     target: Target,
@@ -58,7 +58,7 @@ impl<'a> SampleBuilder<'a> {
     pub fn new(eval: &Eval, renderer: &'a Renderer) -> Result<Self, Problem> {
         let input = Field::new("input", eval.input.clone());
         let lettering = Lettering::of(eval, &input)?;
-        let settled = |name| {
+        let is_used = |name| {
             renderer.columns.includes(name) || (name == "choices" && (lettering.is_some() || eval.choices.is_some()))
         };
         let reads_epoch = eval.input.as_ref().is_some_and(|input| input.to_string().contains("epoch"));
@@ -67,14 +67,14 @@ impl<'a> SampleBuilder<'a> {
             inputs_per_sample: if reads_epoch { eval.epochs } else { 1 },
             id: Field::new("id", eval.id.clone().map(Value::String)),
             target: Field::new("target", eval.target.clone()),
-            ignores_choices: !settled("choices"),
-            inert: UNUSED_COLUMNS.into_iter().filter(|(name, _)| !settled(name)).collect(),
+            ignores_choices: !is_used("choices"),
+            unused_columns: UNUSED_COLUMNS.into_iter().filter(|(name, _)| !is_used(name)).collect(),
             input,
             lettering,
             examples: None,
             has_bare_sandbox: has_bare_sandbox(eval),
             compares_text: eval.tasks().flat_map(|task| task.scorers.values()).any(ScorerSpec::needs_target),
-            keys: Keys::default(),
+            forms_seen: FormsSeen::default(),
             notes: IndexSet::new(),
         })
     }
@@ -102,15 +102,15 @@ impl<'a> SampleBuilder<'a> {
         let (mut examples, mut problems) = (Examples::new(count), Problems::new(places));
         for (origin, row) in rows.selected(self.renderer) {
             let added = row.and_then(|(position, row)| {
-                let bare = self.bare(position, &row, read_file, None)?;
+                let parts = self.parts(position, &row, read_file, None)?;
                 let shown = match &answer {
                     Some(answer) => {
-                        let known = self.renderer.known(&row).with(&bare.id, &bare.target);
-                        text_of(answer.value(&known)?.unwrap_or_default())
+                        let context = self.renderer.context(&row).with(&parts.id, &parts.target);
+                        text_of(answer.value(&context)?.unwrap_or_default())
                     }
-                    None => bare.usual_answer(),
+                    None => parts.usual_answer(),
                 };
-                Ok(bare.question.map_or(Ok(()), |question| examples.add(question, &bare.input, shown))?)
+                Ok(parts.question.map_or(Ok(()), |question| examples.add(question, &parts.input, shown))?)
             });
             added.unwrap_or_else(|problem| problems.add(&origin, problem));
             if !examples.wants_more() || !problems.is_empty() {
@@ -127,13 +127,13 @@ impl<'a> SampleBuilder<'a> {
         self.note_unused_columns(&row)?;
         let inputs = self.inputs_per_sample;
         let mut in_epoch = |epoch| {
-            let mut bare = self.bare(position, &row, read_file, Some(epoch))?;
-            if let Some((examples, question)) = self.examples.as_ref().zip(bare.question) {
-                bare.input = examples.put_before(question, bare.input);
+            let mut parts = self.parts(position, &row, read_file, Some(epoch))?;
+            if let Some((examples, question)) = self.examples.as_ref().zip(parts.question) {
+                parts.input = examples.put_before(question, parts.input);
             }
-            Ok::<_, Problem>(bare)
+            Ok::<_, Problem>(parts)
         };
-        let Bare { id, input, target, choices, .. } = in_epoch(1)?;
+        let SampleParts { id, input, target, choices, .. } = in_epoch(1)?;
         let (mut later_inputs, mut bytes) = (Vec::new(), 0);
         for epoch in 2..=inputs {
             let later = in_epoch(epoch)?.input;
@@ -154,26 +154,26 @@ impl<'a> SampleBuilder<'a> {
     /// What can be judged only once every row is made. Rows that were left out may show how the targets count.
     pub fn finish(&mut self, rows: Option<&Rows>) -> Result<(), Problem> {
         let mut others = rows.into_iter().flat_map(|rows| rows.readable(self.renderer));
-        while let Some(why_not_from_zero) = self.keys.why_not_from_zero() {
+        while let Some(why_not_from_zero) = self.forms_seen.why_not_from_zero() {
             let row = others.next().ok_or_else(|| Problem::at(&["choices"], why_not_from_zero))?;
-            let known = self.renderer.known(&row);
-            let letter = |lettering: &Lettering| lettering.letter(&known, "", &self.target(&known).ok()?).ok()?;
-            let keys = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.keys);
-            self.keys.add(keys.unwrap_or_default());
+            let context = self.renderer.context(&row);
+            let letter = |lettering: &Lettering| lettering.letter(&context, "", &self.target(&context).ok()?).ok()?;
+            let forms_seen = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.forms_seen);
+            self.forms_seen.add(forms_seen.unwrap_or_default());
         }
         Ok(())
     }
 
     pub fn id(&self, position: u64, row: &Row) -> Result<String, Problem> {
-        match self.id.value(&self.renderer.known(row))? {
+        match self.id.value(&self.renderer.context(row))? {
             None | Some(Value::Null) => Ok(position.to_string()),
             Some(Value::Array(_) | Value::Object(_)) => Err("the id must be text or a number".into()),
             Some(id) => Ok(text_of(id).trim().to_owned()),
         }
     }
 
-    fn target(&self, known: &SampleContext) -> Result<Target, Problem> {
-        Ok(target_of(self.target.value(known)?.unwrap_or_default()))
+    fn target(&self, context: &SampleContext) -> Result<Target, Problem> {
+        Ok(target_of(self.target.value(context)?.unwrap_or_default()))
     }
 
     /// `['a', 'b']` may be two right answers, or the one text that the model is to write.
@@ -211,26 +211,32 @@ impl<'a> SampleBuilder<'a> {
     }
 
     /// An example has no epoch of its own. It goes by its position, since its file may lack the column of the ids.
-    fn bare(&mut self, position: u64, row: &Row, read_file: ReadFile, epoch: Option<u32>) -> Result<Bare, Problem> {
-        let mut known = self.renderer.known(row);
+    fn parts(
+        &mut self,
+        position: u64,
+        row: &Row,
+        read_file: ReadFile,
+        epoch: Option<u32>,
+    ) -> Result<SampleParts, Problem> {
+        let mut context = self.renderer.context(row);
         let id = if epoch.is_some() { self.id(position, row)? } else { position.to_string() };
-        known.sample_id = Some(&id);
-        let given = self.target.value(&known)?.unwrap_or_default();
+        context.sample_id = Some(&id);
+        let given = self.target.value(&context)?.unwrap_or_default();
         let checked = self.check_target(&given, row);
         let mut target = target_of(given);
-        let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&known, &id, &target));
+        let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&context, &id, &target));
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
-            self.keys.add(lettered.keys);
+            self.forms_seen.add(lettered.forms_seen);
             if lettered.kept_order {
                 self.notes.insert("rows with an option that refers to others by position are not shuffled".into());
             }
         } else {
             checked?;
         }
-        known.epoch = epoch.or(Some(1));
-        let input = self.input.value(&known.with(&id, &target))?.ok_or_else(|| no_input(row))?;
+        context.epoch = epoch.or(Some(1));
+        let input = self.input.value(&context.with(&id, &target))?.ok_or_else(|| no_input(row))?;
         if self.input.is_raw_cell() && input.as_str().is_some_and(holds_messages) {
             let message = "the input is a list of messages written as text; write \"{{ row.NAME | fromlist }}\", or \
                            \"{{ row.NAME | string }}\" to send this very text";
@@ -246,7 +252,13 @@ impl<'a> SampleBuilder<'a> {
                            or to false if it needs none";
             return Err(Problem::at(&["choices"], message));
         }
-        Ok(Bare { id, input, target, choices: lettered.map(|lettered| lettered.options).unwrap_or_default(), question })
+        Ok(SampleParts {
+            id,
+            input,
+            target,
+            choices: lettered.map(|lettered| lettered.options).unwrap_or_default(),
+            question,
+        })
     }
 
     fn note_unused_columns(&mut self, row: &Row) -> Result<(), Problem> {
@@ -254,14 +266,14 @@ impl<'a> SampleBuilder<'a> {
             let found = columns::find(&row.fields, name).ok().flatten();
             found.is_some_and(|(_, value)| !value.is_null() && value != "" && *value != serde_json::json!({}))
         };
-        while let Some(at) = self.inert.iter().position(|(name, _)| is_filled(name)) {
-            let (name, advice) = self.inert[at];
+        while let Some(at) = self.unused_columns.iter().position(|(name, _)| is_filled(name)) {
+            let (name, advice) = self.unused_columns[at];
             let message = format!("rows have `{name}`, which this eval does not use; {advice}");
             if self.has_bare_sandbox && matches!(name, "files" | "setup") {
                 return Err(Problem::at(&["sandbox"], format!("{message}, or remove the column")));
             }
             self.notes.insert(message);
-            self.inert.remove(at);
+            self.unused_columns.remove(at);
         }
         Ok(())
     }
@@ -295,7 +307,7 @@ fn holds_messages(text: &str) -> bool {
     text.starts_with('[') && literal::parse(text).is_ok_and(|list| list[0].get("role").is_some())
 }
 
-impl Bare {
+impl SampleParts {
     fn usual_answer(&self) -> String {
         let first = self.target.all().first().cloned().unwrap_or_default();
         if self.choices.is_empty() || first.is_empty() {

@@ -35,7 +35,7 @@ pub(super) struct Lettered {
     /// In the order shown.
     pub options: Vec<String>,
     pub target: Target,
-    pub keys: Keys,
+    pub forms_seen: FormsSeen,
     /// Whether `shuffle` left the options as they were, since one refers to others by position.
     pub kept_order: bool,
 }
@@ -43,13 +43,13 @@ pub(super) struct Lettered {
 /// How targets named their options, where neither the eval nor the rows' labels say. One row cannot show whether
 /// numbers count from 0, so this is gathered over all of them.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Keys {
+pub(super) struct FormsSeen {
     letters: bool,
     numbers: bool,
     zero: bool,
 }
 
-impl Keys {
+impl FormsSeen {
     pub fn add(&mut self, other: Self) {
         self.letters |= other.letters;
         self.numbers |= other.numbers;
@@ -94,8 +94,8 @@ impl Lettering {
         Ok(Some(Self { options: Field::of_expression("choices", options), required, form, instruction, seed }))
     }
 
-    pub fn letter(&self, known: &SampleContext, id: &str, target: &Target) -> Result<Option<Lettered>, Problem> {
-        let options = Options::read(self.options.value(known)?.unwrap_or_default())?;
+    pub fn letter(&self, context: &SampleContext, id: &str, target: &Target) -> Result<Option<Lettered>, Problem> {
+        let options = Options::read(self.options.value(context)?.unwrap_or_default())?;
         match options.texts.len() {
             0 if !self.required => return Ok(None),
             0 if self.seed.is_some() => {
@@ -108,12 +108,16 @@ impl Lettering {
             count if count > LETTERS.len() => return Err(format!("the row has {count} choices, and 26 at most").into()),
             _ => {}
         }
-        let (mut right, mut keys) = (Vec::new(), Keys::default());
+        let (mut right, mut forms_seen) = (Vec::new(), FormsSeen::default());
         for named in self.named_by(target, &options)? {
             let (form, positions) = self.resolve(&named, &options)?;
             if self.form.is_none() {
                 let numbers = form == TargetForm::Index;
-                keys.add(Keys { letters: form == TargetForm::Letter, numbers, zero: numbers && positions == [0] });
+                forms_seen.add(FormsSeen {
+                    letters: form == TargetForm::Letter,
+                    numbers,
+                    zero: numbers && positions == [0],
+                });
             }
             right.extend(positions);
         }
@@ -125,7 +129,12 @@ impl Lettering {
         let letters = LETTERS.chars().zip(&shown).filter(|(_, (was, _))| right.contains(was));
         let letters: Vec<_> = letters.map(|(letter, _)| letter.to_string()).collect();
         let target = if letters.len() > 1 { Target::Any(letters) } else { Target::One(letters.concat()) };
-        Ok(Some(Lettered { options: shown.into_iter().map(|(_, option)| option).collect(), target, keys, kept_order }))
+        Ok(Some(Lettered {
+            options: shown.into_iter().map(|(_, option)| option).collect(),
+            target,
+            forms_seen,
+            kept_order,
+        }))
     }
 
     /// Each right option as the target names it. A text may hold a list of them.

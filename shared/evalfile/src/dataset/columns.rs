@@ -1,9 +1,8 @@
 //! Lets an eval name a column in any case, with or without the spaces, hyphens and underscores between its words.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::LazyLock;
 
-use regex::{Captures, Regex};
+use regex::regex;
 use serde_json::{Map, Value};
 
 use super::row::Row;
@@ -14,14 +13,11 @@ const DEFAULTS: [&str; 4] = ["input", "target", "id", "choices"];
 /// Each spelling is a copy of the cell, so a row could otherwise be made to grow without bound.
 const MAX_SPELLINGS: usize = 6;
 
-/// `row.name`, `row['name']` or `row.get('name'`. ASCII classes keep it quick to compile.
-#[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
-static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?-u:\b)row(?:(?:\[|\.get\() *(?:'([^']+)'|"([^"]+)")|\.([A-Za-z0-9_\x{80}-\x{10FFFF}]+))"#).unwrap()
-});
-
-fn named_by<'a>(reference: &Captures<'a>) -> Option<&'a str> {
-    reference.iter().skip(1).flatten().next().map(|name| name.as_str())
+/// The names in `row.name`, `row['name']` and `row.get('name'`. ASCII classes keep the pattern quick to compile.
+fn names_in(text: &str) -> impl Iterator<Item = &str> {
+    let reference =
+        regex!(r#"(?-u:\b)row(?:(?:\[|\.get\() *(?:'([^']+)'|"([^"]+)")|\.([A-Za-z0-9_\x{80}-\x{10FFFF}]+))"#);
+    reference.captures_iter(text).filter_map(|found| Some(found.iter().skip(1).flatten().next()?.as_str()))
 }
 
 /// The columns that an eval reads.
@@ -42,7 +38,7 @@ impl Columns {
     fn add(&mut self, value: &Value) {
         match value {
             Value::String(text) if text.contains("row") => {
-                for name in REFERENCE.captures_iter(text).filter_map(|found| named_by(&found)) {
+                for name in names_in(text) {
                     let spellings = self.spellings.entry(folded(name).collect()).or_default();
                     if spellings.len() < MAX_SPELLINGS {
                         spellings.insert(name.into());

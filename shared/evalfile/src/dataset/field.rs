@@ -9,6 +9,7 @@ use super::columns::{self, Columns};
 use super::{Problem, Row};
 use crate::spec::{Dataset, Eval};
 use crate::template::{Context, Templates, is_template, mentions, sole_expression};
+use crate::text::is_in_word;
 
 /// What all the rows of one eval are rendered with.
 pub(crate) struct Renderer {
@@ -28,7 +29,7 @@ impl Renderer {
         Self { templates: Templates::default(), params: eval.params.clone(), columns }
     }
 
-    pub(super) fn known<'a>(&'a self, row: &'a Row) -> SampleContext<'a> {
+    pub(super) fn context<'a>(&'a self, row: &'a Row) -> SampleContext<'a> {
         let (sample_id, target, epoch) = Default::default();
         SampleContext { renderer: self, source: row, row: &row.fields, params: &self.params, sample_id, target, epoch }
     }
@@ -69,7 +70,7 @@ impl Field {
     pub fn new(key: &'static str, template: Option<Value>) -> Self {
         let text = template.as_ref().and_then(Value::as_str).filter(|text| text.trim() == *text);
         let column = text.and_then(sole_expression).and_then(|expression| expression.trim().strip_prefix("row."));
-        let column = column.filter(|name| name.chars().all(|letter| letter.is_alphanumeric() || letter == '_'));
+        let column = column.filter(|name| name.chars().all(is_in_word));
         Self { key, column: column.map(str::to_owned), template }
     }
 
@@ -83,8 +84,8 @@ impl Field {
     }
 
     /// `None` when there is no template and the row has no such column.
-    pub fn value(&self, known: &SampleContext) -> Result<Option<Value>, Problem> {
-        let Row { fields, as_written, .. } = known.source;
+    pub fn value(&self, context: &SampleContext) -> Result<Option<Value>, Problem> {
+        let Row { fields, as_written, .. } = context.source;
         let read = |column: &String| as_written.get(column).or_else(|| fields.get(column)).cloned();
         let Some(template) = &self.template else {
             return Ok(columns::find(fields, self.key)?.and_then(|(column, _)| read(column)));
@@ -93,13 +94,13 @@ impl Field {
             return Ok(Some(value));
         }
         if let Some(column) = template.as_str().and_then(|text| column_meant_by(text, fields)) {
-            let is_word = column.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+            let is_word = column.chars().all(is_in_word);
             let column = excerpt(column);
             let code = if is_word { format!("row.{column}") } else { format!("row['{column}']") };
             let cause = format!("this is the same text for every row; to read the column, write \"{{{{ {code} }}}}\"");
             return Err(Problem::at(&[self.key], cause));
         }
-        let rendered = known.renderer.templates.render_value(template, &Context::new(known));
+        let rendered = context.renderer.templates.render_value(template, &Context::new(context));
         rendered.map(Some).map_err(|error| Problem::at(&[self.key], error))
     }
 
@@ -121,9 +122,8 @@ fn column_meant_by<'a>(text: &str, fields: &'a Map<String, Value>) -> Option<&'a
         return None;
     }
     let braced = text.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
     let marked = ["$", "%("].into_iter().flat_map(|mark| text.split(mark).skip(1));
-    let marked = marked.filter_map(|rest| rest.split(|letter| !is_word(letter)).next());
+    let marked = marked.filter_map(|rest| rest.split(|letter| !is_in_word(letter)).next());
     let column_in = |name: &str| {
         let name = match name.trim().strip_prefix("row.") {
             Some(path) => path.split(['.', '[', '|', ' ']).next()?,

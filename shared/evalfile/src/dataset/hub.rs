@@ -59,9 +59,9 @@ fn is_glob(text: &str) -> bool {
 }
 
 enum DownloadError {
-    /// A transient error, with the seconds to wait if the Hub gave them.
-    Passing(String, Option<u64>),
-    Final(Problem),
+    /// With the seconds to wait if the Hub gave them.
+    Transient(String, Option<u64>),
+    Permanent(Problem),
 }
 
 impl Hub {
@@ -84,7 +84,8 @@ impl Hub {
             let route = ["datasets", address.owner, address.name, "resolve", &address.revision];
             let url = self.url(route.into_iter().chain(path.split('/')))?;
             let file = with_retry(|| {
-                let mut file = NamedTempFile::new().map_err(|error| DownloadError::Final(error.to_string().into()))?;
+                let mut file =
+                    NamedTempFile::new().map_err(|error| DownloadError::Permanent(error.to_string().into()))?;
                 self.get(&client, &url)?.copy_to(&mut file)?;
                 Ok(file)
             })?;
@@ -137,7 +138,7 @@ impl Hub {
             header(&response, "x-error-message").map(|detail| format!(" ({})", excerpt(detail))).unwrap_or_default();
         let message = format!("the Hub answered {status}{detail}");
         let hint = match (status.as_u16(), header(&response, "x-error-code")) {
-            (408 | 429 | 500 | 502..=504, _) => return Err(DownloadError::Passing(message, stated_wait(&response))),
+            (408 | 429 | 500 | 502..=504, _) => return Err(DownloadError::Transient(message, stated_wait(&response))),
             (_, Some("GatedRepo")) => "; accept the dataset's terms on its page, and set HF_TOKEN to that account's",
             // The Hub does not tell a stranger whether a private dataset exists.
             (401, _) => "; check the dataset's name, and set HF_TOKEN if it is private",
@@ -145,7 +146,7 @@ impl Hub {
             (404, _) => "; check the name and the revision",
             _ => "",
         };
-        Err(DownloadError::Final(if status == 404 {
+        Err(DownloadError::Permanent(if status == 404 {
             (message + hint).into()
         } else {
             Problem::of_service(message + hint)
@@ -158,9 +159,9 @@ fn with_retry<T>(attempt: impl Fn() -> Result<T, DownloadError>) -> Result<T, Pr
     loop {
         match (attempt(), back_off.next()) {
             (Ok(done), _) => return Ok(done),
-            (Err(DownloadError::Final(problem)), _) => return Err(problem),
-            (Err(DownloadError::Passing(why, _)), None) => return Err(Problem::of_service(why)),
-            (Err(DownloadError::Passing(why, stated)), Some(usual)) => {
+            (Err(DownloadError::Permanent(problem)), _) => return Err(problem),
+            (Err(DownloadError::Transient(why, _)), None) => return Err(Problem::of_service(why)),
+            (Err(DownloadError::Transient(why, stated)), Some(usual)) => {
                 let seconds = stated.unwrap_or(usual).min(LONGEST_WAIT);
                 tracing::warn!("{why}; trying again in {seconds} s");
                 std::thread::sleep(Duration::from_secs(seconds));
@@ -173,9 +174,9 @@ impl From<reqwest::Error> for DownloadError {
     fn from(error: reqwest::Error) -> Self {
         // Someone who is offline should hear so at once.
         if error.is_connect() || error.is_builder() || error.is_redirect() {
-            return Self::Final(Problem::of_service(format!("cannot reach the Hub: {}", describe(error))));
+            return Self::Permanent(Problem::of_service(format!("cannot reach the Hub: {}", describe(error))));
         }
-        Self::Passing(describe(error), None)
+        Self::Transient(describe(error), None)
     }
 }
 

@@ -28,7 +28,7 @@ static LABEL_WITHIN: LazyLock<Regex> =
 
 /// Words, in lower case, by which an option points at others.
 #[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
-static POINTER: LazyLock<Regex> = LazyLock::new(|| {
+static REFERS_TO_OTHERS: LazyLock<Regex> = LazyLock::new(|| {
     let english = [
         "(all|none|any|both|neither|either|each|of)( of)?( the)? (above|below|previous|preceding|foregoing|following)",
         "(all|none|both|neither) of (these|them)",
@@ -97,7 +97,7 @@ impl Options {
             let is_only_positions = is_plain && !positions.is_empty() && others.iter().all(|word| is_joining(word));
             capitals > 1
                 || (is_only_positions && (has_letter || !others.is_empty()))
-                || POINTER.is_match(&text.to_lowercase())
+                || REFERS_TO_OTHERS.is_match(&text.to_lowercase())
         };
         self.texts.iter().any(refers)
     }

@@ -76,12 +76,12 @@ impl Rows {
     /// In the files' own order. Rows that cannot be read are never left out.
     pub fn selected<'a>(&'a self, renderer: &'a Renderer) -> impl Iterator<Item = Placed> + 'a {
         let seed = self.selection.seed.unwrap_or(0).to_le_bytes();
-        let lot = move |position: u64| stable_hash([&seed[..], &position.to_le_bytes()]);
-        // The rows with the lowest lots are drawn. Finding the highest of those first keeps no row in memory.
+        let rank = move |position: u64| stable_hash([&seed[..], &position.to_le_bytes()]);
+        // The rows with the lowest random ranks are drawn. Finding the highest of those first keeps no row in memory.
         let highest = self.selection.sample.map(|count| {
             let mut drawn = BinaryHeap::new();
             for (position, _) in self.filtered(renderer).filter_map(|(_, row)| row.ok()) {
-                drawn.push(lot(position));
+                drawn.push(rank(position));
                 if drawn.len() > count {
                     drawn.pop();
                 }
@@ -89,7 +89,7 @@ impl Rows {
             drawn.pop()
         });
         self.filtered(renderer).filter(move |(_, row)| match (row, highest) {
-            (Ok((position, _)), Some(highest)) => Some(lot(*position)) <= highest,
+            (Ok((position, _)), Some(highest)) => Some(rank(*position)) <= highest,
             _ => true,
         })
     }
@@ -103,7 +103,7 @@ impl Rows {
         (1..).zip(self.all(renderer)).filter_map(|(position, (origin, row))| {
             let kept = row.and_then(|row| renderer.normalise(row)).map_err(Problem::from).and_then(|row| {
                 let Some(filter) = &self.selection.filter else { return Ok(Some((position, row))) };
-                match renderer.templates.holds(filter, &Context::new(&renderer.known(&row))) {
+                match renderer.templates.holds(filter, &Context::new(&renderer.context(&row))) {
                     Ok(holds) => Ok(holds.then_some((position, row))),
                     Err(error) => Err(Problem::at(&[&self.key[..], &["filter"]].concat(), error)),
                 }

@@ -9,7 +9,7 @@ use super::section::Section;
 use super::settings::Solver;
 use super::task::TaskFolder;
 use super::variables::env_value;
-use crate::seed::{self, Call, SeedMessage};
+use crate::trajectory::{self, Call, HistoryMessage};
 
 pub(super) struct AgentSettings {
     pub time: Option<f64>,
@@ -28,7 +28,7 @@ impl AgentSettings {
 
 impl<'a> TaskFolder<'a> {
     /// The sample's input, which is taken from the first step, and the task's agent if the run has one.
-    pub fn briefing(
+    pub fn input_and_agent(
         &self,
         solver: &Solver,
         mut environment: Section<'a>,
@@ -113,12 +113,12 @@ fn describe(servers: &IndexMap<String, McpServer>, skills: Option<&str>) -> Stri
 
 /// An ATIF trajectory, as chat messages.
 fn conversation(text: &str) -> Result<Vec<Value>, String> {
-    let seed = seed::read(text.as_bytes())?;
-    if seed.has_images {
+    let history = trajectory::read(text.as_bytes())?;
+    if history.has_images {
         return Err("only an --agent can go on from a trajectory that is not all text".into());
     }
-    let messages = seed.messages.into_iter().enumerate();
-    let written = messages.map(|(at, SeedMessage { role, content, tool_calls, id, name, .. })| match role {
+    let messages = history.messages.into_iter().enumerate();
+    let written = messages.map(|(at, HistoryMessage { role, content, tool_calls, id, name, .. })| match role {
         "tool" => json!({"role": role, "tool_call_id": id, "name": name, "content": content}),
         // Some providers take a system message only at the start.
         "system" if at > 0 => json!({"role": "user", "content": content}),

@@ -8,7 +8,7 @@ use evalq_core::plan::{BuildOptions, Healthcheck, SandboxSpec, Service, Template
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::environment::{COMPOSE_FILE, shell_word, shell_words};
+use super::environment::COMPOSE_FILE;
 use super::literal;
 use super::mounts::within;
 use super::section::{Collector, Section};
@@ -16,6 +16,7 @@ use super::task::TaskFolder;
 use super::variables::{Variables, env_value, plain};
 use crate::dataset::text_of;
 use crate::spec::{Format, Places};
+use crate::text::{shell_word, shell_words};
 
 const MAIN: &str = "main";
 /// The volumes that stand for Harbor's log folders on its host, and their places in `main`.
@@ -48,13 +49,13 @@ impl TaskFolder<'_> {
         let Some(mut file) = self.document(&format!("{folder}/{COMPOSE_FILE}"), Format::Yaml) else {
             return SandboxSpec::default();
         };
-        let harbors = HARBOR_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned()));
-        let (given, dotenv) = (env.clone().into_iter().chain(harbors).collect(), format!("{folder}/.env"));
+        let of_harbor = HARBOR_VARIABLES.map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let (given, dotenv) = (env.clone().into_iter().chain(of_harbor).collect(), format!("{folder}/.env"));
         let mut variables = if self.path(&dotenv).is_file() { self.env_file(&dotenv, &given) } else { IndexMap::new() };
         variables.extend(given);
         let compose = Compose { task: self, folder, variables };
         let mut services = file.section("services");
-        one_network(file.section("networks"), &mut services);
+        require_one_network(file.section("networks"), &mut services);
         let mut sandbox = compose.main(services.section(MAIN));
         for name in services.keys() {
             sandbox.services.insert(name.clone(), compose.service(&name, services.section(&name)));
@@ -113,7 +114,7 @@ impl Compose<'_, '_> {
         let lines = lines
             .into_iter()
             .filter_map(|(variable, words)| Some(format!("{variable}={}\n", shell_word(&shell_words(&words?)))));
-        SandboxSpec { setup: Some(lines.collect()), ..SandboxSpec::around(service) }
+        SandboxSpec { setup: Some(lines.collect()), ..SandboxSpec::with_main_container(service) }
     }
 
     fn service(&self, name: &str, mut section: Section) -> Service {
@@ -284,7 +285,7 @@ fn share_logs(sandbox: &mut SandboxSpec, services: &Section) {
 }
 
 /// evalq has one network for all, which is the same where all the services share one of their own.
-fn one_network(mut networks: Section, services: &mut Section) {
+fn require_one_network(mut networks: Section, services: &mut Section) {
     for name in networks.keys() {
         let mut network = networks.section(&name);
         network.fields.retain(|key, value| key != "driver" || value != "bridge");

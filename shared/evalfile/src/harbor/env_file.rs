@@ -1,9 +1,7 @@
 //! Compose's files of variables: `.env` beside the Compose file, and a service's `env_file`.
 
-use std::sync::LazyLock;
-
 use indexmap::IndexMap;
-use regex::Regex;
+use regex::regex;
 use serde_json::Value;
 
 use super::compose::Compose;
@@ -61,12 +59,12 @@ impl Compose<'_, '_> {
 /// Reads a comment or an assignment as Compose does, and gives the text after it. The value is still to be filled in,
 /// so a `$` that stands for itself is doubled.
 fn statement(text: &str) -> Option<(Option<(&str, String)>, &str)> {
-    static STATEMENT: LazyLock<Option<Regex>> = LazyLock::new(|| {
-        let value = r#""(?<double>(?s:[^"\\]|\\.)*)"|'(?<single>(?s:[^'\\]|\\.)*)'|(?<plain>[^"' \t\r\n].*|[\r\n]|$)"#;
-        Regex::new(&format!(r"(?R)^(?:#.*|(?:export[ \t]+)?(?<name>[\w.-]+)[ \t]*(?:[=:][ \t]*(?:{value})|[\r\n]|$))"))
-            .ok()
-    });
-    let found = STATEMENT.as_ref()?.captures(text)?;
+    let statement = regex!(
+        r#"(?xR) ^ (?: \#.* | (?:export[\ \t]+)? (?<name>[\w.-]+) [\ \t]* (?: [=:] [\ \t]*
+            (?: "(?<double>(?s:[^"\\]|\\.)*)" | '(?<single>(?s:[^'\\]|\\.)*)' | (?<plain>[^"'\ \t\r\n].*|[\r\n]|$) )
+            | [\r\n] | $ ) )"#
+    );
+    let found = statement.captures(text)?;
     let part = |name| found.name(name).map(|part| part.as_str());
     let assignment = part("name").map(|name| match (part("double"), part("single"), part("plain")) {
         (Some(text), ..) => (name, unescaped(text)),

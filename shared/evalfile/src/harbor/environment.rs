@@ -1,8 +1,8 @@
 //! A task's `[environment]`, with the Dockerfile or Compose file beside it, as a sandbox.
 
-use evalq_core::plan::rules::MAX_SECONDS;
-use evalq_core::plan::{FileSource, Healthcheck, Hook, Network, SandboxSpec, Size};
+use evalq_core::plan::{FileSource, Network, SandboxSpec, Size};
 
+use super::healthcheck::{HealthSettings, both};
 use super::literal;
 use super::section::Section;
 use super::task::TaskFolder;
@@ -39,16 +39,15 @@ impl<'a> TaskFolder<'a> {
             sandbox.files.insert(".".into(), FileSource::Path { path: self.asset(folder) });
         }
         // A file is put in place whoever the user is, which `mkdir` could not do.
-        let keepers = LOG_FOLDERS.map(|folder| format!("{folder}/.evalq-keep"));
-        let (removed, opened) = (keepers.join(" "), LOG_FOLDERS.join(" "));
-        sandbox.files.extend(keepers.map(|keeper| (keeper, FileSource::Text(String::new()))));
+        let placeholders = LOG_FOLDERS.map(|folder| format!("{folder}/.evalq-keep"));
+        let (removed, opened) = (placeholders.join(" "), LOG_FOLDERS.join(" "));
+        sandbox.files.extend(placeholders.map(|file| (file, FileSource::Text(String::new()))));
         let start = sandbox.setup.take().unwrap_or_default();
         sandbox.setup =
             Some(format!("{{ rm -f {removed}; chmod 777 {opened}; }} 2>/dev/null\n{start}{RUN_ENTRYPOINT}"));
 
         let build_timeout = settings.seconds("build_timeout_sec").unwrap_or(BUILD_SECONDS);
-        let builds = sandbox.build.is_some() || sandbox.services.values().any(|service| service.build.is_some());
-        sandbox.build_timeout = builds.then_some(build_timeout);
+        sandbox.build_timeout = sandbox.has_build().then_some(build_timeout);
         sandbox.env.extend(own_env);
         sandbox.workdir = settings.text("workdir").or(sandbox.workdir).or(Some(".".into()));
         sandbox.cpus = sandbox.cpus.or(settings.number("cpus"));
@@ -110,15 +109,6 @@ pub(super) fn network_mode(section: &mut Section) -> Option<Network> {
     section.checked("network_mode", network)
 }
 
-/// The text as one word for a shell.
-pub(super) fn shell_word(text: &str) -> String {
-    shlex::Quoter::new().allow_nul(true).quote(text).unwrap_or_default().into_owned()
-}
-
-pub(super) fn shell_words(words: &[String]) -> String {
-    Vec::from_iter(words.iter().map(|word| shell_word(word))).join(" ")
-}
-
 /// `NAME_mb`, or the older `NAME = "2G"`.
 fn size(settings: &mut Section, name: &str) -> Option<Size> {
     let megabytes = settings.number(&format!("{name}_mb")).map(|megabytes| Size(u64::from(megabytes as u32) << 20));
@@ -127,70 +117,4 @@ fn size(settings: &mut Section, name: &str) -> Option<Size> {
         settings.diagnostic(name, format!("this disagrees with `{name}_mb`"));
     }
     megabytes.or(written)
-}
-
-/// A task's or a step's `healthcheck`. Times are in seconds.
-pub(super) struct HealthSettings {
-    command: String,
-    interval: f64,
-    timeout: f64,
-    start_period: f64,
-    start_interval: f64,
-    retries: f64,
-}
-
-impl HealthSettings {
-    pub fn read(mut check: Section) -> Option<Self> {
-        if check.fields.is_empty() {
-            return None;
-        }
-        let command = check.text("command").ok_or("a healthcheck needs a `command`".to_owned());
-        let read = Self {
-            command: check.checked("", command)?,
-            interval: check.number("interval_sec").unwrap_or(5.0),
-            timeout: check.number("timeout_sec").unwrap_or(30.0),
-            start_period: check.number("start_period_sec").unwrap_or(0.0),
-            start_interval: check.number("start_interval_sec").unwrap_or(5.0),
-            retries: check.number("retries").unwrap_or(3.0).max(1.0),
-        };
-        check.note_rest();
-        Some(read)
-    }
-
-    /// As long as all of Harbor's tries could take.
-    fn seconds(&self) -> f64 {
-        Healthcheck::longest_wait(self.start_period, self.retries, self.interval + self.timeout)
-            .clamp(1.0, MAX_SECONDS.into())
-    }
-
-    /// For the sandbox's start, where Harbor has no reward if it gives up. So this may try more often.
-    fn at_start(self) -> Healthcheck {
-        Healthcheck { timeout: Some(self.seconds()), run: self.command }
-    }
-
-    /// For a step, where giving up changes the reward. So this counts its tries as Harbor does.
-    pub fn in_step(self, user: Option<String>) -> Hook {
-        let Self { command, interval, start_interval, .. } = &self;
-        let (start, retries) = (self.start_period.ceil(), self.retries.floor());
-        let run = format!(
-            "failures=0; while began=${{SECONDS:-{start}}}; ! (eval {}); do \
-             if [ $began -lt {start} ]; then sleep {start_interval}; \
-             elif [ $((failures += 1)) -lt {retries} ]; then sleep {interval}; else exit 1; fi; done",
-            shell_word(command)
-        );
-        Hook {
-            name: "the healthcheck".into(),
-            run,
-            user,
-            timeout: Some(self.seconds() + start_interval),
-            service: None,
-        }
-    }
-}
-
-/// Compose's check of the main service, then the task's own.
-fn both(first: Option<Healthcheck>, second: Healthcheck) -> Healthcheck {
-    let Some(first) = first else { return second };
-    let timeout = first.timeout.zip(second.timeout).map(|(first, second)| first + second);
-    Healthcheck { run: format!("({}\n) && ({}\n)", first.run, second.run), timeout }
 }

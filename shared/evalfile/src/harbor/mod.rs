@@ -4,6 +4,7 @@ mod agent;
 mod compose;
 mod env_file;
 mod environment;
+mod healthcheck;
 mod mounts;
 mod scripts;
 mod section;

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use evalq_core::diagnostics::excerpt;
 use evalq_core::plan::{FileSource, Files};
 use glob::{MatchOptions, Pattern};
-use regex::Regex;
+use regex::{Regex, regex};
 
 use super::names_in;
 use super::task::TaskFolder;
@@ -111,25 +111,25 @@ impl TaskFolder<'_> {
 
     /// Whether these tests look as if they start a program as another user, which may then write the reward.
     pub fn changes_user(&self, sources: &[String]) -> bool {
-        static CHANGE: LazyLock<Option<Regex>> = LazyLock::new(|| {
+        #[expect(clippy::unwrap_used, reason = "the pattern is fixed")]
+        static CHANGE: LazyLock<Regex> = LazyLock::new(|| {
             let start = r#"(?m)^[ \t]*([^#\s][^\n]*[ \t;&|(`"'/])?"#;
             let programs = r#"(su|runuser|setpriv|gosu|su-exec|chpst|setuidgid)[ \t"']"#;
             let sudo = r#"sudo[ \t"'][^\n]*(\B-[a-zA-Z]*u\b|--user|reward|/logs/verifier|/tests/)"#;
             let sudo_runner = r#"sudo([ \t]+(-\S+|\w+=\S*))*[ \t]+(\S*/)?(pytest|python3?|uvx?|bash|sh)\b"#;
             let python = r"\bset(e|re|res)?uid\(|\bsubprocess\.\w+\([^)]*\buser=";
-            Regex::new(&format!("{start}({programs}|{sudo}|{sudo_runner})|{python}")).ok()
+            Regex::new(&format!("{start}({programs}|{sudo}|{sudo_runner})|{python}")).unwrap()
         });
-        static SHELL: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(r"\A#!.*\b(ba|da|k|z)?sh\b").ok());
-        let is_found = |regex: &Option<Regex>, text: &str| regex.as_ref().is_some_and(|it| it.is_match(text));
         let may_be_script = |path: &&String| {
             Path::new(path).extension().is_none_or(|end| ["sh", "bash", "py"].iter().any(|known| end == *known))
         };
         sources.iter().filter(may_be_script).any(|path| {
             let bytes = (self.read_file)(&format!("{}{path}", self.inner), MAX_SCRIPT_BYTES).unwrap_or_default();
             let text = String::from_utf8_lossy(&bytes);
+            let is_shell = path.ends_with(".sh") || regex!(r"\A#!.*\b(ba|da|k|z)?sh\b").is_match(&text);
             // Test cases often act as a user only to check what that user may do.
-            let may_write = path.ends_with(".sh") || is_found(&SHELL, &text) || text.contains("/logs/verifier");
-            may_write && is_found(&CHANGE, &text)
+            let may_write = is_shell || text.contains("/logs/verifier");
+            may_write && CHANGE.is_match(&text)
         })
     }
 }

@@ -6,7 +6,8 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::agent::AgentSettings;
-use super::environment::{HealthSettings, LOG_FOLDERS};
+use super::environment::LOG_FOLDERS;
+use super::healthcheck::HealthSettings;
 use super::section::Section;
 use super::task::{Config, TaskFolder};
 
@@ -19,7 +20,7 @@ impl<'a> TaskFolder<'a> {
         let step = Step {
             instruction: self.instruction(""),
             user: config.agent.user.clone(),
-            setup: vec![opening_logs()],
+            setup: vec![open_logs_hook()],
             solution: self.solution(config, Some("")),
             collect,
             ..Step::default()
@@ -41,7 +42,7 @@ impl<'a> TaskFolder<'a> {
                 section.diagnostic("name", format!("an earlier step is also named `{}`", excerpt(&name)));
             } else {
                 let mut step = self.step(name, section, config);
-                step.setup.insert(0, steps.last().map_or_else(opening_logs, clearing));
+                step.setup.insert(0, steps.last().map_or_else(open_logs_hook, clear_last_step_hook));
                 steps.push(step);
             }
         }
@@ -98,18 +99,18 @@ impl<'a> TaskFolder<'a> {
 }
 
 /// The image may have these folders, and for another user than its own.
-fn opening_logs() -> Hook {
+fn open_logs_hook() -> Hook {
     as_root("opening the log folders", format!("chmod 777 {}", LOG_FOLDERS.join(" ")))
 }
 
 /// Takes away the agent's logs, and the last step's tests and their logs if they were beside it.
-fn clearing(last: &Step) -> Hook {
+fn clear_last_step_hook(last: &Step) -> Hook {
     let was_shared = last.verifier.as_ref().is_some_and(|verifier| verifier.place == Place::Live);
-    emptying(if was_shared { "/logs/agent /logs/verifier /tests" } else { "/logs/agent" })
+    empty_folders_hook(if was_shared { "/logs/agent /logs/verifier /tests" } else { "/logs/agent" })
 }
 
 /// Some images have no `find`.
-pub(super) fn emptying(folders: &str) -> Hook {
+pub(super) fn empty_folders_hook(folders: &str) -> Hook {
     let run = format!(
         "for d in {folders}; do [ -d $d ] && [ ! -L $d ] || rm -f $d; mkdir -p $d && \
          rm -rf $d/* $d/.[!.]* $d/..?* || exit; [ $d = /tests ] || chmod 777 $d; done"

@@ -88,7 +88,7 @@ impl<'a> TaskFolder<'a> {
         }
         settings.apply(&mut sandbox, &mut steps);
 
-        let (input, agent) = self.briefing(&settings.solver, config.environment, &mut steps)?;
+        let (input, agent) = self.input_and_agent(&settings.solver, config.environment, &mut steps)?;
         sandbox
             .pass_env
             .extend(Vec::from_iter(self.variables.used().into_iter().filter(|it| !sandbox.pass_env.contains(it))));

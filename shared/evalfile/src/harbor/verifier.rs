@@ -4,10 +4,11 @@ use evalq_core::plan::{CommandScorer, Hook, Network, Place, SandboxSpec, Templat
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::environment::{COMPOSE_FILE, network_mode, shell_word, shell_words};
+use super::environment::{COMPOSE_FILE, network_mode};
 use super::section::Section;
-use super::steps::{as_root, emptying};
+use super::steps::{as_root, empty_folders_hook};
 use super::task::{Config, TaskFolder};
+use crate::text::{shell_word, shell_words};
 
 const VERIFIER_SECONDS: f64 = 600.0;
 const COLLECT_SECONDS: f64 = 60.0;
@@ -119,7 +120,7 @@ impl<'a> TaskFolder<'a> {
             harbor.network = own.and_then(|own| own.network.clone());
             harbor.prepare = own.map(|_| "rm -rf /logs/verifier".into());
             // Tests that are sent file by file replace nothing.
-            collect.extend(own.map(|_| emptying("/tests")));
+            collect.extend(own.map(|_| empty_folders_hook("/tests")));
         }
         if !has_tests {
             let folders = Vec::from_iter(levels.iter().map(|(folder, _)| folder.clone()));

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::harbor::read_services;
+use crate::text::{shell_word, shell_words};
 
 const START: &str = include_str!("start.sh");
 /// A sandbox has no ports on the host, and its containers are neither stopped nor restarted.
@@ -57,9 +58,9 @@ impl Compose {
         } else if services.values().any(|service| service.depends_on.contains(&default)) {
             return Err(refuse(format!("evalq does not support a service that starts after `{default}`")).into());
         }
-        let setup = Some(start(&main).map_err(|error| refuse(error.to_string()))?);
+        let setup = Some(start(&main));
         let workdir = main.workdir.clone().or(Some(".".into()));
-        Ok(SandboxSpec { workdir, network, services, setup, pass_env, ..SandboxSpec::around(main) })
+        Ok(SandboxSpec { workdir, network, services, setup, pass_env, ..SandboxSpec::with_main_container(main) })
     }
 
     /// Makes a build's context relative to the root.
@@ -105,12 +106,11 @@ fn take_networks(service: &mut Map<String, Value>, declared: &Value) -> Result<(
 }
 
 /// As in Compose, a new entrypoint also drops the image's command.
-fn start(main: &Service) -> Result<String, shlex::QuoteError> {
-    let line = |words: &Option<Vec<String>>, usual: &str| match words {
-        Some(words) => Ok(shlex::try_quote(&shlex::try_join(words.iter().map(String::as_str))?)?.into_owned()),
-        None => Ok(usual.to_owned()),
+fn start(main: &Service) -> String {
+    let line = |words: &Option<Vec<String>>, usual: &str| {
+        words.as_ref().map_or(usual.into(), |words| shell_word(&shell_words(words)))
     };
-    let entrypoint = line(&main.entrypoint, "${EVALQ_ENTRYPOINT-}")?;
-    let command = line(&main.command, if main.entrypoint.is_some() { "" } else { "${EVALQ_COMMAND-}" })?;
-    Ok(format!("entrypoint={entrypoint} command={command}\n{START}"))
+    let entrypoint = line(&main.entrypoint, "${EVALQ_ENTRYPOINT-}");
+    let command = line(&main.command, if main.entrypoint.is_some() { "" } else { "${EVALQ_COMMAND-}" });
+    format!("entrypoint={entrypoint} command={command}\n{START}")
 }

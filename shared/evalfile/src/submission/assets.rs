@@ -16,7 +16,7 @@ use super::{Asset, MAX_ASSET_BYTES, MAX_ASSETS, MAX_TOTAL_ASSET_BYTES, archive};
 use crate::harbor::TaskFiles;
 use crate::spec::{AssetUse, Eval};
 use crate::template::is_template;
-use crate::{seed, settings};
+use crate::{settings, trajectory};
 
 struct AssetEntry {
     asset: Asset,
@@ -50,7 +50,7 @@ impl Assets {
     }
 
     /// The same folders, with nothing copied.
-    pub fn anew(&self) -> Self {
+    pub fn without_copies(&self) -> Self {
         Self { folder: self.folder.clone(), mount: self.mount.clone(), ..Self::default() }
     }
 
@@ -89,7 +89,7 @@ impl Assets {
                 Ok(())
             }
             AssetUse::Trajectory if !kept.is_trajectory => {
-                let read = File::open(&kept.asset.file).map_err(|error| error.to_string()).and_then(seed::read);
+                let read = File::open(&kept.asset.file).map_err(|error| error.to_string()).and_then(trajectory::read);
                 kept.is_trajectory = read.is_ok();
                 read.map(drop).map_err(|cause| refuse(&cause))
             }

@@ -11,17 +11,17 @@ use super::Submission;
 use crate::dataset::Problem;
 use crate::spec::Eval;
 use crate::template::has_templates;
+use crate::text::is_in_word;
 
 /// Commands that were written as if they were templates. Braces around a name that evalq does not have get a note,
 /// since other programs have templates too.
 pub(super) fn templates_in_commands(eval: &Eval) -> Result<Vec<String>, Problem> {
-    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
     let mut notes = Vec::new();
     for Command { key, text, .. } in commands(eval) {
         let tool = eval.tools.get(key[1]).filter(|_| key[0] == "tools");
         let arguments = tool.and_then(|tool| tool.schema.as_ref()?.get("properties"));
         for tag in text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)) {
-            let name = tag.trim().split(|letter| !is_word(letter)).next().unwrap_or_default();
+            let name = tag.trim().split(|letter| !is_in_word(letter)).next().unwrap_or_default();
             let message = format!(
                 "is never a template, so the shell gets `{{{{{}}}}}` as it stands; pass data in `env`, `stdin` or \
                  `files`, and read a tool's argument from `$EVALQ_ARG_name`",
@@ -120,8 +120,8 @@ pub(super) fn same_input(Submission { eval, sample_count, .. }: &Submission) -> 
         .then(|| "`input` is the same for every sample; to read a column, write `{{ row.NAME }}`".into())
 }
 
-/// For an eval as its file has it. The key is in the format only so that Harbor tasks can be sent to a cluster.
-pub(super) fn docker_defaults(eval: &Eval) -> Result<(), Problem> {
+/// For an eval as its file has it. These keys exist only so that Harbor tasks can be sent to a cluster.
+pub(super) fn harbor_only_keys(eval: &Eval) -> Result<(), Problem> {
     if let Some((id, _)) = eval.overrides.iter().find(|(_, own)| !own.steps.is_empty()) {
         return Err(Problem::at(&["overrides", id, "steps"], "only Harbor tasks have this; name them with `harbor`"));
     }

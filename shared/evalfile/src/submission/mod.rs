@@ -10,6 +10,7 @@ mod dry_run;
 mod functions;
 mod harbor;
 mod inspect;
+mod library;
 mod lints;
 mod prepare;
 mod row_path;
@@ -26,13 +27,13 @@ use std::sync::Arc;
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
 use evalq_core::files::AssetKind;
-use evalq_core::plan::LibraryTool;
 use evalq_core::report::{Skipped, TaskSource};
 use evalq_core::sample::StoredSample;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 use tempfile::TempDir;
 
 use self::assets::Assets;
+pub use self::library::library_from_path;
 use self::prepare::{RowSource, prepare};
 pub use self::row_path::{Gap, gap_in};
 use self::spool::Spool;
@@ -51,7 +52,6 @@ pub const MAX_ASSETS: usize = 100_000;
 pub const MAX_ASSET_BYTES: u64 = 512 << 20;
 pub const MAX_TOTAL_ASSET_BYTES: u64 = 32 << 30;
 pub const MAX_FOLDER_ENTRIES: usize = 1_000_000;
-pub const MAX_LIBRARY_SCRIPT_BYTES: u64 = 16 << 20;
 /// In one sweep.
 pub const MAX_RUNS: usize = 256;
 
@@ -106,7 +106,7 @@ impl Submission {
             let (name, bytes, format) = read_file(path)?;
             Draft::read(&name, &bytes, format)?
         };
-        lints::docker_defaults(&draft.eval).map_err(|problem| problem.diagnostic(draft.places()))?;
+        lints::harbor_only_keys(&draft.eval).map_err(|problem| problem.diagnostic(draft.places()))?;
         let remarks = harbor::add_tasks(&mut draft, path, &mut assets, &mut fetched, options)?;
         // Harbor tasks are chosen before they are read, so that one which is left out cannot refuse the set.
         let ids = if remarks.is_some() { &IdGlobs::default() } else { &options.ids };
@@ -132,7 +132,7 @@ impl Submission {
         let (mut finder, mut submissions) = (Finder::new(folder), Vec::new());
         for (parsed, params) in std::iter::repeat_n(parsed, combinations.len()).zip(combinations) {
             let row_source = RowSource::Local { finder: &mut finder, ids, limit: options.limit };
-            let next = assets.anew();
+            let next = assets.without_copies();
             let mut submission = prepare(parsed, params, std::mem::replace(&mut assets, next), row_source)?;
             submission.skipped.clone_from(&skipped);
             if let Some(set) = &fetched {
@@ -179,28 +179,6 @@ fn for_each_model(
     let first = parse(&flags(models.first()))?;
     models.iter().skip(1).try_for_each(|model| parse(&flags(Some(model))).map(drop))?;
     Ok(first)
-}
-
-/// The tools in a file for `tools push`, each with the text of its `script`.
-pub fn library_from_path(path: &Path) -> Result<IndexMap<String, LibraryTool>, Diagnostics> {
-    let (name, bytes, format) = read_file(path)?;
-    let entries = spec::parse_library(&name, &bytes, format)?;
-    let files = Assets::in_folder(folder_of(path)).map_err(|error| Diagnostic::in_file(&name, error))?;
-    let text = |script: &String| {
-        let bytes = files.read(script, MAX_LIBRARY_SCRIPT_BYTES)?;
-        assets::check_first_line(&bytes).map_err(|cause| format!("`{script}` would not start: {cause}"))?;
-        String::from_utf8(bytes).map_err(|_| format!("`{script}` is not text"))
-    };
-    let (mut tools, mut diagnostics) = (IndexMap::new(), Vec::new());
-    for (key, entry) in entries {
-        match entry.script.as_ref().map(text).transpose() {
-            Ok(script) => drop(tools.insert(key, LibraryTool { entry, script })),
-            Err(cause) => {
-                diagnostics.push(Diagnostic { key: Some(format!("{key}.script")), ..Diagnostic::in_file(&name, cause) })
-            }
-        }
-    }
-    if diagnostics.is_empty() { Ok(tools) } else { Err(Diagnostics(diagnostics)) }
 }
 
 fn folder_of(file: &Path) -> &Path {

@@ -81,7 +81,7 @@ pub(super) fn prepare(
     });
 
     let mut checks = Checks::new(&eval, &renderer, &places);
-    let (mut kept, mut problems) = (Kept::new().map_err(cannot_spool)?, Problems::new(&places));
+    let (mut accepted, mut problems) = (Accepted::new().map_err(cannot_spool)?, Problems::new(&places));
     let (mut chooser, mut room) = (ids.chooser(), limit.unwrap_or(usize::MAX));
     for (origin, entry) in selected.chain(streamed) {
         // A row that is left out is never made a sample, so its faults stop nothing. One with no id is never left out.
@@ -102,7 +102,7 @@ pub(super) fn prepare(
             Entry::Sample(sample) => Ok(*sample),
         });
         match sample.and_then(|sample| checks.check(sample, &origin, &mut assets)).and_then(with_json) {
-            Ok((sample, json)) => kept.add(&sample, &json, &places)?,
+            Ok((sample, json)) => accepted.add(&sample, &json, &places)?,
             Err(problem) => problems.add(&origin, problem),
         }
         if problems.is_full() {
@@ -114,7 +114,7 @@ pub(super) fn prepare(
     if diagnostics.is_empty() {
         diagnostics.extend(chooser.finish().err().map(Diagnostic::new));
     }
-    if diagnostics.is_empty() && kept.count == 0 {
+    if diagnostics.is_empty() && accepted.count == 0 {
         diagnostics.push(places.diagnostic(&["dataset"], no_rows(rows.as_ref())));
     }
     let selection = rows.as_ref().map(Rows::selection);
@@ -132,15 +132,15 @@ pub(super) fn prepare(
     eval.overrides.retain(|id, _| overridden.contains(id));
 
     let mut notes: Vec<_> = builder.notes.into_iter().chain(assets.notes.clone()).collect();
-    if selection.and_then(|chosen| chosen.sample).is_some_and(|asked| takes_all && kept.count < asked as u64) {
-        notes.push(format!("`sample` asks for more rows than there are, so all {} are used", kept.count));
+    if selection.and_then(|chosen| chosen.sample).is_some_and(|asked| takes_all && accepted.count < asked as u64) {
+        notes.push(format!("`sample` asks for more rows than there are, so all {} are used", accepted.count));
     }
     let (assets, copies) = assets.finish();
-    let spool = kept.spool.finish().map_err(cannot_spool)?;
+    let spool = accepted.spool.finish().map_err(cannot_spool)?;
     Ok(Submission {
         eval,
         places,
-        sample_count: kept.count,
+        sample_count: accepted.count,
         assets,
         notes,
         skipped: Vec::new(),
@@ -150,13 +150,13 @@ pub(super) fn prepare(
     })
 }
 
-struct Kept {
+struct Accepted {
     spool: SpoolWriter,
     count: u64,
     bytes: u64,
 }
 
-impl Kept {
+impl Accepted {
     fn new() -> std::io::Result<Self> {
         Ok(Self { spool: SpoolWriter::new()?, count: 0, bytes: 0 })
     }

@@ -8,6 +8,7 @@ use super::MAX_RUNS;
 use crate::dataset::Problem;
 use crate::spec::{Eval, GENERATE_KEYS};
 use crate::template::sole_expression;
+use crate::text::is_in_word;
 
 type Params = Map<String, Value>;
 
@@ -52,7 +53,7 @@ pub(super) fn combinations(eval: &Eval, set: &[(String, String)], models: usize)
 pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Result<Vec<String>, Problem> {
     let Some((first, others)) = combinations.split_first() else { return Ok(Vec::new()) };
     let swept = first.iter().filter(|(name, value)| others.iter().any(|other| other.get(*name) != Some(value)));
-    let judge = |(name, _): (&String, _)| {
+    let note = |(name, _): (&String, _)| {
         let template = format!("{{{{ params.{} }}}}", excerpt(name));
         if GENERATE_KEYS.contains(&name.as_str()) {
             let message = format!("this never reaches the model; add `generate: {{{name}: \"{template}\"}}`");
@@ -60,16 +61,15 @@ pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Result<Vec<String>
         }
         Ok(format!("no template reads `{template}`, so the model is asked the same for each value"))
     };
-    swept.filter(|(name, _)| !is_read(eval, name)).map(judge).collect()
+    swept.filter(|(name, _)| !is_read(eval, name)).map(note).collect()
 }
 
 fn is_read(eval: &Eval, name: &str) -> bool {
     let text = json!(eval).to_string();
-    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
     let mut uses = text.split("params").skip(1).filter(|rest| rest.starts_with(['.', '[']));
     uses.any(|rest| {
         let rest = rest.trim_start_matches(".get(").trim_start_matches(['.', '[', '\'', '\\', '"']);
-        rest.strip_prefix(name).is_some_and(|after| !after.starts_with(is_word))
+        rest.strip_prefix(name).is_some_and(|after| !after.starts_with(is_in_word))
     })
 }
 
@@ -136,7 +136,7 @@ fn fill(value: &mut Value, params: &Params) -> Result<(), String> {
 }
 
 /// The values of an upload, which makes one run.
-pub(super) fn only(params: &Params) -> Result<Params, Problem> {
+pub(super) fn single_values(params: &Params) -> Result<Params, Problem> {
     let single = |(name, value): (&String, &Value)| match value.as_array().map(Vec::as_slice) {
         None => Ok((name.clone(), value.clone())),
         Some([value]) => Ok((name.clone(), value.clone())),

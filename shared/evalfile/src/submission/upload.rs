@@ -163,7 +163,7 @@ fn parse(eval: &[u8], format: Format, extensions: &Extensions) -> Result<Parsed,
 }
 
 fn prepare_one(parsed: Parsed, assets: Assets, row_source: RowSource) -> Result<Submission, Diagnostics> {
-    let params = sweep::only(&parsed.eval.params).map_err(|problem| problem.diagnostic(&parsed.places))?;
+    let params = sweep::single_values(&parsed.eval.params).map_err(|problem| problem.diagnostic(&parsed.places))?;
     prepare(parsed, params, assets, row_source)
 }
 

@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 use self::address::{Address, without_login};
 use self::git::Cache;
-use crate::agents::user_folder;
+use crate::settings::user_folder;
 
 /// Where Harbor looks in a repository.
 const USUAL_FOLDER: &str = "tasks";

@@ -17,7 +17,7 @@ const MAX_RECURSION: usize = 24;
 // The filters that evalq adds to a template's code.
 /// Fails on a value with anything undefined in it.
 pub(super) const DEFINED: &str = "_defined";
-pub(super) const PAID: &str = "_paid";
+pub(super) const CHARGED: &str = "_charged";
 pub(super) const PRINTED: &str = "_printed";
 pub(super) const COMPARED: &str = "_compared";
 pub(super) const TESTED: &str = "_tested";
@@ -64,7 +64,7 @@ pub(super) static JINJA: LazyLock<Environment<'static>> = LazyLock::new(|| {
     jinja.add_filter("map", charging(Value::from_function(filters::map)));
     jinja.add_filter("slice", charging(Value::from_function(filters::slice)));
     jinja.add_function("dict", charging(Value::from_function(functions::dict)));
-    jinja.add_filter(PAID, charge_result);
+    jinja.add_filter(CHARGED, charge_result);
     jinja.add_filter(COMPARED, cells::compared);
     jinja.add_filter(TESTED, cells::tested);
     jinja.add_filter("int", of_number(Value::from_function(filters::int)));

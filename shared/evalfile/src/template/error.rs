@@ -10,6 +10,7 @@ use minijinja::{Error, ErrorKind, Value};
 
 use super::tags::mentions;
 use super::{Context, limits};
+use crate::text::is_in_word;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -50,8 +51,7 @@ impl TemplateError {
     /// Whether `code`, which gave this error, could work on another reply, as `messages[5]` or `output | int` could.
     /// A missing column or a misspelt name never will.
     pub fn may_be_due_to_the_reply(&self, code: &str) -> bool {
-        let is_word =
-            |name: &str| !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+        let is_word = |name: &str| !name.is_empty() && name.chars().all(is_in_word);
         let is_certain = |name: &str| match (name.split_once(['.', '[']), name.split_once('.')) {
             (Some(("row" | "params", _)), _) => !mentions(name, &OF_THE_REPLY),
             (Some(("output" | "messages", _)), Some((_, field))) => {

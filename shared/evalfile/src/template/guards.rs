@@ -8,7 +8,7 @@ use minijinja::Error;
 use minijinja::tests::{is_filter, is_test};
 use serde_json::json;
 
-use super::dialect::{COMPARED, JINJA, PAID, PRINTED, TESTED};
+use super::dialect::{CHARGED, COMPARED, JINJA, PRINTED, TESTED};
 use super::tags::{self, Token};
 use super::{Code, Compiled, TemplateError};
 
@@ -81,7 +81,7 @@ impl Guards {
         }
         // A loop's own condition is tried on every item before any tag inside it.
         let ifs = code.array_windows().filter(|[dot, word]| keyword == "for" && word.text == "if" && dot.text != ".");
-        self.insertions.extend(ifs.map(|[_, word]| (word.end(), format!(" 0|{PAID} or "))));
+        self.insertions.extend(ifs.map(|[_, word]| (word.end(), format!(" 0|{CHARGED} or "))));
         self.operands(code, matches!(keyword, "if" | "elif"), has_comma(code));
     }
 
@@ -106,16 +106,16 @@ impl Guards {
                 self.append(tokens, PRINTED);
             }
             if tokens.iter().any(|token| token.text == "*") {
-                self.insertions.extend([(tokens[0].start, "(".into()), (end(tokens), format!(")|{PAID} "))]);
+                self.insertions.extend([(tokens[0].start, "(".into()), (end(tokens), format!(")|{CHARGED} "))]);
             } else if is_collection && !is_constant(tokens) {
-                self.append(tokens, PAID);
+                self.append(tokens, CHARGED);
             }
         }
         for [left, right] in operands.array_windows() {
             let (operator, sides) = (left.after, [(left.tokens, right.tokens), (right.tokens, left.tokens)]);
             // No list can be added to a number or a text.
             if operator == "+" && !is_constant(left.tokens) && !is_constant(right.tokens) {
-                sides.iter().for_each(|(side, _)| self.append(side, PAID));
+                sides.iter().for_each(|(side, _)| self.append(side, CHARGED));
             }
             let is_in_value = operator == "in" && !text(right.tokens, 0).starts_with(['[', '(']);
             if !COMPARISONS.contains(&operator) || is_in_value || left.is_beside(&SUMS) || right.is_beside(&SUMS) {

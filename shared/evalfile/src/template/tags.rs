@@ -2,7 +2,7 @@
 //! and drops a nested value, by recursion with no limit of its own. All other syntax errors are left to it.
 
 use super::{Code, TemplateError};
-use crate::text::quoted_length;
+use crate::text::{is_in_word, quoted_length};
 
 /// Each takes far more memory compiled than written.
 const MAX_TOKENS: usize = 100_000;
@@ -69,10 +69,6 @@ fn unmarked(text: &str) -> &str {
 /// What follows a `{% … %}` tag of one word, given the text after its opening.
 fn after_tag<'a>(word: &str, text: &'a str) -> Option<&'a str> {
     unmarked(unmarked(text).trim_ascii_start().strip_prefix(word)?.trim_ascii_start()).strip_prefix("%}")
-}
-
-fn is_in_word(letter: char) -> bool {
-    letter.is_alphanumeric() || letter == '_'
 }
 
 #[derive(Default)]

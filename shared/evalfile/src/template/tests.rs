@@ -90,7 +90,7 @@ fn a_sole_expression_keeps_a_list_or_a_map() {
 }
 
 #[test]
-fn an_expression_may_wear_braces() {
+fn an_expression_may_have_braces() {
     let templates = Templates::default();
     assert_eq!(templates.holds("{{ row.n > 2 }}", &context()), Ok(true));
     assert_eq!(templates.holds("False", &context()), Ok(false));
@@ -180,7 +180,7 @@ fn work_and_memory_are_bounded() {
 
 /// Each step here is cheap in fuel, and reads megabytes.
 #[test]
-fn time_is_bounded_and_never_laid_to_the_reply() {
+fn time_is_bounded_and_never_blamed_on_the_reply() {
     for work in [
         "{% for a in range(99999) %}{% if s == t %}{% endif %}{% endfor %}",
         "{% for a in range(99999) if s[19999999] == output %}{% endfor %}",

@@ -15,7 +15,7 @@ use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use tracing::Instrument;
 
-use self::retries::{Learnt, Sending};
+use self::retries::{ModelState, Sending};
 use crate::caller::{Caller, Hold, pause_clock, with_clock_paused};
 use crate::error::{Cause, ErrorKind, ModelError, RequestError};
 use crate::http::{Call, Http};
@@ -38,7 +38,7 @@ pub struct Gateway {
     pub provider: &'static dyn Provider,
     http: OnceLock<Result<Http, Cause>>,
     limiter: Arc<dyn RateLimiter>,
-    learnt: Mutex<HashMap<String, Arc<Learnt>>>,
+    states: Mutex<HashMap<String, Arc<ModelState>>>,
     rates: Option<Rates>,
     output_limits: OutputLimits,
     pub reply_redactor: Redactor,
@@ -67,7 +67,7 @@ impl Gateway {
             provider: providers::of(endpoint.api)?,
             http: OnceLock::new(),
             limiter: limiter.clone(),
-            learnt: Mutex::default(),
+            states: Mutex::default(),
             rates: Rates::new(name, endpoint, limiter),
             output_limits: OutputLimits::default(),
             reply_redactor: Redactor::for_replies(endpoint.secrets()),
@@ -129,34 +129,34 @@ impl Gateway {
     async fn send_with_retries(&self, call: &Call<'_>, caller: &dyn Caller) -> Result<Answer, ModelError> {
         let http = self.http.get_or_init(|| Http::new(&self.endpoint, self.provider));
         let http = http.as_ref().map_err(|cause| RequestError::new(ErrorKind::BadKey, cause.clone()))?;
-        let learnt = self.learnt(call.model);
+        let state = self.state(call.model);
         let held = Held::new(&self.waits, call.model, caller);
-        Sending { gateway: self, http, learnt: &learnt, caller, held }.until_answered(call).await
+        Sending { gateway: self, http, state: &state, caller, held }.until_answered(call).await
     }
 
-    fn learnt(&self, model: &str) -> Arc<Learnt> {
-        let new = || Arc::new(Learnt::new(model, &self.endpoint, self.limiter.clone()));
-        self.learnt.lock().entry(model.into()).or_insert_with(new).clone()
+    fn state(&self, model: &str) -> Arc<ModelState> {
+        let new = || Arc::new(ModelState::new(model, &self.endpoint, self.limiter.clone()));
+        self.states.lock().entry(model.into()).or_insert_with(new).clone()
     }
 
     /// Sends one request. The first byte of the reply starts the caller's clock.
     async fn send(&self, call: &Call<'_>, sending: &Sending<'_>) -> Result<Answer, RequestError> {
-        let &Sending { http, learnt, caller, ref held, .. } = sending;
+        let &Sending { http, state, caller, ref held, .. } = sending;
         let sent = tokio::time::Instant::now();
-        let time_left = || learnt.queue.time_left(sent);
+        let time_left = || state.queue.time_left(sent);
         let (started, pause, first_byte) = (Instant::now(), pause_clock(caller), OnceLock::new());
         let silence = self.waits.begin(call.model, Hold::FirstByte, String::new());
         let on_first_byte = || {
             drop((pause, silence));
             held.release();
-            learnt.queue.reply_began(sent);
+            state.queue.reply_began(sent);
             first_byte.get_or_init(Instant::now);
         };
         let exchange = tokio::select! {
             biased;
             exchange = http.post(call, &time_left, on_first_byte) => exchange,
             never = Box::pin(held.after_silence(|| first_byte.get().is_some())) => match never {},
-            never = Box::pin(learnt.queue.follow(sent, || first_byte.get().is_some())) => match never {},
+            never = Box::pin(state.queue.follow(sent, || first_byte.get().is_some())) => match never {},
         };
         held.release();
         call.asked.listener.inspect(|listener| listener.end());

@@ -30,7 +30,7 @@ pub const PING: &str = "Say OK.";
 const PING_TOKENS: u64 = 16;
 
 /// What has been learnt about one model.
-pub struct Learnt {
+pub struct ModelState {
     pub queue: ServerQueue,
     throttle: Throttle,
     availability: Mutex<Availability>,
@@ -39,7 +39,7 @@ pub struct Learnt {
     pinging: tokio::sync::Mutex<()>,
 }
 
-impl Learnt {
+impl ModelState {
     pub fn new(model: &str, endpoint: &Endpoint, limiter: Arc<dyn RateLimiter>) -> Self {
         Self {
             queue: ServerQueue::new(model, endpoint.read_timeout, limiter.clone()),
@@ -63,7 +63,7 @@ impl Learnt {
 pub struct Sending<'a> {
     pub gateway: &'a Gateway,
     pub http: &'a Http,
-    pub learnt: &'a Learnt,
+    pub state: &'a ModelState,
     pub caller: &'a dyn Caller,
     pub held: Held<'a>,
 }
@@ -77,7 +77,7 @@ impl Sending<'_> {
             let sent = permit.send();
             match self.gateway.send(call, self).await {
                 Ok(answer) => {
-                    self.learnt.answered(sent);
+                    self.state.answered(sent);
                     return Ok(answer);
                 }
                 Err(mut error) => {
@@ -96,7 +96,7 @@ impl Sending<'_> {
 
     /// The waits are boxed because most calls have none, and thousands of calls may be in flight.
     async fn acquire(&self, call: &Call<'_>) -> Result<Permit<'_>, ModelError> {
-        let (throttle, tokens) = (&self.learnt.throttle, estimated_input(call));
+        let (throttle, tokens) = (&self.state.throttle, estimated_input(call));
         match throttle.acquire_if_unlimited(tokens) {
             Some(permit) => Ok(permit),
             None => Box::pin(with_clock_paused(self.caller, throttle.acquire(tokens, || self.hold()))).await,
@@ -114,7 +114,7 @@ impl Sending<'_> {
     }
 
     fn hold(&self) {
-        let (hold, detail) = self.learnt.reason.lock().clone();
+        let (hold, detail) = self.state.reason.lock().clone();
         self.held.by(hold, detail);
     }
 
@@ -126,8 +126,8 @@ impl Sending<'_> {
         permit: Permit<'_>,
         tries: &mut Tries,
     ) -> Result<(), ModelError> {
-        let Self { gateway, learnt, .. } = self;
-        let spent = |error: RequestError, tries| Err(error.with_note(format!("tried {tries} times")).into());
+        let Self { gateway, state, .. } = self;
+        let give_up = |error: RequestError, tries| Err(error.with_note(format!("tried {tries} times")).into());
         let hold = match error.kind {
             // The provider is set up rightly, so this must not pause the run.
             _ if error.no_route && call.api.path("") != gateway.provider.path("") => {
@@ -139,11 +139,11 @@ impl Sending<'_> {
             ErrorKind::Unavailable => Hold::Outage,
             _ => {
                 tries.failures += 1;
-                return if tries.failures < MAX_TRIES { Ok(()) } else { spent(error, tries.failures) };
+                return if tries.failures < MAX_TRIES { Ok(()) } else { give_up(error, tries.failures) };
             }
         };
         tracing::debug!(error = %error.cause, "trying the model again");
-        *learnt.reason.lock() = (hold, error.cause.to_string());
+        *state.reason.lock() = (hold, error.cause.to_string());
         self.hold();
         let (refusal, sent) = (error.refusal(), permit.sent());
         if refusal.is_some_and(|refusal| permit.refused(&refusal)) {
@@ -153,16 +153,16 @@ impl Sending<'_> {
             return Ok(());
         }
 
-        let failure = Failure { sent, is_busy: refusal.is_some() && learnt.throttle.in_flight() > 0 };
-        let verdict = learnt.availability.lock().failed(tries, failure, Instant::now());
+        let failure = Failure { sent, is_busy: refusal.is_some() && state.throttle.in_flight() > 0 };
+        let verdict = state.availability.lock().failed(tries, failure, Instant::now());
         if verdict.is_final {
-            return spent(error, tries.failures);
+            return give_up(error, tries.failures);
         }
         if let Some((gap, probe_for)) = verdict.close {
-            learnt.throttle.close(gap.max(error.retry_after.unwrap_or_default()), probe_for);
+            state.throttle.close(gap.max(error.retry_after.unwrap_or_default()), probe_for);
         }
         if verdict.needs_ping
-            && let Ok(_only_one) = learnt.pinging.try_lock()
+            && let Ok(_only_one) = state.pinging.try_lock()
         {
             self.ping(call.model, error, tries).await?;
             self.hold();
@@ -182,17 +182,17 @@ impl Sending<'_> {
             Err(ErrorKind::Unavailable) => false,
             Err(ErrorKind::RateLimited) => return Ok(()),
             // It was turned away before the model saw it. Of the statuses, 500 is the one that a request often causes.
-            Err(_) => error.status == Some(500) && self.learnt.availability.lock().has_answered(),
+            Err(_) => error.status == Some(500) && self.state.availability.lock().has_answered(),
         };
         if is_up {
-            self.learnt.answered(sent);
+            self.state.answered(sent);
             return Ok(());
         }
-        let outage = self.learnt.availability.lock().ping_failed(tries, error.status.is_none(), Instant::now());
+        let outage = self.state.availability.lock().ping_failed(tries, error.status.is_none(), Instant::now());
         match outage {
             Outage::Begins => tracing::warn!("{model} does not answer, so its calls wait: {}", error.cause),
             Outage::GoesOn => {}
-            Outage::Outlasts(waited) => {
+            Outage::TooLong(waited) => {
                 let (model, seconds, last) = (model.into(), waited.as_secs(), error.cause.into());
                 return Err(ModelError::Outage(Cause::Outage { model, seconds, last }));
             }

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::encoding::{object_or_empty, valid_name};
+use super::provider::OUTPUT_LIMITS;
 use crate::json::{Object, parse_json, text};
 
 pub trait Translation: Sync {
@@ -56,9 +57,7 @@ impl Settings {
             },
         };
         Self {
-            max_tokens: ["max_tokens", "max_completion_tokens", "max_output_tokens"]
-                .into_iter()
-                .find_map(|name| field(request, name).as_u64()),
+            max_tokens: OUTPUT_LIMITS.into_iter().find_map(|name| field(request, name).as_u64()),
             temperature: field(request, "temperature").clone(),
             top_p: field(request, "top_p").clone(),
             one_call_at_a_time: field(request, "parallel_tool_calls") == false
@@ -132,7 +131,7 @@ impl Tools {
         let full_name = qualified(&tool.namespace, &tool.name);
         if self.find(&full_name).is_none() {
             let is_taken = self.definitions.iter().any(|other| other.name == tool.name);
-            let name = if is_taken { acceptable(&format!("{full_name}.")) } else { acceptable(&tool.name) };
+            let name = if is_taken { accepted_name(&format!("{full_name}.")) } else { accepted_name(&tool.name) };
             self.definitions.push(ToolDefinition { name, kind: ToolKind::Function { description, schema } });
             self.agents.push(tool);
         }
@@ -150,7 +149,7 @@ impl Tools {
     pub fn name_for_model(&self, full_name: &str) -> String {
         match self.find(full_name) {
             Some(place) => self.definitions[place].name.clone(),
-            None => acceptable(full_name.rsplit('.').next().unwrap_or(full_name)),
+            None => accepted_name(full_name.rsplit('.').next().unwrap_or(full_name)),
         }
     }
 
@@ -180,7 +179,7 @@ impl Tools {
 }
 
 /// The name itself if servers accept it. Else its start, made distinct by a hash.
-fn acceptable(name: &str) -> String {
+fn accepted_name(name: &str) -> String {
     if valid_name(name) == name {
         return name.into();
     }

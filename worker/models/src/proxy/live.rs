@@ -31,7 +31,7 @@ struct State<'a> {
     /// The place of the first text.
     text: Option<String>,
     /// The end of what was written, if a secret starts so, and the events that wait until that is settled.
-    doubtful: String,
+    secret_start: String,
     held: Vec<Value>,
 }
 
@@ -59,17 +59,17 @@ impl<'a> Live<'a> {
             }
             if let Some(fragment) = fragment {
                 state.text = (fragment.channel == Channel::Text).then_some(place);
-                let mut end = std::mem::take(&mut state.doubtful) + fragment.text(&event);
+                let mut end = std::mem::take(&mut state.secret_start) + fragment.text(&event);
                 if self.redactor.text(&mut end) {
                     return None;
                 }
-                state.doubtful = self.redactor.unfinished(&end).into();
+                state.secret_start = self.redactor.unfinished(&end).into();
             }
             match &mut state.translator {
                 Some(translator) => state.held.extend(translator.translate(self.server, &event)?),
                 None => state.held.push(event),
             }
-            if state.doubtful.len() <= HARMLESS_BYTES {
+            if state.secret_start.len() <= HARMLESS_BYTES {
                 state.held.drain(..).all(self.sink).then_some(())?;
             }
         }

@@ -1,12 +1,12 @@
 //! Reads a request that a command-line agent wrote.
 
 use std::collections::HashMap;
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use evalq_core::events::Shape;
 use evalq_core::providers::Api;
 use evalq_core::transcript::Message;
-use regex::Regex;
+use regex::regex;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -27,11 +27,6 @@ const SUB_AGENT_HEADERS: [&str; 2] = ["x-claude-code-agent-id", "x-codex-parent-
 const RETRY_HEADER: &str = "x-stainless-retry-count";
 /// They say how the reply is delivered, and not what it is.
 const DELIVERY_FIELDS: [&str; 3] = ["stream", "stream_options", "prompt_cache_key"];
-
-/// The random id and the duration with which Codex heads a command's output, in JSON.
-#[expect(clippy::expect_used, reason = "the pattern is a constant")]
-static STAMP: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"Chunk ID: [0-9a-f]+\\n|Wall time:? [0-9.]+ seconds\\n").expect("a valid pattern"));
 
 /// An agent's request for a turn. Its path tells which API it is written in.
 pub struct AgentRequest {
@@ -118,7 +113,8 @@ impl AgentRequest {
 
 /// As JSON text, less what an agent adds to a command's output and is never the same twice.
 pub fn without_stamps(value: &Value) -> String {
-    STAMP.replace_all(&value.to_string(), "").into_owned()
+    // The random id and the duration with which Codex heads a command's output.
+    regex!(r"Chunk ID: [0-9a-f]+\\n|Wall time:? [0-9.]+ seconds\\n").replace_all(&value.to_string(), "").into_owned()
 }
 
 /// Answers what clients ask beside generation, without the provider: the list of models, and an estimate of tokens.

@@ -20,8 +20,8 @@ const LOWEST_START: f64 = 10.0;
 /// Between two probes, unless the server names a time.
 const LONGEST_GAP: Duration = Duration::from_secs(4);
 /// From so many refusals in a row, the wait that one of them asks for holds for every call.
-const ROW_TO_OBEY: u32 = 3;
-/// A server that is overloaded less often than this only has bad luck, which slowing down would not mend.
+const STREAK_TO_HOLD_ALL: u32 = 3;
+/// The share and the number of recent refusals below which a server fails at random, and slowing down would not help.
 const OVERLOADED: (f64, f64) = (0.5, 8.0);
 const RECENT: Duration = Duration::from_secs(1);
 
@@ -51,12 +51,12 @@ struct Limit {
     /// Requests up to this number were out when the last refusal came, so theirs say nothing new.
     known: u64,
     /// How many other calls were in flight at the last refusal, and how long it took to come back.
-    beside: usize,
+    concurrent: usize,
     latency: Duration,
     /// The most calls that were in flight since.
     peak: usize,
     /// How many refusals have followed it with no request accepted in between.
-    row: u32,
+    streak: u32,
     until: Instant,
 }
 
@@ -68,14 +68,14 @@ pub struct Ticket {
     booked: [Option<Booked>; 2],
     number: u64,
     /// How many calls were in flight when it was sent, and the limit's `peak` then.
-    beside: usize,
+    concurrent: usize,
     peak: usize,
     pub sent: Instant,
 }
 
 impl Ticket {
     pub fn new(tokens: u64, now: Instant) -> Self {
-        Self { amounts: [1.0, tokens.max(1) as f64], booked: [None; 2], number: 0, beside: 0, peak: 0, sent: now }
+        Self { amounts: [1.0, tokens.max(1) as f64], booked: [None; 2], number: 0, concurrent: 0, peak: 0, sent: now }
     }
 }
 
@@ -103,7 +103,7 @@ impl Controller {
         let limit = self.limit.as_mut()?;
         let pace = limit.paces[unit as usize].as_mut()?;
         if limit.window.as_ref().is_some_and(Window::is_sure) {
-            pace.forget_mark();
+            pace.forget_last_refusal();
             return None;
         }
         Some(pace.booking(ticket.amounts[unit as usize]))
@@ -134,7 +134,7 @@ impl Controller {
             }
         }
         self.gate.pass(now);
-        (ticket.number, ticket.beside, ticket.sent) = (self.sent + 1, self.in_flight, now);
+        (ticket.number, ticket.concurrent, ticket.sent) = (self.sent + 1, self.in_flight, now);
         (self.sent, self.in_flight) = (self.sent + 1, self.in_flight + 1);
         self.recent.add(ticket, 1.0, now);
         true
@@ -160,7 +160,7 @@ impl Controller {
             // The other requests that are out get time to be refused too.
             self.gate.close(now + time_to_fail(latency).min(LONGEST_GAP), time_to_fail(latency));
             let (paces, known) = ([None, None], self.sent);
-            Limit { paces, window: None, known, beside: others, latency, peak: 0, row: 0, until: now }
+            Limit { paces, window: None, known, concurrent: others, latency, peak: 0, streak: 0, until: now }
         });
         limit.until = now + refusal.retry_after.unwrap_or_default() + RECOVERY;
         let guess = accepted[unit].max(LOWEST_START * ticket.amounts[unit]);
@@ -168,26 +168,26 @@ impl Controller {
         let pace = limit.paces[unit].get_or_insert_with(|| Pace::new(start));
         if ticket.number <= limit.known {
             pace.revise_start(start);
-            limit.beside = limit.beside.min(others);
+            limit.concurrent = limit.concurrent.min(others);
             limit.window.iter_mut().for_each(|window| window.shrink_to(others));
             return;
         }
 
-        let (before, beside) = (limit.beside, others.max(ticket.beside));
-        let is_in_row = ticket.number == limit.known + 1;
-        limit.row = if is_in_row { limit.row + 1 } else { 0 };
-        (limit.known, limit.beside, limit.latency, limit.peak) = (self.sent, beside, latency, 0);
+        let (before, concurrent) = (limit.concurrent, others.max(ticket.concurrent));
+        let is_in_streak = ticket.number == limit.known + 1;
+        limit.streak = if is_in_streak { limit.streak + 1 } else { 0 };
+        (limit.known, limit.concurrent, limit.latency, limit.peak) = (self.sent, concurrent, latency, 0);
         let interval = pace.interval(ticket.amounts[unit]);
         let is_explained = match &mut limit.window {
-            Some(window) => window.refused(beside, now),
-            None if is_in_row => {
-                let gap = interval.saturating_mul(1 << limit.row.min(16)).min(LONGEST_GAP);
-                let asked = refusal.retry_after.filter(|_| limit.row >= ROW_TO_OBEY);
+            Some(window) => window.refused(concurrent, now),
+            None if is_in_streak => {
+                let gap = interval.saturating_mul(1 << limit.streak.min(16)).min(LONGEST_GAP);
+                let asked = refusal.retry_after.filter(|_| limit.streak >= STREAK_TO_HOLD_ALL);
                 self.gate.close(now + asked.unwrap_or(gap), time_to_fail(latency));
                 true
             }
             None => {
-                limit.window = Window::suspect(before, ticket.peak, beside, interval, now);
+                limit.window = Window::detect(before, ticket.peak, concurrent, interval, now);
                 limit.window.is_some()
             }
         };

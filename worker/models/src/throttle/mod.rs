@@ -28,7 +28,7 @@ pub struct Refusal {
     /// The limit on that, if it states one.
     pub per_minute: Option<f64>,
     pub retry_after: Option<Duration>,
-    /// It spoke of its own load, and not of a limit.
+    /// It reported its own load, and not a limit.
     pub is_overload: bool,
 }
 

@@ -41,9 +41,9 @@ pub struct Pace {
     factor: f64,
     unused: f64,
     /// The fleet's calls since the last cut. Before the first it is infinite, so the rate climbs quickly.
-    calm: f64,
+    calls_since_cut: f64,
     /// The fleet's total at the last refusal.
-    mark: Option<(f64, Instant)>,
+    last_refusal: Option<(f64, Instant)>,
     /// What was accepted between recent refusals, and in how many seconds.
     measured: (f64, f64),
     /// The highest rate that was measured lately.
@@ -56,9 +56,9 @@ pub struct Pace {
 impl Pace {
     /// `rate` holds unless the fleet already has one.
     pub fn new(rate: f64) -> Self {
-        let (total, unused, mark, measured, best, tolerance, credit) = Default::default();
-        let (at_most, factor, calm) = (f64::MAX, 1.0, f64::INFINITY);
-        Self { rate, total, at_most, factor, unused, calm, mark, measured, best, tolerance, credit }
+        let (total, unused, last_refusal, measured, best, tolerance, credit) = Default::default();
+        let (at_most, factor, calls_since_cut) = (f64::MAX, 1.0, f64::INFINITY);
+        Self { rate, total, at_most, factor, unused, calls_since_cut, last_refusal, measured, best, tolerance, credit }
     }
 
     /// The time that `amount` takes up.
@@ -82,16 +82,17 @@ impl Pace {
     /// `latency` is how long a refusal takes to come back.
     pub fn booked(&mut self, amount: f64, booked: Booked, latency: Duration, now: Instant) {
         if booked.rate < self.rate {
-            self.calm = 0.0;
+            self.calls_since_cut = 0.0;
         }
         let fleets_calls = self.total.replace(booked.total).map_or(1.0, |before| (booked.total - before) / amount);
         self.rate = booked.rate;
-        self.mark.get_or_insert((booked.total, now));
+        self.last_refusal.get_or_insert((booked.total, now));
         self.credit = (self.credit + self.tolerance).min(self.tolerance * CALLS_OF_CREDIT);
         if !booked.wait.is_zero() {
             let weight = self.interval(amount).div_duration_f64(SHORTEST_STEP.max(latency)).min(1.0);
-            self.calm += weight * fleets_calls.max(0.0);
-            self.factor *= 1.0 + weight * (GROWTH.0 * (1.0 + (self.calm / CALLS_TO_DOUBLE).powi(2))).min(GROWTH.1);
+            self.calls_since_cut += weight * fleets_calls.max(0.0);
+            self.factor *=
+                1.0 + weight * (GROWTH.0 * (1.0 + (self.calls_since_cut / CALLS_TO_DOUBLE).powi(2))).min(GROWTH.1);
         }
     }
 
@@ -101,13 +102,13 @@ impl Pace {
     }
 
     /// For a call that goes without a booking, so that the total is short.
-    pub fn forget_mark(&mut self) {
-        self.mark = None;
+    pub fn forget_last_refusal(&mut self) {
+        self.last_refusal = None;
     }
 
     /// A request of `amount` was refused. It was `booked`, and sent at `sent`.
     pub fn cut(&mut self, amount: f64, Booked { rate, total, .. }: Booked, sent: Instant) {
-        let Some((before, since)) = self.mark.replace((total, sent)) else { return };
+        let Some((before, since)) = self.last_refusal.replace((total, sent)) else { return };
         let span = sent - since;
         let (accepted, seconds) = &mut self.measured;
         (*accepted, *seconds) = (*accepted * MEMORY + (total - before), *seconds * MEMORY + span.as_secs_f64());

@@ -5,8 +5,8 @@ use evalq_core::events::Event;
 use evalq_core::plan::{Agent, McpServer, NamedAgent, Network, Programs};
 use evalq_core::providers::split_model;
 use evalq_core::transcript::Message;
-use evalq_evalfile::seed;
 use evalq_evalfile::template::Context;
+use evalq_evalfile::trajectory;
 use serde_json::{Map, Value, json};
 
 use super::MAX_OUTPUT;
@@ -129,8 +129,8 @@ async fn follow_recipe(
     command: &mut Command,
 ) -> Result<(), TrialError> {
     let (recipe, state) = (named.recipe, state_folder());
-    let seed = trajectory.as_deref().map(seed::read).transpose().map_err(TrialError::permanent)?;
-    let mut trajectory = seed.unwrap_or_default().messages;
+    let history = trajectory.as_deref().map(trajectory::read).transpose().map_err(TrialError::permanent)?;
+    let mut trajectory = history.unwrap_or_default().messages;
     // Harbor leaves these out of an agent's session.
     trajectory.retain(|message| !message.is_observation);
     let context = Context::new(&json!({

@@ -50,7 +50,7 @@ fn lists_are_read_as_json_python_and_numpy_write_them() {
 }
 
 #[test]
-fn a_target_that_may_be_a_list_needs_a_word_from_the_eval() {
+fn a_target_that_may_be_a_list_needs_a_filter() {
     let folder = Folder::new();
     let target = |keys: &str| folder.samples(&format!("dataset: rows.tsv\n{keys}")).remove(0).target.all().join("+");
     for (cell, expected) in

@@ -30,8 +30,10 @@ impl Checks<'_> {
         self.process(key, sandbox.workdir.as_ref(), sandbox.user.as_ref(), sandbox.healthcheck.as_ref());
         self.size(&key.join("memory"), sandbox.memory);
         self.size(&key.join("disk"), sandbox.disk);
-        let builds = sandbox.build.is_some() || sandbox.services.values().any(|service| service.build.is_some());
-        if sandbox.build_timeout.is_some() && !builds && !self.collector.is_suppressed(&key.join("build").0) {
+        if sandbox.build_timeout.is_some()
+            && !sandbox.has_build()
+            && !self.collector.is_suppressed(&key.join("build").0)
+        {
             self.collector.refuse(&key.join("build_timeout"), "this key goes only with `build`");
         }
         if !sandbox.services.is_empty() && sandbox.kind() == SandboxKind::NoImage {

@@ -64,7 +64,7 @@ proptest! {
     })]
 
     #[test]
-    fn any_bytes_are_settled(bytes in vec(any::<u8>(), 0..40), pieces in vec(select(&PIECES[..]), 0..20)) {
+    fn any_bytes_are_read_or_refused(bytes in vec(any::<u8>(), 0..40), pieces in vec(select(&PIECES[..]), 0..20)) {
         for format in FORMATS {
             assert_settled(format, &bytes);
             assert_settled(format, pieces.concat().as_bytes());
@@ -72,7 +72,7 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_file_is_settled(eval in sound_eval(), cuts in vec((any::<Index>(), 0..4_usize, select(&PIECES[..])), 1..3)) {
+    fn a_damaged_file_is_read_or_refused(eval in sound_eval(), cuts in vec((any::<Index>(), 0..4_usize, select(&PIECES[..])), 1..3)) {
         for format in FORMATS {
             let mut bytes = spell(&eval, format).into_bytes();
             for (at, length, piece) in &cuts {
@@ -84,7 +84,7 @@ proptest! {
     }
 
     #[test]
-    fn any_value_at_any_key_is_settled(mut eval in sound_eval(), steps in vec(any::<Index>(), 1..6), value in any_json()) {
+    fn any_value_at_any_key_is_read_or_refused(mut eval in sound_eval(), steps in vec(any::<Index>(), 1..6), value in any_json()) {
         *descend(&mut eval, &steps) = value;
         assert_settled(Format::Json, eval.to_string().as_bytes());
     }

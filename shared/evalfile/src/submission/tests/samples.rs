@@ -146,7 +146,7 @@ fn params_reach_every_depth_of_generate_and_need_no_default() {
 }
 
 #[test]
-fn likely_slips_get_a_note() {
+fn likely_mistakes_get_a_note() {
     let notes =
         |part: &str| Folder::new().submit(&format!("dataset: [{{input: a, target: b}}]\n{part}")).notes.concat();
     for (part, key) in [
@@ -195,7 +195,7 @@ fn a_param_is_never_text_by_accident() {
 }
 
 #[test]
-fn a_newcomers_slips_are_named() {
+fn common_mistakes_are_named() {
     let folder = Folder::new();
     folder.write("rows.csv", "Question,Answer\na,b\nc,d\n");
     assert!(folder.open("rows.csv", &Options::default()).unwrap_err().contains("this is a dataset"));

@@ -10,7 +10,8 @@ use serde_json::value::RawValue;
 
 use crate::json::{items_mut, parse_arguments, parse_json, set};
 
-pub fn held(written: &str) -> Value {
+/// The input as a `Value`, or as text where a `Value` would change it.
+pub fn exact(written: &str) -> Value {
     let unchanged = |exact: ExactJson| {
         let (value, text) = (exact.rounded(), exact.to_string());
         (value.is_object() && serde_json::to_string(&value).ok() == Some(text)).then_some(value)
@@ -18,7 +19,7 @@ pub fn held(written: &str) -> Value {
     parse_arguments(written).ok().and_then(unchanged).unwrap_or_else(|| written.into())
 }
 
-/// A whole response, with each call's input [held].
+/// A whole response, with each call's input read by [`exact`].
 pub fn read_response(body: &[u8]) -> serde_json::Result<Value> {
     #[derive(Default, Deserialize)]
     struct Written {
@@ -32,7 +33,7 @@ pub fn read_response(body: &[u8]) -> serde_json::Result<Value> {
     let written: Written = serde_json::from_slice(body).unwrap_or_default();
     for (block, Block { input }) in items_mut(response.get_mut("content")).zip(written.content) {
         if let Some(input) = input.filter(|_| block["type"] == "tool_use" && block["input"].is_object()) {
-            set(block, "input", held(input.get()));
+            set(block, "input", exact(input.get()));
         }
     }
     Ok(response)

@@ -69,8 +69,7 @@ pub fn encode(request: &Request, mut settings: Object) -> serde_json::Result<Vec
         settings.entry("container").or_insert_with(|| container.clone());
     }
     // Writing to the cache costs extra, which pays only in a conversation that goes on.
-    let is_generated = |message: &Message| matches!(message, Message::Assistant(Reply { usage: Some(_), .. }));
-    if !request.tools.is_empty() || request.messages.iter().any(is_generated) {
+    if !request.tools.is_empty() || request.messages.iter().any(Message::is_generated) {
         settings.entry("cache_control").or_insert(json!({"type": "ephemeral"}));
     }
 

@@ -77,7 +77,7 @@ fn with_input(mut block: Object) -> Object {
     if let Some(Value::String(written)) = block.shift_remove("partial_json").filter(|written| *written != "") {
         // A hosted tool's input only goes back to the provider, which wants an object.
         let is_call = block.get("type").is_some_and(|kind| kind == "tool_use");
-        let input = if is_call { input::held(&written) } else { parse_json(written.as_bytes()).unwrap_or(json!({})) };
+        let input = if is_call { input::exact(&written) } else { parse_json(written.as_bytes()).unwrap_or(json!({})) };
         block.insert("input".into(), input);
     }
     block

@@ -47,7 +47,7 @@ impl Translation for Anthropic {
         content.extend((!reply.content.trim().is_empty()).then(|| json!({"type": "text", "text": reply.content})));
         content.extend(reply.tool_calls.iter().map(|call| {
             let (tool, arguments) = envelope.tools.for_agent(call);
-            json!({"type": "tool_use", "id": call.id, "name": tool.name, "input": input::held(&arguments)})
+            json!({"type": "tool_use", "id": call.id, "name": tool.name, "input": input::exact(&arguments)})
         }));
         let stop_reason = match reply.stop {
             Some(Stop::Length) => "max_tokens",
@@ -57,13 +57,11 @@ impl Translation for Anthropic {
             _ => "tool_use",
         };
         let usage = reply.usage.unwrap_or_default();
-        let uncached =
-            usage.input_tokens.saturating_sub(usage.cache_read_tokens).saturating_sub(usage.cache_write_tokens);
         json!({
             "id": format!("msg_{}", envelope.id), "type": "message", "role": "assistant", "model": envelope.model,
             "content": content, "stop_reason": stop_reason, "stop_sequence": null,
             "usage": {
-                "input_tokens": uncached, "output_tokens": usage.output_tokens,
+                "input_tokens": usage.uncached_tokens(), "output_tokens": usage.output_tokens,
                 "cache_read_input_tokens": usage.cache_read_tokens, "cache_creation_input_tokens": usage.cache_write_tokens,
                 "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
             },

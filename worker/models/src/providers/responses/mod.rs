@@ -3,8 +3,10 @@
 mod events;
 mod proxy;
 mod request;
+mod stream;
 mod translation;
 
+use evalq_core::plan::SUBMIT;
 use evalq_core::providers::Endpoint;
 use evalq_core::transcript::{Message, Reply, Stop, ToolCall, Usage};
 use serde_json::{Value, json};
@@ -15,8 +17,7 @@ use super::translation::qualified;
 use super::{ending, reasoning};
 use crate::error::RequestError;
 use crate::json::{
-    Object, arguments, content_reasoning, content_text, count, ensure_id, is_blank, items, items_mut, paragraphs, set,
-    size, take, text,
+    Object, arguments, content_reasoning, content_text, count, ensure_id, is_blank, items, items_mut, paragraphs, text,
 };
 use crate::request::Request;
 
@@ -35,7 +36,7 @@ impl Provider for Responses {
     }
 
     fn assembler(&self) -> Box<dyn Assembler> {
-        Box::<Events>::default()
+        Box::<stream::Events>::default()
     }
 
     fn reply(&self, response: &mut Value, asked: &Asked) -> Result<Reply, RequestError> {
@@ -81,8 +82,8 @@ fn is_message(item: &Value) -> bool {
 /// A model marks any text before a tool call as commentary, so also the answer that it was told to give with `submit`.
 /// That text counts when the model has said nothing else.
 fn commentary_is_the_answer(output: &[Value], history: &[Message]) -> bool {
-    let has_answered = |message: &Message| matches!(message, Message::Assistant(reply) if reply.usage.is_some() && !reply.content.trim().is_empty());
-    output.iter().any(|item| item["type"] == "function_call" && item["name"] == "submit")
+    let has_answered = |message: &Message| message.is_generated() && !message.content().trim().is_empty();
+    output.iter().any(|item| item["type"] == "function_call" && item["name"] == SUBMIT)
         && output.iter().filter(|item| is_message(item)).all(|item| item["phase"] == "commentary")
         && !history.iter().any(has_answered)
 }
@@ -139,43 +140,4 @@ fn raw(output: &[Value]) -> Value {
     let mut output = output.to_vec();
     output.iter_mut().filter(|item| item["type"] == "function_call").for_each(repair_call);
     json!({RAW: output})
-}
-
-/// Deltas are passed over, since each item arrives again when it is done.
-#[derive(Default)]
-struct Events {
-    items: Vec<(u64, Value)>,
-    response: Option<Value>,
-}
-
-impl Assembler for Events {
-    fn push(&mut self, mut event: Object) {
-        match text(&take(&mut event, "type")) {
-            "response.output_item.done" => {
-                self.items.push((count(&take(&mut event, "output_index")), take(&mut event, "item")));
-            }
-            "response.completed" | "response.incomplete" | "response.failed" => {
-                self.response = Some(take(&mut event, "response"));
-            }
-            _ => {}
-        }
-    }
-
-    fn size(&self) -> usize {
-        size(self.items.iter().map(|(_, item)| item))
-    }
-
-    fn is_closed(&self) -> bool {
-        self.response.is_some()
-    }
-
-    fn finish(mut self: Box<Self>) -> Value {
-        let mut response = self.response.unwrap_or_default();
-        // The closing event may leave the items out, or their encrypted reasoning.
-        if self.items.len() >= items(&response["output"]).len().max(1) {
-            self.items.sort_by_key(|(index, _)| *index);
-            set(&mut response, "output", self.items.into_iter().map(|(_, item)| item).collect::<Value>());
-        }
-        response
-    }
 }

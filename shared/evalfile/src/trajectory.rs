@@ -9,15 +9,15 @@ use crate::limits::MAX_ROW_BYTES;
 use crate::text::decoded;
 
 #[derive(Debug, Default)]
-pub struct Seed {
-    pub messages: Vec<SeedMessage>,
+pub struct History {
+    pub messages: Vec<HistoryMessage>,
     /// Each is replaced by a note.
     pub has_images: bool,
 }
 
 /// As a recipe's templates read it.
 #[derive(Debug, Default, Serialize)]
-pub struct SeedMessage {
+pub struct HistoryMessage {
     pub(crate) role: &'static str,
     pub(crate) content: String,
     pub(crate) tool_calls: Vec<Call>,
@@ -89,16 +89,16 @@ struct Observed {
 }
 
 /// The error names the place in the file.
-pub fn read(atif: impl Read) -> Result<Seed, String> {
+pub fn read(atif: impl Read) -> Result<History, String> {
     let mut bytes = Vec::new();
     decoded(atif).take(MAX_ROW_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
     if bytes.len() > MAX_ROW_BYTES {
         return Err(format!("a trajectory may be at most {} MiB", MAX_ROW_BYTES >> 20));
     }
-    Seed::of(&bytes).map_err(|why| format!("this is not an ATIF trajectory: {why}"))
+    History::of(&bytes).map_err(|why| format!("this is not an ATIF trajectory: {why}"))
 }
 
-impl Seed {
+impl History {
     fn of(bytes: &[u8]) -> Result<Self, String> {
         let mut json = serde_json::Deserializer::from_slice(bytes);
         let Trajectory { steps } = serde_path_to_error::deserialize(&mut json).map_err(|error| error.to_string())?;
@@ -106,14 +106,14 @@ impl Seed {
         if steps.is_empty() {
             return Err("it has no steps".into());
         }
-        let mut seed = Self::default();
+        let mut history = Self::default();
         for (at, step) in steps.into_iter().enumerate() {
             if !matches!(step.source, Source::Agent) && step.tool_calls.iter().flatten().next().is_some() {
                 return Err(format!("steps[{at}]: only an agent's step may have `tool_calls`"));
             }
-            seed.add(step);
+            history.add(step);
         }
-        Ok(seed)
+        Ok(history)
     }
 
     fn add(&mut self, step: Step) {
@@ -130,19 +130,20 @@ impl Seed {
             let texts = Vec::from_iter(own.map(|result| result.content.map(|it| self.text(it)).unwrap_or_default()));
             let content = if texts.is_empty() { "[no output recorded]".into() } else { texts.join("\n") };
             let (id, name, free_form) = (id.clone(), name.clone(), *free_form);
-            SeedMessage { role: "tool", content, id, name, free_form, ..SeedMessage::default() }
+            HistoryMessage { role: "tool", content, id, name, free_form, ..HistoryMessage::default() }
         }));
         for content in results.into_iter().filter_map(|result| result.content) {
             let content = self.text(content);
-            answers.push(SeedMessage { role: "user", content, is_observation: true, ..SeedMessage::default() });
+            answers.push(HistoryMessage { role: "user", content, is_observation: true, ..HistoryMessage::default() });
         }
         let role = match step.source {
             Source::System => "system",
             Source::User => "user",
             Source::Agent => "assistant",
         };
-        let said = SeedMessage { role, content: self.text(step.message), tool_calls, ..SeedMessage::default() };
-        let has_content = |it: &SeedMessage| it.role == "tool" || !it.content.is_empty() || !it.tool_calls.is_empty();
+        let said = HistoryMessage { role, content: self.text(step.message), tool_calls, ..HistoryMessage::default() };
+        let has_content =
+            |it: &HistoryMessage| it.role == "tool" || !it.content.is_empty() || !it.tool_calls.is_empty();
         self.messages.extend([said].into_iter().chain(answers).filter(has_content));
     }
 
@@ -175,12 +176,12 @@ mod tests {
         ]});
         let text = format!("\u{feff}{steps}");
         for bytes in [text.clone().into_bytes(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
-            let seed = read(&*bytes).unwrap();
+            let history = read(&*bytes).unwrap();
             let outline =
-                Vec::from_iter(seed.messages.iter().map(|it| format!("{}{}: {}", it.role, it.id, it.content)));
+                Vec::from_iter(history.messages.iter().map(|it| format!("{}{}: {}", it.role, it.id, it.content)));
             let expected =
                 ["user: é", "assistant: ", "toola: [no output recorded]", "toolb: [image omitted]", "user: seen"];
-            assert_eq!((outline, seed.has_images), (expected.map(String::from).into(), true));
+            assert_eq!((outline, history.has_images), (expected.map(String::from).into(), true));
         }
     }
 
