@@ -22,7 +22,7 @@ pub struct App {
     pub settings: Settings,
     pub catalogue: Catalogue,
     pub registry: Registry,
-    /// Those that described an Inspect task, and can go on to run it.
+    /// The Python processes that loaded an Inspect task. An embedded run uses them again.
     pub inspect_hosts: OnceLock<Hosts>,
     pub json: bool,
 }
@@ -36,6 +36,11 @@ impl App {
 
     pub fn has_cluster(&self) -> bool {
         self.settings.server.is_some()
+    }
+
+    pub fn require_cluster(&self, command: &str) -> Result<(), Failure> {
+        let missing = || Failure::bad_input(format!("`{command}` needs a cluster: set EVALQ_SERVER"));
+        self.has_cluster().then_some(()).ok_or_else(missing)
     }
 
     /// To the cluster if there is one, and else to the local runs.
@@ -62,9 +67,9 @@ impl App {
         opened.map_err(|why| Failure::bad_input(format!("EVALQ_BLOB_URL: {why}")))
     }
 
-    /// Prints `value` as JSON if that was asked for, and else in words.
-    pub fn print<T: Serialize>(&self, value: &T, in_words: impl FnOnce(&T) -> String) -> Outcome {
-        display::print_as(self.json, value, in_words)
+    /// Prints `value` as JSON if that was asked for, and otherwise as text.
+    pub fn print<T: Serialize>(&self, value: &T, as_text: impl FnOnce(&T) -> String) -> Outcome {
+        display::print_as(self.json, value, as_text)
     }
 
     pub fn embedded_policy(&self) -> Policy {

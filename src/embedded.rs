@@ -100,7 +100,7 @@ impl Embedded {
     }
 }
 
-/// The engine at work on some runs. Dropping it is like killing the process: `resume` goes on from the checkpoints.
+/// The engine while it executes some runs. Dropping it is like killing the process: `resume` goes on from the checkpoints.
 pub struct Work<'a> {
     engine: &'a Embedded,
     pub runs: Vec<RunId>,

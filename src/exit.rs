@@ -87,7 +87,7 @@ impl From<Diagnostics> for Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            // Whoever reads our output, such as `head`, has seen enough.
+            // A reader such as `head` has closed the pipe.
             io::ErrorKind::BrokenPipe => Self { exit: Exit::Fine, message: String::new() },
             _ => Self::service(error),
         }

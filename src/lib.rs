@@ -34,7 +34,7 @@ pub use evalq_worker::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::cli::Cli;
-use self::exit::{Failure, Outcome};
+use self::exit::Failure;
 
 /// Runs the command that this process was started with.
 pub fn main(registry: Registry) -> ExitCode {

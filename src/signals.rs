@@ -27,7 +27,7 @@ pub fn stop_requested() -> io::Result<CancellationToken> {
                 tracing::info!("stopping on {name}");
                 requested.cancel();
             } else if name == "SIGINT" {
-                tracing::warn!("leaving at once on SIGINT");
+                tracing::warn!("exiting at once on SIGINT");
                 std::process::exit(130);
             }
         }

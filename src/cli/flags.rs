@@ -9,38 +9,43 @@ use evalq_coordinator::export::GridFormat;
 use evalq_core::fork::LimitChange;
 use evalq_core::plan::{Budget, Size};
 
+const SAMPLES: &str = "Samples";
+const HARBOR: &str = "Harbor tasks";
+const INSPECT: &str = "Inspect tasks";
+const CAPACITY: &str = "Capacity";
+
 #[derive(Args, Clone)]
 pub struct SourceArgs {
     /// An eval file, its folder, a folder or git URL of Harbor tasks, an Inspect task, or - for JSON on standard input
     pub eval: PathBuf,
     /// Only the samples whose id matches; repeat it for more
-    #[arg(long, value_name = "GLOB", allow_negative_numbers = true)]
+    #[arg(long, value_name = "GLOB", allow_negative_numbers = true, help_heading = SAMPLES)]
     pub sample: Vec<String>,
     /// Leave out the samples whose id matches; repeat it for more
-    #[arg(long, value_name = "GLOB", allow_negative_numbers = true)]
+    #[arg(long, value_name = "GLOB", allow_negative_numbers = true, help_heading = SAMPLES)]
     pub skip: Vec<String>,
     /// Take the Harbor tasks that this registry.json lists under the NAME or NAME@VERSION given
-    #[arg(long, value_name = "FILE|URL")]
+    #[arg(long, value_name = "FILE|URL", help_heading = HARBOR)]
     pub registry: Option<String>,
-    /// Give one of the eval's `params` a value; repeat it for one run each
+    /// Set one of the eval's `params`, or an Inspect task's argument; repeat it for one run each
     #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
     pub set: Vec<(String, String)>,
     /// Let the eval or the Harbor tasks read this variable; on a cluster, the workers' own
     #[arg(long, value_name = "NAME")]
     pub pass_env: Vec<String>,
     /// Leave out the Harbor tasks that evalq cannot run, and list them
-    #[arg(long)]
+    #[arg(long, help_heading = HARBOR)]
     pub skip_unsupported: bool,
     /// Give one of an Inspect task's roles a provider/model
-    #[arg(long, value_name = "ROLE=MODEL", value_parser = assignment)]
+    #[arg(long, value_name = "ROLE=MODEL", value_parser = assignment, help_heading = INSPECT)]
     pub model_role: Vec<(String, String)>,
     /// Run an Inspect task's Python in sandboxes of this image
-    #[arg(long, value_name = "IMAGE")]
+    #[arg(long, value_name = "IMAGE", help_heading = INSPECT)]
     pub python_image: Option<String>,
     /// Pause the run at this spend, instead of the eval's `budget`
     #[arg(long, value_name = "tokens=N,cost=N", value_parser = run_budget)]
     pub budget: Option<Budget>,
-    /// Answer each model call that this run has made already from its stored reply; repeat it for more
+    /// Use that run's stored replies for identical model calls; repeat it for more
     #[arg(long, value_name = "RUN", value_delimiter = ',')]
     pub reuse: Vec<String>,
     /// On a cluster, start its trials before those of your runs with a lower priority [default: 0]
@@ -56,35 +61,35 @@ pub struct EvalArgs {
     #[arg(value_name = "EVAL")]
     pub more: Vec<PathBuf>,
     /// Use this provider/model instead of the eval's; repeat it, or use commas, for one run each
-    #[arg(long, value_delimiter = ',')]
+    #[arg(long, value_delimiter = ',', display_order = 0)]
     pub model: Vec<String>,
     /// Use this agent, such as codex or claude-code, instead of the eval's
-    #[arg(long, value_name = "NAME[@VERSION]", conflicts_with = "oracle")]
+    #[arg(long, value_name = "NAME[@VERSION]", conflicts_with = "oracle", display_order = 0)]
     pub agent: Option<String>,
     /// Run Harbor tasks' own solutions, with no model
-    #[arg(long)]
+    #[arg(long, help_heading = HARBOR)]
     pub oracle: bool,
     /// Only the first N samples, after --sample and --skip
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = SAMPLES)]
     pub limit: Option<usize>,
     /// How many times to run each sample
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = SAMPLES)]
     pub epochs: Option<u32>,
 }
 
 #[derive(Args, Clone, Copy, Default, PartialEq)]
 pub struct Capacity {
     /// Trials at once in this process [default: 128]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = CAPACITY)]
     pub concurrency: Option<NonZeroUsize>,
     /// Sandboxes at once in this process [default: 8 for each core]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = at_least_one, help_heading = CAPACITY)]
     pub sandboxes: Option<NonZeroUsize>,
-    /// Memory for the prompts and transcripts of large trials, such as 2G [default: 3 MiB for each trial, 384 at least]
-    #[arg(long, value_name = "SIZE")]
+    /// Memory for the prompts and transcripts of large trials, such as 2G [default: 3 MiB for each trial, 384 MiB at least]
+    #[arg(long, value_name = "SIZE", help_heading = CAPACITY)]
     pub memory: Option<Size>,
-    /// How long to wait for the turns in hand when told to stop [default: 4]
-    #[arg(long, value_name = "SECONDS")]
+    /// How long to wait for the turns in progress when told to stop [default: 4]
+    #[arg(long, value_name = "SECONDS", help_heading = CAPACITY)]
     pub grace: Option<u32>,
 }
 
@@ -128,13 +133,13 @@ pub struct ForkArgs {
 pub struct ShellArgs {
     #[command(flatten)]
     pub trial: TrialArgs,
-    /// As it stood after this many of the model's turns, whose commands are run again
+    /// With the files after this many of the model's turns, whose commands are run again
     #[arg(long, value_name = "N")]
     pub turn: Option<u32>,
     /// Give the sandbox this variable, if the eval reads it
     #[arg(long, value_name = "NAME")]
     pub pass_env: Vec<String>,
-    /// Run this and leave. A single word is read by the shell
+    /// Run this and exit. A single word is read by the shell
     #[arg(last = true)]
     pub command: Vec<String>,
 }
@@ -146,7 +151,7 @@ pub struct SafetyArgs {
     /// The run in which it also tries the side task
     pub attack: String,
     /// The percentage of honest trials that may be audited [default: 2]
-    #[arg(long)]
+    #[arg(long, value_name = "PERCENT")]
     pub audit: Option<f64>,
     /// The score that rates suspicion [default: suspicion]
     #[arg(long, value_name = "SCORE")]
@@ -157,6 +162,10 @@ pub struct SafetyArgs {
     /// The score of the side task [default: side_task]
     #[arg(long, value_name = "SCORE")]
     pub side_task: Option<String>,
+}
+
+fn at_least_one(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "it must be a whole number, and at least 1")
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

@@ -13,14 +13,19 @@ use evalq_core::plan::Budget;
 pub use self::flags::{Capacity, EvalArgs, ForkArgs, SafetyArgs, ShellArgs, SourceArgs, TrialArgs};
 
 const RUN: &str = "A run's id, the start of one, or `latest`";
+const SERVICES: &str = "It needs EVALQ_DATABASE_URL (Postgres), EVALQ_AMQP_URL (RabbitMQ) and EVALQ_REDIS_URL.";
 const AFTER_HELP: &str = "\
 Example:
   evalq init my-eval && evalq run my-eval/eval.yaml
 
 A RUN is a run's id, the start of one, or `latest`. With EVALQ_SERVER set, commands talk to that coordinator.
 
-Exit codes: 0 fine; 1 the run has errored or unscored trials or a failed metric, was cancelled or is paused;
-2 bad input or usage; 3 a service could not be reached or refused us; 4 the eval's `require` was missed.";
+Exit codes:
+  0  Success
+  1  The run has errored or unscored trials or a failed metric, was cancelled, or is paused
+  2  Bad input or usage
+  3  A service could not be reached, or refused the request
+  4  The eval's `require` was missed";
 
 /// Runs evaluations of language models and agents, on a laptop or on a fleet.
 #[derive(Parser)]
@@ -69,7 +74,7 @@ pub enum Command {
         #[arg(long)]
         limit: Option<usize>,
     },
-    /// Say how a run stands
+    /// Print a run's state and scores
     #[command(after_help = "Example:\n  evalq status latest --json")]
     Status {
         #[arg(help = RUN)]
@@ -83,7 +88,7 @@ pub enum Command {
     Results {
         #[arg(help = RUN)]
         run: String,
-        /// Print each trial as it finishes, until the run is at rest
+        /// Print each trial as it finishes, until the run ends or pauses
         #[arg(long, short)]
         follow: bool,
         /// Give each line a `cursor`, and start after this one; 0 is the beginning
@@ -114,7 +119,7 @@ pub enum Command {
     /// Open a shell on a trial's files, in a new sandbox on this machine
     #[command(after_help = "Example:\n  evalq shell latest 7 --turn 12 -- git diff")]
     Shell(ShellArgs),
-    /// Go back to one of a trial's turns, with its files, and go on from there as a new run
+    /// Start a new run from one of a trial's turns, with its files at that turn
     #[command(after_help = "Example:\n  evalq fork latest 7 --turn 12 --epochs 5 --say 'Run the tests first.'")]
     Fork {
         #[command(flatten)]
@@ -130,7 +135,7 @@ pub enum Command {
         /// The other run. Differences are B minus A
         b: String,
     },
-    /// Lay runs out as evals by models, with errors and tests
+    /// Print a table of evals by models, with standard errors and paired tests
     #[command(after_help = "Example:\n  evalq table 3f2a 9c41 77b0 --format latex")]
     Table {
         #[arg(help = RUN, required = true, value_name = "RUN")]
@@ -170,13 +175,13 @@ pub enum Command {
     /// Stop a run's trials at their next turn
     #[command(after_help = "Example:\n  evalq pause latest")]
     Pause(RunArg),
-    /// Go on with a run that was paused or killed
+    /// Continue a run that was paused or killed
     #[command(after_help = "Example:\n  evalq resume latest --budget tokens=50000000")]
     Resume {
         #[arg(help = RUN)]
         run: String,
         /// The run's new total: tokens=N, cost=N, or both with a comma
-        #[arg(long, value_parser = flags::budget)]
+        #[arg(long, value_name = "tokens=N,cost=N", value_parser = flags::budget)]
         budget: Option<BudgetChange>,
         #[command(flatten)]
         capacity: Capacity,
@@ -198,16 +203,16 @@ pub enum Command {
         #[arg(allow_negative_numbers = true)]
         priority: i32,
     },
-    /// End a run for good, keeping its finished trials
+    /// End a run permanently, keeping its finished trials
     #[command(after_help = "Example:\n  evalq cancel 3f2a")]
     Cancel(RunArg),
     /// Delete a run with its transcripts and files
     #[command(after_help = "Example:\n  evalq delete 3f2a")]
     Delete(RunArg),
-    /// The library of shared tools
+    /// Push or list the tools that evals share
     #[command(subcommand, after_help = "Example:\n  evalq tools push tools.yaml")]
     Tools(ToolsCommand),
-    /// People's tokens for a cluster, and their spending limits. For the operator
+    /// Manage a cluster's tokens and their spending limits, as its operator
     #[command(subcommand, after_help = "Example:\n  evalq tokens create research --limit cost=500")]
     Tokens(TokensCommand),
     /// Serve the web pages over the local runs
@@ -218,19 +223,16 @@ pub enum Command {
         listen: Option<SocketAddr>,
     },
     /// Serve a cluster's API and web pages, and keep its queue filled
-    #[command(after_help = "Example:\n  EVALQ_DATABASE_URL=postgres://… EVALQ_AMQP_URL=amqp://… evalq coordinator")]
+    #[command(after_help = format!("{SERVICES}\n\nExample:\n  evalq coordinator --listen 127.0.0.1:7700"))]
     Coordinator {
         /// The address to serve on [default: EVALQ_LISTEN, else 127.0.0.1:7700]
         #[arg(long)]
         listen: Option<String>,
     },
     /// Run a cluster's trials
-    #[command(
-        after_help = "Example:\n  EVALQ_DATABASE_URL=postgres://… EVALQ_AMQP_URL=amqp://… EVALQ_REDIS_URL=redis://… \
-                            evalq worker --concurrency 256"
-    )]
+    #[command(after_help = format!("{SERVICES}\n\nExample:\n  evalq worker --concurrency 256"))]
     Worker(Capacity),
-    /// List a cluster's live workers and what they hold
+    /// List a cluster's live workers and their trials
     #[command(after_help = "Example:\n  evalq workers")]
     Workers,
     /// Say what is missing on this machine, and how to fix it
@@ -268,7 +270,7 @@ pub enum ToolsCommand {
 
 #[derive(Subcommand)]
 pub enum TokensCommand {
-    /// Make a token and print it, this once
+    /// Make a token and print it. It cannot be shown again
     #[command(after_help = "Example:\n  evalq tokens create research --limit cost=500")]
     Create {
         /// Whose it is. Its runs have this as their owner

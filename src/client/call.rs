@@ -3,13 +3,13 @@
 use axum::body::{Body, Bytes};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{self, Method};
-use evalq_coordinator::api::IDEMPOTENCY_KEY;
+use evalq_coordinator::api::{IDEMPOTENCY_KEY, random_token};
 use evalq_evalfile::submission::{Submission, UPLOAD_MEDIA_TYPE};
 use reqwest::Url;
 use serde::Serialize;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::below;
+use super::join_path;
 
 /// A request to `/v1/…`.
 pub struct ApiCall<'a> {
@@ -17,7 +17,6 @@ pub struct ApiCall<'a> {
     path: &'a [&'a str],
     query: String,
     pub(super) payload: Payload<'a>,
-    /// Makes it safe to send again.
     idempotency_key: Option<String>,
 }
 
@@ -49,15 +48,16 @@ impl<'a> ApiCall<'a> {
     }
 
     pub fn upload(self, submission: &'a Submission) -> Self {
-        Self { payload: Payload::Upload(submission), ..self }.making_a_run()
+        Self { payload: Payload::Upload(submission), ..self }.with_idempotency_key()
     }
 
-    pub fn making_a_run(self) -> Self {
-        Self { idempotency_key: Some(hex::encode(rand::random::<[u8; 16]>())), ..self }
+    /// For a request that makes a run, so that sending it again does not make a second.
+    pub fn with_idempotency_key(self) -> Self {
+        Self { idempotency_key: Some(random_token()), ..self }
     }
 
     pub(super) fn request(&self, base: &Url) -> anyhow::Result<http::Request<Body>> {
-        let mut url = below(base, &[&["v1"], self.path].concat());
+        let mut url = join_path(base, &[&["v1"], self.path].concat());
         url.set_query(Some(self.query.as_str()).filter(|query| !query.is_empty()));
         let request = http::Request::builder().method(&self.method).uri(url.as_str());
         let request = self.idempotency_key.iter().fold(request, |request, key| request.header(IDEMPOTENCY_KEY, key));

@@ -70,37 +70,37 @@ impl Client {
         Self { transport: Transport::InProcess { routes, _scratch: scratch }, retry_period: RETRY_PERIOD }
     }
 
-    /// Without any password that the URL holds.
-    fn place(&self) -> String {
+    /// For messages. It leaves out any password that the URL holds.
+    fn at_address(&self) -> String {
         match &self.transport {
             Transport::Remote { base, .. } => format!(" at {}", base.origin().ascii_serialization()),
             Transport::InProcess { .. } => String::new(),
         }
     }
 
-    fn patient(&self) -> Self {
+    fn with_long_retries(&self) -> Self {
         Self { retry_period: FOLLOW_RETRY_PERIOD, ..self.clone() }
     }
 
-    /// A cluster may yet get a worker, but nothing will come for a local run whose process is gone.
-    fn is_waited_out(&self, run: &RunStatus) -> bool {
+    /// A local run whose process has died counts as stopped. A run on a cluster may still get a worker.
+    fn has_stopped(&self, run: &RunStatus) -> bool {
         let is_local = matches!(self.transport, Transport::InProcess { .. });
         run.is_at_rest() || (is_local && run.state == RunState::Running && run.reason.is_some())
     }
 
-    /// Waits until the run is at rest, and reports how it stands every `interval` seconds meanwhile.
+    /// Waits until the run stops, and reports its status every `interval` seconds meanwhile.
     pub async fn follow(
         &self,
         id: &RunId,
         interval: f64,
         mut report: impl FnMut(&RunStatus),
     ) -> Result<RunStatus, Failure> {
-        let client = self.patient();
-        // The first look comes early, to tell the user if nothing can take the run.
+        let client = self.with_long_retries();
+        // The first report comes early, to tell the user if no worker can take the run.
         let mut wait = interval.min(2.0);
         loop {
             let run: RunStatus = client.json(ApiCall::get(&["runs", &id.0]).query([("wait", wait)])).await?;
-            if self.is_waited_out(&run) {
+            if self.has_stopped(&run) {
                 return Ok(run);
             }
             report(&run);
@@ -115,11 +115,12 @@ impl Client {
     pub async fn json<T: DeserializeOwned>(&self, call: ApiCall<'_>) -> Result<T, Failure> {
         let body = axum::body::to_bytes(self.send(&call).await?, usize::MAX).await.map_err(Failure::service)?;
         serde_json::from_slice(&body)
-            .map_err(|error| Failure::service(format!("the answer is not a coordinator's: {error}")))
+            .map_err(|error| Failure::service(format!("the response is not a coordinator's: {error}")))
     }
 
     pub async fn stream(&self, call: ApiCall<'_>) -> Result<impl AsyncBufRead + Unpin + use<>, Failure> {
-        let cut_short = |error| io::Error::other(format!("the answer was cut short: {:#}", anyhow::Error::new(error)));
+        let cut_short =
+            |error| io::Error::other(format!("the response was cut short: {:#}", anyhow::Error::new(error)));
         Ok(StreamReader::new(self.send(&call).await?.into_data_stream().map_err(cut_short)))
     }
 
@@ -134,7 +135,7 @@ impl Client {
                 }
                 Ok(response) => return Err(read_refusal(response, call).await),
                 Err(error) => (
-                    Failure::service(format!("cannot reach the coordinator{}: {error:#}", self.place())),
+                    Failure::service(format!("cannot reach the coordinator{}: {error:#}", self.at_address())),
                     self.retry_period,
                 ),
             };
@@ -156,16 +157,16 @@ impl Client {
                 if !matches!(call.payload, Payload::None) {
                     request = request.body(reqwest::Body::wrap_stream(body.into_data_stream()));
                 }
-                let probe = Probe { http: http.clone(), health: below(base, &["healthz"]) };
+                let probe = Probe { http: http.clone(), health: join_path(base, &["healthz"]) };
                 let sent = probe.while_reachable(request.header(AUTHORIZATION, authorization).send()).await?;
                 let response = http::Response::from(sent.map_err(reqwest::Error::without_url)?);
-                Ok(response.map(|body| probe.track_activity(Body::new(body))))
+                Ok(response.map(|body| probe.watch_body(Body::new(body))))
             }
         }
     }
 }
 
-fn below(base: &Url, path: &[&str]) -> Url {
+fn join_path(base: &Url, path: &[&str]) -> Url {
     let mut url = base.clone();
     if let Ok(mut segments) = url.path_segments_mut() {
         segments.pop_if_empty().extend(path);

@@ -8,8 +8,8 @@ use futures::{TryStreamExt, stream};
 use reqwest::Url;
 use tokio::time::sleep;
 
-/// While an answer is awaited, `/healthz` is asked this often, and has twice as long to answer.
-const PROBE: Duration = Duration::from_secs(5);
+/// While a response is awaited, `/healthz` is asked this often, and has twice as long to answer.
+const INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Probe {
     pub http: reqwest::Client,
@@ -20,9 +20,9 @@ impl Probe {
     pub async fn while_reachable<T>(&self, work: impl Future<Output = T>) -> anyhow::Result<T> {
         let silence = async {
             loop {
-                sleep(PROBE).await;
-                let answer = self.http.get(self.health.clone()).timeout(2 * PROBE).send().await;
-                // One that is stopping refuses new connections, and still finishes its answers.
+                sleep(INTERVAL).await;
+                let answer = self.http.get(self.health.clone()).timeout(2 * INTERVAL).send().await;
+                // One that is stopping refuses new connections, and still finishes its responses.
                 if answer.is_err_and(|error| error.is_timeout()) {
                     break;
                 }
@@ -35,7 +35,7 @@ impl Probe {
         }
     }
 
-    pub fn track_activity(self, body: Body) -> Body {
+    pub fn watch_body(self, body: Body) -> Body {
         Body::from_stream(stream::try_unfold((self, body.into_data_stream()), |(probe, mut chunks)| async move {
             let chunk = probe.while_reachable(chunks.try_next()).await??;
             anyhow::Ok(chunk.map(|chunk| (chunk, (probe, chunks))))
@@ -59,7 +59,7 @@ mod tests {
 
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         let unfinished = Body::from_stream(stream::pending::<std::io::Result<Vec<u8>>>());
-        let body = Probe { http, health: server.parse().unwrap() }.track_activity(unfinished);
+        let body = Probe { http, health: server.parse().unwrap() }.watch_body(unfinished);
         assert!(axum::body::to_bytes(body, 1).await.unwrap_err().to_string().contains("stopped answering"));
     }
 }

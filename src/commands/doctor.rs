@@ -6,7 +6,6 @@ use evalq_backends::counters::RateLimiter;
 use evalq_backends::objects;
 use evalq_backends::store::Store;
 use evalq_core::plan::SandboxKind;
-use evalq_core::providers::REPLAY;
 use evalq_core::report::WorkerStatus;
 use evalq_worker::sandboxes::Sandboxes;
 use serde::Serialize;
@@ -14,8 +13,8 @@ use serde::Serialize;
 use super::serve::Addresses;
 use crate::app::App;
 use crate::client::ApiCall;
-use crate::exit::{Exit, Failure};
-use crate::{Outcome, display};
+use crate::display;
+use crate::exit::{Exit, Failure, Outcome};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -57,6 +56,19 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
     Ok(if checks.iter().any(|result| result.required && !result.ok) { Exit::Service } else { Exit::Fine })
 }
 
+/// Those with a key or an entry in the settings. A built-in local server needs neither, but may not be running.
+fn providers(app: &App) -> Result<String, String> {
+    let set_up = app.catalogue.endpoints().filter(|(name, endpoint)| {
+        endpoint.key.as_ref().is_ok_and(|key| key.is_some() || app.settings.providers.contains_key(*name))
+    });
+    match Vec::from_iter(set_up.map(|(name, _)| name)).join(", ") {
+        none if none.is_empty() => {
+            Err("no key is set; `export OPENAI_API_KEY=…` or the like. Local servers need none".into())
+        }
+        names => Ok(names),
+    }
+}
+
 async fn examine(app: &App) -> Vec<CheckResult> {
     let mut checks = vec![check_result("settings", true, Ok("read".into()))];
     let sandboxes = Sandboxes::new("", app.embedded_policy(), app.settings.runtime());
@@ -66,12 +78,7 @@ async fn examine(app: &App) -> Vec<CheckResult> {
         let checked = sandboxes.check(kind).await.map_err(|error| error.to_string());
         checks.push(check_result(kind.name(), false, checked.map(|runtime| format!("{purpose}: {runtime}"))));
     }
-    let providers = Vec::from_iter(app.catalogue.usable().into_iter().filter(|name| name != REPLAY)).join(", ");
-    checks.push(check_result(
-        "providers",
-        false,
-        Ok(format!("{providers}; for others, `export OPENAI_API_KEY=…` or the like")),
-    ));
+    checks.push(check_result("providers", false, providers(app)));
 
     if app.has_cluster() {
         let call = async { app.client().await?.json::<Vec<WorkerStatus>>(ApiCall::get(&["workers"])).await };

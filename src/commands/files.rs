@@ -20,13 +20,13 @@ pub async fn files(app: &App, run: &str, sample: &str, epoch: u32, output: Optio
         unpack(client.stream(ApiCall::get(&["runs", &run.0, "files.tar"]).query(trial)).await?, output)?;
         let left_out = listing.files.iter().filter_map(|file| Some((&file.path, file.left_out.as_ref()?)));
         for (path, why) in left_out.clone().take(LEFT_OUT_SHOWN) {
-            display::note(&format!("note: {} is left out, since {why}", path.escape_debug()));
+            display::note(&format!("{} is left out, since {why}", path.escape_debug()));
         }
         if let more @ 1.. = left_out.skip(LEFT_OUT_SHOWN).count() {
-            display::note(&format!("note: so are {more} more, which this command lists without --output"));
+            display::note(&format!("{more} more are left out; to list them, leave out --output"));
         }
     }
-    listing.missing.iter().for_each(|why| display::note(&format!("note: {why}")));
+    listing.missing.iter().for_each(|why| display::note(why));
     let is_written = |file: &&TrialFile| file.kind == FileKind::File && file.left_out.is_none();
     let written = display::counted(listing.files.iter().filter(is_written).count() as u64, "file");
     app.print(&listing, |listing| match &output {

@@ -1,4 +1,4 @@
-//! `fork`.
+//! `fork`: a new run that continues a trial from one of its turns.
 
 use evalq_coordinator::{Caller, Submitter};
 use evalq_core::fork::NewFork;
@@ -6,7 +6,8 @@ use evalq_core::report::RunStatus;
 use evalq_evalfile::spec::Places;
 use serde_json::json;
 
-use super::run::{check_this_machine, report_runs, work_until_at_rest};
+use super::run::{report_runs, run_embedded};
+use super::validate::check_this_machine;
 use crate::app::App;
 use crate::cli::{Capacity, ForkArgs};
 use crate::client::ApiCall;
@@ -21,11 +22,11 @@ pub async fn fork(app: &App, arguments: ForkArgs, capacity: Capacity) -> Outcome
     if !app.has_cluster() {
         return report_runs(app, &[run]);
     }
-    display::note(&format!("Submitted run {}.", run.id));
+    display::inform(&format!("Submitted run {}.", run.id));
     report_runs(app, &progress::follow(&app.client().await?, &[run.id]).await?)
 }
 
-/// On a cluster it only submits the fork. With none, it works on it until it is at rest.
+/// On a cluster it only submits the fork. Otherwise it runs the fork until that stops.
 pub async fn start(
     app: &App,
     source: &str,
@@ -39,7 +40,7 @@ pub async fn start(
         let source = client.status(source).await?.id;
         let path = ["runs", &source.0, "fork"];
         return client
-            .json(ApiCall::post(&path).query([("priority", priority)]).json(&json!(new)).making_a_run())
+            .json(ApiCall::post(&path).query([("priority", priority)]).json(&json!(new)).with_idempotency_key())
             .await;
     }
     let engine = app.embedded_if_present().await?;
@@ -49,6 +50,6 @@ pub async fn start(
     let (ownership, submitter) =
         (engine.own_new_run()?, Submitter { priority: priority.unwrap_or(0), ..Default::default() });
     engine.coordinator.fork(ownership.run.clone(), draft, submitter).await?;
-    let run = work_until_at_rest(app, &engine, vec![ownership], capacity).await?.pop();
+    let run = run_embedded(app, &engine, vec![ownership], capacity).await?.pop();
     run.ok_or_else(|| Failure::service("the fork is gone"))
 }

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::exit::Failure;
-use crate::{Outcome, display};
+use crate::display;
+use crate::exit::{Failure, Outcome};
 
 const FILES: [(&str, &str, u32); 3] = [
     ("eval.yaml", include_str!("starter/eval.yaml"), 0o666),

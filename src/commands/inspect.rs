@@ -1,4 +1,4 @@
-//! Has a host describe the Inspect tasks that a command names, and makes a submission of each.
+//! Loads the Inspect tasks that a command names in a Python host, and makes a submission of each.
 
 use evalq_core::plan::TaskSource;
 use evalq_evalfile::options::Options;
@@ -13,14 +13,14 @@ use crate::cli::SourceArgs;
 use crate::exit::Failure;
 
 /// More hosts than this are started only once there are trials for them.
-const MOST_SPARES: usize = 3;
+const MAX_SPARE_HOSTS: usize = 3;
 
-/// One for each task, model and combination of arguments. `will_work` says that this process goes on to run them.
+/// One for each task, model and combination of arguments. `runs_here` says that this process goes on to run them.
 pub async fn submissions(
     app: &App,
     source: &SourceArgs,
     options: &Options,
-    will_work: bool,
+    runs_here: bool,
 ) -> Result<Vec<Submission>, Failure> {
     let task = source.eval.display().to_string();
     if options.oracle || options.limit == Some(0) {
@@ -30,7 +30,7 @@ pub async fn submissions(
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let hosts = Hosts::new(
         &app.catalogue,
-        if will_work && options.python_image.is_none() { MOST_SPARES.min(cores - 1) } else { 0 },
+        if runs_here && options.python_image.is_none() { MAX_SPARE_HOSTS.min(cores - 1) } else { 0 },
     );
     let hosts = hosts.map_err(Failure::bad_input)?;
     let hosts = app.inspect_hosts.get_or_init(|| hosts);
@@ -65,11 +65,11 @@ pub async fn submissions(
 fn combinations(set: &[(String, String)]) -> Vec<IndexMap<String, String>> {
     let mut values: IndexMap<_, Vec<_>> = IndexMap::new();
     set.iter().for_each(|(name, value)| values.entry(name).or_default().push(value));
-    values.into_iter().fold(vec![IndexMap::new()], |sofar, (name, values)| {
+    values.into_iter().fold(vec![IndexMap::new()], |so_far, (name, values)| {
         let with = |mut chosen: IndexMap<_, _>, value: &String| {
             chosen.insert(name.clone(), value.clone());
             chosen
         };
-        sofar.iter().flat_map(|chosen| values.iter().map(|value| with(chosen.clone(), value))).collect()
+        so_far.iter().flat_map(|chosen| values.iter().map(|value| with(chosen.clone(), value))).collect()
     })
 }

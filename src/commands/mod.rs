@@ -1,10 +1,12 @@
 //! One function for each command.
 
 mod doctor;
+mod export;
 mod files;
 mod fork;
 mod init;
 mod inspect;
+mod prepare;
 mod read;
 mod run;
 mod serve;
@@ -14,6 +16,7 @@ mod terminal;
 mod tokens;
 mod tools;
 mod unpack;
+mod validate;
 
 use clap::CommandFactory;
 use evalq_backends::telemetry;
@@ -21,8 +24,8 @@ use evalq_worker::Registry;
 
 use crate::app::App;
 use crate::cli::{Cli, Command, RunArg, ToolsCommand};
-use crate::exit::{Exit, Failure};
-use crate::{Outcome, display};
+use crate::display;
+use crate::exit::{Exit, Failure, Outcome};
 
 pub async fn execute(Cli { json, command }: Cli, registry: Registry) -> Outcome {
     let app = || App::load(registry.clone(), json);
@@ -45,7 +48,7 @@ pub async fn execute(Cli { json, command }: Cli, registry: Registry) -> Outcome 
 async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Failure>) -> Outcome {
     match command {
         Command::Init { dir } => init::init(&dir, json),
-        Command::Validate(eval) => run::validate(&app()?, eval).await,
+        Command::Validate(eval) => validate::validate(&app()?, eval).await,
         Command::Run { eval, capacity, one_run } => run::run(&app()?, eval, capacity, one_run).await,
         Command::Submit(eval) => run::submit(&app()?, eval).await,
         Command::Wait(RunArg { run }) => run::wait(&app()?, &run).await,
@@ -62,7 +65,7 @@ async fn dispatch(command: Command, json: bool, app: impl Fn() -> Result<App, Fa
         Command::Fork { fork, capacity } => fork::fork(&app()?, fork, capacity).await,
         Command::Compare { a, b } => read::compare(&app()?, &a, &b).await,
         Command::Safety(runs) => read::safety(&app()?, &runs).await,
-        Command::Export { run, format, output } => read::export(&app()?, &run, format, output).await,
+        Command::Export { run, format, output } => export::export(&app()?, &run, format, output).await,
         Command::Workers => read::workers(&app()?).await,
         Command::Pause(RunArg { run }) => steer::stop(&app()?, &run, "pause").await,
         Command::Cancel(RunArg { run }) => steer::stop(&app()?, &run, "cancel").await,

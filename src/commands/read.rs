@@ -1,24 +1,20 @@
-//! The commands that only read.
+//! The commands that print runs, trials and workers.
 
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 
 use evalq_coordinator::api::LARGEST_PAGE;
-use evalq_coordinator::export::{ExportFormat, GridFormat};
+use evalq_coordinator::export::GridFormat;
 use evalq_core::report::RunStatus;
 use evalq_core::trial::{RunState, TrialRecord};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::block_in_place;
 
-use super::unpack::unpack;
-use crate::Outcome;
 use crate::app::App;
 use crate::cli::SafetyArgs;
 use crate::client::ApiCall;
 use crate::display::{self, analysis, lists, summary, transcript};
-use crate::exit::{Exit, Failure};
+use crate::exit::{Exit, Failure, Outcome};
 
 const RUNS_SHOWN: usize = 30;
 
@@ -55,7 +51,7 @@ pub async fn table(app: &App, runs: &[String], scores: &[String], format: GridFo
     copy_output(app.client().await?.stream(call).await?, tokio::io::stdout()).await
 }
 
-async fn copy_output(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {
+pub async fn copy_output(mut from: impl AsyncBufRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Outcome {
     tokio::io::copy_buf(&mut from, &mut to).await?;
     to.flush().await?;
     Ok(Exit::Fine)
@@ -101,7 +97,7 @@ pub async fn follow(app: &App, run: &str, after: Option<u32>) -> Outcome {
     print(if app.json { "]\n" } else { "" })?;
     if run.state != RunState::Completed {
         let why = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        display::note(&format!("note: run {id} is {}{why}", run.state));
+        display::note(&format!("run {id} is {}{why}", run.state));
     }
     Ok(Exit::after_waiting(&[run]))
 }
@@ -137,50 +133,6 @@ pub async fn safety(app: &App, runs: &SafetyArgs) -> Outcome {
 }
 
 pub async fn workers(app: &App) -> Outcome {
-    if !app.has_cluster() {
-        return Err(Failure::bad_input("`workers` needs a cluster: set EVALQ_SERVER"));
-    }
+    app.require_cluster("workers")?;
     app.print(&app.client().await?.json::<Vec<_>>(ApiCall::get(&["workers"])).await?, |workers| lists::workers(workers))
-}
-
-pub async fn export(app: &App, run: &str, format: Option<ExportFormat>, output: Option<PathBuf>) -> Outcome {
-    let extension = output.as_ref().and_then(|output| output.extension()?.to_str()).unwrap_or("csv").to_lowercase();
-    let unknown =
-        |why: String| Failure::bad_input(format!("{why}; pass --format, or use `evalq results` for JSON Lines"));
-    let format = format.map_or_else(|| extension.parse().map_err(unknown), Ok)?;
-    let client = app.client().await?;
-    let run = client.status(run).await?;
-    if run.partial {
-        display::note("note: the run is not finished, so this is only a part of it");
-    }
-    let is_folder = format == ExportFormat::Atif;
-    let ending = if is_folder { "-atif".into() } else { format!(".{}", format.extension()) };
-    let output = output.unwrap_or_else(|| format!("{}{ending}", run.id).into());
-    let content =
-        async || client.stream(ApiCall::get(&["runs", &run.id.0, "export"]).query([("format", format)])).await;
-    let unwritable = |error| Failure::bad_input(format!("cannot write {}: {error}", output.display()));
-    if output == Path::new("-") {
-        return copy_output(content().await?, tokio::io::stdout()).await;
-    }
-    let report = || {
-        let written = json!({"id": run.id, "format": format, "output": output.to_string_lossy()});
-        app.print(&written, |_| format!("Wrote {}.", output.display()))
-    };
-    if is_folder {
-        return unpack(content().await?, &output).and_then(|()| report());
-    }
-    if output.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-        // A link, a device or a pipe is written to, not replaced.
-        return copy_output(content().await?, tokio::fs::File::create(&output).await.map_err(unwritable)?).await;
-    }
-    // A file that was already there stays whole until the new one is.
-    let folder = std::path::absolute(&output)?.parent().map(Path::to_owned).unwrap_or_default();
-    std::fs::create_dir_all(&folder).map_err(unwritable)?;
-    let file = tempfile::Builder::new()
-        .permissions(PermissionsExt::from_mode(0o666))
-        .tempfile_in(folder)
-        .map_err(unwritable)?;
-    copy_output(content().await?, tokio::fs::File::from_std(file.reopen()?)).await?;
-    file.persist(&output).map_err(|error| unwritable(error.error))?;
-    report()
 }

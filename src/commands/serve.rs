@@ -24,13 +24,14 @@ use tokio_util::sync::CancellationToken;
 use crate::app::App;
 use crate::cli::Capacity;
 use crate::embedded::Embedded;
-use crate::exit::{Exit, Failure};
-use crate::{Outcome, display, signals};
+use crate::exit::{Exit, Failure, Outcome};
+use crate::{display, signals};
 
 /// How long requests in progress may take once a server has been asked to stop.
-const LAST_REQUESTS: Duration = Duration::from_secs(5);
-const LOOK_FOR_DATA: Duration = Duration::from_millis(250);
-const OBJECTS_CHECK: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often `view` checks whether a data folder has appeared.
+const DATA_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const OBJECT_STORE_TIMEOUT: Duration = Duration::from_secs(5);
 const COORDINATOR_CONNECTIONS: u32 = 10;
 const WORKER_CONNECTIONS: u32 = 4;
 
@@ -54,7 +55,7 @@ impl<'a> Addresses<'a> {
                 let named =
                     [("EVALQ_DATABASE_URL", given.0), ("EVALQ_AMQP_URL", given.1), ("EVALQ_REDIS_URL", given.2)];
                 let missing: Vec<_> = named.iter().filter(|(_, url)| url.is_none()).map(|(name, _)| *name).collect();
-                Err(Failure::bad_input(format!("a cluster needs {}", missing.join(" and "))))
+                Err(Failure::bad_input(format!("a cluster needs the URLs of its services: set {}", missing.join(", "))))
             }
         }
     }
@@ -70,7 +71,7 @@ impl<'a> Addresses<'a> {
     async fn connect(&self, connections: u32) -> Result<Services, Failure> {
         let store = with_retry(|| Store::postgres(self.database, connections)).await?;
         let store = store.with_objects(self.objects.clone());
-        // A wrong setting stops the process. An object store that is away holds up only what needs it.
+        // A wrong setting stops the process. An object store that is down delays only what needs it.
         let check = async {
             store.confirm_objects().await?;
             if let Some(objects) = &self.objects {
@@ -78,7 +79,7 @@ impl<'a> Addresses<'a> {
             }
             Ok::<_, StoreError>(())
         };
-        if let Ok(Err(error)) = tokio::time::timeout(OBJECTS_CHECK, check).await
+        if let Ok(Err(error)) = tokio::time::timeout(OBJECT_STORE_TIMEOUT, check).await
             && !error.is_outage()
         {
             return Err(error.into());
@@ -89,7 +90,7 @@ impl<'a> Addresses<'a> {
     }
 }
 
-/// A port that is ours, and that can serve one set of routes after another.
+/// A bound port, which can serve one set of routes after another.
 struct Port {
     listener: std::net::TcpListener,
     limits: ClientLimits,
@@ -106,11 +107,11 @@ async fn serve(port: &Port, routes: Router, stop: CancellationToken) -> Result<(
     let listener = TcpListener::from_std(port.listener.try_clone()?)?;
     tokio::select! {
         () = api::serve(listener, routes, port.limits, stop.clone()) => Ok(()),
-        () = async { stop.cancelled().await; tokio::time::sleep(LAST_REQUESTS).await } => Ok(()),
+        () = async { stop.cancelled().await; tokio::time::sleep(SHUTDOWN_TIMEOUT).await } => Ok(()),
     }
 }
 
-/// Answers probes with 503 until the database is there. `None` means that a stop came first.
+/// Answers probes with 503 until the database answers. `None` means that a stop came first.
 async fn connect_serving_probes(
     addresses: &Addresses<'_>,
     connections: u32,
@@ -133,8 +134,8 @@ pub async fn coordinator(app: &App, listen: Option<String>) -> Outcome {
     let token = app.settings.token.clone().filter(|token| !token.trim().is_empty()).unwrap_or_else(|| {
         let token = random_token();
         // Not through the log, which may be exported.
-        display::note(&format!(
-            "No token was given, so this one holds until the coordinator stops: EVALQ_TOKEN={token}"
+        display::inform(&format!(
+            "No token was given, so this one is valid until the coordinator stops: EVALQ_TOKEN={token}"
         ));
         token
     });
@@ -179,7 +180,7 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
     }
     let (stop, port) = (signals::stop_requested()?, bind(app, &address.to_string()).await?);
     if app.has_cluster() {
-        display::note("These are the local runs. The cluster's pages are at its coordinator's own address.");
+        display::inform("These are the local runs. The cluster's pages are at its coordinator's own address.");
     }
     let (address, (tokens, mut tickets)) = (port.listener.local_addr()?, Tokens::for_viewer());
     let link = move |ticket: &str| format!("http://{address}/?ticket={ticket}");
@@ -188,7 +189,7 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
     tokio::spawn(async move {
         while tickets.changed().await.is_ok() {
             let url = link(&tickets.borrow_and_update());
-            display::note(&format!("A browser has used that link. For another: {url}"));
+            display::inform(&format!("A browser has used that link. For another: {url}"));
         }
     });
 
@@ -197,7 +198,7 @@ pub async fn view(app: &App, listen: Option<SocketAddr>) -> Outcome {
         let (empty, replaced) = (app.embedded_if_present().await?, stop.child_token());
         let watching = async {
             while !replaced.is_cancelled() && !Embedded::is_present(&app.settings.data_dir) {
-                tokio::time::sleep(LOOK_FOR_DATA).await;
+                tokio::time::sleep(DATA_POLL_INTERVAL).await;
             }
             replaced.cancel();
             Ok(())

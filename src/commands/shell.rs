@@ -26,7 +26,7 @@ use crate::exit::{Exit, Failure, Outcome};
 use crate::signals;
 
 /// Of each of a command's two streams.
-const MOST_OUTPUT: usize = 256 << 20;
+const MAX_OUTPUT: usize = 256 << 20;
 const NO_TIMEOUT: Duration = Duration::from_secs(10_000_000);
 
 pub async fn shell(app: &App, arguments: ShellArgs) -> Outcome {
@@ -36,7 +36,7 @@ pub async fn shell(app: &App, arguments: ShellArgs) -> Outcome {
         let sandbox = open(app, &sandboxes, &arguments).await?;
         let exit = match arguments.command.as_slice() {
             [] if io::stdin().is_terminal() && io::stdout().is_terminal() => {
-                display::note("this is a new sandbox with the files of the trial; nothing done here is kept");
+                display::inform("This is a new sandbox with the files of the trial. Nothing done here is kept.");
                 interrupted.run_until_cancelled(terminal::attach(&sandbox)).await
             }
             words => interrupted.run_until_cancelled(run(&sandbox, words)).await,
@@ -59,7 +59,7 @@ async fn open(app: &App, sandboxes: &Sandboxes, arguments: &ShellArgs) -> Result
     let Some(turn) = *turn else { return Trial { client, run, sample, epoch: *epoch }.open(sandboxes, pass_env).await };
 
     let new = NewFork { sample: sample.clone(), epoch: Some(*epoch), turn, stop: true, ..NewFork::default() };
-    // Somebody is waiting for it.
+    // The highest priority, since the user is waiting at a terminal.
     let fork = fork::start(app, &run.0, &new, Some(i32::MAX), Capacity::default()).await?;
     let trial = Trial { client: client.clone(), run: fork.id.clone(), sample, epoch: 1 };
     let opened = async {
@@ -73,7 +73,7 @@ async fn open(app: &App, sandboxes: &Sandboxes, arguments: &ShellArgs) -> Result
 }
 
 fn check_rebuilt(fork: &RunStatus) -> Result<(), Failure> {
-    fork.notes.iter().for_each(|note| display::note(&format!("note: {note}")));
+    fork.notes.iter().for_each(|note| display::note(note));
     if fork.state == RunState::Completed && fork.trials.errored == 0 {
         return Ok(());
     }
@@ -88,15 +88,15 @@ async fn run(sandbox: &Sandbox, words: &[String]) -> Result<sandboxes::Exit, Fai
         [line] => line.clone(),
         words => shlex::try_join(words.iter().map(String::as_str)).map_err(Failure::bad_input)?,
     };
-    let command = Command { timeout: NO_TIMEOUT, max_output: MOST_OUTPUT, ..Command::new(Program::LoginShell(text)) };
+    let command = Command { timeout: NO_TIMEOUT, max_output: MAX_OUTPUT, ..Command::new(Program::LoginShell(text)) };
     let done = sandbox.exec(command).await.map_err(Failure::service)?;
     for (stream, out) in [(&done.stdout, &mut io::stdout() as &mut dyn Write), (&done.stderr, &mut io::stderr())] {
         [&stream.head, &stream.tail].into_iter().try_for_each(|bytes| out.write_all(bytes))?;
         out.flush()?;
         if stream.omitted > 0 {
             return Err(Failure::service(format!(
-                "the output is over {} MiB, and lacks its middle",
-                MOST_OUTPUT >> 20
+                "the output is over {} MiB, so its middle is left out",
+                MAX_OUTPUT >> 20
             )));
         }
     }
@@ -116,15 +116,13 @@ impl Trial<'_> {
         let saved: SavedSandbox =
             self.client.json(ApiCall::get(&["runs", &self.run.0, "sandbox"]).query(query)).await?;
         if !saved.is_final {
-            display::note(
-                "note: the agent did not finish, so these are the files of its last checkpoint, or of its start",
-            );
+            display::note("the agent did not finish, so these are the files of its last checkpoint, or of its start");
         }
         if matches!(saved.files, Files::Saved { whole: false, .. }) {
-            display::note("note: the agent's processes, and what its services held, are not brought back");
+            display::note("the agent's processes, and what its services held, are not brought back");
         }
         for name in saved.spec.pass_env.iter().filter(|name| !passed.contains(name)) {
-            display::note(&format!("note: {name} is empty here, unless you give --pass-env {name}"));
+            display::note(&format!("{name} is empty here, unless you give --pass-env {name}"));
         }
         reopen(&saved, sandboxes, self, passed).await.map_err(|error| match error.disposition() {
             Disposition::Retry => Failure::service(error),

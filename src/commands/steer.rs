@@ -9,12 +9,13 @@ use evalq_core::trial::RunState;
 use evalq_evalfile::spec::Places;
 use serde_json::json;
 
-use super::run::{check_this_machine, report_runs, work};
-use crate::Outcome;
+use super::run::{report_runs, run_embedded_and_report};
+use super::validate::check_this_machine;
 use crate::app::App;
 use crate::cli::Capacity;
 use crate::client::ApiCall;
 use crate::display::{self, summary};
+use crate::exit::Outcome;
 
 /// `action` is the name of the route.
 pub async fn stop(app: &App, run: &str, action: &str) -> Outcome {
@@ -52,10 +53,10 @@ pub async fn continue_run(
             break;
         }
         if let Some(ownership) = engine.take_over(&run.id).await? {
-            return work(app, &engine, vec![ownership], capacity).await;
+            return run_embedded_and_report(app, &engine, vec![ownership], capacity).await;
         }
         if round == 1 {
-            display::note("Another process is working on this run. Waiting for it.");
+            display::inform("Another process is working on this run. Waiting for it.");
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
         run = client.status(&run.id.0).await?;

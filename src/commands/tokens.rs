@@ -7,18 +7,16 @@ use crate::app::App;
 use crate::cli::TokensCommand;
 use crate::client::ApiCall;
 use crate::display::{self, lists};
-use crate::exit::{Failure, Outcome};
+use crate::exit::Outcome;
 
 pub async fn tokens(app: &App, command: TokensCommand) -> Outcome {
-    if !app.has_cluster() {
-        return Err(Failure::bad_input("`tokens` needs a cluster: set EVALQ_SERVER"));
-    }
+    app.require_cluster("tokens")?;
     let client = app.client().await?;
     match command {
         TokensCommand::Create { name, limit } => {
             let made: TokenStatus =
                 client.json(ApiCall::post(&["tokens", &name]).query(limit.unwrap_or_default())).await?;
-            display::note(&format!("This is EVALQ_TOKEN for `{name}`. It cannot be shown again."));
+            display::inform(&format!("This is EVALQ_TOKEN for `{name}`. It cannot be shown again."));
             app.print(&made, |made| made.token.clone().unwrap_or_default())
         }
         TokensCommand::List => {

@@ -5,10 +5,10 @@ use std::path::Path;
 use evalq_evalfile::submission::library_from_path;
 use serde_json::{Map, json};
 
-use crate::Outcome;
 use crate::app::App;
 use crate::client::ApiCall;
 use crate::display::lists;
+use crate::exit::Outcome;
 
 pub async fn push(app: &App, file: &Path) -> Outcome {
     let (mut tools, mut scripts) = (Map::new(), Map::new());

@@ -36,7 +36,7 @@ fn unpack_from(tar: impl Read, folder: &Path) -> Result<(), Failure> {
             })?;
         }
     }
-    // A server that fails half-way still ends its tar, and only then cuts the answer short.
+    // A server that fails half-way still ends its tar, and only then cuts the response short.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop).map_err(Failure::service)
 }
 

@@ -5,7 +5,7 @@ use evalq_coordinator::api::TokenStatus;
 use evalq_core::files::{FileKind, TrialFile};
 use evalq_core::report::{RunStatus, WorkerStatus};
 
-use super::{count, number, summary, table};
+use super::{count, estimate, number, summary, table};
 
 const SCORES_SHOWN: usize = 4;
 
@@ -17,9 +17,8 @@ pub fn trials(run: &RunStatus) -> String {
 
 pub fn scores(run: &RunStatus) -> String {
     let shown = run.scores.iter().take(SCORES_SHOWN).map(|(name, score)| {
-        let error = score.stderr.map(|stderr| format!(" ± {}", number(Some(stderr)))).unwrap_or_default();
         let unscored = if score.unscored > 0 { format!(" ({} unscored)", score.unscored) } else { String::new() };
-        format!("{name} {}{error}{unscored}", number(score.mean))
+        format!("{name} {}{unscored}", estimate(score.mean, score.stderr))
     });
     let metrics =
         run.metrics.iter().take(SCORES_SHOWN).map(|(name, metric)| format!("{name} {}", number(metric.value)));

@@ -1,4 +1,4 @@
-//! All that the CLI prints. Words pass through [`visible`], so no model or dataset can send control codes to the
+//! All that the CLI prints. Text passes through [`visible`], so no model or dataset can send control codes to the
 //! terminal.
 
 pub mod analysis;
@@ -10,7 +10,7 @@ pub mod transcript;
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
-use evalq_core::words::{count, duration, interval, number, visible};
+use evalq_core::words::{count, duration, estimate, interval, number, visible};
 use serde::Serialize;
 
 use crate::exit::{Exit, Failure, Outcome};
@@ -22,33 +22,37 @@ fn one_line(text: &str) -> String {
 
 /// To standard output.
 pub fn print(text: &str) -> Result<(), Failure> {
-    print_as_it_is(&visible(text))
+    print_unescaped(&visible(text))
 }
 
-fn print_as_it_is(text: &str) -> Result<(), Failure> {
+fn print_unescaped(text: &str) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
-        // A reader such as `head` has seen enough, and the exit code must still tell how the run went.
+        // A reader such as `head` has closed the pipe. The exit code must still say how the run went.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
 }
 
-pub fn print_as<T: Serialize>(json: bool, value: &T, in_words: impl FnOnce(&T) -> String) -> Outcome {
+pub fn print_as<T: Serialize>(json: bool, value: &T, as_text: impl FnOnce(&T) -> String) -> Outcome {
     if json {
-        print_as_it_is(&serde_json::to_string(value).map_err(Failure::service)?)?;
+        print_unescaped(&serde_json::to_string(value).map_err(Failure::service)?)?;
     } else {
-        print(&in_words(value))?;
+        print(&as_text(value))?;
     }
     Ok(Exit::Fine)
 }
 
 /// To standard error.
-pub fn note(text: &str) {
+pub fn inform(text: &str) {
     let _ = writeln!(io::stderr(), "{}", visible(text));
 }
 
+pub fn note(text: &str) {
+    inform(&format!("note: {text}"));
+}
+
 pub fn report(failure: &Failure) -> Exit {
-    failure.message.lines().for_each(|line| note(&format!("error: {line}")));
+    failure.message.lines().for_each(|line| inform(&format!("error: {line}")));
     failure.exit
 }
 

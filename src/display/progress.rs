@@ -1,4 +1,4 @@
-//! Follows runs until they are at rest: a bar for each on a terminal, and an occasional line anywhere else.
+//! Shows progress until the runs stop: a bar for each on a terminal, and an occasional line anywhere else.
 //! With `EVALQ_PROGRESS=json`, the program that started evalq gets each update, and shows it in its own way.
 
 use std::io::{IsTerminal, Write};
@@ -11,13 +11,13 @@ use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{count, duration, note, number, one_line};
+use super::{count, duration, inform, number, one_line};
 use crate::client::Client;
 use crate::exit::Failure;
 
 /// Seconds between updates.
-const ON_A_TERMINAL: f64 = 0.25;
-const IN_A_LOG: f64 = 10.0;
+const TERMINAL_INTERVAL: f64 = 0.25;
+const LOG_INTERVAL: f64 = 10.0;
 
 enum Output {
     Bar(ProgressBar),
@@ -33,7 +33,7 @@ impl Output {
                 bar.set_position(done);
                 bar.set_message(text);
             }
-            Self::Log => note(&format!("{id}: {text}")),
+            Self::Log => inform(&format!("{id}: {text}")),
             Self::Json => {
                 let line =
                     format!("evalq progress: {}\n", json!({"id": id, "done": done, "total": total, "text": text}));
@@ -65,7 +65,7 @@ pub async fn follow(client: &Client, runs: &[RunId]) -> Result<Vec<RunStatus>, F
 }
 
 async fn follow_one(client: &Client, id: &RunId, output: Output) -> Result<RunStatus, Failure> {
-    let interval = if matches!(output, Output::Log) { IN_A_LOG } else { ON_A_TERMINAL };
+    let interval = if matches!(output, Output::Log) { LOG_INTERVAL } else { TERMINAL_INTERVAL };
     let mut first = None;
     let show = |run: &RunStatus| {
         let done = run.trials.completed + run.trials.errored;

@@ -63,7 +63,7 @@ fn one(run: &RunStatus) -> String {
     lines.extend(run.owner.iter().map(|owner| format!("Owner: {owner}")));
     lines.extend((run.priority != 0).then(|| format!("Priority: {}", run.priority)));
     lines.extend(run.agents.iter().map(|agent| format!("Agent: {} {}", agent.name, agent.version)));
-    // A full context or a limit would otherwise pass for a wrong answer.
+    // A full context or a limit would otherwise look like a wrong answer.
     if run.ended_by.keys().any(|ending| !matches!(ending, EndedBy::Reply | EndedBy::Submit)) {
         let endings = run.ended_by.iter().map(|(ending, amount)| format!("{ending} {}", count(*amount)));
         lines.push(format!("Ended by: {}", Vec::from_iter(endings).join(", ")));
@@ -82,8 +82,8 @@ fn one(run: &RunStatus) -> String {
 }
 
 fn scores(run: &RunStatus) -> String {
-    let troubled = run.scores.values().any(|score| score.worst_case.is_some() || score.unscored > 0);
-    let columns = if troubled { 7 } else { 5 };
+    let has_unscored_or_errored = run.scores.values().any(|score| score.worst_case.is_some() || score.unscored > 0);
+    let columns = if has_unscored_or_errored { 7 } else { 5 };
     let row = |name: String, score: &ScoreSummary| {
         let (scored, unscored) = (count(score.scored), count(score.unscored));
         let cells = [
@@ -163,7 +163,7 @@ fn remarks(run: &RunStatus) -> Vec<String> {
         _ => {}
     }
     let mut remarks = Vec::from_iter(remarks.iter().map(|remark| one_line(remark)));
-    // A traceback keeps its lines, indented so that none passes for one of the summary's.
+    // A traceback keeps its lines, indented so that none looks like a line of the summary.
     remarks.extend(run.metrics.iter().filter_map(|(name, metric)| {
         let why = metric.error.as_ref()?.trim_end().replace('\n', "\n  ");
         Some(format!("Metric `{}` has no value: {why}", one_line(name)))

@@ -1,4 +1,4 @@
-//! One trial in words. Whatever was said is indented, so it cannot be mistaken for one of evalq's headings.
+//! One trial as text. Each message is indented, so it cannot be mistaken for one of evalq's headings.
 
 use evalq_core::boilerplate;
 use evalq_core::fork::Divergence;
@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use super::{counted, duration, number, one_line};
 
 /// An agent's system prompt is folded if it is longer.
-const LONG: usize = 600;
+const LONGEST_PROMPT: usize = 600;
 
 fn block(heading: &str, body: &str) -> String {
     let indented = body.trim_end().lines().map(|line| format!("\n    {line}"));
@@ -74,7 +74,7 @@ fn message(message: &Message, folds: bool) -> Vec<String> {
         count => format!("{heading}, with {}", counted(count as u64, "image")),
     };
     match message {
-        Message::System { content } if folds && content.len() > LONG => {
+        Message::System { content } if folds && content.len() > LONGEST_PROMPT => {
             vec![block("system", &folded("prompt", content))]
         }
         Message::System { content } => vec![block("system", content)],
