@@ -10,9 +10,9 @@ use std::process::Command;
 use evalq_core::report::RunStatus;
 use serde_json::Value;
 
+use crate::support::markdown::{Block, ROOT, blocks, pages};
 use crate::support::{API_KEY, Lab, say, test_image, test_python};
 
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 /// On these pages, every other YAML block is run too, as part of [`MINIMAL`].
 const PAGES_RUN_WHOLE: [&str; 4] = ["tools.md", "scoring.md", "sandboxes.md", "trials.md"];
 const MINIMAL: [(&str, &str); 3] = [
@@ -39,15 +39,6 @@ fn lab() -> Lab {
     lab
 }
 
-/// Each fenced block, with its language and the line of text before it.
-fn blocks(page: &str) -> impl Iterator<Item = (&str, &str, &str)> {
-    let parts: Vec<_> = page.split("\n```").collect();
-    (1..parts.len()).step_by(2).map(move |n| {
-        let (language, body) = parts[n].split_once('\n').unwrap();
-        (parts[n - 1].trim_end().lines().next_back().unwrap_or_default(), language, body)
-    })
-}
-
 fn completed(fragment: &str) -> String {
     let missing = MINIMAL.iter().filter(|(key, _)| !fragment.lines().any(|line| line.starts_with(key)));
     missing.fold(fragment.into(), |eval, (key, value)| format!("{eval}\n{key} {value}"))
@@ -67,8 +58,7 @@ fn run_page(path: &Path) -> usize {
     let (lab, page) = (lab(), fs::read_to_string(path).unwrap());
     let is_run_whole = PAGES_RUN_WHOLE.iter().any(|name| path.ends_with(name));
     let mut ran = 0;
-    for (before, language, body) in blocks(&page) {
-        let file = before.strip_prefix('`').and_then(|rest| rest.strip_suffix("`:")).filter(|name| !name.contains(' '));
+    for Block { file, language, body, .. } in blocks(&page) {
         let eval = match (file, language) {
             (_, "yaml") if body.starts_with("name:") => body.into(),
             (Some(file), _) => {
@@ -101,9 +91,7 @@ fn run_page(path: &Path) -> usize {
 
 #[test]
 fn the_evals_in_the_docs_run() {
-    let pages = fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.chain([Path::new(ROOT).join("README.md")]);
-    for page in pages.filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
+    for page in pages("docs").chain([Path::new(ROOT).join("README.md")]) {
         println!("=== {}", page.display());
         assert!(run_page(&page) > 0 || !PAGES_RUN_WHOLE.iter().any(|name| page.ends_with(name)));
     }

@@ -22,6 +22,7 @@ mod files;
 mod follow;
 mod forks;
 mod functions;
+mod guides;
 mod harbor;
 mod inspect;
 mod layers;

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use crate::support::Lab;
+use crate::support::markdown::{ROOT, pages};
 
 fn page(name: &str) -> String {
-    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(name)).unwrap()
+    fs::read_to_string(Path::new(ROOT).join(name)).unwrap()
 }
 
 /// Each text between backticks.
@@ -47,10 +48,7 @@ fn the_commands_page_has_every_command() {
 
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let docs = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages = docs.chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(|name| root.join(name)));
-    for path in pages.filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
+    for path in [".", "docs", "docs/guides"].into_iter().flat_map(pages) {
         let text = fs::read_to_string(&path).unwrap();
         let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
         for link in links.filter(|link| !link.starts_with("http")) {

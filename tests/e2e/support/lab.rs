@@ -18,6 +18,7 @@ use super::process::Process;
 
 pub const API_KEY: &str = "sk-lab-7d41e0c9b2";
 
+const EVALQ: &str = env!("CARGO_BIN_EXE_evalq");
 /// All that the binary sees of the developer's environment.
 const INHERITED: [&str; 3] = ["PATH", "TMPDIR", "DOCKER_HOST"];
 const LOG_LINES_SHOWN: usize = 30;
@@ -75,6 +76,16 @@ impl Lab {
         }
     }
 
+    /// With no time limit, since a first download may take longer than a test waits for anything else.
+    pub fn install_agent(&self, name: &str) {
+        self.share_installed_agents();
+        // This run ends at `install`, before it calls the model.
+        let agent = json!({"name": name, "install": "false"});
+        let eval = self.eval(json!({"model": "replay/unused", "dataset": [{"input": "Hi"}], "agent": agent}));
+        let installed = self.command(&["run", eval]).output().unwrap();
+        assert_eq!(installed.status.code(), Some(1), "{}", String::from_utf8_lossy(&installed.stderr));
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -103,7 +114,19 @@ impl Lab {
 
     /// `evalq` with these arguments, to be adjusted and then given to [`Lab::start`].
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_evalq"));
+        self.program(EVALQ, args)
+    }
+
+    /// The same for a bash script, which finds `evalq` on its `PATH`.
+    pub fn shell(&self, script: &str) -> Command {
+        let mut command = self.program("bash", &["-c", script]);
+        let binaries = std::path::Path::new(EVALQ).parent().unwrap().display();
+        command.env("PATH", format!("{binaries}:{}", self.env.lock().unwrap()["PATH"]));
+        command
+    }
+
+    fn program(&self, program: &str, args: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command.args(args).current_dir(&self.folder).env_clear().envs(&*self.env.lock().unwrap());
         command
     }

@@ -4,6 +4,7 @@ pub mod cluster;
 mod collector;
 mod lab;
 pub mod limited;
+pub mod markdown;
 pub mod model;
 pub mod process;
 mod relay;

@@ -1,8 +1,8 @@
 //! A stand-in for a model behind OpenAI's Chat Completions API.
 //!
-//! It answers with the step that was fixed for the model's name, else by the script in the first user message, else
-//! with [`GENERIC_ANSWER`] and a call to `submit` if that is offered. It needs only `script` and `server`, so a
-//! benchmark can include the three files.
+//! It answers with the step that was fixed for the model's name, else as [`Model::when_asked`] said, else by the script
+//! in the first user message, else with [`GENERIC_ANSWER`] and a call to `submit` if that is offered. It needs only
+//! `script` and `server`, so a benchmark can include the three files.
 
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -42,6 +42,8 @@ struct Shared {
 #[derive(Default)]
 struct Memory {
     fixed: HashMap<String, Step>,
+    /// A model, a phrase, and the steps that it takes when a user message has that phrase.
+    by_phrase: Vec<(String, String, Vec<Step>)>,
     healed: bool,
     is_down: bool,
     requests: usize,
@@ -66,6 +68,11 @@ impl Model {
     /// Makes the model of this name give one reply, whatever it is asked: a judge, say.
     pub fn fix(&self, name: &str, step: Step) {
         self.memory().fixed.insert(name.into(), step);
+    }
+
+    /// Makes the model of this name take these steps when a user message has the phrase. The last step repeats.
+    pub fn when_asked(&self, name: &str, phrase: &str, steps: impl Into<Vec<Step>>) {
+        self.memory().by_phrase.push((name.into(), phrase.into(), steps.into()));
     }
 
     pub fn heal(&self) {
@@ -118,7 +125,14 @@ impl Memory {
         self.requests += 1;
         self.turns.insert(BuildHasherDefault::<DefaultHasher>::new().hash_one((model, &prompt, turn)));
 
-        let scripted = || serde_json::from_str::<Script>(&prompt).ok()?.steps.into_iter().take(turn + 1).next_back();
+        let is_asked = |phrase: &str| with_role("user").any(|message| text(&message["content"]).contains(phrase));
+        let scripted = || {
+            let steps = match self.by_phrase.iter().find(|(name, phrase, _)| name == model && is_asked(phrase)) {
+                Some((.., steps)) => steps.clone(),
+                None => serde_json::from_str::<Script>(&prompt).ok()?.steps,
+            };
+            steps.into_iter().take(turn + 1).next_back()
+        };
         let mut step = self.fixed.get(model).cloned().or_else(scripted).unwrap_or_else(|| generic(request));
         step.failure.take_if(|_| self.healed);
         if let Some(gate) = &step.gate {

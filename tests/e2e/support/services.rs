@@ -76,6 +76,11 @@ impl Services {
         Self { holder, relayed: relayed.collect(), folder }
     }
 
+    /// Their `EVALQ_SERVICES_DIR`.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
     pub fn url(&self, service: Service) -> Url {
         self.relayed[&service].0.clone()
     }
