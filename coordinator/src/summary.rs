@@ -1,4 +1,6 @@
 //! Feeds a run's scores to the statistics, in trial order, so the result does not depend on who finished when.
+//!
+//! A large run's partial scores are read from a stored summary, so that `status` costs the same at any size.
 
 use std::collections::HashMap;
 

@@ -169,6 +169,7 @@ impl ModelCall {
 }
 
 /// A request's JSON as a change to the last one in its thread, so that a history which is sent again is stored once.
+/// Since it edits text, it serves judges, monitors, users and agents alike, whatever their format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Edit {
     /// The bytes that stay at the start.

@@ -1,4 +1,7 @@
 //! Sends files out: one file, a folder's listing, or an archive of everything that has changed.
+//!
+//! The guest makes snapshots, and not the runtime, so that one mechanism serves every kind of sandbox at a cost that
+//! follows what changed.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::{self, File};

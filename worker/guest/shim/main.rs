@@ -1,6 +1,9 @@
 //! The shim: does for a native sandbox what takes a process of its own. See [`evalq_guest::shim`].
 //!
 //! It runs as root, of the host or of a user namespace that the worker has put it in.
+//!
+//! It holds the overlay in its own mount namespace so that no mount is ever left, and it outlives a killed worker to
+//! remove the rest.
 
 #![cfg_attr(not(target_os = "linux"), no_main)]
 #![cfg(target_os = "linux")]

@@ -1,4 +1,6 @@
 //! What the guest does in a Kubernetes pod, where nothing outside it can prepare the container.
+//!
+//! The guest takes the pod's interface down, so isolation needs no NetworkPolicy.
 
 use std::net::Ipv4Addr;
 

@@ -1,4 +1,6 @@
 //! The worker's variables that a sandbox is passed. Their values are kept out of what it prints, which is stored.
+//!
+//! An eval gives only a variable's name, because a value that was sent with it would be stored in the database.
 
 use std::borrow::Cow;
 

@@ -1,6 +1,8 @@
 //! Charges what this worker spends to the tokens that own the runs, and pauses the runs of one that is at its limit.
 //!
 //! It keeps one total for each owner, whatever their runs, and writes only after a model call has added to it.
+//!
+//! The total is apart from the runs' own spend, so it outlives deleted runs and takes no lock that results need.
 
 use std::collections::HashMap;
 use std::time::Duration;

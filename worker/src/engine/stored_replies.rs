@@ -1,4 +1,7 @@
 //! A reply with a digest of the request that it answered, and how a trial's log gives those back.
+//!
+//! The digests for `--reuse` are computed from the other run's log when a trial is claimed, so a run that nobody reuses
+//! pays nothing and there is no cache to expire.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;

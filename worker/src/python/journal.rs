@@ -1,5 +1,7 @@
 //! The callbacks that a request has made. If it runs again after its host was lost, the n-th identical callback gets the
 //! n-th stored outcome, so that no command is run twice and no model is paid twice.
+//!
+//! One host can therefore hold thousands of trials, and none of them pays for another's crash.
 
 use std::collections::HashMap;
 use std::sync::Arc;

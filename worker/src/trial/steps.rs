@@ -1,4 +1,7 @@
 //! A Harbor task's steps. Each is set up, solved and verified in the one sandbox, until one of them says to stop.
+//!
+//! Each step clears the state's messages, so solvers need not know about steps, and its reward is an event, so the
+//! trial's reward follows from its log.
 
 use std::sync::Arc;
 

@@ -2,6 +2,8 @@
 //!
 //! Messages are transient and unconfirmed, because the dispatcher notices any that are lost. A process either
 //! publishes or consumes, so a broker alarm, which blocks publishing connections, holds up no worker.
+//!
+//! A worker acknowledges a message before it claims the trial, so no broker timeout can affect a long trial.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

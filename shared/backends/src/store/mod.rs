@@ -2,6 +2,8 @@
 //!
 //! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
 //! repeat after an error. Every statement has a deadline, so work that grows with a run is done in batches.
+//!
+//! The deadline is needed because a connection that was cut off never fails by itself.
 
 mod admission;
 mod blobs;

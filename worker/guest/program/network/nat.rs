@@ -1,6 +1,8 @@
 //! Turns each TCP connection to the outside into one to the guest's own port, so that the kernel does all of TCP.
 //!
 //! The guest sees the connection come from an address and port that spell its number.
+//!
+//! A connection's first packet is held until the worker has connected, so that `connect` gives the true result.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{Ipv4Addr, SocketAddrV4};

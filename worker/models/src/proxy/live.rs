@@ -1,6 +1,9 @@
 //! Passes on the start of a reply while the model writes it, in the agent's API and without the provider's key.
 //!
 //! It stops for good at the first doubt. The rest then comes from the whole response, by way of the writer.
+//!
+//! Only reasoning and the first text are streamed, because agents keep closed blocks and run tool calls at once, so a
+//! broken stream would change their history.
 
 use evalq_core::transcript::Reply;
 use parking_lot::Mutex;

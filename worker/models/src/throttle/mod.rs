@@ -1,5 +1,8 @@
 //! Keeps the calls to one model within the limits that its refusals show. A model that refuses nothing costs no wait and
 //! no call to the counters.
+//!
+//! A request that is not refused soon counts as accepted, because a reply may take minutes and waiting for it would
+//! slow the search for the limit.
 
 mod controller;
 mod gate;

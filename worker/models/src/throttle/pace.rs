@@ -3,6 +3,8 @@
 //! Each call that has to wait raises the rate a little, and more the longer nothing has been refused. A refusal lowers
 //! it halfway to what the model has accepted since earlier ones. Its allowance was used up each time, so that is its
 //! limit, or less if some of the allowance lapsed in between.
+//!
+//! Workers change the shared rate only by factors and ceilings, which need no lock.
 
 use std::time::Duration;
 

@@ -2,6 +2,8 @@
 //!
 //! No chunk is locked while a blob is written. If collection removes a chunk that the writer has counted on, a foreign
 //! key refuses the reference to it, and the writer starts over.
+//!
+//! Each upload gets a new object name, so a slow deletion cannot remove a later copy of the chunk.
 
 use std::collections::HashSet;
 use std::io;

@@ -1,6 +1,9 @@
 //! The stdin and stdout of an `exec`, over its WebSocket.
 //!
 //! `kube`'s own adapter stops reading while it writes, which would deadlock with a guest that does the same.
+//!
+//! The channel uses `exec` because `attach` would copy it into the node's logs, and `port-forward` does not reach a
+//! runtime that has its own network stack.
 
 use std::io;
 use std::time::Duration;
