@@ -161,13 +161,13 @@ impl Coordinator {
 
         for asset in submission.iter().flat_map(|it| &it.assets) {
             let stored = StoredAsset { kind: asset.kind, blob: store.put_blob(id, Owner::Eval, &asset.file).await? };
-            with_retry(|| store.settle_fact(id, Fact::Asset, &asset.name, &stored)).await?;
+            with_retry(|| store.get_or_insert_fact(id, Fact::Asset, &asset.name, &stored)).await?;
         }
         for note in submission.iter().flat_map(|it| &it.notes).chain(&notes) {
-            with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+            with_retry(|| store.get_or_insert_fact(id, Fact::Note, note, &())).await?;
         }
         if let Some((fork, (trial, log))) = plan.fork.as_ref().zip(forked) {
-            with_retry(|| store.settle_fact(id, Fact::ForkedLog, "", &log)).await?;
+            with_retry(|| store.get_or_insert_fact(id, Fact::ForkedLog, "", &log)).await?;
             store.link_fork((&fork.from.run, trial), id).await?;
         }
         let mut shared = 0;
@@ -176,7 +176,7 @@ impl Coordinator {
         }
         if shared == 0 && !plan.reuses.is_empty() {
             let note = "nothing can be reused, since no run that was named has any of this run's sample ids";
-            with_retry(|| store.settle_fact(id, Fact::Note, note, &())).await?;
+            with_retry(|| store.get_or_insert_fact(id, Fact::Note, note, &())).await?;
         }
         if let Some(original) = &plan.rescores {
             store.copy_generations(original, id, count as i64 * i64::from(plan.epochs)).await?;

@@ -82,7 +82,7 @@ impl Coordinator {
 
 /// Refuses a plan whose calls would not count towards the token's cost limit.
 pub(crate) fn check_prices(token: &TokenRow, plan: &Plan) -> Result<()> {
-    match plan.models().into_iter().find(|model| token.limit.cost.is_some() && plan.hides_cost_of(model)) {
+    match plan.models().into_iter().find(|model| token.limit.cost.is_some() && plan.lacks_price_for(model)) {
         Some(model) => Err(Error::Forbidden(format!(
             "`{}` has a cost limit, so a run needs a price for `{model}` when it is submitted; the operator can give \
              one under [prices.\"{model}\"] in the coordinator's evalq.toml",

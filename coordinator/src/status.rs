@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use evalq_backends::store::{Fact, RunRow, Summary};
-use evalq_core::diagnostics::excerpt;
+use evalq_core::diagnostics::{excerpt, suggest};
 use evalq_core::report::RunStatus;
 use evalq_core::transcript::Usage;
 use evalq_core::trial::{RunId, RunState, TrialNumber};
@@ -18,6 +18,9 @@ use crate::{Coordinator, waiting};
 
 /// A run with no more finished trials than this is summarised whenever it is asked about.
 pub(crate) const SMALL: u64 = 5000;
+
+/// An unknown sample id is compared with this many of the run's own.
+const SUGGESTED_IDS: i64 = 1000;
 
 impl Coordinator {
     /// By id, or by the start of one.
@@ -40,8 +43,12 @@ impl Coordinator {
     }
 
     pub(crate) async fn trials_of(&self, run: &RunRow, sample: &str) -> Result<Range<TrialNumber>> {
-        let missing = || Error::NotFound(format!("run {} has no sample `{}`", run.id, excerpt(sample)));
-        self.store.trials_of(run, sample).await?.ok_or_else(missing)
+        if let Some(trials) = self.store.trials_of(run, sample).await? {
+            return Ok(trials);
+        }
+        let known = self.store.first_sample_ids(run, SUGGESTED_IDS).await?;
+        let advice = suggest(sample, known.iter().map(String::as_str));
+        Err(Error::NotFound(format!("run {} has no sample `{}`{advice}", run.id, excerpt(sample))))
     }
 
     /// Epochs count from 1.

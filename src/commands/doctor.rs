@@ -7,6 +7,7 @@ use evalq_backends::objects;
 use evalq_backends::store::Store;
 use evalq_core::plan::SandboxKind;
 use evalq_core::report::WorkerStatus;
+use evalq_core::runtime::{RuntimeSettings, SandboxRuntime};
 use evalq_worker::sandboxes::Sandboxes;
 use serde::Serialize;
 
@@ -40,9 +41,9 @@ async fn reach<T, E: ToString>(check: &'static str, attempt: impl Future<Output 
 }
 
 pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
-    let checks = match app {
-        Ok(app) => examine(&app).await,
-        Err(failure) => vec![check_result("settings", true, Err(failure.message))],
+    let (checks, if_broken) = match app {
+        Ok(app) => (examine(&app).await, Exit::Service),
+        Err(failure) => (vec![check_result("settings", true, Err(failure.message))], failure.exit),
     };
     display::print_as(json, &checks, |checks| {
         let verdict = |result: &CheckResult| match (result.ok, result.required) {
@@ -53,7 +54,7 @@ pub async fn doctor(app: Result<App, Failure>, json: bool) -> Outcome {
         let rows = checks.iter().map(|result| [result.check.into(), verdict(result).into(), result.detail.clone()]);
         display::table(["check", "state", "detail"], rows)
     })?;
-    Ok(if checks.iter().any(|result| result.required && !result.ok) { Exit::Service } else { Exit::Fine })
+    Ok(if checks.iter().any(|result| result.required && !result.ok) { if_broken } else { Exit::Fine })
 }
 
 /// Those with a key or an entry in the settings. A built-in local server needs neither, but may not be running.
@@ -71,12 +72,20 @@ fn providers(app: &App) -> Result<String, String> {
 
 async fn examine(app: &App) -> Vec<CheckResult> {
     let mut checks = vec![check_result("settings", true, Ok("read".into()))];
-    let sandboxes = Sandboxes::new("", app.embedded_policy(), app.settings.runtime());
-    for (kind, purpose) in
-        [(SandboxKind::NoImage, "for sandboxes with no image"), (SandboxKind::Image, "for sandboxes with an image")]
-    {
-        let checked = sandboxes.check(kind).await.map_err(|error| error.to_string());
-        checks.push(check_result(kind.name(), false, checked.map(|runtime| format!("{purpose}: {runtime}"))));
+    let chosen = app.settings.sandbox_runtime;
+    let mut sandboxes = vec![
+        ("bubblewrap", "for sandboxes with no image", SandboxKind::NoImage, chosen),
+        ("images", "for sandboxes with an image", SandboxKind::Image, chosen),
+    ];
+    // Pods refuse `build`. Every other runtime needs Docker for it.
+    if !matches!(chosen, SandboxRuntime::Kubernetes) {
+        sandboxes.push(("docker", "for building Dockerfiles", SandboxKind::Image, SandboxRuntime::Docker));
+    }
+    for (name, purpose, kind, runtime) in sandboxes {
+        let settings = RuntimeSettings { runtime, ..app.settings.runtime() };
+        let checked = Sandboxes::new("", app.embedded_policy(), settings).check(kind).await;
+        let checked = checked.map(|found| format!("{purpose}: {found}")).map_err(|why| format!("{purpose}: {why}"));
+        checks.push(check_result(name, false, checked));
     }
     checks.push(check_result("providers", false, providers(app)));
 

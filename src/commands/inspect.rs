@@ -1,6 +1,6 @@
 //! Loads the Inspect tasks that a command names in a Python host, and makes a submission of each.
 
-use evalq_core::plan::TaskSource;
+use evalq_core::plan::InspectSource;
 use evalq_evalfile::options::Options;
 use evalq_evalfile::submission::Submission;
 use evalq_worker::python::inspect::{Hosts, Question};
@@ -38,7 +38,7 @@ pub async fn submissions(
     let models: Vec<_> = options.models.iter().map(|model| Some(model.as_str())).collect();
     let (roles, mut submissions) = (IndexMap::from_iter(source.model_role.clone()), Vec::new());
     for arguments in combinations(&options.set) {
-        let source = TaskSource { task: task.clone(), arguments, roles: roles.clone(), ..TaskSource::default() };
+        let source = InspectSource { task: task.clone(), arguments, roles: roles.clone(), ..InspectSource::default() };
         for &model in if models.is_empty() { &[None][..] } else { &models } {
             let folder = TempDir::with_prefix("evalq-")?;
             let (limit, epochs, lists_imports) =

@@ -69,6 +69,9 @@ pub async fn prepare(
         let (source, models, agent) = (SourceArgs { eval, ..source.clone() }, model.clone(), agent.clone());
         let options = Options { models, agent, oracle, limit, epochs, ..options(app, &source)? };
         let mut submissions = read(app, &source, &options, runs_here).await?;
+        if !model.is_empty() {
+            submissions.iter_mut().for_each(|submission| submission.places.take_model_from_flag());
+        }
         check_python(app, &mut submissions).await?;
         for submission in &submissions {
             let checked = app.registry.check(&submission.compile(&Default::default()));

@@ -19,6 +19,9 @@ use crate::exit::{Exit, Failure, Outcome};
 const RUNS_SHOWN: usize = 30;
 
 pub async fn runs(app: &App, limit: Option<usize>) -> Outcome {
+    if limit == Some(0) {
+        return Err(Failure::bad_input("--limit must be at least 1"));
+    }
     let (client, limit) = (app.client().await?, limit.unwrap_or(if app.json { usize::MAX } else { RUNS_SHOWN }));
     let mut runs: Vec<RunStatus> = Vec::new();
     loop {

@@ -121,7 +121,7 @@ fn every_query_has_data_on_a_live_cluster_and_two_coordinators_count_nothing_twi
     let (no_coordinator, alerts): (Vec<_>, _) =
         prometheus.alerts().into_iter().partition(|query| query.starts_with("absent"));
 
-    // Four trials in hand, three behind them, and five that no worker has the key for.
+    // Four trials running, three behind them, and five that no worker has the key for.
     let stuck = lab.submit(questions("keyless/script", 5));
     let held = lab.submit(questions("mock/script", 7));
     until("both workers are full", || lab.model.arrivals("gate") == 4);

@@ -209,7 +209,7 @@ fn a_killed_embedded_run_is_resumed_and_so_is_a_killed_resume() {
     lab.model.open("open");
     let mut process = lab.start_run(behind(["open", "first", "open", "second", "open"]), &["--concurrency", "1"]);
     for gate in ["first", "second"] {
-        until("a trial is in hand", || lab.model.arrivals(gate) == 1);
+        until("a trial is running", || lab.model.arrivals(gate) == 1);
         process.kill();
         let left: RunStatus = lab.evalq(&["status", "latest", "--json"]).answers().json();
         assert!(left.partial && left.trials.running == 0 && left.reason.unwrap().contains("evalq resume"));
@@ -264,7 +264,7 @@ fn an_embedded_run_keeps_its_results_until_the_disk_takes_them() {
     let limit_files = |current| {
         prlimit(Some(Pid::from_child(&process.child)), Resource::Fsize, Rlimit { current, ..usual }).unwrap();
     };
-    until("the trial is in hand", || lab.model.arrivals("full") == 1);
+    until("the trial is running", || lab.model.arrivals("full") == 1);
     limit_files(Some(4096));
     lab.model.open("full");
     until("it waits", || std::fs::read_to_string(lab.path("run.err")).unwrap().contains("waiting for the database"));

@@ -135,6 +135,33 @@ fn a_fault_in_the_settings_is_placed_and_not_quoted() {
 }
 
 #[test]
+fn a_mistake_is_reported_where_it_was_made_with_what_would_be_right() {
+    let lab = Lab::new();
+    let is_refused = |arguments: &[&str], words: &str| {
+        let said = lab.evalq(arguments).exits(2).stderr;
+        assert!(said.contains(words), "`{words}` is not in: {said}");
+    };
+    let eval = lab.eval(json!({"dataset": [{"id": "first", "input": "Hi"}, {"id": "second", "input": "Hi"}]}));
+    is_refused(&["run", eval, "--model", "opnai/x"], "--model: ");
+    lab.evalq(&["run", eval]).exits(0);
+    is_refused(&["show", "latest", "7"], "choose from `first`, `second`");
+    is_refused(&["show", "latest", "secnod"], "did you mean `second`?");
+    is_refused(&["runs", "--limit", "0"], "at least 1");
+    lab.write("evalq.toml", "concurency = 1");
+    is_refused(&["runs"], "did you mean `concurrency`?");
+    assert!(lab.evalq(&["doctor"]).exits(2).stdout.contains("did you mean"));
+}
+
+#[test]
+fn doctor_checks_docker_apart_from_the_runtime_for_images() {
+    let lab = Lab::new();
+    lab.set_env("DOCKER_HOST", format!("unix://{}", lab.path("absent.sock").display()));
+    let checks: Vec<Value> = lab.json(&["doctor"]);
+    let is_ok = |name: &str| checks.iter().find(|check| check["check"] == name).map(|check| check["ok"] == true);
+    assert!(is_ok("images").is_some() && is_ok("docker") == Some(false), "{checks:#?}");
+}
+
+#[test]
 fn settings_beside_an_eval_are_not_passed_over() {
     let lab = Lab::new();
     lab.evalq(&["init", "mine"]).exits(0);

@@ -52,7 +52,7 @@ pub struct StoredFiles {
 impl Coordinator {
     async fn checkpoint_with_files(&self, run: &RunRow, trial: TrialNumber) -> Result<(TrialState, Checkpoint)> {
         let (state, checkpoint) = self.store.checkpoint(run, trial).await?;
-        if !run.keeps_files && state != TrialState::Errored {
+        if !run.keeps_files && state != TrialState::Errored && !self.store.has_files(&run.id, trial).await? {
             let why = format!("the files of run {} have passed `keep_files_days` and are gone", run.id);
             return Err(Error::Conflict(why));
         }

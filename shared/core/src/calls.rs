@@ -18,21 +18,21 @@ pub struct Answered<'a> {
 
 /// In the order of the log.
 pub fn answered(events: &[Event]) -> impl Iterator<Item = Answered<'_>> {
-    let calls = events.iter().enumerate().filter_map(|(position, event)| match event {
-        Event::ModelCall(call) if call.error.is_none() => Some((position, &**call)),
-        _ => None,
-    });
-    calls.filter_map(|(position, call)| {
-        // The history that an agent sends may stand before the reply. Those turns took no time.
-        let mut later = events[position + 1..].iter().take_while(|event| !matches!(event, Event::ModelCall(_)));
-        let recorded = || {
-            later.find_map(|event| match event {
-                Event::Message(Message::Assistant(reply)) if reply.seconds.is_some() => Some(reply),
-                _ => None,
-            })
-        };
-        Some(Answered { position, call, reply: call.reply.as_ref().or_else(recorded)? })
+    events.iter().enumerate().filter_map(|(position, event)| {
+        let Event::ModelCall(call) = event else { return None };
+        let later = events[position + 1..].iter().take_while(|event| !matches!(event, Event::ModelCall(_)));
+        let messages = later.filter_map(|event| if let Event::Message(message) = event { Some(message) } else { None });
+        Some(Answered { position, call, reply: reply_to(call, messages)? })
     })
+}
+
+/// `later` gives the messages between this call and the next. A call that failed has no reply.
+pub fn reply_to<'a>(call: &'a ModelCall, later: impl Iterator<Item = &'a Message>) -> Option<&'a Reply> {
+    if call.error.is_some() {
+        return None;
+    }
+    // The history that an agent sends may stand before the reply. Those turns took no time.
+    call.reply.as_ref().or_else(|| later.filter_map(Message::as_reply).find(|reply| reply.seconds.is_some()))
 }
 
 /// The turns of the model under test, which forks count from 1.

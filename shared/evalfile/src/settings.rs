@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use config::{Config, Environment, File, FileFormat};
-use evalq_core::diagnostics::Diagnostic;
+use evalq_core::diagnostics::{Diagnostic, nearest};
 use evalq_core::plan::Size;
 use evalq_core::policy::Policy;
 use evalq_core::providers::{Price, ProviderSettings};
@@ -153,6 +153,18 @@ fn checked(file: &str, bytes: &[u8]) -> Result<String, Diagnostic> {
     match toml::from_str::<Settings>(&source.text) {
         Ok(_) => Ok(source.text),
         // The message alone, since the line may hold a token or a password.
-        Err(error) => Err(source.diagnostic(error.span().unwrap_or_default().start, &[""; 0], error.message())),
+        Err(error) => {
+            Err(source.diagnostic(error.span().unwrap_or_default().start, &[""; 0], with_advice(error.message())))
+        }
     }
+}
+
+/// Where serde lists every known name and one is close to the unknown one, names only that one.
+fn with_advice(message: &str) -> String {
+    let advised = || {
+        let (unknown, known) = message.split_once(", expected ").filter(|_| message.starts_with("unknown "))?;
+        let name = nearest(unknown.split('`').nth(1)?, known.split('`').skip(1).step_by(2))?;
+        Some(format!("{unknown}; did you mean `{name}`?"))
+    };
+    advised().unwrap_or_else(|| message.into())
 }

@@ -141,7 +141,7 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// One with trials in hand, if there is one. Another takes its place.
+    /// One that is running trials, if there is one. Another takes its place.
     fn take_worker(&mut self, choice: usize) -> Worker {
         let (busy, count) = (self.holders("'running'"), self.working.len());
         let mut places = (0..count).map(|step| (choice + step) % count);

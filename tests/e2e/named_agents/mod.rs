@@ -44,11 +44,7 @@ impl Subject {
         let provider =
             format!("[providers.own]\napi = '{}'\nbase_url = '{}/v1'\nstream = false", self.api, model.url());
         let lab = Lab::with_settings(&provider);
-        lab.share_installed_agents();
-        // A first download may take longer than a test waits for anything. This run ends at `install`.
-        let eval = json!({"dataset": [{"input": "Hi"}], "agent": {"name": self.name, "install": "false"}});
-        let installed = lab.command(&["run", lab.eval(eval)]).output().unwrap();
-        assert_eq!(installed.status.code(), Some(1), "{}", String::from_utf8_lossy(&installed.stderr));
+        lab.install_agent(self.name);
         (lab, model)
     }
 

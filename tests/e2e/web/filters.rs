@@ -11,13 +11,16 @@ use serde_json::{Value, json};
 use super::{TOKEN, view};
 use crate::support::{Cluster, Lab, http};
 
-/// Sample `e` has no turns to replay, so it is errored. The score `number` is whatever was said.
+/// Sample `e` has no turns to replay, so it is errored. The score `number` is whatever was said. The input
+/// of `b` is long enough to be a blob.
 fn eval() -> Value {
     let said =
         [("a", "50%", "0.1"), ("b", "50%", "-2e-7"), ("c\"", "50", "10"), ("d", "é'\"", "words"), ("f", "50", "1")];
     let row = |(id, group, said)| json!({"id": id, "input": "?", "group": group, "replay": [{"say": said}]});
     let mut rows = Vec::from(said.map(row));
     rows.insert(4, json!({"id": "e", "input": "?", "group": "50", "replay": []}));
+    rows[1]["input"] = format!("?{} Déjà VU", " and so on".repeat(7000)).into();
+    rows[2]["input"] = "? École, Привет".into();
     let number = json!({"type": "command", "run": "cat", "stdin": "{{ output }}", "value": "stdout"});
     let scorers = json!({"number": number, "one": {"type": "exact"}});
     json!({"model": "replay/it", "dataset": rows, "target": "1", "group_by": "row.group", "scorers": scorers})
@@ -41,6 +44,9 @@ fn check(reader: &Reader) {
         ("", "abcdef"),
         ("state=errored", "e"),
         ("q=WORDS", "d"),
+        ("q=éCOLE", "c"),
+        ("q=пРИВЕТ", "c"),
+        ("q=DÉJÀ+vu", "b"),
         ("q=1", "acf"),
         ("q=1&score=number&value=1..", "cf"),
         ("q=1&before=3", "ac"),

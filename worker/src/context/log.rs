@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use evalq_backends::store::{LogPiece, StoreError};
-use evalq_core::calls::answered;
+use evalq_core::calls::reply_to;
 use evalq_core::events::{Edit, Event, MAX_REFUSALS, ModelCall, Refusal, Role};
 use evalq_core::sample::{Input, TaskState};
 use evalq_core::transcript::{Message, Reply, ToolDefinition};
@@ -36,6 +36,13 @@ enum Entry {
     /// A place in `state.messages`.
     Message(usize),
     Other(Box<Event>),
+}
+
+impl Entry {
+    fn as_call(&self) -> Option<&ModelCall> {
+        let Self::Other(event) = self else { return None };
+        if let Event::ModelCall(call) = &**event { Some(call) } else { None }
+    }
 }
 
 #[derive(Serialize)]
@@ -211,15 +218,24 @@ impl EventLog {
 
     /// Of the model under test, in all of a task's steps.
     pub fn turns(&self) -> u32 {
-        let is_turn = |entry: &&Entry| {
-            matches!(entry, Entry::Other(event)
-                if matches!(&**event, Event::ModelCall(call) if call.role == Role::Agent && call.error.is_none()))
-        };
-        self.entries.lock().iter().filter(is_turn).count() as u32
+        let is_turn = |call: &&ModelCall| call.role == Role::Agent && call.error.is_none();
+        self.entries.lock().iter().filter_map(Entry::as_call).filter(is_turn).count() as u32
     }
 
     pub fn reused_calls_from(&self, start: usize) -> u32 {
-        answered(&self.events_from(start)).filter(|call| call.reply.reused).count() as u32
+        let entries = self.entries.lock();
+        let replies = entries.iter().enumerate().skip(start).filter_map(|(position, entry)| {
+            let later = entries[position + 1..].iter().take_while(|entry| entry.as_call().is_none());
+            let messages = later.filter_map(|entry| match entry {
+                Entry::Message(place) => Some(&self.state.messages[*place]),
+                Entry::Other(event) => match &**event {
+                    Event::Message(message) => Some(message),
+                    _ => None,
+                },
+            });
+            reply_to(entry.as_call()?, messages)
+        });
+        replies.filter(|reply| reply.reused).count() as u32
     }
 
     pub fn piece(&self, start: usize, end: usize) -> Result<LogPiece, StoreError> {

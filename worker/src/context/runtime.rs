@@ -25,9 +25,9 @@ use crate::sandboxes::Sandbox;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Signal {
     Go,
-    /// Finish the turn in hand, then save and hand back.
+    /// Finish the current turn, then save and hand back.
     Halt,
-    /// Give up the turn in hand, then save and hand back.
+    /// Give up the current turn, then save and hand back.
     DropTurn,
     /// Hand back now, saving nothing.
     Abort,

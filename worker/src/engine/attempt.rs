@@ -137,7 +137,7 @@ impl Attempt {
             if let Some(key) =
                 outcome.error.as_deref().map(error_key).filter(|key| run.breaker.lock().is_tripped_by(key))
             {
-                let _ = Box::pin(with_retry(|| host.services.store.put_back(&run.id, &key))).await;
+                let _ = Box::pin(with_retry(|| host.services.store.reopen_errored(&run.id, &key))).await;
             }
             let state = if outcome.error.is_some() { TrialState::Errored } else { TrialState::Completed };
             spans::record_ending(&Span::current(), outcome.ended_by);
@@ -245,8 +245,8 @@ impl Attempt {
             &format!("{SAMPLES_IN_A_ROW} samples in a row errored for one cause, and are pending again: {why}"),
         )
         .await;
-        with_retry(|| store.settle_fact(&run.id, Fact::PausedFor, &key, &())).await?;
-        with_retry(|| store.put_back(&run.id, &key)).await?;
+        with_retry(|| store.get_or_insert_fact(&run.id, Fact::PausedFor, &key, &())).await?;
+        with_retry(|| store.reopen_errored(&run.id, &key)).await?;
         Ok(true)
     }
 }

@@ -9,6 +9,7 @@ mod health;
 mod inspect;
 mod intake;
 mod meter;
+mod metered;
 mod permits;
 mod progress;
 mod python;
@@ -75,7 +76,7 @@ pub struct WorkerOptions {
     pub sandboxes: Option<NonZeroUsize>,
     /// What its trials' prompts and transcripts may take together.
     pub memory: Option<Size>,
-    /// How long a leaving worker waits for the turns in hand.
+    /// How long a leaving worker waits for the current turns.
     pub grace: Duration,
     pub catalogue: Catalogue,
     pub policy: Policy,

@@ -187,7 +187,7 @@ impl Run {
                 Some(pinned) => pinned,
                 None => {
                     let own = host.sandboxes.pin(name).await?;
-                    with_retry(|| store.settle_fact(&self.id, Fact::Image, name, &own)).await?
+                    with_retry(|| store.get_or_insert_fact(&self.id, Fact::Image, name, &own)).await?
                 }
             };
             // Another worker may have pinned an image that this host has yet to pull.
@@ -211,7 +211,8 @@ impl Run {
 
     /// Stores a fact that has no value, once.
     pub async fn record(&self, host: &Host, kind: Fact, name: &str) -> Result<(), TrialError> {
-        let record = async { Ok(with_retry(|| host.services.store.settle_fact(&self.id, kind, name, &())).await?) };
+        let record =
+            async { Ok(with_retry(|| host.services.store.get_or_insert_fact(&self.id, kind, name, &())).await?) };
         self.facts.get(name, record).await
     }
 

@@ -15,8 +15,8 @@ use evalq_core::files::Blob;
 use evalq_core::plan::BuildOptions;
 use evalq_core::plan::SandboxSpec;
 use evalq_core::plan::{Package, Programs};
-use evalq_core::providers::{Api, Price, split_model};
-use evalq_core::transcript::{Message, Reply, Usage};
+use evalq_core::providers::{Api, split_model};
+use evalq_core::transcript::{Message, Reply};
 use evalq_core::trial::Lease;
 use evalq_core::words::is_replay;
 use evalq_evalfile::agents::is_built_in;
@@ -27,6 +27,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::fork::PendingTurns;
+use super::metered::Metered;
 use super::permits::Permit;
 use super::progress::Progress;
 use super::replay::Replay;
@@ -34,7 +35,7 @@ use super::stored_replies::{StoredReply, digest_of, digest_of_proxied};
 use super::suspects::Pass;
 use super::{Host, Run};
 use crate::context::{Asset, Clock, Runtime, SandboxHost, Signal, TrialError, duration};
-use crate::models::{AgentRequest, Caller, Forwarded, Hold, ModelError, Request, Sink};
+use crate::models::{AgentRequest, Forwarded, ModelError, Request, Sink};
 use crate::sandboxes::{MemoryAccount, Sandbox, SandboxError};
 
 pub struct EngineRuntime {
@@ -65,7 +66,7 @@ impl EngineRuntime {
     fn meter<'a>(&'a self, messages: &[Message], clock: &'a Clock) -> Metered<'a> {
         let bytes = messages.iter().map(Message::size).sum();
         self.permit.resize(self.bytes.fetch_max(bytes, Ordering::Relaxed).max(bytes));
-        Metered { runtime: self, clock, is_out: AtomicBool::new(false) }
+        Metered::new(self, clock)
     }
 
     /// Says whether the lease still held. New turns clear a suspect, which then runs like any other trial.
@@ -137,7 +138,7 @@ impl EngineRuntime {
             return Err(ModelError::Rejected("the trial made a call that it did not make when it was recorded".into()));
         }
         let unavailable = |error: StoreError| ModelError::Unavailable(error.to_string().into());
-        if run.plan.hides_cost_of(model) && host.billing.limits_cost(&run.owner).await.map_err(unavailable)? {
+        if run.plan.lacks_price_for(model) && host.billing.limits_cost(&run.owner).await.map_err(unavailable)? {
             let owner = &run.owner;
             let why = format!("`{owner}` has a cost limit, and `{model}` had no price when this run was submitted");
             run.pause(host, &why).await;
@@ -311,75 +312,5 @@ impl SandboxHost for EngineRuntime {
 
     async fn load_snapshot(&self, blob: &Blob) -> Result<TempPath, TrialError> {
         Ok(self.host.services.store.get_blob(&self.run.id, Owner::Trial(self.lease.trial), blob).await?)
-    }
-}
-
-/// One model call, which is charged to the run's budget and to a trial's clock.
-struct Metered<'a> {
-    runtime: &'a EngineRuntime,
-    clock: &'a Clock,
-    /// Whether the provider has a request of it.
-    is_out: AtomicBool,
-}
-
-impl Metered<'_> {
-    fn ended<T>(&self, outcome: T) -> T {
-        self.is_out.store(false, Ordering::Relaxed);
-        outcome
-    }
-}
-
-impl Drop for Metered<'_> {
-    fn drop(&mut self) {
-        let EngineRuntime { host, run, .. } = self.runtime;
-        if *self.is_out.get_mut() && *host.leaving.borrow() >= Signal::DropTurn {
-            run.meter.record(host, Usage { dropped_calls: 1, ..Usage::default() });
-            metrics::dropped_calls(1);
-        }
-    }
-}
-
-#[async_trait]
-impl Caller for Metered<'_> {
-    async fn admit(&self) -> Result<(), ModelError> {
-        let EngineRuntime { host, run, .. } = self.runtime;
-        let checks = async {
-            host.writer.until_leases_hold().await;
-            if run.signal(host) == Signal::Go {
-                let exhausted = run.meter.exhausted(host).await;
-                match exhausted.map_err(|error| ModelError::Unavailable(error.to_string().into()))? {
-                    Some(reason) => run.pause(host, &reason).await,
-                    None => return Ok(()),
-                }
-            }
-            Err(ModelError::Halted)
-        };
-        self.clock.pause_for(checks).await.inspect(|()| self.is_out.store(true, Ordering::Relaxed))
-    }
-
-    async fn halted(&self) {
-        self.runtime.signalled(Signal::Halt).await;
-    }
-
-    fn price(&self, model: &str) -> Option<Price> {
-        self.runtime.run.plan.prices.get(model).copied()
-    }
-
-    async fn spent(&self, usage: Usage) {
-        self.runtime.host.billing.add(&self.runtime.run.owner, usage);
-        self.clock.pause_for(self.runtime.run.meter.add(&self.runtime.host, usage)).await;
-    }
-
-    fn pause_clock(&self, paused: bool) {
-        self.clock.set_paused(paused);
-    }
-
-    fn refund(&self, lost: Duration) {
-        self.clock.refund(lost);
-    }
-
-    fn hold(&self, model: &str, hold: Hold, is_held: bool) {
-        let EngineRuntime { host, permit, .. } = self.runtime;
-        host.permits.hold(permit.flow(), model, hold, is_held);
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the trial that kills its workers, without slowing the others much.
 //!
-//! All trials in hand at two deaths are suspects. Only some of them run at once, so each further death leaves fewer,
+//! All trials running at two deaths are suspects. Only some of them run at once, so each further death leaves fewer,
 //! until one runs alone and can be blamed.
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const FEW: usize = 4;
 /// A suspect in a group of n takes an n-th of these.
 const UNITS: usize = 1 << 24;
 
-/// How many may run at once, of the `suspects` that have been in hand at `deaths` deaths or more.
+/// How many may run at once, of the `suspects` that were running at `deaths` deaths or more.
 pub fn group_size(suspects: usize, deaths: u32) -> usize {
     match suspects {
         ..=FEW => 1,
@@ -74,7 +74,7 @@ impl Quarantine {
         Some(Pass::Alone { _worker: self.worker.clone().write_owned().await, _next })
     }
 
-    /// Waits behind every suspect in hand that is to run alone.
+    /// Waits behind every claimed suspect that is to run alone.
     pub async fn until_open(&self) {
         drop(self.next_alone.lock().await);
     }

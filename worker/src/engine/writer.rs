@@ -1,7 +1,7 @@
 //! Renews a worker's leases, and writes its trials' results to the database in batches.
 //!
 //! A batch is whatever arrived while the last one was being written, so a lone result waits for nothing. It is one
-//! transaction, however many runs it has trials of.
+//! transaction, however many runs it has trials of, so many small runs cost about as much as one large run.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -102,7 +102,7 @@ impl BatchWriter {
 
     /// Resolves once the write is stored, with false if its lease no longer held.
     pub async fn write(&self, run: &RunId, write: Write) -> store::Result<bool> {
-        let write = self.0.store.without_long_texts(run, write).await?;
+        let write = self.0.store.move_long_texts_to_blobs(run, write).await?;
         let (done, stored) = oneshot::channel();
         self.0.unwritten.lock().entries.push(Entry { run: run.clone(), write, done });
         self.0.arrived.notify_one();

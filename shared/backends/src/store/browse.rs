@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::to_string;
 use sqlx::any::AnyRow;
 
-use super::blobs::without_long_texts;
+use super::blobs::parse_skipping_long_texts;
 use super::scores::{TRIAL_COLUMNS, score_row};
 use super::sql::Columns;
 use super::{Result, RunRow, Store};
@@ -74,6 +74,12 @@ impl Seek {
 }
 
 impl Store {
+    /// In the dataset's order.
+    pub async fn first_sample_ids(&self, run: &RunRow, count: i64) -> Result<Vec<String>> {
+        let find = self.query("SELECT id FROM samples WHERE run = $1 AND n < $2 ORDER BY n");
+        find.bind(&run.id.0).bind(count).fetch_all(&self.reader).await?.iter().map(|row| row.json(0)).collect()
+    }
+
     pub async fn browse(&self, run: &RunRow, filter: &TrialFilter, seek: Seek, limit: usize) -> Result<Vec<TrialLine>> {
         let all = match &filter.sample_id {
             Some(id) => self.trials_of(run, id).await?.unwrap_or_default(),
@@ -89,7 +95,7 @@ impl Store {
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
         let line = |found: &AnyRow| {
-            let Targeted { target } = without_long_texts(&found.text(8)?)?;
+            let Targeted { target } = parse_skipping_long_texts(&found.text(8)?)?;
             let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)?, target };
             for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
                 line.row.add_score(name.clone(), score.value, score.cause);

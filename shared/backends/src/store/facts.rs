@@ -30,6 +30,8 @@ pub enum Fact {
     InspectResults,
     /// The log of the trial that the run is a fork of. It has no name.
     ForkedLog,
+    /// The run was retried after the files of its completed trials had expired. It has no name and no value.
+    ExpiredFiles,
 }
 
 /// The reading of one of a run's meters, for a [`Fact::Spend`].
@@ -54,7 +56,7 @@ impl Store {
     }
 
     /// The first value given for a name is kept, and is returned.
-    pub async fn settle_fact<T: Serialize + DeserializeOwned>(
+    pub async fn get_or_insert_fact<T: Serialize + DeserializeOwned>(
         &self,
         run: &RunId,
         kind: Fact,

@@ -31,7 +31,8 @@ const WORKER_LOST: &str = "its worker died, or lost touch with the database";
 pub(super) const CLOCK: &str =
     "lease_clock + CASE WHEN {now} - wound_at BETWEEN 0 AND 2000 THEN {now} - wound_at ELSE 2000 END";
 
-/// A trial that was in hand when this many workers died is suspected of killing them. The index of such trials has it too.
+/// A trial that was running on this many workers when they died is suspected of killing them. The index of such
+/// trials has this number too.
 pub const SUSPICIOUS_DEATHS: u32 = 2;
 
 #[derive(Debug)]
@@ -164,7 +165,7 @@ impl Store {
         self.update_held("renew", &format!("lease_until = {}", self.new_lease()), leases).await
     }
 
-    /// How many trials of running runs have been in hand at this many deaths or more.
+    /// How many trials of running runs were running at this many worker deaths or more.
     pub async fn count_suspects(&self, deaths: u32) -> Result<usize> {
         let count = self.query(&format!(
             "SELECT count(*) FROM trials WHERE deaths >= {SUSPICIOUS_DEATHS} AND deaths >= $1
@@ -218,7 +219,7 @@ impl Store {
 
     /// `None` if it came to error a trial of a cancelled run, and has freed only the trials of such runs.
     async fn reap_trials(&self, clock: i64) -> Result<Option<u64>> {
-        let error = Some("its worker died three times or more, the last time with no other trial in hand".into());
+        let error = Some("its worker died three times or more, the last time while running no other trial".into());
         let blamed = to_string(&Outcome { error, ..Outcome::default() })?;
         let mut transaction = self.begin("reap").await?;
         // The index of running trials gives them in the order in which everybody locks them.

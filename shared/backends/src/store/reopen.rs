@@ -6,12 +6,13 @@ use evalq_core::trial::{RunId, RunState};
 use super::run_metrics::RESET;
 use super::runs::RESUME;
 use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
-use super::{Result, RunRow, Store};
+use super::{Fact, Result, RunRow, Store};
 
 const UNSCORED: &str = "state = 'completed' AND checkpoint IS NOT NULL
     AND (n IN (SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3 AND value IS NULL)) IS TRUE";
 /// Inside a JSON string the quotes would be escaped.
 const NEEDS_NO_FILES: &str = r#"checkpoint NOT LIKE '%"files":{"saved"%'"#;
+const HAS_FILES: &str = "EXISTS (SELECT 1 FROM blobs WHERE blobs.run = $1 AND owner = trials.n)";
 
 impl Store {
     /// Reopens the errored and the unscored trials, and says how many there were. They reuse no other run's replies,
@@ -30,7 +31,7 @@ impl Store {
     }
 
     /// Reopens the trials that errored for one cause, if the run is paused.
-    pub async fn put_back(&self, run: &RunId, error_key: &str) -> Result<u64> {
+    pub async fn reopen_errored(&self, run: &RunId, error_key: &str) -> Result<u64> {
         match self.run(run).await?.filter(|row| row.state == RunState::Paused && row.trials.errored > 0) {
             Some(row) => self.reopen(&row, Some(error_key)).await,
             None => Ok(0),
@@ -41,9 +42,16 @@ impl Store {
     async fn reopen(&self, run: &RunRow, error_key: Option<&str>) -> Result<u64> {
         let (change, states) = match error_key {
             Some(_) => (String::new(), "'paused'"),
-            None => (format!("{RESUME}, finished_at = NULL,"), "'running', 'paused', 'completed'"),
+            None => (format!("{RESUME}, finished_at = NULL, keeps_files = 1,"), "'running', 'paused', 'completed'"),
         };
-        let unscored = format!("{UNSCORED} AND {}", if run.keeps_files { "true" } else { NEEDS_NO_FILES });
+        // A retry sets the column `keeps_files` so that the new files expire too. The fact records that older ones did.
+        if !run.keeps_files && run.trials.completed > 0 {
+            self.get_or_insert_fact(&run.id, Fact::ExpiredFiles, "", &()).await?;
+        }
+        let unscored = match run.keeps_files {
+            true => UNSCORED.into(),
+            false => format!("{UNSCORED} AND ({NEEDS_NO_FILES} OR {HAS_FILES})"),
+        };
         let mut reopened = 0;
         for (start, end) in strides(run.trials.total as i64, ROW_STRIDE) {
             let mut transaction = self.begin("steer").await?;

@@ -79,6 +79,7 @@ pub struct RunRow {
     pub summary_is_current: bool,
     pub summarised_at: i64,
     /// False once the trials' files have been dropped for their age.
+    /// Whether none of its trials' files have expired. A trial that was retried since then may have files again.
     pub keeps_files: bool,
     pub has_metrics: bool,
     /// Empty until the run is completed.
@@ -113,8 +114,9 @@ pub(super) const RESUME: &str =
     "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, sample_bytes, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
-    created_at, finished_at, {now}, revision, summary, summarised, summarised_at, keeps_files, has_metrics, metrics,
-    lane, owner, priority, dependencies";
+    created_at, finished_at, {now}, revision, summary, summarised, summarised_at,
+    keeps_files - (SELECT count(*) FROM facts WHERE run = runs.id AND kind = 'expired_files'),
+    has_metrics, metrics, lane, owner, priority, dependencies";
 
 fn run_row(row: &AnyRow) -> Result<RunRow> {
     let state = row.parsed(1)?;

@@ -163,7 +163,7 @@ fn parts<'a, T>(
 impl Store {
     /// Stores the images and long texts of a write's log apart, ahead of the batch. Waits through any outage. They stay
     /// in the log if the object store refuses them.
-    pub async fn without_long_texts(&self, run: &RunId, mut write: Write) -> Result<Write> {
+    pub async fn move_long_texts_to_blobs(&self, run: &RunId, mut write: Write) -> Result<Write> {
         for (_, events) in write.history.iter_mut().chain(&mut write.progress) {
             let short = match self.store_long_texts(run, &[events.as_str()]).await {
                 Err(StoreError::Objects(_)) => None,

@@ -20,8 +20,7 @@ pub fn wanted() -> bool {
 
 /// Only what follows the model's last turn: the rest is on earlier spans, and a trace stays linear in its turns.
 pub fn input(asked: &[Message]) -> String {
-    let is_earlier_turn = |message: &Message| matches!(message, Message::Assistant(reply) if reply.usage.is_some());
-    let first_new = asked.iter().rposition(is_earlier_turn).map_or(0, |last| last + 1);
+    let first_new = asked.iter().rposition(Message::is_generated).map_or(0, |last| last + 1);
     asked[first_new..].iter().map(message).collect::<Value>().to_string()
 }
 

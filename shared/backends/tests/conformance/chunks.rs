@@ -334,7 +334,7 @@ async fn an_image_is_stored_once_and_a_claim_waits_for_it(db: Database) {
     assert!(claim.sample == samples[0]);
 
     let write = Write::new(claim.lease, &scored(1.), None, LogPiece::new(0, &asked).unwrap()).unwrap();
-    assert!(db.accepts(&run, db.store.without_long_texts(&run, write).await).await);
+    assert!(db.accepts(&run, db.store.move_long_texts_to_blobs(&run, write).await).await);
     assert!(transcript(db.store.history(&run, 0, 1).await.unwrap()) == asked);
     let inline = "SELECT (SELECT max(length(body)) FROM samples) + CAST(max(length(events)) AS BIGINT) FROM history";
     assert!(db.sql(inline).await < Some(1000) && lab.bytes() < 3 * MB / 2, "{}", lab.bytes());

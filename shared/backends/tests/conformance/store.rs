@@ -32,6 +32,7 @@ suite!(
         a_wait_counts_from_when_a_trial_could_last_start,
         blobs_come_back_whole,
         a_checkpoint_frees_the_files_before_it_and_age_the_last,
+        the_files_of_a_retry_expire_too,
         a_copy_outlives_its_original_and_deletion_leaves_nothing,
         work_on_a_large_run_misses_no_stride,
         the_first_value_of_a_fact_stands,
@@ -269,10 +270,30 @@ async fn a_checkpoint_frees_the_files_before_it_and_age_the_last(db: Database) {
     assert_eq!(get(&db, &run, Owner::Trial(1), &for_retry).await.unwrap(), b"errored");
 }
 
+async fn the_files_of_a_retry_expire_too(db: Database) {
+    let run = db.run(2).await;
+    let expire = async || {
+        db.sql("UPDATE runs SET state = 'completed', finished_at = 0").await;
+        db.store.expire_files(HOUR).await.unwrap();
+    };
+    let kept = async || (db.store.has_files(&run, 0).await.unwrap(), db.store.has_files(&run, 1).await.unwrap());
+    put(&db, &run, Owner::Logs(0), b"first").await;
+    db.settle(&run, 0, scored(1.)).await;
+    db.settle(&run, 1, errored()).await;
+    expire().await;
+
+    assert_eq!(db.store.retry(&run).await.unwrap(), 1);
+    put(&db, &run, Owner::Logs(1), b"retried").await;
+    db.settle(&run, 1, scored(1.)).await;
+    assert_eq!((kept().await, db.row(&run).await.keeps_files), ((false, true), false));
+    expire().await;
+    assert_eq!((kept().await, db.row(&run).await.keeps_files), ((false, false), false));
+}
+
 async fn a_copy_outlives_its_original_and_deletion_leaves_nothing(db: Database) {
     let (original, copy) = (db.run(2).await, db.hidden_run(2, 1).await);
     let (asset, files) = (put(&db, &original, Owner::Eval, b"asset").await, save_files(&db, &original, b"files").await);
-    db.store.settle_fact(&original, Fact::Image, "debian", &7).await.unwrap();
+    db.store.get_or_insert_fact(&original, Fact::Image, "debian", &7).await.unwrap();
     db.store.copy_generations(&original, &copy, 2).await.unwrap();
     db.store.open_run(&copy, None).await.unwrap();
     let delete = async |run| {
@@ -331,7 +352,7 @@ async fn work_on_a_large_run_misses_no_stride(db: Database) {
 
 async fn the_first_value_of_a_fact_stands(db: Database) {
     let (run, values) = (db.run(1).await, [1, 2, 3, 4]);
-    let race = values.iter().map(|value| db.store.settle_fact(&run, Fact::Image, AWKWARD, value));
+    let race = values.iter().map(|value| db.store.get_or_insert_fact(&run, Fact::Image, AWKWARD, value));
     let settled = try_join_all(race).await.unwrap();
     assert_eq!(settled, [settled[0]; 4]);
     assert_eq!(db.store.facts(&run, Fact::Image).await.unwrap(), [(AWKWARD.to_string(), settled[0])]);

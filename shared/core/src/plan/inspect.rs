@@ -12,7 +12,7 @@ use super::SandboxSpec;
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct InspectTask {
-    pub source: TaskSource,
+    pub source: InspectSource,
     /// The names of its scorers.
     pub scores: Vec<String>,
     pub has_sandbox: bool,
@@ -40,7 +40,7 @@ impl HostImage {
 /// All that a host needs to build the task.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct TaskSource {
+pub struct InspectSource {
     /// `file.py@name` or `package/name`.
     pub task: String,
     /// As they were typed.

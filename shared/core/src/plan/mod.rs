@@ -174,7 +174,7 @@ impl Plan {
     }
 
     /// Whether calls to this model may cost something that the run cannot count.
-    pub fn hides_cost_of(&self, model: &str) -> bool {
+    pub fn lacks_price_for(&self, model: &str) -> bool {
         !self.prices.contains_key(model) && !crate::words::is_replay(Some(model))
     }
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
-use evalq_core::plan::{HostImage, InspectTask, Limits, PythonSpec, Reduce, Reductions, TaskSource};
+use evalq_core::plan::{HostImage, InspectSource, InspectTask, Limits, PythonSpec, Reduce, Reductions};
 use evalq_core::words::is_replay;
 use indexmap::IndexMap;
 use serde::Deserialize;
@@ -25,7 +25,7 @@ const TURNS: u32 = 10_000;
 #[derive(Debug, Deserialize)]
 pub struct Description {
     name: String,
-    source: TaskSource,
+    source: InspectSource,
     /// The task's own, if it has one, as in Inspect.
     model: Option<String>,
     models: Vec<String>,

@@ -15,17 +15,28 @@ const ROW_HOLDERS: [&str; 2] = ["dataset", "fewshot"];
 
 /// Cheap to clone. The default knows no file, and names keys alone.
 #[derive(Clone, Default)]
-pub struct Places(Option<Arc<(Source, Place)>>);
+pub struct Places {
+    file: Option<Arc<(Source, Place)>>,
+    model_is_from_flag: bool,
+}
 
 impl Places {
     pub(super) fn new(source: Source, root: Place) -> Self {
-        Self(Some(Arc::new((source, root))))
+        Self { file: Some(Arc::new((source, root))), model_is_from_flag: false }
+    }
+
+    /// From now on a fault of the model under test is reported at `--model`.
+    pub fn take_model_from_flag(&mut self) {
+        self.model_is_from_flag = true;
     }
 
     /// A diagnostic at `path`, or at its nearest ancestor that is in the file. A list's items are `"0"`, `"1"` and so
     /// on.
     pub fn diagnostic(&self, path: &[impl AsRef<str>], message: impl Display) -> Diagnostic {
-        match self.0.as_deref() {
+        if self.model_is_from_flag && matches!(path, [key] if key.as_ref() == "model") {
+            return Diagnostic { key: Some("--model".into()), ..Diagnostic::new(message) };
+        }
+        match self.file.as_deref() {
             Some((source, root)) => source.diagnostic(root.nearest(path).at, path, message),
             None => Diagnostic { key: key_of(path), ..Diagnostic::new(message) },
         }
@@ -33,7 +44,7 @@ impl Places {
 
     /// The keys that the file itself has in the map at `path`.
     pub(crate) fn keys(&self, path: &[&str]) -> Vec<&str> {
-        let root = self.0.as_deref().map(|(_, root)| root);
+        let root = self.file.as_deref().map(|(_, root)| root);
         let keys = path.iter().fold(root.and_then(Place::keys), |keys, step| keys?.get(*step)?.keys());
         let mut keys = Vec::from_iter(keys.into_iter().flatten());
         keys.sort_by_key(|(_, place)| place.at);

@@ -247,7 +247,7 @@ fn decoded<T: borsh::BorshDeserialize>(mut data: &[u8]) -> Result<T, SandboxErro
     read_frame(&mut data, length).map_err(|error| SandboxError::cannot("read the sandbox's answer", error))
 }
 
-/// The chunks to come, and the one in hand.
+/// The chunks to come, and the current one.
 struct Received(mpsc::Receiver<Vec<u8>>, Cursor<Vec<u8>>);
 
 impl Read for Received {

@@ -129,7 +129,7 @@ fn scorers_that_wait_for_sandboxes_do_not_starve_an_agent() {
 #[test]
 fn no_limit_is_passed_and_nothing_that_is_wanted_stays_free() {
     for seed in 0..50 {
-        let (mut random, mut shares, mut in_hand) = (StdRng::seed_from_u64(seed), Shares::new(ROOM), Vec::new());
+        let (mut random, mut shares, mut granted) = (StdRng::seed_from_u64(seed), Shares::new(ROOM), Vec::new());
         let flows = [("", "a", 0), ("agent", "a", 1), ("", "b", 0), ("agent", "b", 0)];
         let flows = flows.map(|(lane, owner, priority)| flow(lane, owner, priority, "x"));
         want(&mut shares, &flows[0], 1, 0);
@@ -137,13 +137,13 @@ fn no_limit_is_passed_and_nothing_that_is_wanted_stays_free() {
             let flow = &flows[random.random_range(1..flows.len())];
             want(&mut shares, flow, random.random_range(1..9), random.random_range(0..2 << 20));
             shares.account(flow).wants_places = random.random();
-            in_hand.extend(shares.grant());
+            granted.extend(shares.grant());
             shares.accounts.values_mut().for_each(|account| account.credits.clear());
             let total = shares.total();
-            assert_eq!(total, in_hand.iter().fold(Load::default(), |sum, (_, load)| sum + *load), "seed {seed}");
+            assert_eq!(total, granted.iter().fold(Load::default(), |sum, (_, load)| sum + *load), "seed {seed}");
             assert!(total.trials == ROOM.trials && total.sandboxes <= ROOM.sandboxes, "seed {seed}");
             assert!(total.bytes < ROOM.bytes + weight(2 << 20), "seed {seed}");
-            for (flow, load) in in_hand.extract_if(.., |_| random.random_bool(0.2)) {
+            for (flow, load) in granted.extract_if(.., |_| random.random_bool(0.2)) {
                 shares.exchange(&flow, load, Load::default());
             }
         }

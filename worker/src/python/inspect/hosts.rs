@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use evalq_core::plan::TaskSource;
+use evalq_core::plan::InspectSource;
 use evalq_core::providers::Catalogue;
 use evalq_evalfile::dataset::IdGlobs;
 use evalq_evalfile::inspect::Description;
@@ -27,7 +27,7 @@ pub struct Hosts(pub(super) Arc<Pool>);
 
 #[derive(Serialize)]
 pub struct Question<'a> {
-    pub source: &'a TaskSource,
+    pub source: &'a InspectSource,
     pub model: Option<&'a str>,
     pub ids: &'a IdGlobs,
     pub limit: Option<usize>,

@@ -41,7 +41,7 @@ impl Runner {
         let Computed { values, log } =
             self.hosts.0.request(request, Access::None).await.map_err(|it| self.failed(it))?;
         let revision = run.revision.to_string();
-        with_retry(|| store.settle_fact(&run.id, Fact::InspectResults, &revision, &log)).await?;
+        with_retry(|| store.get_or_insert_fact(&run.id, Fact::InspectResults, &revision, &log)).await?;
         let left_out = Some(run.trials.errored).filter(|errored| *errored > 0);
         Ok(values.into_iter().map(|(name, value)| (name, Metric { value, left_out, ..Metric::default() })).collect())
     }

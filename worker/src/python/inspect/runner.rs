@@ -5,7 +5,7 @@ use std::time::Duration;
 use evalq_core::checkpoint::Checkpoint;
 use evalq_core::events::Event;
 use evalq_core::inspect::InspectRecord;
-use evalq_core::plan::{InspectTask, Plan, TaskSource};
+use evalq_core::plan::{InspectSource, InspectTask, Plan};
 use evalq_core::transcript::Message;
 use evalq_core::trial::{EndedBy, Outcome, RunId, Scores};
 use indexmap::IndexMap;
@@ -28,7 +28,7 @@ pub struct Runner {
 /// What every request says.
 #[derive(Serialize)]
 pub(super) struct Task {
-    source: TaskSource,
+    source: InspectSource,
     model: Option<String>,
     run: RunId,
 }

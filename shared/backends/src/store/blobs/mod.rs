@@ -19,7 +19,7 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
 pub(super) use self::places::Places;
-pub(super) use self::texts::without_long_texts;
+pub(super) use self::texts::{has_long_text, hash_in_placeholder, parse_skipping_long_texts, parse_with_placeholders};
 use self::tree::Tree;
 use super::sql::{Columns, Statement, with_deadline};
 use super::{Result, Store, with_retry};
@@ -72,6 +72,13 @@ impl Store {
         }
         file.flush().await?;
         Ok(path)
+    }
+
+    /// Whether any of a trial's own files or its scorers' logs are stored.
+    pub async fn has_files(&self, run: &RunId, trial: TrialNumber) -> Result<bool> {
+        let find = self.query("SELECT owner FROM blobs WHERE run = $1 AND owner IN ($2, $3) LIMIT 1").bind(&run.0);
+        let find = find.bind(Owner::Trial(trial).column()).bind(Owner::Logs(trial).column());
+        Ok(!find.fetch_all(&self.reader).await?.is_empty())
     }
 
     /// Drops the trials' files of runs that ended longer ago than `age`. Transcripts and scores stay, and so do

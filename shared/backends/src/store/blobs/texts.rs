@@ -1,6 +1,8 @@
 //! Keeps the images and long texts of samples and logs as blobs, so that each is stored once.
 //!
 //! In the stored JSON such a string, quotes and all, is replaced by [`MARK`] and the hash of its blob.
+//!
+//! The store does this itself so that it covers samples, messages and judges' requests, and no caller has to know.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -59,10 +61,31 @@ impl LongTexts {
 }
 
 /// Reads a stored document with an empty text for each image and long text, which takes no further query.
-pub fn without_long_texts<T: DeserializeOwned>(stored: &str) -> Result<T> {
+pub fn parse_skipping_long_texts<T: DeserializeOwned>(stored: &str) -> Result<T> {
     let first = stored.split(MARK).next().unwrap_or_default();
     let rest = references(stored).flat_map(|(_, rest)| ["\"\"", rest]);
     Ok(serde_json::from_str(&String::from_iter([first].into_iter().chain(rest)))?)
+}
+
+/// Reads a stored document with a placeholder for each image and long text. [`hash_in_placeholder`] reads those.
+pub fn parse_with_placeholders<T: DeserializeOwned>(stored: &str) -> Result<T> {
+    let mut json = stored.split(MARK).next().unwrap_or_default().to_owned();
+    for (hash, rest) in references(stored) {
+        json.extend(["\"\\u0001", hash, "\"", rest]);
+    }
+    Ok(serde_json::from_str(&json)?)
+}
+
+/// A text of the user's may look like a placeholder, so the hash must be one that the `stored` documents refer to.
+pub fn hash_in_placeholder<'a>(text: &'a str, stored: &[&str]) -> Option<&'a str> {
+    let hash = text.strip_prefix(MARK)?;
+    stored.iter().flat_map(|stored| references(stored)).any(|(known, _)| known == hash).then_some(hash)
+}
+
+/// An SQL condition: the JSON in `column` has a long text under one of these keys.
+pub fn has_long_text(column: &str, keys: &[&str]) -> String {
+    let under = Vec::from_iter(keys.iter().map(|key| format!("{column} LIKE '%\"{key}\":{MARK}%'")));
+    format!("({column} LIKE '%{MARK}%' AND ({}))", under.join(" OR "))
 }
 
 /// Each hash, and what follows it up to the next.
@@ -138,6 +161,17 @@ impl Store {
         }
         let reads = Vec::from_iter(hashes.into_iter().map(|hash| self.long_text(hash)));
         Ok(LongTexts(stream::iter(reads).buffer_unordered(REQUESTS_AT_ONCE).try_collect().await?))
+    }
+
+    /// False only if the run has no long text.
+    pub(in crate::store) async fn may_have_long_texts(&self, run: &RunId) -> Result<bool> {
+        let find = self.query("SELECT owner FROM blobs WHERE run = $1 AND owner = $2 LIMIT 1");
+        Ok(!find.bind(&run.0).bind(Owner::Eval.column()).fetch_all(&self.reader).await?.is_empty())
+    }
+
+    /// `None` if it is lost or damaged.
+    pub(in crate::store) async fn decoded_long_text(&self, hash: &str) -> Result<Option<String>> {
+        Ok(self.long_text(hash.into()).await?.1.ok().and_then(|json| serde_json::from_str(&json).ok()))
     }
 
     async fn long_text(&self, hash: String) -> Result<(String, Result<String, String>)> {
