@@ -15,10 +15,12 @@ mod data;
 mod features;
 mod fleet;
 mod follow;
+mod large;
 mod load;
 mod measure;
 mod named_agents;
 mod network;
+mod pages;
 mod peers;
 mod proxy;
 mod research;
@@ -29,6 +31,7 @@ fn main() {
     let parts: [(&str, fn()); _] = [
         ("datasets", features::datasets),
         ("runs", features::runs),
+        ("large", large::large),
         ("agents", agents::agents),
         ("proxy", proxy::proxy),
         ("python", features::python),

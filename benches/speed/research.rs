@@ -1,12 +1,11 @@
 //! Reusing a run, searching it, a table of many runs, and a fork of a long trial.
 
-use reqwest::header::{COOKIE, SET_COOKIE};
 use serde_json::{Value, json};
 
 use crate::data::{quiz, with};
-use crate::measure::{self, Measured, Table, evalq, fetch, median, time};
-use crate::support::cluster::TOKEN;
-use crate::support::{Cluster, Lab, Process, bash, http, say, script, submit, tool_results, until_some};
+use crate::measure::{self, Table, evalq, median, time};
+use crate::pages::Pages;
+use crate::support::{Cluster, Lab, bash, say, script, submit, tool_results};
 
 const TRIALS: usize = 100_000;
 /// Evals, models and samples.
@@ -68,38 +67,4 @@ fn fork(table: &mut Table, lab: &Lab) {
     let trial = &lab.results(&forked.run())[0];
     let commands: f64 = tool_results(trial).iter().filter_map(|result| result.seconds).sum();
     table.cell(&format!("A whole fork at turn {TURNS}, less its commands' time"), time(forked.seconds - commands));
-}
-
-/// A coordinator's, or those of `evalq view`.
-struct Pages {
-    home: String,
-    cookie: Option<String>,
-    _viewer: Option<Process>,
-}
-
-impl Pages {
-    fn of(lab: &Lab, cluster: Option<&Cluster>) -> Self {
-        if let Some(cluster) = cluster {
-            return Self { home: cluster.coordinator.url(), cookie: None, _viewer: None };
-        }
-        let viewer = Process::spawn(&mut lab.command(&["view"]), &lab.path("view"));
-        let printed = || Some(std::fs::read_to_string(lab.path("view.out")).ok()?.strip_suffix('\n')?.to_owned());
-        let link = until_some("the viewer prints its link", printed);
-        evalq_core::tls::install_tls_provider();
-        let client = reqwest::blocking::Client::builder()
-            .no_proxy()
-            .tls_certs_only([])
-            .redirect(reqwest::redirect::Policy::none());
-        let answer = client.build().unwrap().get(&link).send().unwrap();
-        let cookie = answer.headers()[SET_COOKIE].to_str().unwrap().split(';').next().map(String::from);
-        Self { home: link.split("/?").next().unwrap().into(), cookie, _viewer: Some(viewer) }
-    }
-
-    fn get(&self, page: &str) -> Measured {
-        let request = http().get(format!("{}/{page}", self.home));
-        fetch(match &self.cookie {
-            Some(cookie) => request.header(COOKIE, cookie),
-            None => request.bearer_auth(TOKEN),
-        })
-    }
 }
