@@ -6,6 +6,7 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Once;
 use std::time::Duration;
 
 use reqwest::Url;
@@ -45,6 +46,7 @@ impl Store {
 
     /// Opens or makes the file, and migrates. The larger chunks go in the folder `blobs` beside it.
     pub async fn sqlite(file: &Path) -> Result<Self> {
+        configure_sqlite();
         // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
         let lock = File::create(file.with_extension("lock"))?;
         let _lock =
@@ -75,6 +77,16 @@ impl Store {
         (store.deployment, store.secret) = (deployment.into(), secret.into());
         Ok(store)
     }
+}
+
+/// By default SQLite counts its memory under one lock, for which a connection's thread and its reader then contend.
+#[expect(unsafe_code, reason = "sqlx does not offer this setting")]
+fn configure_sqlite() {
+    static ONCE: Once = Once::new();
+    // SAFETY: this option takes one `int`, and every connection is opened after this call has returned.
+    ONCE.call_once(|| unsafe {
+        libsqlite3_sys::sqlite3_config(libsqlite3_sys::SQLITE_CONFIG_MEMSTATUS, 0);
+    });
 }
 
 fn postgres_url(url: &str) -> Result<String> {
