@@ -174,7 +174,8 @@ impl ImageBackend for Docker {
     }
 
     async fn sweep(&self) -> Result<(), SandboxError> {
-        sweep::sweep(self.client().await?).await
+        // Every run sweeps, and to agree on a version the daemon starts several programs.
+        sweep::sweep(&bollard::Docker::connect_with_defaults().map_err(unreachable)?).await
     }
 }
 
