@@ -110,9 +110,8 @@ pub fn model_output(model: &str, place: usize, reply: &Reply) -> Value {
 /// Inspect's `input_tokens` leaves out the cached ones.
 pub fn usage(usage: &Usage) -> Value {
     let some = |count: u64| (count > 0).then_some(count);
-    let uncached = usage.input_tokens.saturating_sub(usage.cache_read_tokens).saturating_sub(usage.cache_write_tokens);
     without_nulls(json!({
-        "input_tokens": uncached,
+        "input_tokens": usage.uncached_tokens(),
         "output_tokens": usage.output_tokens,
         "total_tokens": usage.tokens(),
         "input_tokens_cache_read": some(usage.cache_read_tokens),

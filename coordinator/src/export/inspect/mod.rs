@@ -42,8 +42,9 @@ pub fn write(
     let created = run.created_at.parse().map_err(io::Error::other)?;
     let log = Log { run, plan, model: run.model.as_deref().unwrap_or("none/none"), created };
     let mut zip = ZipWriter::new_stream(BufWriter::new(out));
-    // Every version of Inspect reads deflate.
-    let member = SimpleFileOptions::default().compression_method(CompressionMethod::Deflated);
+    // Every version of Inspect reads deflate. At its usual level, it takes most of an export's time.
+    let member =
+        SimpleFileOptions::default().compression_method(CompressionMethod::Deflated).compression_level(Some(1));
 
     // A zip is written one member at a time, so the summaries wait in a file.
     let mut summaries = BufWriter::new(tempfile::tempfile()?);
