@@ -91,7 +91,8 @@ fn images(lab: &Lab, size: usize) -> Value {
         random.fill_bytes(&mut noise);
         lab.write(&format!("images/q{n}.png"), [&png(0), &noise[..]].concat());
     }
-    let input = json!([{"role": "user", "content": [{"text": "{{ row.input }}"}, {"image": "images/{{ row.id }}.png"}]}]);
+    let input =
+        json!([{"role": "user", "content": [{"text": "{{ row.input }}"}, {"image": "images/{{ row.id }}.png"}]}]);
     json!({"model": MODEL, "dataset": write_rows(lab, questions(size)), "input": input})
 }
 

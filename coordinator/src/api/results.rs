@@ -47,7 +47,8 @@ pub async fn results(
     };
     let start = all.start + i64::from(selection.offset.unwrap_or(0));
     let end = selection.limit.map_or(all.end, |limit| all.end.min(start + i64::from(limit)));
-    Ok(json_lines(coordinator.store.record_pages(run, start..end).err_into()))
+    let pages = coordinator.store.pages(run, start..end, |page| json_lines(page.iter().map(|trial| &trial.record)));
+    Ok(streamed(pages.err_into()))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -65,19 +66,22 @@ pub async fn follow(
     Params(Following { after }): Params<Following>,
     NamedRun(run): NamedRun,
 ) -> Response {
+    let pages = coordinator.follow(run, after.unwrap_or(0).into()).map_ok(json_lines);
     // nginx would otherwise hold lines back until it has a buffer full.
-    ([("x-accel-buffering", "no")], json_lines(coordinator.follow(run, after.unwrap_or(0).into()))).into_response()
+    ([("x-accel-buffering", "no")], streamed(pages)).into_response()
 }
 
-fn json_lines<T: Serialize>(pages: impl Stream<Item = Result<Vec<T>>> + Send + 'static) -> Response {
-    let lines = pages.map(|page| {
-        let mut lines = Vec::new();
-        for record in page.map_err(io::Error::other)? {
-            serde_json::to_writer(&mut lines, &record)?;
-            lines.push(b'\n');
-        }
-        Ok::<_, io::Error>(lines)
-    });
+fn json_lines(records: impl IntoIterator<Item: Serialize>) -> io::Result<Vec<u8>> {
+    let mut lines = Vec::new();
+    for record in records {
+        serde_json::to_writer(&mut lines, &record)?;
+        lines.push(b'\n');
+    }
+    Ok(lines)
+}
+
+fn streamed(pages: impl Stream<Item = Result<io::Result<Vec<u8>>>> + Send + 'static) -> Response {
+    let lines = pages.map(|page| page.map_err(io::Error::other)?);
     ([(CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()
 }
 
@@ -103,7 +107,7 @@ pub async fn export(
         ExportFormat::Csv | ExportFormat::Parquet => row_columns(&coordinator, &run).await?,
         ExportFormat::Inspect | ExportFormat::Atif => RowColumns::default(),
     };
-    let pages = coordinator.store.logged_pages(run, 0..status.trials.total as i64).map_err(io::Error::other);
+    let pages = coordinator.store.pages(run, 0..status.trials.total as i64, |page| page).map_err(io::Error::other);
     let mut trials = Box::pin(pages.map_ok(|page| stream::iter(page).map(Ok)).try_flatten());
     let (runtime, client_left) = (tokio::runtime::Handle::current(), CancellationToken::new());
     let awaited = client_left.clone();

@@ -10,8 +10,9 @@ use serde_json::to_string;
 use sqlx::AnyConnection;
 
 use super::leases::lease_of;
+use super::pages::{FIRST_PAGE, PAGE_BYTES, next_page_size, whole_bytes};
 use super::sql::{Columns, TRANSCRIPT_STRIDE, strides};
-use super::trials::{FIRST_PAGE, PAGE_BYTES, RECORD_COLUMNS, logged_trial, next_page_size};
+use super::trials::{RECORD_COLUMNS, logged_trial, parse_logs};
 use super::{Result, RunRow, Store};
 
 const MOST_BATCHES: i64 = 128;
@@ -37,8 +38,7 @@ pub(super) struct Settled<'a> {
     pub state: TrialState,
 }
 
-/// A row of `finishes`.
-struct Places<'a> {
+struct FinishRow<'a> {
     run: &'a RunId,
     last: i64,
     trials: String,
@@ -80,14 +80,14 @@ impl Store {
             match last_places.get(&run.0) {
                 None => drop(over.insert(run)),
                 Some(_) if finished.peek().is_none() => {}
-                Some(&last) => places.push(Places { run, last, trials: listed(finished.map(|trial| trial.lease))? }),
+                Some(&last) => places.push(FinishRow { run, last, trials: listed(finished.map(|trial| trial.lease))? }),
             }
         }
         self.list_finished(connection, &places).await?;
         Ok(over)
     }
 
-    async fn list_finished(&self, connection: &mut AnyConnection, places: &[Places<'_>]) -> Result<()> {
+    async fn list_finished(&self, connection: &mut AnyConnection, places: &[FinishRow<'_>]) -> Result<()> {
         let listed = self.batch(connection, ("INSERT INTO finishes {rows}", 3), places, |statement, places| {
             statement.bind(&places.run.0).bind(places.last).bind(&places.trials)
         });
@@ -108,7 +108,7 @@ impl Store {
                 if !finished.is_empty() {
                     let count = self.query("UPDATE runs SET finishes = finishes + $2 WHERE id = $1 RETURNING finishes");
                     let count = count.bind(&run.0).bind(finished.len() as i64).fetch_one(&mut *connection).await?;
-                    let places = Places { run: &run, last: count.number(0)?, trials: listed(finished.into_iter())? };
+                    let places = FinishRow { run: &run, last: count.number(0)?, trials: listed(finished.into_iter())? };
                     self.list_finished(connection, &[places]).await?;
                 }
             }
@@ -151,7 +151,9 @@ impl Store {
         let ended = "run = v_run AND n = v_n AND state IN ('completed', 'errored')";
         let rows = read(&format!("{RECORD_COLUMNS}, fence, {body}"), "trials", ended).await?;
         drop(connection);
-        let (mut logs, texts) = (self.gather_logs(&pieces).await?, self.long_texts(&rows, 6).await?);
+        let (log_texts, texts) = (self.long_texts(&pieces, 2).await?, self.long_texts(&rows, 6).await?);
+        let bytes = whole_bytes(&pieces, 2, &log_texts)? + whole_bytes(&rows, 6, &texts)?;
+        let mut logs = parse_logs(&pieces, &log_texts)?;
         let rows = rows.iter().map(|row| Ok(((row.number(0)?, row.number(5)?), row)));
         let rows = rows.collect::<Result<HashMap<_, _>>>()?;
 
@@ -163,7 +165,7 @@ impl Store {
                 page.push(FinishedTrial { cursor, trial });
             }
         }
-        let page_size = next_page_size(cursor.page_size, page.iter().map(|finished| &finished.trial));
+        let page_size = next_page_size(cursor.page_size, page.len(), bytes);
         Ok(Some((page, Cursor { after, page_size })))
     }
 }

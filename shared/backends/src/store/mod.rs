@@ -16,6 +16,7 @@ mod fleet;
 mod leases;
 mod library;
 mod migrations;
+mod pages;
 mod reopen;
 mod run_metrics;
 mod runs;

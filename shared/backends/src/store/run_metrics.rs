@@ -10,8 +10,8 @@ use serde_json::to_string;
 use sqlx::any::AnyRow;
 
 use super::leases::CLOCK;
+use super::pages::{LARGEST_PAGE, PAGE_BYTES, SAMPLE_BYTES};
 use super::sql::Columns;
-use super::trials::{LARGEST_PAGE, PAGE_BYTES, SAMPLE_BYTES};
 use super::{Result, RunRow, Store};
 
 /// The assignments that forget a run's metrics, and end any job on them.

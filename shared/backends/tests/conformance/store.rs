@@ -167,7 +167,8 @@ async fn trials_read_back_in_order(db: Database) {
     let scores = db.store.score_rows(&row, 4..5).await.unwrap().remove(0);
     assert_eq!((scores.values["right"], scores.fingerprint), (Some(0.1 + 0.2), i64::MIN + 1));
     assert_eq!((scores.sample_id, scores.group), (sample(1).id, sample(1).group));
-    let records = db.store.record_pages(row, 4..60).try_concat().await.unwrap();
+    let records = db.store.pages(row, 4..60, |page| Vec::from_iter(page.into_iter().map(|trial| trial.record)));
+    let records = records.try_concat().await.unwrap();
     assert_eq!(records[0].outcome.output, AWKWARD);
     let expected = (4..60).map(|trial| (sample(trial / 3).id, trial as u32 % 3 + 1));
     assert!(records.into_iter().map(|record| (record.sample_id, record.epoch)).eq(expected));

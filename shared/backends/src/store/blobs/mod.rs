@@ -19,7 +19,9 @@ use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
 pub(super) use self::places::Places;
-pub(super) use self::texts::{has_long_text, hash_in_placeholder, parse_skipping_long_texts, parse_with_placeholders};
+pub(super) use self::texts::{
+    LongTexts, has_long_text, hash_in_placeholder, parse_skipping_long_texts, parse_with_placeholders,
+};
 use self::tree::Tree;
 use super::sql::{Columns, Statement, with_deadline};
 use super::{Result, Store, with_retry};
