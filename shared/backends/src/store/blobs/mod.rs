@@ -86,13 +86,16 @@ impl Store {
     /// Drops the trials' files of runs that ended longer ago than `age`. Transcripts and scores stay, and so do
     /// the files of an errored trial, from which a retry goes on.
     pub async fn expire_files(&self, age: Duration) -> Result<()> {
-        let expired = "owner <> -1 AND (SELECT state FROM trials WHERE trials.run = blobs.run
-                                        AND n = CASE WHEN owner < 0 THEN -2 - owner ELSE owner END) <> 'errored'";
+        // A retry may open the run again meanwhile.
+        let expired = "owner <> -1 AND (SELECT finished_at FROM runs WHERE id = blobs.run) IS NOT NULL
+                       AND (SELECT state FROM trials WHERE trials.run = blobs.run
+                            AND n = CASE WHEN owner < 0 THEN -2 - owner ELSE owner END) <> 'errored'";
         let find = self.query("SELECT id FROM runs WHERE keeps_files = 1 AND finished_at < {now} - $1");
         for row in find.bind(i64::try_from(age.as_millis()).unwrap_or(i64::MAX)).fetch_all(&self.reader).await? {
             let run = RunId(row.text(0)?);
             self.drop_blobs(&run, expired).await?;
-            self.write("expire", self.query("UPDATE runs SET keeps_files = 0 WHERE id = $1").bind(&run.0)).await?;
+            let mark = self.query("UPDATE runs SET keeps_files = 0 WHERE id = $1 AND finished_at IS NOT NULL");
+            self.write("expire", mark.bind(&run.0)).await?;
         }
         Ok(())
     }
