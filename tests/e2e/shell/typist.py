@@ -36,8 +36,10 @@ command = subprocess.Popen(sys.argv[1:], stdin=inner, stdout=inner, stderr=inner
 expect("", "sandbox")
 expect("tail -n 1 log\r", "three")
 expect("stty size\r", "31 97")
+# While a command runs, since readline reads the size and writes it back before each prompt.
+expect('echo a$((1 + 1))loop; until [ "$(stty size)" = "40 120" ]; do sleep 0.05; done; echo resized\r', "a2loop")
 resize(40, 120)
-expect('until [ "$(stty size)" = "40 120" ]; do sleep 0.05; done; echo re$((1 + 1))sized\r', "re2sized")
+expect("", "resized")
 expect("sh -c 'echo a$((1 + 1))sleep; exec sleep 999'\r", "a2sleep")
 expect("\x03echo status $?\r", "status 130")
 os.write(outer, b"exit 5\r")
