@@ -14,7 +14,7 @@ use crate::pages::Pages;
 use crate::support::server::Server;
 use crate::support::{Cluster, Lab, png};
 
-const SIZES: [usize; 2] = [200, 2000];
+const SIZES: [usize; 2] = [100, 1000];
 const PROMPT_WORDS: usize = 15_000;
 const REPLY_EVENTS: usize = 4000;
 const IMAGE_BYTES: usize = 200_000;

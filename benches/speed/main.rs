@@ -1,7 +1,7 @@
 //! Times the built binary as a user would run it, against a stand-in model, and prints Markdown tables.
 //!
-//! `cargo bench --bench speed -- PART…` runs the parts named, or all but `peers` and `hosted`. A cluster needs the services of
-//! `scripts/services`.
+//! `cargo bench --bench speed -- PART…` runs the parts named, or all that need no other harness. A cluster needs the
+//! services of `scripts/services`.
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "as in the tests")]
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "it prints its figures")]
@@ -15,6 +15,7 @@ mod data;
 mod features;
 mod fleet;
 mod follow;
+mod harbor;
 mod large;
 mod load;
 mod measure;
@@ -47,6 +48,7 @@ fn main() {
         ("million", fleet::million),
         ("peers", peers::peers),
         ("hosted", peers::hosted),
+        ("harbor", harbor::harbor),
     ];
     // The stand-in model holds thousands of connections.
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
@@ -57,7 +59,9 @@ fn main() {
     let known = parts.map(|(name, _)| name);
     assert!(named.iter().all(|name| known.contains(&name.as_str())), "the parts are: {}", known.join(", "));
     for (name, part) in parts {
-        if named.iter().any(|named| named == name) || (named.is_empty() && !["peers", "hosted"].contains(&name)) {
+        if named.iter().any(|named| named == name)
+            || (named.is_empty() && !["peers", "hosted", "harbor"].contains(&name))
+        {
             println!("\n## {name}\n");
             part();
         }

@@ -15,6 +15,12 @@ use crate::support::{API_KEY, Cluster, Lab, say, test_image};
 const INSPECT_TASKS: &str = include_str!("peers/inspect_tasks.py");
 const GSM8K: &str = "inspect_evals/gsm8k";
 const WIDE: &str = "5000";
+/// A column's title, its runtime, and whether it is a cluster.
+pub const SETUPS: [(&str, &str, bool); 3] = [
+    ("evalq, embedded", "auto", false),
+    ("evalq, cluster", "auto", true),
+    ("evalq, embedded on Docker", "docker", false),
+];
 
 struct Workload {
     title: &'static str,
@@ -69,11 +75,7 @@ pub fn peers() {
     });
     table.column("lm-evaluation-harness");
     table.cell(workloads[0].title, lm_eval(&workloads[0]));
-    for (title, runtime, clustered) in [
-        ("evalq, embedded", "auto", false),
-        ("evalq, cluster", "auto", true),
-        ("evalq, embedded on Docker", "docker", false),
-    ] {
+    for (title, runtime, clustered) in SETUPS {
         table.column(title);
         let has_sandbox = |workload: &Workload| ["shell", "programs"].contains(&workload.task);
         for (workload, theirs) in workloads.iter().zip(theirs).filter(|(it, _)| runtime == "auto" || has_sandbox(it)) {
