@@ -10,9 +10,9 @@ use serde_json::to_string;
 use sqlx::AnyConnection;
 
 use super::leases::lease_of;
-use super::pages::{FIRST_PAGE, PAGE_BYTES, next_page_size, whole_bytes};
+use super::pages::{FIRST_PAGE, PAGE_BYTES, next_page_size};
 use super::sql::{Columns, TRANSCRIPT_STRIDE, strides};
-use super::trials::{RECORD_COLUMNS, logged_trial, parse_logs};
+use super::trials::RECORD_COLUMNS;
 use super::{Result, RunRow, Store};
 
 const MOST_BATCHES: i64 = 128;
@@ -147,25 +147,17 @@ impl Store {
         // The history comes first. If a retry rewrites it meanwhile, the trial's row then shows that.
         let pieces = read("trial, start, events", "history", "run = v_run AND trial = v_n ORDER BY trial, start");
         let pieces = pieces.await?;
-        let body = "(SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)";
         let ended = "run = v_run AND n = v_n AND state IN ('completed', 'errored')";
-        let rows = read(&format!("{RECORD_COLUMNS}, fence, {body}"), "trials", ended).await?;
+        let rows = read(RECORD_COLUMNS, "trials", ended).await?;
         drop(connection);
-        let (log_texts, texts) = (self.long_texts(&pieces, 2).await?, self.long_texts(&rows, 6).await?);
-        let bytes = whole_bytes(&pieces, 2, &log_texts)? + whole_bytes(&rows, 6, &texts)?;
-        let mut logs = parse_logs(&pieces, &log_texts)?;
-        let rows = rows.iter().map(|row| Ok(((row.number(0)?, row.number(5)?), row)));
-        let rows = rows.collect::<Result<HashMap<_, _>>>()?;
 
-        let mut page = Vec::new();
-        for (cursor, ending) in places {
-            if let Some(row) = rows.get(&ending) {
-                let trial =
-                    logged_trial(run, row, &texts.json(row, 6)?, logs.remove(&ending.0).unwrap_or_default())?.record;
-                page.push(FinishedTrial { cursor, trial });
-            }
-        }
-        let page_size = next_page_size(cursor.page_size, page.len(), bytes);
+        let stored = self.stored_trials(rows, pieces).await?;
+        let endings = stored.rows.iter().map(lease_of).collect::<Result<Vec<_>>>()?;
+        let mut parsed = HashMap::<_, _>::from_iter(endings.into_iter().zip(stored.parse(run)?));
+        let page = Vec::from_iter(places.into_iter().filter_map(|(cursor, (trial, fence))| {
+            Some(FinishedTrial { cursor, trial: parsed.remove(&Lease { trial, fence })?.record })
+        }));
+        let page_size = next_page_size(cursor.page_size, page.len(), stored.bytes()?);
         Ok(Some((page, Cursor { after, page_size })))
     }
 }

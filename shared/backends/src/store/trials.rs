@@ -8,13 +8,71 @@ use evalq_core::events::Event;
 use evalq_core::sample::Sample;
 use evalq_core::trial::{LoggedTrial, Outcome, RunId, TrialNumber, TrialRecord, TrialState};
 use serde::de::DeserializeOwned;
+use sqlx::Row;
 use sqlx::any::AnyRow;
 
 use super::blobs::LongTexts;
 use super::sql::Columns;
 use super::{Result, RunRow, Store, StoreError};
 
-pub(super) const RECORD_COLUMNS: &str = "n, state, attempts, outcome, failed_attempts";
+/// Of the table `trials`. The sample stands in the same column as the events do in a piece of a log.
+pub(super) const RECORD_COLUMNS: &str =
+    "n, fence, (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample),
+     state, attempts, outcome, failed_attempts";
+
+/// Rows of [`RECORD_COLUMNS`] and the pieces of their logs, as they are stored. Parsing them takes no database.
+pub(super) struct StoredTrials {
+    pub rows: Vec<AnyRow>,
+    pieces: Vec<AnyRow>,
+    texts: LongTexts,
+}
+
+impl StoredTrials {
+    /// With their long texts.
+    pub fn bytes(&self) -> Result<usize> {
+        self.rows.iter().chain(&self.pieces).map(|row| Ok(self.texts.length(json_in(row)?))).sum()
+    }
+
+    pub fn parse(&self, run: &RunRow) -> Result<Vec<LoggedTrial>> {
+        let mut logs = parse_logs(&self.pieces, &self.texts)?;
+        let parse = |row: &AnyRow| self.trial(run, row, logs.remove(&row.number(0)?).unwrap_or_default());
+        self.rows.iter().map(parse).collect()
+    }
+
+    fn trial(&self, run: &RunRow, row: &AnyRow, log: Vec<Event>) -> Result<LoggedTrial> {
+        let (sample, epoch) = (self.texts.json::<Sample>(row, 2)?, (row.number(0)? % run.epochs + 1) as u32);
+        let (messages, threads, other_replies, refused, diverged) = Default::default();
+        let record = TrialRecord {
+            input: sample.input_in(epoch).clone(),
+            sample_id: sample.id,
+            epoch,
+            state: run.state_of(row.parsed(3)?),
+            attempts: row.number(4)? as u32,
+            failed_attempts: row.text(6)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
+            outcome: row.json::<Option<Outcome>>(5)?.unwrap_or_default(),
+            target: sample.target,
+            group: sample.group,
+            messages,
+            threads,
+            other_replies,
+            refused,
+            diverged,
+            run: run.id.clone(),
+            model: run.header.model.clone(),
+            params: run.header.params.clone(),
+            row: sample.row,
+        };
+        Ok(LoggedTrial::new(record, log))
+    }
+}
+
+fn json_in(row: &AnyRow) -> Result<&str> {
+    row.try_get::<Option<&str>, _>(2)?.ok_or_else(being_deleted)
+}
+
+pub(super) fn being_deleted() -> StoreError {
+    StoreError::Failed("the run is being deleted".into())
+}
 
 impl Store {
     pub async fn checkpoint(&self, run: &RunRow, trial: TrialNumber) -> Result<(TrialState, Checkpoint)> {
@@ -83,25 +141,32 @@ impl Store {
 
     /// One trial with its whole log, and if it is running, with what it has done since its last checkpoint.
     pub async fn latest(&self, run: &RunRow, trial: TrialNumber) -> Result<Option<(TrialRecord, Vec<Event>)>> {
-        let find = self.query(&format!("SELECT {RECORD_COLUMNS}, fence FROM trials WHERE run = $1 AND n = $2"));
+        let find = self.query(&format!("SELECT {RECORD_COLUMNS} FROM trials WHERE run = $1 AND n = $2"));
         let Some(row) = find.bind(&run.id.0).bind(trial).fetch_all(&self.reader).await?.pop() else { return Ok(None) };
-        let Some(sample) = self.samples(&run.id, trial / run.epochs..trial / run.epochs + 1).await?.pop() else {
-            return Ok(None);
-        };
         // One statement, so that a trial which ends meanwhile is seen with one or the other.
         let find = self.query(
             "SELECT trial, start, events, 0 FROM history WHERE run = $1 AND trial = $2 UNION ALL
              SELECT trial, start, events, 1 FROM progress WHERE run = $1 AND trial = $2 AND fence = $3 ORDER BY 4, 2",
         );
-        let fence = if run.state_of(row.parsed(1)?) == TrialState::Running { row.number(5)? } else { -1 };
+        let fence = if run.state_of(row.parsed(3)?) == TrialState::Running { row.number(1)? } else { -1 };
         let pieces = find.bind(&run.id.0).bind(trial).bind(fence).fetch_all(&self.reader).await?;
-        let log = parse_logs(&pieces, &self.long_texts(&pieces, 2).await?)?.remove(&trial).unwrap_or_default();
-        Ok(Some((logged_trial(run, &row, &sample, log.clone())?.record, log)))
+        let stored = self.stored_trials(vec![row], pieces).await?;
+        let log = parse_logs(&stored.pieces, &stored.texts)?.remove(&trial).unwrap_or_default();
+        Ok(Some((stored.trial(run, &stored.rows[0], log.clone())?.record, log)))
+    }
+
+    /// Fetches their long texts. One that is in both a sample and its log is fetched once.
+    pub(super) async fn stored_trials(&self, mut rows: Vec<AnyRow>, pieces: Vec<AnyRow>) -> Result<StoredTrials> {
+        rows.iter().try_for_each(|row| json_in(row).map(drop))?;
+        let count = rows.len();
+        rows.extend(pieces);
+        let (texts, pieces) = (self.long_texts(&rows, 2).await?, rows.split_off(count));
+        Ok(StoredTrials { rows, pieces, texts })
     }
 }
 
 /// From rows of `trial, start, events`, in that order.
-pub(super) fn parse_logs(pieces: &[AnyRow], texts: &LongTexts) -> Result<HashMap<TrialNumber, Vec<Event>>> {
+fn parse_logs(pieces: &[AnyRow], texts: &LongTexts) -> Result<HashMap<TrialNumber, Vec<Event>>> {
     let mut logs = HashMap::<_, Vec<Event>>::new();
     for piece in pieces {
         let log = logs.entry(piece.number(0)?).or_default();
@@ -109,31 +174,4 @@ pub(super) fn parse_logs(pieces: &[AnyRow], texts: &LongTexts) -> Result<HashMap
         log.extend(texts.json::<Vec<Event>>(piece, 2)?);
     }
     Ok(logs)
-}
-
-/// `row` starts with [`RECORD_COLUMNS`].
-pub(super) fn logged_trial(run: &RunRow, row: &AnyRow, sample: &Sample, log: Vec<Event>) -> Result<LoggedTrial> {
-    let epoch = (row.number(0)? % run.epochs + 1) as u32;
-    let (messages, threads, other_replies, refused, diverged) = Default::default();
-    let record = TrialRecord {
-        sample_id: sample.id.clone(),
-        epoch,
-        state: run.state_of(row.parsed(1)?),
-        attempts: row.number(2)? as u32,
-        failed_attempts: row.text(4)?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?,
-        outcome: row.json::<Option<Outcome>>(3)?.unwrap_or_default(),
-        input: sample.input_in(epoch).clone(),
-        target: sample.target.clone(),
-        group: sample.group.clone(),
-        messages,
-        threads,
-        other_replies,
-        refused,
-        diverged,
-        run: run.id.clone(),
-        model: run.header.model.clone(),
-        params: run.header.params.clone(),
-        row: sample.row.clone(),
-    };
-    Ok(LoggedTrial::new(record, log))
 }
