@@ -51,7 +51,7 @@ impl Coordinator {
         wanted.sort_unstable();
         let (mut hashes, mut left) = (HashMap::new(), wanted.as_slice());
         while let (Some(first), Some(last)) = (left.first(), left.last()) {
-            let page = self.store.page_of_samples(&run.id, *first..last + 1).await?;
+            let page = self.store.page_of_samples(run, *first..last + 1).await?;
             for (position, mut sample) in page.clone().zip(self.store.samples(&run.id, page.clone()).await?) {
                 sample.row.sort_all_objects();
                 hashes.insert(position, hasher.hash_one((sample.row.to_string(), sample.target.all())));

@@ -79,7 +79,7 @@ impl Coordinator {
         let mut originals = Originals { by_id: HashMap::new(), hasher: RandomState::new() };
         let mut left = 0..run.trials.total as i64 / run.epochs;
         while !left.is_empty() {
-            let page = self.store.page_of_samples(&run.id, left.clone()).await?;
+            let page = self.store.page_of_samples(run, left.clone()).await?;
             left.start = page.end;
             for (n, sample) in page.clone().zip(self.store.samples(&run.id, page).await?) {
                 let hash = originals.hash(&sample);

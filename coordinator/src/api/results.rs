@@ -134,7 +134,7 @@ pub async fn export(
 async fn row_columns(coordinator: &Coordinator, run: &RunRow) -> Result<RowColumns> {
     let (mut columns, mut left) = (RowColumns::default(), 0..run.trials.total as i64 / run.epochs);
     while !left.is_empty() {
-        let page = coordinator.store.page_of_samples(&run.id, left.clone()).await?;
+        let page = coordinator.store.page_of_samples(run, left.clone()).await?;
         left.start = page.end;
         coordinator.store.samples(&run.id, page).await?.iter().for_each(|sample| columns.add(&sample.row));
     }

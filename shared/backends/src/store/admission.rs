@@ -8,7 +8,7 @@ use evalq_core::sample::StoredSample;
 use evalq_core::trial::{RunId, TrialNumber};
 use serde_json::to_string;
 
-use super::sql::{Columns, ROW_STRIDE, TRANSCRIPT_STRIDE, strides, with_deadline};
+use super::sql::{ROW_STRIDE, TRANSCRIPT_STRIDE, strides};
 use super::{Result, RunHeader, Store, StoreError, with_retry};
 
 pub struct NewRun<'a> {
@@ -67,11 +67,11 @@ impl Store {
         .bind(run.owner)
         .bind(run.priority)
         .bind(to_string(&run.plan.dependencies())?)
-        .execute(&mut *transaction)
+        .execute(&mut transaction)
         .await?;
         let plan = self.query("INSERT INTO plans VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-        plan.bind(&run.id.0).bind(to_string(run.plan)?).bind(run.eval).execute(&mut *transaction).await?;
-        with_deadline(transaction.commit()).await
+        plan.bind(&run.id.0).bind(to_string(run.plan)?).bind(run.eval).execute(&mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Each sample comes with its position in the run.
@@ -80,17 +80,18 @@ impl Store {
         let bodies = self.store_long_texts(run, &whole).await?;
         let rows = Vec::from_iter(samples.iter().zip(&bodies));
         let mut transaction = self.begin("admit").await?;
-        let insert = ("INSERT INTO samples {rows} ON CONFLICT DO NOTHING", 6);
-        self.batch(&mut transaction, insert, &rows, |statement, ((n, sample), body)| {
+        let insert = "INSERT INTO samples {rows} ON CONFLICT DO NOTHING";
+        self.batch(insert, &rows, |statement, ((n, sample), body)| {
             let label = serde_json::json!([sample.id, sample.group, sample.cluster, sample.fingerprint]);
             let statement = statement.bind(&run.0).bind(n).bind(label[0].to_string()).bind(label.to_string());
             statement.bind(&body[..]).bind((sample.json.len() - body.len()) as i64)
         })
+        .execute(&mut transaction)
         .await?;
         let largest = whole.iter().map(|json| json.len() as i64).max().unwrap_or(0);
         let raise = self.query("UPDATE runs SET sample_bytes = $2 WHERE id = $1 AND sample_bytes < $2");
-        raise.bind(&run.0).bind(largest).execute(&mut *transaction).await?;
-        with_deadline(transaction.commit()).await
+        raise.bind(&run.0).bind(largest).execute(&mut transaction).await?;
+        transaction.commit().await
     }
 
     /// Gives each of a hidden run's `total` trials the transcript and files that it has in another run.
@@ -159,7 +160,7 @@ impl Store {
     /// Deletes a run with all that it stored. Returns false, and does nothing, if it is running.
     pub async fn delete_run(&self, run: &RunId) -> Result<bool> {
         let hide = "UPDATE runs SET state = 'deleting', request_key = NULL WHERE id = $1 AND state <> 'running' RETURNING total";
-        let Some(row) = self.query(hide).bind(&run.0).fetch_all(&self.writer).await?.pop() else { return Ok(false) };
+        let Some(row) = self.query(hide).bind(&run.0).fetch_optional(&self.writer).await? else { return Ok(false) };
         for (start, end) in strides(row.number(0)?, TRANSCRIPT_STRIDE) {
             for (table, key) in [
                 ("trials", "n"),

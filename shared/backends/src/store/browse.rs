@@ -6,11 +6,11 @@ use evalq_core::sample::Target;
 use evalq_core::trial::{Cause, EndedBy, Outcome, RunState, ScoreRow, TrialNumber, TrialState};
 use serde::Deserialize;
 use serde_json::to_string;
-use sqlx::any::AnyRow;
 
 use super::blobs::parse_skipping_long_texts;
-use super::scores::{TRIAL_COLUMNS, score_row};
-use super::sql::Columns;
+use super::scores::{score_columns, score_row};
+use super::sql::Row;
+use super::trials::of_sample;
 use super::{Result, RunRow, Store};
 
 /// SQLite may read a number's last digit differently than it was written, so a range is widened by this share.
@@ -88,14 +88,15 @@ impl Store {
         let (start, end, order) = seek.within(all);
         let (conditions, texts) = self.conditions(run, filter)?;
         let find = self.query(&format!(
-            "SELECT {TRIAL_COLUMNS}, outcome,
-                    (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)
-             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}"
+            "SELECT {}, outcome, {}
+             FROM trials WHERE run = $1 AND n >= $2 AND n < $3 {conditions} ORDER BY n {order} LIMIT {limit}",
+            score_columns(),
+            of_sample("body")
         ));
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
-        let line = |found: &AnyRow| {
-            let Targeted { target } = parse_skipping_long_texts(&found.text(8)?)?;
+        let line = |found: &Row| {
+            let Targeted { target } = parse_skipping_long_texts(found.str(8)?)?;
             let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)?, target };
             for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
                 line.row.add_score(name.clone(), score.value, score.cause);

@@ -6,10 +6,8 @@ use evalq_core::flow::Flow;
 use evalq_core::lane::Lane;
 use evalq_core::plan::Budget;
 use evalq_core::trial::{RunId, TrialNumber};
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
-use super::sql::Columns;
+use super::sql::Row;
 use super::{Result, Store, run_metrics};
 
 /// A run whose state is `running`.
@@ -28,7 +26,7 @@ pub struct ActiveRun {
 }
 
 /// From `lane, owner, priority, dependencies`, starting at `column`.
-pub(super) fn flow_of(row: &AnyRow, column: usize) -> Result<Flow> {
+pub(super) fn flow_of(row: &Row, column: usize) -> Result<Flow> {
     let dependencies = row.json::<Option<_>>(column + 3)?.unwrap_or_default();
     Ok(Flow::new(Lane(row.text(column)?), row.text(column + 1)?, row.number(column + 2)?, dependencies))
 }
@@ -42,10 +40,10 @@ fn select_runs(condition: &str) -> String {
     )
 }
 
-fn active_run(row: &AnyRow) -> Result<ActiveRun> {
+fn active_run(row: &Row) -> Result<ActiveRun> {
     Ok(ActiveRun {
         id: RunId(row.text(0)?),
-        traceparent: row.try_get::<Option<&str>, _>(2)?.map(Arc::from),
+        traceparent: row.maybe_str(2)?.map(Arc::from),
         budget: row.json(3)?,
         created_at: row.number(4)?,
         unfinished: row.number(5)? as u64,
@@ -69,8 +67,8 @@ impl Store {
 
     /// The runs that have changed after a time, with `None` for those that are not running.
     pub async fn changed_runs(&self, since: i64) -> Result<Vec<(RunId, Option<ActiveRun>)>> {
-        let changed = |row: &AnyRow| {
-            let is_running = row.try_get::<&str, _>(1)? == "running";
+        let changed = |row: &Row| {
+            let is_running = row.str(1)? == "running";
             Ok((RunId(row.text(0)?), is_running.then(|| active_run(row)).transpose()?))
         };
         let find = self.query(&select_runs("changed_at > $1")).bind(since);
@@ -83,8 +81,8 @@ impl Store {
             "SELECT string_agg(CAST(n AS TEXT), ',') FROM
                  (SELECT n FROM trials WHERE run = v_run AND n >= v_n AND state = 'pending' ORDER BY n LIMIT {limit}) p"
         );
-        let listed = |row: &AnyRow| {
-            let list = row.try_get::<Option<&str>, _>(0)?.unwrap_or_default();
+        let listed = |row: &Row| {
+            let list = row.maybe_str(0)?.unwrap_or_default();
             let mut trials: Vec<TrialNumber> = serde_json::from_str(&format!("[{list}]"))?;
             trials.sort_unstable();
             Ok(trials)
@@ -99,10 +97,11 @@ impl Store {
     }
 
     /// One row for each run, in order, with the value of a query that may name `v_run` and `v_n`.
-    async fn for_each_run(&self, query: &str, runs: &[(&RunId, TrialNumber)]) -> Result<Vec<AnyRow>> {
+    async fn for_each_run(&self, query: &str, runs: &[(&RunId, TrialNumber)]) -> Result<Vec<Row>> {
         let select = format!("WITH v (v_at, v_run, v_n) AS ({{rows}}) SELECT ({query}) FROM v ORDER BY v_at");
         let numbered = Vec::from_iter((0_i64..).zip(runs));
-        self.read_batch((&select, 3), &numbered, |statement, (at, (run, n))| statement.bind(at).bind(&run.0).bind(n))
+        self.batch(&select, &numbered, |statement, (at, (run, n))| statement.bind(at).bind(&run.0).bind(n))
+            .fetch_all(&self.reader)
             .await
     }
 }

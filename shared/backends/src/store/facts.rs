@@ -6,9 +6,8 @@ use evalq_core::trial::RunId;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::to_string;
-use sqlx::AnyConnection;
 
-use super::sql::Columns;
+use super::sql::Transaction;
 use super::{Result, Store, StoreError};
 
 #[derive(Clone, Copy, Debug, strum::AsRefStr)]
@@ -70,15 +69,15 @@ impl Store {
     }
 
     /// A meter may come only once. Those of a deleted run are passed over.
-    pub(super) async fn record_spend(&self, connection: &mut AnyConnection, spend: &[Spend]) -> Result<()> {
+    pub(super) async fn record_spend(&self, transaction: &mut Transaction, spend: &[Spend]) -> Result<()> {
         let rows = spend.iter().map(|spend| Ok((&spend.run.0, to_string(&spend.meter)?, to_string(&spend.usage)?)));
         let rows = rows.collect::<Result<Vec<_>>>()?;
         let record = "WITH v (v_run, v_kind, v_name, v_value) AS ({rows})
                       INSERT INTO facts SELECT id, v_kind, v_name, v_value FROM v CROSS JOIN runs WHERE id = v_run
                       ON CONFLICT (run, kind, name) DO UPDATE SET value = excluded.value";
-        let recorded = self.batch(connection, (record, 4), &rows, |statement, (run, meter, usage)| {
+        let recorded = self.batch(record, &rows, |statement, (run, meter, usage)| {
             statement.bind(*run).bind(Fact::Spend.as_ref()).bind(meter).bind(usage)
         });
-        recorded.await.map(drop)
+        recorded.execute(&mut *transaction).await.map(drop)
     }
 }

@@ -7,12 +7,11 @@ use std::collections::{HashMap, HashSet};
 
 use evalq_core::trial::{FinishedTrial, Lease, RunId, TrialNumber, TrialState};
 use serde_json::to_string;
-use sqlx::AnyConnection;
 
 use super::leases::lease_of;
 use super::pages::{FIRST_PAGE, PAGE_BYTES, next_page_size};
-use super::sql::{Columns, TRANSCRIPT_STRIDE, strides};
-use super::trials::RECORD_COLUMNS;
+use super::sql::{TRANSCRIPT_STRIDE, Transaction, strides};
+use super::trials::record_columns;
 use super::{Result, RunRow, Store};
 
 const MOST_BATCHES: i64 = 128;
@@ -55,7 +54,7 @@ impl Store {
     /// Returns the runs that turn out to be over. If there are any, the transaction must be rolled back.
     pub(super) async fn count_settled<'a>(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         mut trials: Vec<Settled<'a>>,
     ) -> Result<HashSet<&'a RunId>> {
         trials.retain(|trial| trial.state != TrialState::Running);
@@ -67,11 +66,12 @@ impl Store {
                              revision = revision + CASE v_completed + v_errored WHEN 0 THEN 0 ELSE 1 END
              FROM v WHERE id = v_run AND (state || '' IN ('running', 'paused') OR v_completed + v_errored = 0)
              RETURNING id, finishes";
-        let rows = self.batch(connection, (count, 3), &runs, |statement, (run, trials)| {
+        let rows = self.batch(count, &runs, |statement, (run, trials)| {
             let are = |state| trials.iter().filter(|trial| trial.state == state).count() as i64;
             statement.bind(&run.0).bind(are(TrialState::Completed)).bind(are(TrialState::Errored))
         });
-        let last_places = rows.await?.into_iter().map(|row| Ok((row.text(0)?, row.number(1)?)));
+        let last_places =
+            rows.fetch_all(&mut *transaction).await?.into_iter().map(|row| Ok((row.text(0)?, row.number(1)?)));
         let last_places = last_places.collect::<Result<HashMap<_, _>>>()?;
 
         let (mut places, mut over) = (Vec::new(), HashSet::new());
@@ -83,33 +83,33 @@ impl Store {
                 Some(&last) => places.push(FinishRow { run, last, trials: listed(finished.map(|trial| trial.lease))? }),
             }
         }
-        self.list_finished(connection, &places).await?;
+        self.list_finished(transaction, &places).await?;
         Ok(over)
     }
 
-    async fn list_finished(&self, connection: &mut AnyConnection, places: &[FinishRow<'_>]) -> Result<()> {
-        let listed = self.batch(connection, ("INSERT INTO finishes {rows}", 3), places, |statement, places| {
+    async fn list_finished(&self, transaction: &mut Transaction, places: &[FinishRow<'_>]) -> Result<()> {
+        let listed = self.batch("INSERT INTO finishes {rows}", places, |statement, places| {
             statement.bind(&places.run.0).bind(places.last).bind(&places.trials)
         });
-        listed.await.map(drop)
+        listed.execute(&mut *transaction).await.map(drop)
     }
 
     /// For the trials that finished before schema 5, in the order of their numbers.
-    pub(super) async fn list_earlier_finishes(&self, connection: &mut AnyConnection) -> Result<()> {
-        for row in self.query("SELECT id, total FROM runs").fetch_all(&mut *connection).await? {
+    pub(super) async fn list_earlier_finishes(&self, transaction: &mut Transaction) -> Result<()> {
+        for row in self.query("SELECT id, total FROM runs").fetch_all(&mut *transaction).await? {
             let run = RunId(row.text(0)?);
             for (start, end) in strides(row.number(1)?, TRANSCRIPT_STRIDE) {
                 let find = self.query(
                     "SELECT n, fence FROM trials
                      WHERE run = $1 AND n >= $2 AND n < $3 AND state IN ('completed', 'errored') ORDER BY n",
                 );
-                let rows = find.bind(&run.0).bind(start).bind(end).fetch_all(&mut *connection).await?;
+                let rows = find.bind(&run.0).bind(start).bind(end).fetch_all(&mut *transaction).await?;
                 let finished = rows.iter().map(lease_of).collect::<Result<Vec<_>>>()?;
                 if !finished.is_empty() {
                     let count = self.query("UPDATE runs SET finishes = finishes + $2 WHERE id = $1 RETURNING finishes");
-                    let count = count.bind(&run.0).bind(finished.len() as i64).fetch_one(&mut *connection).await?;
+                    let count = count.bind(&run.0).bind(finished.len() as i64).fetch_one(&mut *transaction).await?;
                     let places = FinishRow { run: &run, last: count.number(0)?, trials: listed(finished.into_iter())? };
-                    self.list_finished(connection, &[places]).await?;
+                    self.list_finished(transaction, &[places]).await?;
                 }
             }
         }
@@ -137,19 +137,17 @@ impl Store {
         let mut trials = Vec::from_iter(places.iter().map(|(_, (trial, _))| *trial));
         trials.sort_unstable();
         trials.dedup();
-        let mut connection = self.reader.acquire().await?;
-        let mut read = async |columns: &str, table: &str, rest: &str| {
+        let read = async |columns: &str, table: &str, rest: &str| {
             // SQLite keeps the order of a CROSS JOIN, and so looks each trial up.
             let text =
                 format!("WITH v (v_run, v_n) AS ({{rows}}) SELECT {columns} FROM v CROSS JOIN {table} WHERE {rest}");
-            self.batch(&mut connection, (&text, 2), &trials, |statement, n| statement.bind(&run.id.0).bind(n)).await
+            self.batch(&text, &trials, |statement, n| statement.bind(&run.id.0).bind(n)).fetch_all(&self.reader).await
         };
         // The history comes first. If a retry rewrites it meanwhile, the trial's row then shows that.
         let pieces = read("trial, start, events", "history", "run = v_run AND trial = v_n ORDER BY trial, start");
         let pieces = pieces.await?;
         let ended = "run = v_run AND n = v_n AND state IN ('completed', 'errored')";
-        let rows = read(RECORD_COLUMNS, "trials", ended).await?;
-        drop(connection);
+        let rows = read(&record_columns(), "trials", ended).await?;
 
         let stored = self.stored_trials(rows, pieces).await?;
         let endings = stored.rows.iter().map(lease_of).collect::<Result<Vec<_>>>()?;

@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use evalq_core::lane::{Backlog, Lane};
 use evalq_core::report::WorkerStatus;
-use sqlx::any::AnyRow;
 
-use super::sql::Columns;
+use super::sql::Row;
 use super::{Result, Store};
 
 impl Store {
@@ -48,7 +47,7 @@ impl Store {
                  FROM runs WHERE state = 'running'
              ) each_run GROUP BY lane",
         );
-        let backlog = |row: &AnyRow| {
+        let backlog = |row: &Row| {
             let oldest_wait = Duration::from_millis(row.number(2)?.max(0) as u64);
             Ok(Backlog { lane: Lane(row.text(0)?), trials: row.number(1)? as u64, oldest_wait })
         };

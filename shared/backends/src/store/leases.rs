@@ -13,12 +13,11 @@ use evalq_core::checkpoint::Checkpoint;
 use evalq_core::sample::Sample;
 use evalq_core::trial::{Lease, Outcome, RunId, TrialNumber, TrialState};
 use serde_json::to_string;
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use super::finishes::Settled;
 use super::run_metrics::HAND_BACK;
-use super::sql::{Columns, with_deadline};
+use super::sql::Row;
+use super::trials::of_sample;
 use super::writes::failure_line;
 use super::{Change, LogPiece, Result, Store, Write, with_retry};
 use crate::telemetry::metrics;
@@ -55,12 +54,12 @@ pub struct Claim {
 /// the state, which may cover a million rows.
 pub(super) const HELD: &str = "run = v_run AND n = v_n AND fence = v_fence AND state || '' = 'running'";
 
-pub(super) fn lease_of(row: &AnyRow) -> Result<Lease> {
+pub(super) fn lease_of(row: &Row) -> Result<Lease> {
     Ok(Lease { trial: row.number(0)?, fence: row.number(1)? })
 }
 
 /// From a row that starts with `n, fence, run`.
-pub(super) fn held_by(row: &AnyRow) -> Result<(RunId, Lease)> {
+pub(super) fn held_by(row: &Row) -> Result<(RunId, Lease)> {
     Ok((RunId(row.text(2)?), lease_of(row)?))
 }
 
@@ -86,32 +85,29 @@ impl Store {
     ///
     /// A suspect may wait for its turn, and is not charged with a death before [`Store::start_suspect`].
     pub async fn claim(&self, trials: &[(&RunId, TrialNumber)]) -> Result<Vec<Claim>> {
-        let claim = (self.dialect.volatile)(format!(
+        let claim = format!(
             "WITH v (v_run, v_n) AS ({{rows}})
              UPDATE trials SET state = 'running', fence = fence + 1, attempts = attempts + 1, lease_until = {},
                                alone = CASE WHEN deaths >= {SUSPICIOUS_DEATHS} THEN -1 ELSE 0 END
              FROM v WHERE run = v_run AND n = v_n AND state || '' = 'pending'
                       AND (SELECT state FROM runs WHERE id = v_run) = 'running'
-             RETURNING n, fence, run, attempts, deaths, failed_on, checkpoint,
-                       (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)",
-            self.new_lease()
-        ));
+             RETURNING n, fence, run, attempts, deaths, failed_on, checkpoint, {}",
+            self.new_lease(),
+            of_sample("body")
+        );
         // One order for everybody, so that two workers with the same pointers cannot deadlock.
         let mut trials = trials.to_vec();
         trials.sort_unstable();
         trials.dedup();
         metrics::store_transaction("claim");
-        let mut connection = self.writer.acquire().await?;
-        let rows =
-            self.batch(&mut connection, (&claim, 2), &trials, |statement, (run, n)| statement.bind(&run.0).bind(n));
-        let rows = rows.await?;
-        drop(connection);
+        let claim = self.batch(&claim, &trials, |statement, (run, n)| statement.bind(&run.0).bind(n));
+        let rows = claim.volatile().fetch_all(&self.writer).await?;
         let leases = rows.iter().map(held_by).collect::<Result<Vec<_>>>()?;
         let texts = match self.renewing(&leases, Box::pin(with_retry(|| self.long_texts(&rows, 7)))).await {
             Ok(texts) => texts,
             Err(error) => return Box::pin(self.hand_back(&leases)).await.and(Err(error)),
         };
-        let claimed = |row: &AnyRow, run: RunId, lease| -> Result<Claim> {
+        let claimed = |row: &Row, run: RunId, lease| -> Result<Claim> {
             Ok(Claim {
                 run,
                 lease,
@@ -120,7 +116,7 @@ impl Store {
                 failed_on: row.text(5)?.split_whitespace().map(String::from).collect(),
                 checkpoint: row.json::<Option<_>>(6)?.unwrap_or_default(),
                 sample: texts.json(row, 7)?,
-                bytes: texts.length(row.try_get(7)?),
+                bytes: texts.length(row.str(7)?),
             })
         };
         let mut claims = Vec::with_capacity(rows.len());
@@ -194,11 +190,10 @@ impl Store {
         let mut leases = Vec::from_iter(leases);
         leases.sort_unstable_by_key(|(run, lease)| (run, lease.trial));
         metrics::store_transaction(kind);
-        let mut connection = self.writer.acquire().await?;
-        let rows = self.batch(&mut connection, (&update, 3), &leases, |statement, (run, lease)| {
+        let rows = self.batch(&update, &leases, |statement, (run, lease)| {
             statement.bind(&run.0).bind(lease.trial).bind(lease.fence)
         });
-        rows.await?.iter().map(held_by).collect()
+        rows.fetch_all(&self.writer).await?.iter().map(held_by).collect()
     }
 
     /// Advances the lease clock, frees the trials whose leases ran out, and says how many. One that was running alone
@@ -230,16 +225,16 @@ impl Store {
                                failed_attempts = failed_attempts || $3
              WHERE state = 'running' AND lease_until < $2 RETURNING n, fence, run, state",
         );
-        let rows = free.bind(blamed).bind(clock).bind(failure_line(WORKER_LOST)?).fetch_all(&mut *transaction).await?;
+        let rows = free.bind(blamed).bind(clock).bind(failure_line(WORKER_LOST)?).fetch_all(&mut transaction).await?;
         let freed = rows.iter().map(|row| Ok((held_by(row)?, row.parsed(3)?))).collect::<Result<Vec<_>>>()?;
         let settled = freed.iter().map(|((run, lease), state)| Settled { run, lease: *lease, state: *state });
         let over = self.count_settled(&mut transaction, settled.collect()).await?;
         if over.is_empty() {
-            with_deadline(transaction.commit()).await?;
+            transaction.commit().await?;
             metrics::trials_given_up(freed.iter().filter(|(_, state)| *state == TrialState::Errored).count() as u64);
             return Ok(Some(freed.len() as u64));
         }
-        with_deadline(transaction.rollback()).await?;
+        drop(transaction);
         for run in over {
             self.release_all(run).await?;
         }
@@ -253,11 +248,11 @@ impl Store {
             "UPDATE trials SET state = 'pending', failed_attempts = failed_attempts || $2
              WHERE run = $1 AND state = 'running'",
         );
-        free.bind(&run.0).bind(failure_line(WORKER_LOST)?).execute(&mut *transaction).await?;
+        free.bind(&run.0).bind(failure_line(WORKER_LOST)?).execute(&mut transaction).await?;
         let free_job = format!("UPDATE runs SET {HAND_BACK} WHERE id = $1 AND metrics_lease_until > 0");
         for update in [&free_job, "UPDATE runs SET changed_at = {now} WHERE id = $1"] {
-            self.query(update).bind(&run.0).execute(&mut *transaction).await?;
+            self.query(update).bind(&run.0).execute(&mut transaction).await?;
         }
-        with_deadline(transaction.commit()).await
+        transaction.commit().await
     }
 }

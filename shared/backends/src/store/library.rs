@@ -3,10 +3,9 @@
 use evalq_core::plan::LibraryTool;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-use sqlx::any::AnyRow;
 use utoipa::ToSchema;
 
-use super::sql::{Columns, with_deadline};
+use super::sql::Row;
 use super::{Result, Store};
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -20,7 +19,7 @@ pub struct LibraryEntry {
 
 const FIND: &str = "SELECT name, version, definition FROM library WHERE name = $1 AND $2 IN (0, version) ORDER BY version DESC LIMIT 1";
 
-fn entry(row: &AnyRow) -> Result<LibraryEntry> {
+fn entry(row: &Row) -> Result<LibraryEntry> {
     Ok(LibraryEntry { key: row.text(0)?, version: row.number(1)? as u32, tool: row.json(2)? })
 }
 
@@ -31,17 +30,17 @@ impl Store {
         self.lock_out_others(&mut transaction).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
-            let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut *transaction).await?;
+            let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut transaction).await?;
             let latest = found.first().map(entry).transpose()?;
             let mut version = latest.as_ref().map_or(0, |latest| latest.version);
             if latest.is_none_or(|latest| latest.tool != *tool) {
                 version += 1;
                 let insert = self.query("INSERT INTO library VALUES ($1, $2, $3)").bind(key).bind(i64::from(version));
-                insert.bind(serde_json::to_string(tool)?).execute(&mut *transaction).await?;
+                insert.bind(serde_json::to_string(tool)?).execute(&mut transaction).await?;
             }
             pushed.push(LibraryEntry { key: key.clone(), version, tool: tool.clone() });
         }
-        with_deadline(transaction.commit()).await?;
+        transaction.commit().await?;
         Ok(pushed)
     }
 

@@ -4,10 +4,9 @@ use evalq_core::plan::compile_tools;
 use evalq_core::trial::{Score, Scores};
 use indexmap::IndexMap;
 use serde_json::{Value, from_value, json};
-use sqlx::{AnyConnection, AssertSqlSafe, Executor};
 
 use super::scores::cells;
-use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
+use super::sql::{ROW_STRIDE, Statement, Transaction, strides};
 use super::{Result, Store, StoreError};
 
 const MIGRATIONS: [&str; 11] = [
@@ -37,11 +36,12 @@ impl Store {
 
         let mut transaction = self.begin("migrate").await?;
         self.lock_out_others(&mut transaction).await?;
-        with_deadline(transaction.execute("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)"))
+        Statement::script("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
+            .execute(&mut transaction)
             .await?;
         let applied = self
             .query("SELECT coalesce(max(version), 0) FROM migrations")
-            .fetch_one(&mut *transaction)
+            .fetch_one(&mut transaction)
             .await?
             .number(0)?;
         if applied > MIGRATIONS.len() as i64 {
@@ -51,7 +51,7 @@ impl Store {
             )));
         }
         for (version, text) in (1_i64..).zip(MIGRATIONS).skip(applied as usize) {
-            with_deadline(transaction.execute(AssertSqlSafe(text.replace("BYTEA", self.dialect.blob)))).await?;
+            Statement::script(text.replace("BYTEA", self.dialect.blob)).execute(&mut transaction).await?;
             if version == 3 {
                 self.move_scores_to_rows(&mut transaction).await?;
                 self.compile_plans(&mut transaction).await?;
@@ -60,38 +60,38 @@ impl Store {
             } else if version == 8 {
                 self.move_parts_to_chunks(&mut transaction).await?;
             }
-            self.query("INSERT INTO migrations VALUES ($1)").bind(version).execute(&mut *transaction).await?;
+            self.query("INSERT INTO migrations VALUES ($1)").bind(version).execute(&mut transaction).await?;
         }
         if applied == 0 {
             let id = hex::encode(rand::random::<[u8; 6]>());
-            self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id).execute(&mut *transaction).await?;
+            self.query("INSERT INTO deployment (id) VALUES ($1)").bind(id).execute(&mut transaction).await?;
         }
         let fill = self.query("UPDATE deployment SET secret = $1 WHERE secret = ''");
-        fill.bind(hex::encode(rand::random::<[u8; 32]>())).execute(&mut *transaction).await?;
-        let row = self.query("SELECT id, secret FROM deployment").fetch_one(&mut *transaction).await?;
-        with_deadline(transaction.commit()).await?;
+        fill.bind(hex::encode(rand::random::<[u8; 32]>())).execute(&mut transaction).await?;
+        let row = self.query("SELECT id, secret FROM deployment").fetch_one(&mut transaction).await?;
+        transaction.commit().await?;
         Ok((row.text(0)?, row.text(1)?))
     }
 
-    async fn compile_plans(&self, connection: &mut AnyConnection) -> Result<()> {
-        for row in self.query("SELECT run FROM plans").fetch_all(&mut *connection).await? {
+    async fn compile_plans(&self, transaction: &mut Transaction) -> Result<()> {
+        for row in self.query("SELECT run FROM plans").fetch_all(&mut *transaction).await? {
             let run = row.text(0)?;
             let old =
-                self.query("SELECT body FROM plans WHERE run = $1").bind(&run).fetch_one(&mut *connection).await?;
+                self.query("SELECT body FROM plans WHERE run = $1").bind(&run).fetch_one(&mut *transaction).await?;
             let update = self.query("UPDATE plans SET body = $2 WHERE run = $1").bind(&run);
-            update.bind(first_plan(old.json(0)?)?.to_string()).execute(&mut *connection).await?;
+            update.bind(first_plan(old.json(0)?)?.to_string()).execute(&mut *transaction).await?;
         }
         Ok(())
     }
 
     /// Schema 2 kept `[ended_by, {name: value}]` as JSON in the column that is now `ended_by`.
-    async fn move_scores_to_rows(&self, connection: &mut AnyConnection) -> Result<()> {
-        for run in self.query("SELECT id, total FROM runs").fetch_all(&mut *connection).await? {
+    async fn move_scores_to_rows(&self, transaction: &mut Transaction) -> Result<()> {
+        for run in self.query("SELECT id, total FROM runs").fetch_all(&mut *transaction).await? {
             let (id, total) = (run.text(0)?, run.number(1)?);
             for (start, end) in strides(total, ROW_STRIDE) {
                 let find = self.query("SELECT n, ended_by FROM trials WHERE run = $1 AND n >= $2 AND n < $3");
                 let mut trials = Vec::new();
-                for row in find.bind(&id).bind(start).bind(end).fetch_all(&mut *connection).await? {
+                for row in find.bind(&id).bind(start).bind(end).fetch_all(&mut *transaction).await? {
                     if let Some((ended_by, values)) = row.json::<Option<(Option<String>, IndexMap<_, _>)>>(1)? {
                         let scores =
                             values.into_iter().map(|(name, value)| (name, Score { value, ..Score::default() }));
@@ -100,12 +100,13 @@ impl Store {
                 }
                 let update = "WITH v (v_run, v_n, v_ended_by) AS ({rows})
                               UPDATE trials SET ended_by = v_ended_by FROM v WHERE run = v_run AND n = v_n";
-                self.batch(connection, (update, 3), &trials, |statement, (trial, ended_by, _)| {
+                self.batch(update, &trials, |statement, (trial, ended_by, _)| {
                     statement.bind(&id).bind(trial).bind(ended_by.as_deref())
                 })
+                .execute(&mut *transaction)
                 .await?;
                 let cells = trials.iter().flat_map(|(trial, _, cells)| cells.iter().map(|cell| (&*id, *trial, cell)));
-                self.write_scores(connection, &Vec::from_iter(cells)).await?;
+                self.write_scores(transaction, &Vec::from_iter(cells)).await?;
             }
         }
         Ok(())

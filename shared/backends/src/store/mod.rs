@@ -1,9 +1,7 @@
 //! The database, which holds all durable state: Postgres in a cluster, SQLite when embedded.
 //!
 //! Every query is written once, and [`sql::Dialect`] holds what differs. Unless it says otherwise, a write is safe to
-//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in batches.
-//!
-//! The deadline is needed because a connection that was cut off never fails by itself.
+//! repeat after an error. Every statement has a deadline, so work that grows with a run is done in strides.
 
 mod admission;
 mod blobs;
@@ -30,8 +28,6 @@ mod writes;
 
 use std::sync::Arc;
 
-use sqlx::AnyPool;
-
 pub use self::admission::{NewRun, Request};
 pub use self::blobs::Owner;
 pub use self::browse::{Seek, TrialFilter, TrialLine, ValueFilter};
@@ -51,9 +47,9 @@ use crate::retry::Outage;
 
 #[derive(Clone)]
 pub struct Store {
-    reader: AnyPool,
+    reader: sql::Pool,
     /// The same pool on Postgres. SQLite takes one writer at a time, and queueing here is quicker than its lock.
-    writer: AnyPool,
+    writer: sql::Pool,
     dialect: &'static sql::Dialect,
     deployment: Arc<str>,
     secret: Arc<str>,
@@ -76,14 +72,16 @@ impl Store {
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
-    #[error("the database is not available: {}", message_of(.0))]
-    Unavailable(#[source] sqlx::Error),
+    #[error("the database is not available: {0}")]
+    Unavailable(#[source] DriverError),
     #[error("the database is not available: no answer")]
     TimedOut,
-    #[error("database error: {}", message_of(.0))]
-    Duplicate(#[source] sqlx::Error),
-    #[error("database error: {}", message_of(.0))]
-    Query(#[source] sqlx::Error),
+    #[error("database error: {0}")]
+    Duplicate(#[source] DriverError),
+    #[error("database error: {0}")]
+    BrokenReference(#[source] DriverError),
+    #[error("database error: {0}")]
+    Query(#[source] DriverError),
     #[error("database error: a stored value cannot be read: {0}")]
     Json(#[from] serde_json::Error),
     #[error("database error: a file cannot be used: {0}")]
@@ -95,8 +93,12 @@ pub enum StoreError {
     Failed(String),
 }
 
-fn message_of(error: &sqlx::Error) -> String {
-    error.as_database_error().map_or_else(|| error.to_string(), |error| error.message().into())
+#[derive(Debug, thiserror::Error)]
+pub enum DriverError {
+    #[error("{}", .0.as_database_error().map_or_else(|| .0.to_string(), |error| error.message().into()))]
+    Postgres(#[from] sqlx::Error),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
 }
 
 pub type Result<T, E = StoreError> = std::result::Result<T, E>;
@@ -111,40 +113,16 @@ impl Outage for StoreError {
     }
 }
 
-impl StoreError {
-    fn is_broken_reference(&self) -> bool {
-        matches!(self, Self::Query(sqlx::Error::Database(error)) if error.is_foreign_key_violation())
-    }
-}
-
 /// [`crate::retry::retry_outages`], for the database and its object store.
 pub async fn with_retry<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
     crate::retry::retry_outages("the database", call).await
 }
 
-impl From<sqlx::Error> for StoreError {
-    fn from(error: sqlx::Error) -> Self {
-        use sqlx::Error::{Database, Io, PoolTimedOut, Protocol, Tls};
-        let transient = match &error {
-            Io(_) | Tls(_) | Protocol(_) | PoolTimedOut => true,
-            Database(error) => error.code().is_some_and(|code| is_transient(&code)),
-            _ => false,
-        };
-        match error.as_database_error() {
-            _ if transient => Self::Unavailable(error),
-            Some(refusal) if refusal.is_unique_violation() => Self::Duplicate(error),
-            _ => Self::Query(error),
-        }
-    }
+/// Starts `work` at once, on a thread that may block.
+fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> impl Future<Output = Result<T>> {
+    joined(tokio::task::spawn_blocking(work))
 }
 
-fn is_transient(code: &str) -> bool {
-    if code.len() == 5 {
-        // Postgres: connection, transaction state, deadlock, resources, shutdown, system.
-        ["08", "25", "40", "53", "57", "58"].iter().any(|class| code.starts_with(class))
-    } else {
-        // SQLite: busy, locked, disk full; and a failed write, sync, truncation or growth, as over a quota.
-        code.parse::<u32>()
-            .is_ok_and(|extended| matches!(extended & 0xff, 5 | 6 | 13) || [778, 1034, 1546, 4874].contains(&extended))
-    }
+async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
+    task.await.map_err(std::io::Error::from)?
 }

@@ -4,13 +4,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use evalq_core::trial::{LoggedTrial, RunId, TrialNumber, TrialRecord};
+use evalq_core::trial::{LoggedTrial, TrialNumber, TrialRecord};
 use futures::{Stream, TryStreamExt, stream};
-use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::sql::Columns;
-use super::trials::{RECORD_COLUMNS, StoredTrials, being_deleted};
-use super::{Result, RunRow, Store, StoreError, with_retry};
+use super::trials::{StoredTrials, being_deleted, record_columns};
+use super::{Result, RunRow, Store, StoreError, blocking, joined, with_retry};
 
 /// Pages are sized to about this many bytes of samples and logs.
 pub(super) const PAGE_BYTES: usize = 4 << 20;
@@ -21,23 +19,22 @@ const PARSED_AT_ONCE: usize = 2;
 /// Of a row of `samples`, once it is whole.
 pub(super) const SAMPLE_BYTES: &str = "octet_length(body) + long_text_bytes";
 
-async fn joined<T>(task: JoinHandle<Result<T>>) -> Result<T> {
-    task.await.map_err(std::io::Error::from)?
-}
-
 impl Store {
     /// The first of these samples: a few megabytes of them at most, or one that is larger.
-    pub async fn page_of_samples(&self, run: &RunId, positions: Range<i64>) -> Result<Range<i64>> {
+    pub async fn page_of_samples(&self, run: &RunRow, positions: Range<i64>) -> Result<Range<i64>> {
         self.fitting(run, positions, 1).await
     }
 
     /// The first of these trials whose samples fit in a page, when each sample has `epochs` of them.
-    async fn fitting(&self, run: &RunId, trials: Range<TrialNumber>, epochs: i64) -> Result<Range<TrialNumber>> {
+    async fn fitting(&self, run: &RunRow, trials: Range<TrialNumber>, epochs: i64) -> Result<Range<TrialNumber>> {
         let end = trials.end.min(trials.start + LARGEST_PAGE);
+        if run.sample_bytes * (trials.start..end).count() <= PAGE_BYTES {
+            return Ok(trials.start..end);
+        }
         let find = self
             .query(&format!("SELECT {SAMPLE_BYTES} FROM samples WHERE run = $1 AND n >= $2 AND n <= $3 ORDER BY n"));
         let sizes =
-            find.bind(&run.0).bind(trials.start / epochs).bind((end - 1) / epochs).fetch_all(&self.reader).await?;
+            find.bind(&run.id.0).bind(trials.start / epochs).bind((end - 1) / epochs).fetch_all(&self.reader).await?;
         let mut bytes = 0;
         for trial in trials.start..end {
             if bytes >= PAGE_BYTES as i64 {
@@ -55,7 +52,7 @@ impl Store {
 
     async fn stored_page(&self, run: &RunRow, trials: Range<TrialNumber>) -> Result<StoredTrials> {
         // Read before the history, so that no trial is seen finished without the end of its transcript.
-        let find = format!("SELECT {RECORD_COLUMNS} FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n");
+        let find = format!("SELECT {} FROM trials WHERE run = $1 AND n >= $2 AND n < $3 ORDER BY n", record_columns());
         let rows =
             self.query(&find).bind(&run.id.0).bind(trials.start).bind(trials.end).fetch_all(&self.reader).await?;
         self.stored_trials(rows, self.log_pieces(&run.id, trials).await?).await
@@ -75,10 +72,7 @@ impl Store {
         let fetch = move |start: TrialNumber, size: i64| {
             let (store, run, most) = (store.clone(), run.clone(), start..end.min(start + size));
             let page = async move {
-                let numbers = match run.sample_bytes * most.clone().count() <= PAGE_BYTES {
-                    true => most,
-                    false => with_retry(|| store.fitting(&run.id, most.clone(), run.epochs)).await?,
-                };
+                let numbers = with_retry(|| store.fitting(&run, most.clone(), run.epochs)).await?;
                 let page = with_retry(|| store.stored_page(&run, numbers.clone())).await?;
                 if page.rows.len() == numbers.clone().count() { Ok((page, numbers.end)) } else { Err(being_deleted()) }
             };
@@ -92,7 +86,7 @@ impl Store {
         });
         let parse = move |page: StoredTrials| {
             let run = parsed_for.clone();
-            joined(spawn_blocking(move || page.parse(&run).map(convert)))
+            blocking(move || page.parse(&run).map(convert))
         };
         stored.map_ok(parse).try_buffered(PARSED_AT_ONCE)
     }

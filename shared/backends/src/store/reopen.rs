@@ -5,7 +5,7 @@ use evalq_core::trial::{RunId, RunState};
 
 use super::run_metrics::RESET;
 use super::runs::RESUME;
-use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
+use super::sql::{ROW_STRIDE, strides};
 use super::{Fact, Result, RunRow, Store};
 
 const UNSCORED: &str = "state = 'completed' AND checkpoint IS NOT NULL
@@ -64,10 +64,10 @@ impl Store {
                 again.bind(&run.id.0).bind(start).bind(end)
             };
             let errored = again("state = 'errored' AND ($4 IS NULL OR error_key = $4)").bind(error_key);
-            let mut trials = errored.fetch_all(&mut *transaction).await?;
+            let mut trials = errored.fetch_all(&mut transaction).await?;
             let errored = trials.len() as i64;
             if error_key.is_none() {
-                trials.extend(again(&unscored).fetch_all(&mut *transaction).await?);
+                trials.extend(again(&unscored).fetch_all(&mut transaction).await?);
                 let keys = trials.iter().map(|row| Ok((&run.id, row.number(0)?))).collect::<Result<Vec<_>>>()?;
                 self.clear(&mut transaction, "scores", &keys).await?;
                 self.clear(&mut transaction, "sources", &keys).await?;
@@ -78,8 +78,8 @@ impl Store {
                  WHERE id = $1 AND state IN ({states})"
             ));
             let count = count.bind(&run.id.0).bind(errored).bind(trials.len() as i64 - errored);
-            if !trials.is_empty() && count.execute(&mut *transaction).await? > 0 {
-                with_deadline(transaction.commit()).await?;
+            if !trials.is_empty() && count.execute(&mut transaction).await? > 0 {
+                transaction.commit().await?;
                 reopened += trials.len() as u64;
             }
         }

@@ -7,11 +7,11 @@ use evalq_core::report::Metrics;
 use evalq_core::sample::Sample;
 use evalq_core::trial::{Outcome, RunId, TrialNumber};
 use serde_json::to_string;
-use sqlx::any::AnyRow;
 
 use super::leases::CLOCK;
 use super::pages::{LARGEST_PAGE, PAGE_BYTES, SAMPLE_BYTES};
-use super::sql::Columns;
+use super::sql::Row;
+use super::trials::of_sample;
 use super::{Result, RunRow, Store};
 
 /// The assignments that forget a run's metrics, and end any job on them.
@@ -62,9 +62,8 @@ impl Store {
             self.new_lease(),
             is_due()
         ));
-        let claimed = |row: &AnyRow| {
-            Ok(MetricsClaim { run: run.clone(), fence: row.number(0)?, attempts: row.number(1)? as u32 })
-        };
+        let claimed =
+            |row: &Row| Ok(MetricsClaim { run: run.clone(), fence: row.number(0)?, attempts: row.number(1)? as u32 });
         claim.bind(&run.0).fetch_all(&self.writer).await?.first().map(claimed).transpose()
     }
 
@@ -108,8 +107,7 @@ impl Store {
             ));
             find.bind(&run.id.0).bind(from).bind(end).fetch_all(&self.reader)
         };
-        let sample = "FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample";
-        let size = format!("CAST((SELECT {SAMPLE_BYTES} {sample}) + octet_length(outcome) AS BIGINT)");
+        let size = format!("CAST({} + octet_length(outcome) AS BIGINT)", of_sample(SAMPLE_BYTES));
         let (mut end, mut bytes) = (from + LARGEST_PAGE, 0);
         for row in ranged(&size, end).await? {
             if bytes >= PAGE_BYTES {
@@ -118,9 +116,9 @@ impl Store {
             }
             bytes += row.number(1)? as usize;
         }
-        let rows = ranged(&format!("(SELECT body {sample}), outcome"), end).await?;
+        let rows = ranged(&format!("{}, outcome", of_sample("body")), end).await?;
         let texts = self.long_texts(&rows, 1).await?;
-        let trial = |row: &AnyRow| {
+        let trial = |row: &Row| {
             let number = row.number(0)?;
             let epoch = (number % run.epochs + 1) as u32;
             Ok(CompletedTrial { number, epoch, sample: texts.json(row, 1)?, outcome: row.json(2)? })

@@ -10,11 +10,9 @@ use evalq_core::trial::{EndedBy, RunId, RunState, TrialNumber, TrialState};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, to_string};
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use super::dispatch::flow_of;
-use super::sql::Columns;
+use super::sql::Row;
 use super::{Result, Store};
 use crate::telemetry::metrics;
 
@@ -118,7 +116,7 @@ const COLUMNS: &str = "id, state, reason, sample_bytes, heading, budget, epochs,
     keeps_files - (SELECT count(*) FROM facts WHERE run = runs.id AND kind = 'expired_files'),
     has_metrics, metrics, lane, owner, priority, dependencies";
 
-fn run_row(row: &AnyRow) -> Result<RunRow> {
+fn run_row(row: &Row) -> Result<RunRow> {
     let state = row.parsed(1)?;
     let count = |column| row.number(column).map(|count| count as u64);
     let mut trials = TrialCounts { total: count(7)?, completed: count(8)?, errored: count(9)?, ..Default::default() };
@@ -141,7 +139,7 @@ fn run_row(row: &AnyRow) -> Result<RunRow> {
         epochs: row.number(6)?,
         trials,
         created_at: row.number(11)?,
-        finished_at: row.try_get(12)?,
+        finished_at: row.maybe_number(12)?,
         read_at: row.number(13)?,
         revision: row.number(14)?,
         summary: row.json(15)?,
@@ -200,7 +198,12 @@ impl Store {
         let find = format!(
             "WITH v (v_run) AS ({{rows}}) SELECT {COLUMNS} FROM v CROSS JOIN runs WHERE id = v_run AND {VISIBLE}"
         );
-        self.read_batch((&find, 1), runs, |statement, run| statement.bind(&run.0)).await?.iter().map(run_row).collect()
+        self.batch(&find, runs, |statement, run| statement.bind(&run.0))
+            .fetch_all(&self.reader)
+            .await?
+            .iter()
+            .map(run_row)
+            .collect()
     }
 
     pub async fn plan(&self, run: &RunId) -> Result<Plan> {
@@ -216,7 +219,7 @@ impl Store {
     /// Of those of the runs that exist. One that cannot be read fails no other.
     pub async fn plans(&self, runs: &[&RunId]) -> Result<HashMap<RunId, Result<Plan>>> {
         let find = "WITH v (v_run) AS ({rows}) SELECT run, body FROM v CROSS JOIN plans WHERE run = v_run";
-        let rows = self.read_batch((find, 1), runs, |statement, run| statement.bind(&run.0)).await?;
+        let rows = self.batch(find, runs, |statement, run| statement.bind(&run.0)).fetch_all(&self.reader).await?;
         rows.into_iter().map(|row| Ok((RunId(row.text(0)?), row.json(1)))).collect()
     }
 
@@ -248,11 +251,10 @@ impl Store {
         let mut rows = rows.collect::<Result<Vec<_>>>()?;
         rows.sort_unstable();
         metrics::store_transaction("summarise");
-        let mut connection = self.writer.acquire().await?;
-        let saved = self.batch(&mut connection, (&save, 3), &rows, |statement, (run, revision, summary)| {
+        let saved = self.batch(&save, &rows, |statement, (run, revision, summary)| {
             statement.bind(*run).bind(revision).bind(summary)
         });
-        saved.await.map(drop)
+        saved.execute(&self.writer).await.map(drop)
     }
 
     /// Does nothing unless the run is running.

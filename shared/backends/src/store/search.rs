@@ -11,10 +11,9 @@ use evalq_core::sample::Sample;
 use evalq_core::trial::TrialNumber;
 use futures::future::try_join_all;
 use serde_json::Value;
-use sqlx::Row;
 
 use super::blobs::{has_long_text, hash_in_placeholder, parse_with_placeholders};
-use super::sql::{Columns, ROW_STRIDE, strides};
+use super::sql::{ROW_STRIDE, strides};
 use super::{Result, RunRow, Seek, Store};
 
 /// So many strides of a run are looked through side by side.
@@ -172,14 +171,14 @@ impl Store {
     ) -> Result<HashMap<TrialNumber, Excerpt>> {
         let read = async |select: &str| {
             let select = format!("WITH v (v_run, v_n) AS ({{rows}}) {select}");
-            self.read_batch((&select, 2), trials, |statement, n| statement.bind(&run.id.0).bind(n)).await
+            self.batch(&select, trials, |statement, n| statement.bind(&run.id.0).bind(n)).fetch_all(&self.reader).await
         };
         let pieces =
             "SELECT trial, start, events FROM v CROSS JOIN history WHERE run = v_run AND trial = v_n ORDER BY start";
         let pieces = read(pieces).await?;
         let mut logs = HashMap::<_, (Vec<Event>, Vec<&str>)>::new();
         for piece in &pieces {
-            let ((log, stored), events) = (logs.entry(piece.number(0)?).or_default(), piece.try_get(2)?);
+            let ((log, stored), events) = (logs.entry(piece.number(0)?).or_default(), piece.str(2)?);
             log.truncate(piece.number(1)? as usize);
             log.extend(parse_with_placeholders::<Vec<Event>>(events)?);
             stored.push(events);
@@ -189,7 +188,7 @@ impl Store {
         let samples = read(&samples).await?;
         let (wanted, mut found, mut in_long_texts) = (folded(text), HashMap::new(), HashMap::new());
         for row in &samples {
-            let (trial, body) = (row.number(0)?, row.try_get(1)?);
+            let (trial, body) = (row.number(0)?, row.str(1)?);
             let (mut log, mut stored) = logs.remove(&trial).unwrap_or_default();
             let sample = parse_with_placeholders::<Sample>(body)?;
             log.extend(sample.input_in((trial % run.epochs + 1) as u32).messages().into_iter().map(Event::Message));

@@ -5,9 +5,8 @@ use std::collections::HashMap;
 use evalq_core::events::Event;
 use evalq_core::trial::{RunId, TrialNumber};
 use serde::de::DeserializeOwned;
-use sqlx::any::AnyRow;
 
-use super::sql::{Columns, ROW_STRIDE, strides, with_deadline};
+use super::sql::{ROW_STRIDE, Row, strides};
 use super::{Result, RunRow, Store, with_retry};
 
 /// What one trial of another run has stored. `R` is a reply that is kept for a solver which starts again.
@@ -48,12 +47,13 @@ impl Store {
 
     async fn add_links(&self, run: &RunId, source: &RunId, links: &[(TrialNumber, TrialNumber)]) -> Result<()> {
         let mut transaction = self.begin("admit").await?;
-        let insert = ("INSERT INTO sources {rows} ON CONFLICT DO NOTHING", 4);
-        self.batch(&mut transaction, insert, links, |statement, (own, other)| {
+        let insert = "INSERT INTO sources {rows} ON CONFLICT DO NOTHING";
+        self.batch(insert, links, |statement, (own, other)| {
             statement.bind(&run.0).bind(own).bind(&source.0).bind(other)
         })
+        .execute(&mut transaction)
         .await?;
-        with_deadline(transaction.commit()).await
+        transaction.commit().await
     }
 
     /// For each of these trials, what the trials that it is linked to have stored. A piece of a log that cannot be read
@@ -72,9 +72,12 @@ impl Store {
         };
         let (logs, replies) = (find("history", "events", 1), find("replies", "replies", 0));
         let both = format!("WITH v (v_run, v_n) AS ({{rows}}) {logs} UNION ALL {replies} ORDER BY 4");
-        let pieces = self.read_batch((&both, 2), trials, |statement, (run, n)| statement.bind(&run.0).bind(n)).await?;
+        let pieces = self
+            .batch(&both, trials, |statement, (run, n)| statement.bind(&run.0).bind(n))
+            .fetch_all(&self.reader)
+            .await?;
         let (texts, mut found) = (self.long_texts(&pieces, 4).await?, HashMap::<_, BySource<R>>::new());
-        let mut add = |piece: &AnyRow| {
+        let mut add = |piece: &Row| {
             let sources = found.entry((RunId(piece.text(0)?), piece.number(1)?)).or_default();
             let Earlier { log, replies } =
                 sources.entry(RunId(piece.text(2)?)).or_insert(Earlier { log: Vec::new(), replies: Vec::new() });

@@ -3,10 +3,8 @@
 use evalq_core::plan::Budget;
 use evalq_core::transcript::Usage;
 use serde_json::to_string;
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
-use super::sql::{Columns, with_deadline};
+use super::sql::Row;
 use super::{Result, Store};
 
 #[derive(Clone, Debug)]
@@ -34,14 +32,14 @@ impl TokenRow {
 
 const SELECT: &str = "SELECT name, digest, created_at, spending_limit, spent_tokens, spent_cost FROM tokens";
 
-fn token_row(row: &AnyRow) -> Result<TokenRow> {
+fn token_row(row: &Row) -> Result<TokenRow> {
     Ok(TokenRow {
         name: row.text(0)?,
-        digest: row.try_get(1)?,
+        digest: row.maybe_str(1)?.map(String::from),
         created_at: row.number(2)?,
         limit: row.json(3)?,
         spent_tokens: row.number(4)? as u64,
-        spent_cost: row.try_get(5)?,
+        spent_cost: row.maybe_real(5)?.unwrap_or_default(),
     })
 }
 
@@ -93,16 +91,16 @@ impl Store {
         let lock = self.query(
             "INSERT INTO charges VALUES ($1, $2, 0, 0) ON CONFLICT (owner, worker) DO UPDATE SET tokens = charges.tokens",
         );
-        lock.bind(owner).bind(worker).execute(&mut *transaction).await?;
+        lock.bind(owner).bind(worker).execute(&mut transaction).await?;
         for update in [
             "UPDATE tokens SET spent_tokens = spent_tokens + ($3 - old.tokens), spent_cost = spent_cost + ($4 - old.cost)
              FROM charges old WHERE name = $1 AND old.owner = $1 AND old.worker = $2",
             "UPDATE charges SET tokens = $3, cost = $4 WHERE owner = $1 AND worker = $2",
         ] {
             let update = self.query(update).bind(owner).bind(worker);
-            update.bind(total.tokens() as i64).bind(total.cost.unwrap_or(0.0)).execute(&mut *transaction).await?;
+            update.bind(total.tokens() as i64).bind(total.cost.unwrap_or(0.0)).execute(&mut transaction).await?;
         }
-        with_deadline(transaction.commit()).await
+        transaction.commit().await
     }
 
     /// Pauses the token's runs if it has reached its limit. A run with no trial left spends no more, and may complete.

@@ -8,22 +8,25 @@ use evalq_core::events::Event;
 use evalq_core::sample::Sample;
 use evalq_core::trial::{LoggedTrial, Outcome, RunId, TrialNumber, TrialRecord, TrialState};
 use serde::de::DeserializeOwned;
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use super::blobs::LongTexts;
-use super::sql::Columns;
+use super::sql::Row;
 use super::{Result, RunRow, Store, StoreError};
 
-/// Of the table `trials`. The sample stands in the same column as the events do in a piece of a log.
-pub(super) const RECORD_COLUMNS: &str =
-    "n, fence, (SELECT body FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample),
-     state, attempts, outcome, failed_attempts";
+/// Selects, beside a row of `trials`, an expression over the row of its sample.
+pub(super) fn of_sample(expression: &str) -> String {
+    format!("(SELECT {expression} FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample)")
+}
 
-/// Rows of [`RECORD_COLUMNS`] and the pieces of their logs, as they are stored. Parsing them takes no database.
+/// Of the table `trials`. The sample stands in the same column as the events do in a piece of a log.
+pub(super) fn record_columns() -> String {
+    format!("n, fence, {}, state, attempts, outcome, failed_attempts", of_sample("body"))
+}
+
+/// Rows of [`record_columns`] and the pieces of their logs, as they are stored. Parsing them takes no database.
 pub(super) struct StoredTrials {
-    pub rows: Vec<AnyRow>,
-    pieces: Vec<AnyRow>,
+    pub rows: Vec<Row>,
+    pieces: Vec<Row>,
     texts: LongTexts,
 }
 
@@ -35,11 +38,11 @@ impl StoredTrials {
 
     pub fn parse(&self, run: &RunRow) -> Result<Vec<LoggedTrial>> {
         let mut logs = parse_logs(&self.pieces, &self.texts)?;
-        let parse = |row: &AnyRow| self.trial(run, row, logs.remove(&row.number(0)?).unwrap_or_default());
+        let parse = |row: &Row| self.trial(run, row, logs.remove(&row.number(0)?).unwrap_or_default());
         self.rows.iter().map(parse).collect()
     }
 
-    fn trial(&self, run: &RunRow, row: &AnyRow, log: Vec<Event>) -> Result<LoggedTrial> {
+    fn trial(&self, run: &RunRow, row: &Row, log: Vec<Event>) -> Result<LoggedTrial> {
         let (sample, epoch) = (self.texts.json::<Sample>(row, 2)?, (row.number(0)? % run.epochs + 1) as u32);
         let (messages, threads, other_replies, refused, diverged) = Default::default();
         let record = TrialRecord {
@@ -66,8 +69,8 @@ impl StoredTrials {
     }
 }
 
-fn json_in(row: &AnyRow) -> Result<&str> {
-    row.try_get::<Option<&str>, _>(2)?.ok_or_else(being_deleted)
+fn json_in(row: &Row) -> Result<&str> {
+    row.maybe_str(2)?.ok_or_else(being_deleted)
 }
 
 pub(super) fn being_deleted() -> StoreError {
@@ -83,10 +86,10 @@ impl Store {
 
     /// With the id of its sample. It reads no image or long text, so it works when one is lost.
     pub async fn outcome(&self, run: &RunId, trial: TrialNumber) -> Result<Option<(String, Outcome)>> {
-        let find = self.query(
-            "SELECT (SELECT id FROM samples WHERE samples.run = trials.run AND samples.n = trials.sample), outcome
-             FROM trials WHERE run = $1 AND n = $2 AND outcome IS NOT NULL",
-        );
+        let find = self.query(&format!(
+            "SELECT {}, outcome FROM trials WHERE run = $1 AND n = $2 AND outcome IS NOT NULL",
+            of_sample("id")
+        ));
         let rows = find.bind(&run.0).bind(trial).fetch_all(&self.reader).await?;
         rows.first().map(|row| Ok((row.json(0)?, row.json(1)?))).transpose()
     }
@@ -107,7 +110,7 @@ impl Store {
         parse_logs(&pieces, &self.long_texts(&pieces, 2).await?)
     }
 
-    pub(super) async fn log_pieces(&self, run: &RunId, trials: Range<TrialNumber>) -> Result<Vec<AnyRow>> {
+    pub(super) async fn log_pieces(&self, run: &RunId, trials: Range<TrialNumber>) -> Result<Vec<Row>> {
         let find = self.query(
             "SELECT trial, start, events FROM history WHERE run = $1 AND trial >= $2 AND trial < $3
              ORDER BY trial, start",
@@ -141,8 +144,8 @@ impl Store {
 
     /// One trial with its whole log, and if it is running, with what it has done since its last checkpoint.
     pub async fn latest(&self, run: &RunRow, trial: TrialNumber) -> Result<Option<(TrialRecord, Vec<Event>)>> {
-        let find = self.query(&format!("SELECT {RECORD_COLUMNS} FROM trials WHERE run = $1 AND n = $2"));
-        let Some(row) = find.bind(&run.id.0).bind(trial).fetch_all(&self.reader).await?.pop() else { return Ok(None) };
+        let find = self.query(&format!("SELECT {} FROM trials WHERE run = $1 AND n = $2", record_columns()));
+        let Some(row) = find.bind(&run.id.0).bind(trial).fetch_optional(&self.reader).await? else { return Ok(None) };
         // One statement, so that a trial which ends meanwhile is seen with one or the other.
         let find = self.query(
             "SELECT trial, start, events, 0 FROM history WHERE run = $1 AND trial = $2 UNION ALL
@@ -156,7 +159,7 @@ impl Store {
     }
 
     /// Fetches their long texts. One that is in both a sample and its log is fetched once.
-    pub(super) async fn stored_trials(&self, mut rows: Vec<AnyRow>, pieces: Vec<AnyRow>) -> Result<StoredTrials> {
+    pub(super) async fn stored_trials(&self, mut rows: Vec<Row>, pieces: Vec<Row>) -> Result<StoredTrials> {
         rows.iter().try_for_each(|row| json_in(row).map(drop))?;
         let count = rows.len();
         rows.extend(pieces);
@@ -166,7 +169,7 @@ impl Store {
 }
 
 /// From rows of `trial, start, events`, in that order.
-fn parse_logs(pieces: &[AnyRow], texts: &LongTexts) -> Result<HashMap<TrialNumber, Vec<Event>>> {
+fn parse_logs(pieces: &[Row], texts: &LongTexts) -> Result<HashMap<TrialNumber, Vec<Event>>> {
     let mut logs = HashMap::<_, Vec<Event>>::new();
     for piece in pieces {
         let log = logs.entry(piece.number(0)?).or_default();

@@ -7,13 +7,12 @@ use evalq_core::checkpoint::{Checkpoint, Files};
 use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, TrialNumber, TrialState, Used, error_key};
 use serde::Serialize;
 use serde_json::to_string;
-use sqlx::AnyConnection;
 
 use super::facts::Spend;
 use super::finishes::Settled;
 use super::leases::{HELD, held_by};
 use super::scores::{ScoreCell, cells};
-use super::sql::with_deadline;
+use super::sql::Transaction;
 use super::{Result, Store, StoreError};
 
 #[derive(Debug)]
@@ -191,16 +190,16 @@ impl Store {
             let settled = writes.iter().map(|(run, write)| Settled { run, lease: write.lease, state: write.state });
             let over = self.count_settled(&mut transaction, settled.collect()).await?;
             if over.is_empty() {
-                return with_deadline(transaction.commit()).await.map(|()| accepted);
+                return transaction.commit().await.map(|()| accepted);
             }
-            with_deadline(transaction.rollback()).await?;
+            drop(transaction);
             writes.retain(|(run, _)| !over.contains(run));
         }
     }
 
     async fn update_trials(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         writes: &[(&RunId, &Write)],
     ) -> Result<HashSet<(RunId, Lease)>> {
         let update = format!(
@@ -214,7 +213,7 @@ impl Store {
                                ready_at = CASE v_state WHEN 'pending' THEN {{now}} ELSE 0 END
              FROM v WHERE {HELD} RETURNING n, fence, run"
         );
-        let rows = self.batch(connection, (&update, 14), writes, |statement, (run, write)| {
+        let rows = self.batch(&update, writes, |statement, (run, write)| {
             let statement = statement.bind(&run.0).bind(write.lease.trial).bind(write.lease.fence);
             let statement = statement.bind(write.state.as_str()).bind(write.refund);
             let statement = statement.bind(write.ended_by.map(EndedBy::as_str)).bind(write.error_key.as_deref());
@@ -224,24 +223,25 @@ impl Store {
             let statement = statement.bind(tokens.map(|tokens| i64::try_from(tokens).unwrap_or(i64::MAX)));
             statement.bind(cost).bind(reused_calls as i64)
         });
-        rows.await?.iter().map(held_by).collect()
+        rows.fetch_all(&mut *transaction).await?.iter().map(held_by).collect()
     }
 
     /// What accepted writes bring besides their trials' new state. A part that none of them has costs no statement.
-    async fn write_parts(&self, connection: &mut AnyConnection, writes: &[(&RunId, &Write)]) -> Result<()> {
+    async fn write_parts(&self, transaction: &mut Transaction, writes: &[(&RunId, &Write)]) -> Result<()> {
         let scores =
             writes.iter().flat_map(|(run, write)| write.scores.iter().map(|cell| (&*run.0, write.lease.trial, cell)));
-        self.write_scores(connection, &Vec::from_iter(scores)).await?;
+        self.write_scores(transaction, &Vec::from_iter(scores)).await?;
 
         // A piece past the last checkpoint belongs to an errored attempt, and the retry's piece takes its place.
-        self.append(connection, ("history", "events"), &parts(writes, |write| write.history.as_ref())).await?;
-        self.append(connection, ("replies", "replies"), &parts(writes, |write| write.replies.as_ref())).await?;
+        self.append(transaction, ("history", "events"), &parts(writes, |write| write.history.as_ref())).await?;
+        self.append(transaction, ("replies", "replies"), &parts(writes, |write| write.replies.as_ref())).await?;
 
         let shown = parts(writes, |write| Some((write.lease.fence, write.progress.as_ref()?)));
-        let show = ("INSERT INTO progress {rows} ON CONFLICT DO NOTHING", 5);
-        self.batch(connection, show, &shown, |statement, (run, n, (fence, (start, events)))| {
+        let show = "INSERT INTO progress {rows} ON CONFLICT DO NOTHING";
+        self.batch(show, &shown, |statement, (run, n, (fence, (start, events)))| {
             statement.bind(*run).bind(n).bind(fence).bind(start).bind(events)
         })
+        .execute(&mut *transaction)
         .await?;
 
         let trials = |drops: fn(&Write) -> bool| {
@@ -249,16 +249,18 @@ impl Store {
                 writes.iter().filter(|(_, write)| drops(write)).map(|(run, write)| (*run, write.lease.trial)),
             )
         };
-        self.clear(connection, "replies", &trials(|write| write.drops_replies)).await?;
-        self.clear(connection, "progress", &trials(|write| write.drops_progress)).await?;
+        self.clear(transaction, "replies", &trials(|write| write.drops_replies)).await?;
+        self.clear(transaction, "progress", &trials(|write| write.drops_progress)).await?;
 
         let advanced = parts(writes, |write| write.has_new_turns().then_some(()));
         let reset = "WITH v (v_run, v_n) AS ({rows})
                      UPDATE trials SET deaths = 0, alone = 0 FROM v WHERE run = v_run AND n = v_n AND deaths > 0";
-        self.batch(connection, (reset, 2), &advanced, |statement, (run, n, ())| statement.bind(*run).bind(n)).await?;
+        self.batch(reset, &advanced, |statement, (run, n, ())| statement.bind(*run).bind(n))
+            .execute(&mut *transaction)
+            .await?;
 
         for (run, trial, hash) in parts(writes, |write| write.kept_blob.as_ref()) {
-            self.drop_replaced(connection, (run, trial), hash).await?;
+            self.drop_replaced(transaction, (run, trial), hash).await?;
         }
         Ok(())
     }
@@ -266,7 +268,7 @@ impl Store {
     /// Deletes these trials' rows from a table.
     pub(super) async fn clear(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         table: &str,
         trials: &[(&RunId, TrialNumber)],
     ) -> Result<()> {
@@ -274,23 +276,24 @@ impl Store {
             "WITH v (v_run, v_n) AS ({{rows}}) DELETE FROM {table}
              WHERE (run, trial) IN (SELECT run, n FROM v JOIN trials ON run = v_run AND n = v_n)"
         );
-        self.batch(connection, (&delete, 2), trials, |statement, (run, n)| statement.bind(&run.0).bind(n))
+        self.batch(&delete, trials, |statement, (run, n)| statement.bind(&run.0).bind(n))
+            .execute(transaction)
             .await
             .map(drop)
     }
 
     async fn append(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         (table, column): (&str, &str),
         pieces: &[(&str, TrialNumber, &(i64, String))],
     ) -> Result<()> {
         let insert = format!(
             "INSERT INTO {table} {{rows}} ON CONFLICT (run, trial, start) DO UPDATE SET {column} = excluded.{column}"
         );
-        let inserted = self.batch(connection, (&insert, 4), pieces, |statement, (run, trial, (start, piece))| {
+        let inserted = self.batch(&insert, pieces, |statement, (run, trial, (start, piece))| {
             statement.bind(*run).bind(trial).bind(start).bind(piece)
         });
-        inserted.await.map(drop)
+        inserted.execute(&mut *transaction).await.map(drop)
     }
 }

@@ -321,7 +321,7 @@ async fn an_image_is_stored_once_and_a_claim_waits_for_it(db: Database) {
     db.store.open_run(&run, None).await.unwrap();
     assert_eq!(db.sql("SELECT sample_bytes FROM runs").await, Some(stored[0].1.json.len() as i64));
     assert!(db.store.samples(&run, 0..3).await.unwrap() == samples);
-    assert_eq!(db.store.page_of_samples(&run, 0..3).await.unwrap(), 0..2);
+    assert_eq!(db.store.page_of_samples(&db.row(&run).await, 0..3).await.unwrap(), 0..2);
 
     let (slow, gate) = lab.gated();
     gate.holds_reads.store(true, Ordering::Relaxed);

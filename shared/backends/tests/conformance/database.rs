@@ -7,8 +7,9 @@ use evalq_core::plan::Plan;
 use evalq_core::sample::{Input, Sample, StoredSample, Target};
 use evalq_core::trial::{EndedBy, Lease, Outcome, RunId, Score};
 use reqwest::Url;
+use rusqlite::OptionalExtension;
 use serde_json::json;
-use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tempfile::TempDir;
 
 use crate::{service_url, unique_name};
@@ -51,21 +52,21 @@ impl Place {
         Self::Sqlite(TempDir::new().unwrap())
     }
 
-    fn url(&self) -> String {
+    fn address(&self) -> String {
         match self {
             Self::Postgres(schema) => {
                 let mut url = Url::parse(&service_url("DATABASE_URL")).unwrap();
                 url.query_pairs_mut().append_pair("options[search_path]", schema);
                 url.into()
             }
-            Self::Sqlite(folder) => format!("sqlite://{}/evalq.db", folder.path().display()),
+            Self::Sqlite(folder) => folder.path().join("evalq.db").display().to_string(),
         }
     }
 
     pub async fn open(&self) -> store::Result<Store> {
         match self {
-            Self::Postgres(_) => Store::postgres(&self.url(), 4).await,
-            Self::Sqlite(folder) => Store::sqlite(&folder.path().join("evalq.db")).await,
+            Self::Postgres(_) => Store::postgres(&self.address(), 4).await,
+            Self::Sqlite(_) => Store::sqlite(self.address().as_ref()).await,
         }
     }
 
@@ -112,12 +113,18 @@ impl Database {
         self.place.open().await
     }
 
-    pub async fn connect(&self) -> AnyConnection {
-        AnyConnection::connect(&self.place.url()).await.unwrap()
+    pub async fn connect(&self) -> PgConnection {
+        PgConnection::connect(&self.place.address()).await.unwrap()
     }
 
     /// Behind the store's back. Gives the first number that the statement returns.
     pub async fn sql(&self, statement: &str) -> Option<i64> {
+        if let Place::Sqlite(_) = self.place {
+            let (connection, statement) =
+                (rusqlite::Connection::open(self.place.address()).unwrap(), statement.to_owned());
+            let read = move || connection.query_row(&statement, [], |row| row.get(0)).optional().unwrap();
+            return tokio::task::spawn_blocking(read).await.unwrap();
+        }
         let rows = sqlx::query(AssertSqlSafe(statement)).fetch_all(&mut self.connect().await).await.unwrap();
         rows.first().map(|row| row.get(0))
     }

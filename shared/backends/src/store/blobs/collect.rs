@@ -6,13 +6,12 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use sqlx::AnyConnection;
 
 use super::get::place_in;
 use super::places::Place;
 use super::put::REQUESTS_AT_ONCE;
-use crate::store::sql::{Columns, Statement, with_deadline};
-use crate::store::{Result, Store};
+use crate::store::sql::{Statement, Transaction};
+use crate::store::{Result, Store, StoreError};
 
 /// Of chunks or objects, in one transaction.
 const STRIDE: i64 = 128;
@@ -23,9 +22,9 @@ impl Store {
         loop {
             match self.collect_some_chunks().await {
                 Ok(false) => break,
-                // A writer has just taken one of them up again.
-                Err(error) if !error.is_broken_reference() => return Err(error),
-                _ => {}
+                // With that error, a writer has just taken one of them up again.
+                Ok(true) | Err(StoreError::BrokenReference(_)) => {}
+                Err(error) => return Err(error),
             }
         }
         for place in [Place::Folder, Place::Url] {
@@ -43,14 +42,16 @@ impl Store {
             return Ok(false);
         }
         let mut transaction = self.begin("collect").await?;
-        let take = ("WITH v (v_id) AS ({rows}) DELETE FROM loose_chunks WHERE id IN (SELECT v_id FROM v)", 1);
-        self.batch(&mut transaction, take, &due, |statement, (id, _)| statement.bind(id)).await?;
+        let take = "WITH v (v_id) AS ({rows}) DELETE FROM loose_chunks WHERE id IN (SELECT v_id FROM v)";
+        self.batch(take, &due, |statement, (id, _)| statement.bind(id)).execute(&mut transaction).await?;
         let delete = "WITH v (v_hash) AS ({rows}) DELETE FROM chunks WHERE hash IN (SELECT v_hash FROM v)
                           AND (SELECT child FROM chunk_links WHERE child = chunks.hash LIMIT 1) IS NULL
                           AND (SELECT root FROM blobs WHERE root = chunks.hash LIMIT 1) IS NULL
                       RETURNING hash, place, object";
         let (mut lists, mut objects) = (Vec::new(), Vec::new());
-        for row in self.batch(&mut transaction, (delete, 1), &due, |statement, (_, hash)| statement.bind(hash)).await? {
+        for row in
+            self.batch(delete, &due, |statement, (_, hash)| statement.bind(hash)).fetch_all(&mut transaction).await?
+        {
             match place_in(&row, 1)? {
                 Place::Links => lists.push(row.text(0)?),
                 Place::Database => {}
@@ -59,11 +60,11 @@ impl Store {
         }
         let unlink = "WITH v (v_hash) AS ({rows})
                       DELETE FROM chunk_links WHERE parent IN (SELECT v_hash FROM v) RETURNING child";
-        let children = self.batch(&mut transaction, (unlink, 1), &lists, |statement, hash| statement.bind(hash));
+        let children = self.batch(unlink, &lists, |statement, hash| statement.bind(hash)).fetch_all(&mut transaction);
         let children = children.await?.iter().map(|row| row.text(0)).collect::<Result<Vec<_>>>()?;
         self.loosen_chunks(&mut transaction, &children, Duration::ZERO).await?;
         self.loosen_objects(&mut transaction, &objects, None).await?;
-        with_deadline(transaction.commit()).await.map(|()| true)
+        transaction.commit().await.map(|()| true)
     }
 
     /// Says whether any were due.
@@ -95,40 +96,39 @@ impl Store {
         let deletions = Vec::from_iter(names.iter().map(|name| objects.delete(name)));
         stream::iter(deletions).buffer_unordered(REQUESTS_AT_ONCE).try_collect::<()>().await?;
         let forget = "WITH v (v_object) AS ({rows}) DELETE FROM loose_objects WHERE object IN (SELECT v_object FROM v)";
-        let mut connection = self.writer.acquire().await?;
-        self.batch(&mut connection, (forget, 1), &names, |statement, name| statement.bind(name)).await?;
+        self.batch(forget, &names, |statement, name| statement.bind(name)).execute(&self.writer).await?;
         Ok(true)
     }
 
     /// Has collection look at these after `grace`.
     pub(super) async fn loosen_chunks(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         hashes: &[String],
         grace: Duration,
     ) -> Result<()> {
         let insert = "WITH v (v_id, v_hash, v_grace) AS ({rows})
                       INSERT INTO loose_chunks SELECT v_id, v_hash, {now} + v_grace FROM v";
-        let listed = self.batch(connection, (insert, 3), hashes, |statement, hash| {
+        let listed = self.batch(insert, hashes, |statement, hash| {
             statement.bind(rand::random::<i64>()).bind(hash).bind(grace.as_millis() as i64)
         });
-        listed.await.map(drop)
+        listed.execute(&mut *transaction).await.map(drop)
     }
 
     /// Has collection delete these, unless a chunk takes them within `grace`. With none, no chunk may.
     pub(super) async fn loosen_objects(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         objects: &[(String, Place)],
         grace: Option<Duration>,
     ) -> Result<()> {
         let insert = "WITH v (v_object, v_place, v_grace, v_condemned) AS ({rows})
                       INSERT INTO loose_objects SELECT v_object, v_place, {now} + v_grace, v_condemned FROM v
                       WHERE true ON CONFLICT DO NOTHING";
-        let listed = self.batch(connection, (insert, 4), objects, |statement, (object, place)| {
+        let listed = self.batch(insert, objects, |statement, (object, place)| {
             let statement = statement.bind(object).bind(place.as_ref());
             statement.bind(grace.unwrap_or_default().as_millis() as i64).bind(i64::from(grace.is_none()))
         });
-        listed.await.map(drop)
+        listed.execute(&mut *transaction).await.map(drop)
     }
 }

@@ -2,14 +2,12 @@
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use super::places::Place;
-use super::put::{REQUESTS_AT_ONCE, blocking};
+use super::put::REQUESTS_AT_ONCE;
 use super::tree::{Chunk, Content};
-use crate::store::sql::Columns;
-use crate::store::{Result, Store, StoreError, with_retry};
+use crate::store::sql::Row;
+use crate::store::{Result, Store, StoreError, blocking, with_retry};
 
 /// Where to find a chunk.
 pub struct Address {
@@ -22,11 +20,11 @@ pub fn gone() -> StoreError {
     StoreError::Failed("the files are no longer stored".into())
 }
 
-pub fn place_in(row: &AnyRow, column: usize) -> Result<Place> {
+pub fn place_in(row: &Row, column: usize) -> Result<Place> {
     row.text(column)?.parse().map_err(|_| StoreError::Failed("a chunk is in an unknown place".into()))
 }
 
-fn address(row: &AnyRow) -> Result<Address> {
+fn address(row: &Row) -> Result<Address> {
     Ok(Address { hash: row.text(0)?, place: place_in(row, 1)?, object: row.text(2)? })
 }
 
@@ -72,7 +70,7 @@ impl Store {
     async fn content(&self, leaf: &Address) -> Result<Vec<u8>> {
         let compressed: Bytes = if leaf.place == Place::Database {
             let find = self.query("SELECT data FROM chunks WHERE hash = $1").bind(&leaf.hash);
-            find.fetch_all(&self.reader).await?.first().ok_or_else(gone)?.try_get::<Vec<u8>, _>(0)?.into()
+            find.fetch_optional(&self.reader).await?.ok_or_else(gone)?.into_bytes(0)?.into()
         } else {
             let found = self.places.objects(leaf.place)?.get(&leaf.object).await?;
             if found.is_none() && leaf.place == Place::Url {

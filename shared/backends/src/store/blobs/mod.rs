@@ -14,7 +14,6 @@ use std::time::Duration;
 use evalq_core::files::Blob;
 use evalq_core::trial::{RunId, TrialNumber};
 use futures::TryStreamExt;
-use sqlx::AnyConnection;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
@@ -23,7 +22,7 @@ pub(super) use self::texts::{
     LongTexts, has_long_text, hash_in_placeholder, parse_skipping_long_texts, parse_with_placeholders,
 };
 use self::tree::Tree;
-use super::sql::{Columns, Statement, with_deadline};
+use super::sql::{Statement, Transaction};
 use super::{Result, Store, with_retry};
 
 const BLOBS_PER_STATEMENT: i64 = 256;
@@ -103,12 +102,12 @@ impl Store {
     /// Drops a trial's files, but for those of this hash.
     pub(super) async fn drop_replaced(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         (run, trial): (&str, TrialNumber),
         kept: &str,
     ) -> Result<()> {
         let delete = self.query("DELETE FROM blobs WHERE run = $1 AND owner = $2 AND hash <> $3 RETURNING root");
-        self.release(connection, delete.bind(run).bind(trial).bind(kept)).await
+        self.release(transaction, delete.bind(run).bind(trial).bind(kept)).await
     }
 
     /// Drops those of a run's blobs for which `condition` holds.
@@ -118,7 +117,7 @@ impl Store {
         while let Some(delete) = strides.next(self, &text).await? {
             let mut transaction = self.begin("delete").await?;
             self.release(&mut transaction, delete).await?;
-            with_deadline(transaction.commit()).await?;
+            transaction.commit().await?;
         }
         Ok(())
     }
@@ -137,7 +136,7 @@ impl Store {
     }
 
     /// `delete` returns the roots of the blobs that it deletes.
-    async fn release(&self, transaction: &mut AnyConnection, delete: Statement) -> Result<()> {
+    async fn release(&self, transaction: &mut Transaction, delete: Statement) -> Result<()> {
         let rows = delete.fetch_all(&mut *transaction).await?;
         let roots = rows.iter().map(|row| row.text(0)).collect::<Result<Vec<_>>>()?;
         self.loosen_chunks(transaction, &roots, Duration::ZERO).await

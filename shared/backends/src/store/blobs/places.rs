@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::{Mutex, MutexGuard, Semaphore};
 
 use crate::objects::{Folder, ObjectError, Objects};
-use crate::store::sql::Columns;
 use crate::store::{Result, Store};
 
 /// A file of its own costs more than a row, up to this size.

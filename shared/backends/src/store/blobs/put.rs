@@ -12,14 +12,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use evalq_core::trial::RunId;
 use futures::{StreamExt, TryStreamExt, stream};
-use sqlx::AnyConnection;
-use tokio::task::spawn_blocking;
 
 use super::Owner;
 use super::places::{Place, Places};
 use super::tree::{Chunk, Content};
-use crate::store::sql::{Columns, with_deadline};
-use crate::store::{Result, Store, StoreError, with_retry};
+use crate::store::sql::Transaction;
+use crate::store::{Result, Store, StoreError, blocking, with_retry};
 
 const BATCH_BYTES: usize = 4 << 20;
 const COMPRESSION_LEVEL: i32 = 1;
@@ -90,8 +88,8 @@ impl Store {
             self.upload(&rows).await?;
             match with_retry(|| self.record(run, owner, &rows, &roots)).await {
                 Ok(true) => all_roots.extend(roots),
-                Err(error) if !error.is_broken_reference() => return Err(error),
-                _ => return Ok(None),
+                Ok(false) | Err(StoreError::BrokenReference(_)) => return Ok(None),
+                Err(error) => return Err(error),
             }
             if is_last {
                 return Ok(Some(all_roots));
@@ -108,15 +106,14 @@ impl Store {
         batch.retain(|chunk| !known.contains(&chunk.hash));
         let places = self.places.clone();
         let mut rows: Vec<_> =
-            blocking(move || batch.into_iter().map(|it| ChunkRow::new(it, &places)).collect()).await?;
+            blocking(move || batch.into_iter().map(|it| Ok(ChunkRow::new(it, &places)?)).collect()).await?;
         rows.iter_mut().filter(|row| row.is_object()).for_each(|row| row.object = self.new_object_name(&row.hash));
         Ok(rows)
     }
 
     async fn known(&self, chunks: &[Chunk]) -> Result<HashSet<String>> {
         let find = "WITH v (v_hash) AS ({rows}) SELECT hash FROM v CROSS JOIN chunks WHERE hash = v_hash";
-        let mut connection = self.reader.acquire().await?;
-        let rows = self.batch(&mut connection, (find, 1), chunks, |statement, chunk| statement.bind(&chunk.hash));
+        let rows = self.batch(find, chunks, |statement, chunk| statement.bind(&chunk.hash)).fetch_all(&self.reader);
         rows.await?.iter().map(|row| row.text(0)).collect()
     }
 
@@ -143,7 +140,7 @@ impl Store {
         // A lone statement that was given up on could arrive after a chunk has taken its objects.
         let mut transaction = self.begin("blob").await?;
         self.loosen_objects(&mut transaction, &objects, grace).await?;
-        with_deadline(transaction.commit()).await
+        transaction.commit().await
     }
 
     /// Says false, and stores nothing, if an upload took so long that collection has given up on it.
@@ -157,9 +154,10 @@ impl Store {
         let uploaded = Vec::from_iter(inserted.iter().copied().filter(|row| row.is_object()));
         let adopt = "WITH v (v_object) AS ({rows})
                      DELETE FROM loose_objects WHERE object IN (SELECT v_object FROM v) AND condemned = 0 RETURNING object";
-        let adopted = self.batch(&mut transaction, (adopt, 1), &uploaded, |statement, row| statement.bind(&row.object));
+        let adopted =
+            self.batch(adopt, &uploaded, |statement, row| statement.bind(&row.object)).fetch_all(&mut transaction);
         if adopted.await?.len() < uploaded.len() {
-            with_deadline(transaction.rollback()).await?;
+            drop(transaction);
             // They may have arrived after their deletion.
             return self.list_uploads(&uploaded, None).await.map(|()| false);
         }
@@ -167,15 +165,13 @@ impl Store {
         let hold = "WITH v (v_run, v_owner, v_root) AS ({rows})
                     INSERT INTO blobs SELECT id, v_owner, v_root, v_root FROM v CROSS JOIN runs
                     WHERE id = v_run AND state || '' <> 'deleting' ON CONFLICT DO NOTHING RETURNING root";
-        let held = self.batch(&mut transaction, (hold, 3), roots, |statement, root| {
-            statement.bind(&run.0).bind(owner.column()).bind(root)
-        });
-        let held = held.await?.iter().map(|row| row.text(0)).collect::<Result<Vec<_>>>()?;
+        let held = self.batch(hold, roots, |statement, root| statement.bind(&run.0).bind(owner.column()).bind(root));
+        let held = held.fetch_all(&mut transaction).await?.iter().map(|row| row.text(0)).collect::<Result<Vec<_>>>()?;
         let needed: HashSet<_> = inserted.iter().flat_map(|row| &row.children).chain(&held).collect();
         let loose = inserted.iter().map(|row| &row.hash).filter(|hash| !needed.contains(hash));
         let loose = Vec::from_iter(loose.cloned());
         self.loosen_chunks(&mut transaction, &loose, GRACE).await?;
-        with_deadline(transaction.commit()).await?;
+        transaction.commit().await?;
 
         // Another process was quicker with these. If this fails, they go when their grace ends.
         let is_spare = |row: &&ChunkRow| row.is_object() && !uploaded.iter().any(|used| used.object == row.object);
@@ -190,24 +186,26 @@ impl Store {
     /// Returns those that were not there already.
     pub(super) async fn insert_chunks<'a>(
         &self,
-        connection: &mut AnyConnection,
+        transaction: &mut Transaction,
         rows: &'a [ChunkRow],
     ) -> Result<Vec<&'a ChunkRow>> {
-        let insert = ("INSERT INTO chunks {rows} ON CONFLICT DO NOTHING RETURNING hash", 4);
-        let new = self.batch(connection, insert, rows, |statement, row| {
-            let data = if row.is_object() { Vec::new() } else { row.compressed.to_vec() };
+        let insert = "INSERT INTO chunks {rows} ON CONFLICT DO NOTHING RETURNING hash";
+        let new = self.batch(insert, rows, |statement, row| {
+            let data = if row.is_object() { &[][..] } else { &row.compressed[..] };
             statement.bind(&row.hash).bind(row.place.as_ref()).bind(&row.object).bind(data)
         });
-        let new = new.await?.iter().map(|row| row.text(0)).collect::<Result<HashSet<_>>>()?;
+        let new =
+            new.fetch_all(&mut *transaction).await?.iter().map(|row| row.text(0)).collect::<Result<HashSet<_>>>()?;
         let inserted = Vec::from_iter(rows.iter().filter(|row| new.contains(&row.hash)));
         let mut links = Vec::new();
         for row in &inserted {
             links.extend((0_i64..).zip(&row.children).map(|(position, child)| (&row.hash, position, child)));
         }
-        let link = ("INSERT INTO chunk_links {rows}", 3);
-        self.batch(connection, link, &links, |statement, (parent, position, child)| {
+        let link = "INSERT INTO chunk_links {rows}";
+        self.batch(link, &links, |statement, (parent, position, child)| {
             statement.bind(parent).bind(position).bind(child)
         })
+        .execute(&mut *transaction)
         .await?;
         Ok(inserted)
     }
@@ -223,8 +221,4 @@ fn next_batch(chunks: &mut impl Iterator<Item = io::Result<Chunk>>) -> io::Resul
         batch.push(chunk);
     }
     Ok(batch)
-}
-
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
-    Ok(spawn_blocking(work).await.map_err(io::Error::from)??)
 }

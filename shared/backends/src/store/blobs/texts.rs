@@ -14,14 +14,13 @@ use evalq_core::trial::RunId;
 use futures::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexSet;
 use serde::de::DeserializeOwned;
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use super::Owner;
 use super::get::gone;
 use super::put::REQUESTS_AT_ONCE;
 use super::tree::Tree;
 use crate::retry::Outage;
+use crate::store::sql::Row;
 use crate::store::{Result, Store, StoreError};
 
 /// JSON can hold it only as an escape, so no text can pass for a reference.
@@ -37,8 +36,8 @@ pub struct LongTexts(HashMap<String, Result<String, String>>);
 
 impl LongTexts {
     /// Reads a column of those rows.
-    pub fn json<T: DeserializeOwned>(&self, row: &AnyRow, column: usize) -> Result<T> {
-        Ok(serde_json::from_str(&self.restored(row.try_get(column)?)?)?)
+    pub fn json<T: DeserializeOwned>(&self, row: &Row, column: usize) -> Result<T> {
+        Ok(serde_json::from_str(&self.restored(row.str(column)?)?)?)
     }
 
     /// Of a stored document, with its long texts.
@@ -62,18 +61,19 @@ impl LongTexts {
 
 /// Reads a stored document with an empty text for each image and long text, which takes no further query.
 pub fn parse_skipping_long_texts<T: DeserializeOwned>(stored: &str) -> Result<T> {
-    let first = stored.split(MARK).next().unwrap_or_default();
-    let rest = references(stored).flat_map(|(_, rest)| ["\"\"", rest]);
-    Ok(serde_json::from_str(&String::from_iter([first].into_iter().chain(rest)))?)
+    parse_replacing(stored, |_| "\"\"".into())
 }
 
 /// Reads a stored document with a placeholder for each image and long text. [`hash_in_placeholder`] reads those.
 pub fn parse_with_placeholders<T: DeserializeOwned>(stored: &str) -> Result<T> {
-    let mut json = stored.split(MARK).next().unwrap_or_default().to_owned();
-    for (hash, rest) in references(stored) {
-        json.extend(["\"\\u0001", hash, "\"", rest]);
-    }
-    Ok(serde_json::from_str(&json)?)
+    parse_replacing(stored, |hash| format!("\"\\u0001{hash}\""))
+}
+
+/// `json` gives what stands for the blob with a hash.
+fn parse_replacing<T: DeserializeOwned>(stored: &str, json: fn(&str) -> String) -> Result<T> {
+    let first = stored.split(MARK).next().unwrap_or_default().to_owned();
+    let whole = references(stored).fold(first, |whole, (hash, rest)| whole + &json(hash) + rest);
+    Ok(serde_json::from_str(&whole)?)
 }
 
 /// A text of the user's may look like a placeholder, so the hash must be one that the `stored` documents refer to.
@@ -153,10 +153,10 @@ impl Store {
     }
 
     /// Those that a column of these rows refers to. It does not wait for an outage to end.
-    pub(in crate::store) async fn long_texts(&self, rows: &[AnyRow], column: usize) -> Result<LongTexts> {
+    pub(in crate::store) async fn long_texts(&self, rows: &[Row], column: usize) -> Result<LongTexts> {
         let mut hashes = IndexSet::new();
         for row in rows {
-            let stored = row.try_get::<Option<&str>, _>(column)?.unwrap_or_default();
+            let stored = row.maybe_str(column)?.unwrap_or_default();
             hashes.extend(references(stored).map(|(hash, _)| hash.to_owned()));
         }
         let reads = Vec::from_iter(hashes.into_iter().map(|hash| self.long_text(hash)));
