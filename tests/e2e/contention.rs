@@ -1,5 +1,7 @@
 //! Sandboxes that compete for a host's CPU and memory.
 
+use std::sync::Mutex;
+
 use evalq_core::trial::TrialState;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -21,6 +23,9 @@ fn both_kinds() -> [Value; 2] {
 
 /// The scorer's value in each trial. An errored trial fails the test.
 fn scored_by(run: &str, timeout: f64, sandbox: Value, trials: usize) -> Vec<f64> {
+    // One evalq holds back only its own commands. Two that fill the host can starve a third, which errors its trial.
+    static HOST: Mutex<()> = Mutex::new(());
+    let _turn = HOST.lock();
     let spec = json!({
         "dataset": vec![script([submit()]); trials],
         "sandbox": sandbox,
