@@ -47,7 +47,7 @@ impl LongTexts {
     }
 
     fn restored<'a>(&self, stored: &'a str) -> Result<Cow<'a, str>> {
-        let Some(first) = stored.find(MARK) else { return Ok(stored.into()) };
+        let Some(first) = first_reference(stored) else { return Ok(stored.into()) };
         let mut parts = vec![&stored[..first]];
         for (hash, rest) in references(stored) {
             match self.0.get(hash).ok_or_else(gone)? {
@@ -88,9 +88,15 @@ pub fn has_long_text(column: &str, keys: &[&str]) -> String {
     format!("({column} LIKE '%{MARK}%' AND ({}))", under.join(" OR "))
 }
 
+/// Most documents have none, and the standard library's search is slow over all their bytes.
+fn first_reference(stored: &str) -> Option<usize> {
+    memchr::memchr(MARK as u8, stored.as_bytes())
+}
+
 /// Each hash, and what follows it up to the next.
 fn references(stored: &str) -> impl Iterator<Item = (&str, &str)> {
-    stored.split(MARK).skip(1).map(|part| part.split_at_checked(HASH_LENGTH).unwrap_or((part, "")))
+    let rest = &stored[first_reference(stored).unwrap_or(stored.len())..];
+    rest.split(MARK).skip(1).map(|part| part.split_at_checked(HASH_LENGTH).unwrap_or((part, "")))
 }
 
 /// Where the strings are that are worth a blob.
