@@ -154,7 +154,7 @@ impl Store {
     /// The run that was made for a request key, and the digest of what was submitted.
     pub async fn run_for_request(&self, key: &str) -> Result<Option<(RunId, String)>> {
         let find = self.query("SELECT id, request_digest FROM runs WHERE request_key = $1").bind(key);
-        find.fetch_all(&self.reader).await?.pop().map(|row| Ok((RunId(row.text(0)?), row.text(1)?))).transpose()
+        find.fetch_optional(&self.reader).await?.map(|row| Ok((RunId(row.text(0)?), row.text(1)?))).transpose()
     }
 
     /// Deletes a run with all that it stored. Returns false, and does nothing, if it is running.

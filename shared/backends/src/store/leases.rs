@@ -201,7 +201,7 @@ impl Store {
     pub async fn reap(&self) -> Result<u64> {
         let advance = format!("UPDATE deployment SET lease_clock = {CLOCK}, wound_at = {{now}} RETURNING lease_clock");
         metrics::store_transaction("reap");
-        let clock = self.query(&advance).fetch_all(&self.writer).await?.first().map_or(Ok(0), |row| row.number(0))?;
+        let clock = self.query(&advance).fetch_optional(&self.writer).await?.map_or(Ok(0), |row| row.number(0))?;
         self.reap_metrics(clock).await?;
         let find = || self.query("SELECT n FROM trials WHERE state = 'running' AND lease_until < $1 LIMIT 1");
         while !find().bind(clock).fetch_all(&self.reader).await?.is_empty() {

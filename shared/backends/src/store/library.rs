@@ -47,7 +47,7 @@ impl Store {
     /// Without a `version`, the latest.
     pub async fn library_tool(&self, key: &str, version: Option<u32>) -> Result<Option<LibraryEntry>> {
         let find = self.query(FIND).bind(key).bind(i64::from(version.unwrap_or(0)));
-        find.fetch_all(&self.reader).await?.first().map(entry).transpose()
+        find.fetch_optional(&self.reader).await?.as_ref().map(entry).transpose()
     }
 
     /// The latest version of every tool.

@@ -64,7 +64,7 @@ impl Store {
         ));
         let claimed =
             |row: &Row| Ok(MetricsClaim { run: run.clone(), fence: row.number(0)?, attempts: row.number(1)? as u32 });
-        claim.bind(&run.0).fetch_all(&self.writer).await?.first().map(claimed).transpose()
+        claim.bind(&run.0).fetch_optional(&self.writer).await?.as_ref().map(claimed).transpose()
     }
 
     /// Says whether the claim still holds.

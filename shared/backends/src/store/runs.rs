@@ -156,7 +156,7 @@ fn run_row(row: &Row) -> Result<RunRow> {
 impl Store {
     pub async fn run(&self, run: &RunId) -> Result<Option<RunRow>> {
         let find = self.query(&format!("SELECT {COLUMNS} FROM runs WHERE id = $1 AND {VISIBLE}"));
-        find.bind(&run.0).fetch_all(&self.reader).await?.first().map(run_row).transpose()
+        find.bind(&run.0).fetch_optional(&self.reader).await?.as_ref().map(run_row).transpose()
     }
 
     /// Newest first, starting after the run `after`.
@@ -173,7 +173,7 @@ impl Store {
         let find = self.query(&format!(
             "SELECT id FROM runs WHERE owner = $1 AND {VISIBLE} ORDER BY created_at DESC, id DESC LIMIT 1"
         ));
-        find.bind(owner).fetch_all(&self.reader).await?.first().map(|row| row.text(0).map(RunId)).transpose()
+        find.bind(owner).fetch_optional(&self.reader).await?.map(|row| row.text(0).map(RunId)).transpose()
     }
 
     /// The newest forks of one trial.

@@ -81,7 +81,7 @@ impl Store {
 
     async fn token_by(&self, column: &str, value: &str) -> Result<Option<TokenRow>> {
         let find = self.query(&format!("{SELECT} WHERE {column} = $1")).bind(value);
-        find.fetch_all(&self.reader).await?.first().map(token_row).transpose()
+        find.fetch_optional(&self.reader).await?.as_ref().map(token_row).transpose()
     }
 
     /// Records all that a worker has spent so far on an owner's runs.

@@ -32,7 +32,7 @@ impl Store {
     /// The chunks under `root` that hold bytes, in order.
     pub(super) async fn leaves(&self, root: &str) -> Result<Vec<Address>> {
         let find = self.query("SELECT hash, place, object FROM chunks WHERE hash = $1").bind(root);
-        let root = address(find.fetch_all(&self.reader).await?.first().ok_or_else(gone)?)?;
+        let root = address(&find.fetch_optional(&self.reader).await?.ok_or_else(gone)?)?;
         let (mut leaves, mut ahead) = (Vec::new(), vec![root]);
         while let Some(next) = ahead.pop() {
             if next.place != Place::Links {

@@ -1,26 +1,19 @@
-//! Statements, which run alike on Postgres and SQLite. Each driver has a file of its own.
+//! Statements, which run alike on Postgres and SQLite. Each has a driver of its own.
 
 mod dialect;
 mod pool;
 pub mod postgres;
 pub mod sqlite;
+mod strides;
 mod value;
 
 pub use self::dialect::{Dialect, POSTGRES, SQLITE};
 pub use self::pool::{Executor, Pool, Transaction};
+pub use self::strides::{ROW_STRIDE, TRANSCRIPT_STRIDE, strides};
 pub use self::value::Row;
 use self::value::{ToValue, Value};
 use super::{Result, Store, StoreError};
 use crate::telemetry::metrics;
-
-/// How many trials one statement may cover and stay far from its deadline: their rows alone, or their transcripts too.
-pub const ROW_STRIDE: i64 = 10_000;
-pub const TRANSCRIPT_STRIDE: i64 = 500;
-
-/// The start and end of each stretch of `0..total`.
-pub fn strides(total: i64, stride: i64) -> impl Iterator<Item = (i64, i64)> {
-    (0..total).step_by(stride as usize).map(move |start| (start, total.min(start + stride)))
-}
 
 #[must_use]
 pub struct Statement {
@@ -94,8 +87,8 @@ impl Store {
         Statement::new(text.replace("{now}", self.dialect.now), Form::Single)
     }
 
-    /// A [`Store::query`] in which `{rows}` selects one row for each item, with the columns that `bind` fills. With no
-    /// items it is not sent.
+    /// A [`Store::query`] in which `{rows}` selects one row for each item, with the columns that `bind` fills. It
+    /// must bind the same types for every item, and nothing may be bound afterwards. With no items it is not sent.
     ///
     /// The run's id belongs in the rows. As a constant it can lead Postgres, which has no statistics on a new run, to
     /// scan all of that run.

@@ -10,7 +10,7 @@ use sqlx::postgres::types::Oid;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
 use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Either, PgExecutor, Row as _};
 
-use super::pool::with_deadline;
+use super::pool::{ACQUIRE_TIMEOUT, with_deadline};
 use super::{Form, Pool, Response, Row, Statement, Value};
 use crate::store::{Result, StoreError};
 
@@ -43,7 +43,7 @@ pub async fn ping(url: &str) -> Result<()> {
 pub fn pool(url: &str, connections: u32) -> Result<Pool> {
     let pool = PgPoolOptions::new()
         .max_connections(connections)
-        .acquire_timeout(Duration::from_secs(10))
+        .acquire_timeout(ACQUIRE_TIMEOUT)
         .after_connect(|connection, _| Box::pin(async { sqlx::raw_sql(SESSION).execute(connection).await.map(drop) }))
         // A connection may fall silent for good. sqlx would wait on it for ever, and keep its place in the pool.
         .test_before_acquire(false)

@@ -4,23 +4,25 @@ mod batch;
 mod database;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use rusqlite::ffi;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::timeout;
 
 use self::database::Database;
+use super::pool::ACQUIRE_TIMEOUT;
 use super::{Response, Statement};
 use crate::store::{Result, StoreError};
 
-/// Runs jobs in order. It ends, and closes its connection, when the last sender is gone.
-type Thread = mpsc::Sender<Box<dyn FnOnce(&Database) + Send>>;
+/// A thread runs its jobs in order. It closes its connection and ends when one fails, or when the pool is gone.
+type Job = Box<dyn FnOnce(&Database) -> rusqlite::Result<()> + Send>;
 
 pub struct Pool {
     file: PathBuf,
-    idle: Mutex<Vec<Thread>>,
+    idle: Mutex<Vec<mpsc::UnboundedSender<Job>>>,
     permits: Arc<Semaphore>,
 }
 
@@ -28,7 +30,7 @@ pub struct Pool {
 pub struct Connection(Arc<Held>);
 
 struct Held {
-    thread: Thread,
+    thread: mpsc::UnboundedSender<Job>,
     in_transaction: AtomicBool,
     pool: Arc<Pool>,
     _permit: OwnedSemaphorePermit,
@@ -45,22 +47,25 @@ fn stopped<E>(_: E) -> StoreError {
 
 impl Pool {
     pub(super) async fn acquire(self: &Arc<Self>) -> Result<Connection> {
-        let _permit = self.permits.clone().acquire_owned().await.map_err(stopped)?;
-        let idle = self.idle.lock().pop();
+        let permit = timeout(ACQUIRE_TIMEOUT, self.permits.clone().acquire_owned()).await;
+        let _permit = permit.map_err(|_| StoreError::TimedOut)?.map_err(stopped)?;
+        let idle = self.idle.lock().pop().filter(|thread| !thread.is_closed());
         let thread = if let Some(thread) = idle { thread } else { self.connect().await? };
         Ok(Connection(Arc::new(Held { thread, in_transaction: false.into(), pool: self.clone(), _permit })))
     }
 
-    async fn connect(&self) -> Result<Thread> {
-        let ((thread, jobs), (report, opened)): ((Thread, _), _) = (mpsc::channel(), oneshot::channel());
+    async fn connect(&self) -> Result<mpsc::UnboundedSender<Job>> {
+        let ((thread, mut jobs), (report, opened)) = (mpsc::unbounded_channel::<Job>(), oneshot::channel());
         let file = self.file.clone();
-        std::thread::Builder::new().name("sqlite".into()).spawn(move || match Database::open(&file) {
+        let serve = move || match Database::open(&file) {
             Ok(database) => {
                 let _ = report.send(Ok(()));
-                jobs.into_iter().for_each(|job| job(&database));
+                while jobs.blocking_recv().is_some_and(|job| job(&database).is_ok()) {}
             }
             Err(error) => drop(report.send(Err(error))),
-        })?;
+        };
+        let spawned = std::thread::Builder::new().name("sqlite".into()).spawn(serve);
+        spawned.map_err(|error| StoreError::Unavailable(error.into()))?;
         opened.await.map_err(stopped)??;
         Ok(thread)
     }
@@ -72,8 +77,10 @@ impl Connection {
         let job = move |database: &Database| {
             let response = database.run(statement);
             held.in_transaction.store(database.is_in_transaction(), Ordering::Relaxed);
+            // First, so that the caller's next statement finds this connection free.
             drop(held);
             let _ = report.send(response);
+            Ok(())
         };
         self.0.thread.send(Box::new(job)).map_err(stopped)?;
         Ok(response.await.map_err(stopped)??)
@@ -83,7 +90,7 @@ impl Connection {
 impl Drop for Held {
     fn drop(&mut self) {
         if *self.in_transaction.get_mut() {
-            let _ = self.thread.send(Box::new(|database| drop(database.run(Statement::script("ROLLBACK")))));
+            let _ = self.thread.send(Box::new(|database| database.run(Statement::script("ROLLBACK")).map(drop)));
         }
         self.pool.idle.lock().push(self.thread.clone());
     }
@@ -93,7 +100,7 @@ impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
         match error.sqlite_extended_error_code().map(|code| (code & 0xff, code)) {
             Some((ffi::SQLITE_BUSY | ffi::SQLITE_LOCKED | ffi::SQLITE_FULL, _)) => Self::Unavailable(error.into()),
-            // As over a quota.
+            // A file could not be written or could not grow, as over a quota.
             Some((
                 _,
                 ffi::SQLITE_IOERR_WRITE
