@@ -147,9 +147,10 @@ impl Coordinator {
             owner: submitter.caller.name(),
             priority: submitter.priority.into(),
         };
+        let (batches, mut received) = mpsc::channel(1);
+        let reading = blocking(move || send_in_batches(samples, &batches));
         store.begin_run(new).await?;
 
-        let (batches, mut received) = mpsc::channel(1);
         let storing = async move {
             while let Some(batch) = received.recv().await {
                 let batch: Vec<_> = batch;
@@ -157,7 +158,7 @@ impl Coordinator {
             }
             Ok(())
         };
-        tokio::try_join!(blocking(move || send_in_batches(samples, &batches)), storing)?;
+        tokio::try_join!(reading, storing)?;
 
         for asset in submission.iter().flat_map(|it| &it.assets) {
             let stored = StoredAsset { kind: asset.kind, blob: store.put_blob(id, Owner::Eval, &asset.file).await? };

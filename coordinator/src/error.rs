@@ -78,9 +78,10 @@ impl IntoResponse for Error {
     }
 }
 
-/// Runs work that would hold up the async threads.
-pub async fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
+/// Starts `work` at once, on a thread that may block.
+pub fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?.map_err(Into::into)
+) -> impl Future<Output = Result<T>> {
+    let task = tokio::task::spawn_blocking(work);
+    async { task.await.map_err(std::io::Error::from)?.map_err(Into::into) }
 }

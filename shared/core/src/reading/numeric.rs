@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::Once;
 
 use super::marks::{self, Form, Rank};
 use super::markup::{Stripped, strip};
@@ -42,6 +43,13 @@ pub fn answer(reply: &str, question: &str) -> Read {
         .or_else(|| on_first_line(&reply.text))
         .or_else(|| last(&reply.text))
         .unwrap_or(Err(NO_NUMBER))
+}
+
+/// Compiles the usual patterns on another thread, so that the first replies need not wait for that.
+pub fn warm_up() {
+    static ONCE: Once = Once::new();
+    let read = || ["It takes 2 + 2 = 4 days.", "The answer is 4."].map(|reply| answer(reply, "").is_ok());
+    ONCE.call_once(|| drop(std::thread::Builder::new().spawn(read)));
 }
 
 /// A target is one number, with any unit, or a worked solution that firmly marks one.

@@ -32,7 +32,10 @@ pub fn build(spec: &ScorerSpec) -> Result<Option<TextScorer>, String> {
     let rule = match spec {
         ScorerSpec::Exact {} => Rule::Exact,
         ScorerSpec::Includes { partial } => Rule::Includes { partial: *partial },
-        ScorerSpec::Numeric {} => Rule::Numeric,
+        ScorerSpec::Numeric {} => {
+            numeric::warm_up();
+            Rule::Numeric
+        }
         ScorerSpec::Choice {} => Rule::Choice,
         ScorerSpec::F1 {} => Rule::F1,
         ScorerSpec::Regex(scorer) => Rule::Regex { pattern: scorer.compile()?, ignore_target: scorer.ignore_target },
