@@ -12,7 +12,7 @@ impl Store {
     /// Connects and migrates.
     pub async fn postgres(url: &str, connections: u32) -> Result<Self> {
         Self::ping(url).await?;
-        let pool = postgres::pool(url, connections)?;
+        let pool = Pool::Postgres(postgres::pool(url, connections)?);
         Self::open(pool.clone(), pool, &POSTGRES, Places::new(None)).await
     }
 
@@ -31,7 +31,7 @@ impl Store {
             File::options().write(true).create_new(true).mode(0o600).open(file)?;
         }
         let file = file.canonicalize()?;
-        let (reader, writer) = (sqlite::pool(&file, 3), sqlite::pool(&file, 1));
+        let [reader, writer] = [3, 1].map(|connections| Pool::Sqlite(sqlite::pool(&file, connections)));
         Statement::script("PRAGMA journal_mode = WAL").execute(&writer).await?;
         Self::open(reader, writer, &SQLITE, Places::new(Some(file.with_file_name("blobs")))).await
     }

@@ -1,5 +1,6 @@
 //! Statements, which run alike on Postgres and SQLite. Each has a driver of its own.
 
+mod deadline;
 mod dialect;
 mod pool;
 pub mod postgres;

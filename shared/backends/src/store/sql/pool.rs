@@ -1,22 +1,13 @@
 //! Where statements run. Every exchange with the database has a deadline here.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
+use super::deadline::with_deadline;
 use super::{Response, Statement, postgres, sqlite};
-use crate::store::{Result, StoreError};
-
-/// A connection to a host that was cut off never fails by itself.
-const DEADLINE: Duration = Duration::from_secs(60);
-/// The longest wait for a free connection, so that a statement has most of its time left when it starts.
-pub(super) const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(10);
-
-pub(super) async fn with_deadline<T>(exchange: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(DEADLINE, exchange).await.map_err(|_| StoreError::TimedOut)?
-}
+use crate::store::Result;
 
 pub trait Executor: Send {
     fn run<'a>(self, statement: Statement) -> BoxFuture<'a, Result<Response>>

@@ -8,10 +8,10 @@ use std::time::Duration;
 use futures::TryStreamExt;
 use sqlx::postgres::types::Oid;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgRow};
-use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Either, PgExecutor, Row as _};
+use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Either, PgExecutor, PgPool, Row as _};
 
-use super::pool::{ACQUIRE_TIMEOUT, with_deadline};
-use super::{Form, Pool, Response, Row, Statement, Value};
+use super::deadline::{ACQUIRE_TIMEOUT, with_deadline};
+use super::{Form, Response, Row, Statement, Value};
 use crate::store::{Result, StoreError};
 
 /// A frozen process must not keep its row locks. Every query is a look-up by key in tables whose statistics lag far
@@ -40,7 +40,7 @@ pub async fn ping(url: &str) -> Result<()> {
     with_deadline(async { Ok(options(url)?.connect().await?.close().await?) }).await
 }
 
-pub fn pool(url: &str, connections: u32) -> Result<Pool> {
+pub fn pool(url: &str, connections: u32) -> Result<PgPool> {
     let pool = PgPoolOptions::new()
         .max_connections(connections)
         .acquire_timeout(ACQUIRE_TIMEOUT)
@@ -49,7 +49,7 @@ pub fn pool(url: &str, connections: u32) -> Result<Pool> {
         .test_before_acquire(false)
         .before_acquire(|connection, _| Box::pin(check_connection(connection.ping())))
         .after_release(|connection, _| Box::pin(check_connection(connection.flush())));
-    Ok(Pool::Postgres(pool.connect_lazy_with(options(url)?)))
+    Ok(pool.connect_lazy_with(options(url)?))
 }
 
 /// An error has the pool drop the connection without a clean close.

@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::timeout;
 
 use self::database::Database;
-use super::pool::ACQUIRE_TIMEOUT;
+use super::deadline::ACQUIRE_TIMEOUT;
 use super::{Response, Statement};
 use crate::store::{Result, StoreError};
 
@@ -36,9 +36,9 @@ struct Held {
     _permit: OwnedSemaphorePermit,
 }
 
-pub fn pool(file: &Path, connections: usize) -> super::Pool {
+pub fn pool(file: &Path, connections: usize) -> Arc<Pool> {
     let permits = Arc::new(Semaphore::new(connections));
-    super::Pool::Sqlite(Arc::new(Pool { file: file.into(), idle: Mutex::default(), permits }))
+    Arc::new(Pool { file: file.into(), idle: Mutex::default(), permits })
 }
 
 fn stopped<E>(_: E) -> StoreError {
