@@ -3,6 +3,9 @@
 use std::fs::read_to_string;
 use std::path::Path;
 
+/// The kernel charges a cgroup several pages at a time, so one may be full this far below its limit.
+const LARGEST_CHARGE: u64 = 256 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shortage {
     /// The cgroup had reached its own limit.
@@ -31,7 +34,10 @@ impl OomCounters {
         let limit_hits =
             count("memory.events", "oom ") + count("memory.failcnt", "") + count("memory.memsw.failcnt", "");
         let before = std::mem::replace(self, Self { kills, limit_hits });
-        Some(if before.limit_hits == limit_hits { Shortage::Host } else { Shortage::Own })
+        // In version 1, recent kernels do not count hits of the limit on memory and swap together. Its peak still shows.
+        let (peak, limit) = (count("memory.memsw.max_usage_in_bytes", ""), count("memory.memsw.limit_in_bytes", ""));
+        let has_uncounted_hits = limit_hits == 0 && peak > limit.saturating_sub(LARGEST_CHARGE);
+        Some(if before.limit_hits != limit_hits || has_uncounted_hits { Shortage::Own } else { Shortage::Host })
     }
 }
 
@@ -57,6 +63,18 @@ mod tests {
                 [(0, 0), (1, 5), (2, 5), (2, 5)].map(after),
                 [None, Some(Shortage::Own), Some(Shortage::Host), None]
             );
+        }
+    }
+
+    #[test]
+    fn the_peak_decides_where_the_kernel_counts_no_hits() {
+        for (peak, shortage) in [(32 << 20, Shortage::Own), (20 << 20, Shortage::Host)] {
+            let cgroup = tempfile::tempdir().unwrap();
+            let write = |file, text: String| std::fs::write(cgroup.path().join(file), text).unwrap();
+            write("memory.oom_control", "oom_kill 1\n".into());
+            write("memory.memsw.limit_in_bytes", format!("{}\n", 32 << 20));
+            write("memory.memsw.max_usage_in_bytes", format!("{peak}\n"));
+            assert_eq!(OomCounters::default().update(cgroup.path()), Some(shortage));
         }
     }
 }
