@@ -84,7 +84,7 @@ fn tend(lab: &Lab, fleet: &mut Fleet, mut done: impl FnMut(&Fleet) -> bool) {
         }
         let unfinished = "SELECT state, count(*) FROM trials GROUP BY state";
         assert!(moved.elapsed() < STUCK, "the run is stuck:\n{}", fleet.cluster.sql(unfinished));
-        sleep(Duration::from_millis(150));
+        sleep(Duration::from_millis(300));
         fleet.thaw_replaced();
     }
 }

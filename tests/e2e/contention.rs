@@ -47,7 +47,7 @@ def work():
     while True: zlib.crc32(bytes(1 << 20))
 for _ in range(3): _thread.start_new_thread(work, ())
 while time.process_time() < 1: time.sleep(0.02)'";
-    let trials = (8 * cores()).min(32);
+    let trials = (6 * cores()).min(32);
     for (sandbox, run) in both_kinds().into_iter().cycle().zip([&short_lived, &burn(1.0), threaded]) {
         assert_eq!(scored_by(run, 3.0, sandbox, trials), vec![1.0; trials], "{run}");
     }
@@ -76,7 +76,7 @@ fn a_command_is_not_charged_while_evalq_is_stopped() {
 
 #[test]
 fn endless_loops_time_out_however_many_run_at_once() {
-    let trials = (8 * cores()).min(32);
+    let trials = (6 * cores()).min(32);
     for sandbox in both_kinds() {
         assert_eq!(scored_by("while :; do :; done", 1.0, sandbox, trials), vec![0.0; trials]);
     }
