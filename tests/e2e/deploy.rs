@@ -145,7 +145,9 @@ fn every_query_has_data_on_a_live_cluster_and_two_coordinators_count_nothing_twi
     // With each threshold made into a sum, an alert has data whether or not it would fire.
     let unconditional = alerts.iter().map(|query| query.replace(" > ", " + ").replace(" == ", " + "));
     for query in dashboard_queries().into_iter().chain(unconditional) {
-        until(&format!("there is data for {query}"), || !prometheus.values(&query).is_empty());
+        // At any time so far, since a model's gauges go soon after its last call.
+        let so_far = format!("last_over_time(({query})[10m:1s])");
+        until(&format!("there is data for {query}"), || !prometheus.values(&so_far).is_empty());
     }
 
     // Seven trials of one reply, and four of two.

@@ -86,10 +86,10 @@ async fn only_the_culprit_pays_for_a_lost_host_and_no_callback_is_made_twice() {
         );
         let culprit = format!("while os.getpid() == {first} and not kept: await asyncio.sleep(0.001)\n{culprit}");
         let limited = Request { timeout: Some(Duration::from_secs(1)), ..Request::new("run", &culprit) };
-        let (neighbour, culprit) = tokio::join!(
-            pool.request::<String>(Request::new("run", &neighbour), &trial),
-            pool.request::<Value>(limited, Access::None)
-        );
+        // The culprit's timer may wake it during the neighbour's turn. The neighbour's timeout then ends the host.
+        let neighbour = Request { timeout: Some(Duration::from_secs(5)), ..Request::new("run", &neighbour) };
+        let (neighbour, culprit) =
+            tokio::join!(pool.request::<String>(neighbour, &trial), pool.request::<Value>(limited, Access::None));
         assert_eq!(neighbour.unwrap(), "once");
         assert!(culprit.as_ref().unwrap_err().to_string().contains(expected), "{culprit:?}");
     }
