@@ -2,6 +2,7 @@
 
 mod checks;
 
+use evalq_core::blocking::blocking;
 use evalq_backends::store::{Fact, NewRun, Owner, Request, RunHeader, StoredAsset, with_retry};
 use evalq_backends::telemetry::{self, spans};
 use evalq_core::events::Event;
@@ -18,7 +19,7 @@ use tokio::sync::mpsc;
 pub use self::checks::check_locally;
 pub(crate) use self::checks::unpriced;
 use crate::Coordinator;
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result};
 use crate::people::Submitter;
 
 /// Beyond this many trials, an eval is probably a mistake.

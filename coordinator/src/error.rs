@@ -77,11 +77,3 @@ impl IntoResponse for Error {
         (status, Json(ErrorBody { error, diagnostics })).into_response()
     }
 }
-
-/// Starts `work` at once, on a thread that may block.
-pub fn blocking<T: Send + 'static, E: Into<Error> + Send + 'static>(
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    let task = tokio::task::spawn_blocking(work);
-    async { task.await.map_err(std::io::Error::from)?.map_err(Into::into) }
-}

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
+use evalq_core::blocking::blocking;
 use evalq_backends::store::RunRow;
 use evalq_core::diagnostics::excerpt;
 use evalq_core::plan::Plan;
 
 use crate::Coordinator;
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result};
 use crate::reports::{self, Comparison, SampleScores};
 
 impl Coordinator {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek};
 
+use evalq_core::blocking::blocking;
 use axum::body::Body;
 use axum::http::HeaderMap;
 use axum::http::header::CONTENT_LENGTH;
@@ -11,7 +12,7 @@ use tokio::io::{AsyncWriteExt, BufWriter};
 use tokio_util::sync::CancellationToken;
 
 use crate::Coordinator;
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 16;
 

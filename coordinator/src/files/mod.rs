@@ -9,6 +9,7 @@ mod tests;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use evalq_core::blocking::blocking;
 use evalq_backends::store::{Fact, Owner, RunRow};
 use evalq_core::checkpoint::{Checkpoint, Files};
 use evalq_core::events::Event;
@@ -22,7 +23,7 @@ use tempfile::TempPath;
 use self::archive::Archive;
 use self::index::{Action, Index};
 use crate::Coordinator;
-use crate::error::{Error, Result, blocking};
+use crate::error::{Error, Result};
 
 /// One stored archive.
 struct Source {

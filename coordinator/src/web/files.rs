@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use evalq_core::blocking::blocking;
 use axum::extract::State;
 use maud::{Markup, html};
 use serde::Deserialize;
@@ -14,7 +15,7 @@ use super::trial::Shown;
 use super::words::{self, count, visible};
 use super::{ErrorPage, PageQuery, address, forks};
 use crate::Coordinator;
-use crate::error::{Error, blocking};
+use crate::error::{Error};
 use crate::files::changes::{Change, Changes, Content};
 use crate::people::Caller;
 

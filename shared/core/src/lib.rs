@@ -2,6 +2,7 @@
 
 pub mod atif;
 pub mod awake;
+pub mod blocking;
 pub mod boilerplate;
 pub mod calls;
 pub mod checkpoint;

@@ -12,6 +12,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use evalq_core::blocking::blocking;
 use evalq_core::plan::{Package, Programs};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -94,8 +95,4 @@ fn entry_name(package: &Package) -> String {
 
 fn digest(text: &str) -> String {
     hex::encode(Sha256::digest(text))
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
 }

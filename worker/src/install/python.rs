@@ -6,13 +6,14 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
+use evalq_core::blocking::blocking;
 use anyhow::{Context as _, anyhow};
 use evalq_core::plan::{Package, Programs};
 use jiff::SignedDuration;
 use tokio::process::Command;
 
 use super::index::Index;
-use super::{InstallError, archive, blocking, digest};
+use super::{InstallError, archive, digest};
 
 pub const LOCK: &str = include_str!("python.lock");
 const LIBRARY: &str = "lib/python3.12";

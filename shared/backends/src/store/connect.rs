@@ -4,9 +4,11 @@ use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use evalq_core::blocking::blocking;
+
 use super::blobs::Places;
 use super::sql::{Dialect, POSTGRES, Pool, SQLITE, Statement, postgres, sqlite};
-use super::{Result, Store, blocking};
+use super::{Result, Store};
 
 impl Store {
     /// Connects and migrates.
@@ -25,7 +27,7 @@ impl Store {
     pub async fn sqlite(file: &Path) -> Result<Self> {
         // Turning WAL on ignores the busy timeout, so two first commands in one folder would collide.
         let lock = File::create(file.with_extension("lock"))?;
-        let _lock = blocking(move || Ok(lock.lock().map(|()| lock)?)).await?;
+        let _lock = blocking(move || lock.lock().map(|()| lock)).await?;
         if !file.exists() {
             // SQLite would let everybody read it. Its other files get the same mode.
             File::options().write(true).create_new(true).mode(0o600).open(file)?;

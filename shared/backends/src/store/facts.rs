@@ -50,8 +50,8 @@ impl Store {
 
     pub async fn fact<T: DeserializeOwned>(&self, run: &RunId, kind: Fact, name: &str) -> Result<Option<T>> {
         let find = self.query("SELECT value FROM facts WHERE run = $1 AND kind = $2 AND name = $3");
-        let rows = find.bind(&run.0).bind(kind.as_ref()).bind(to_string(name)?).fetch_all(&self.reader).await?;
-        rows.first().map(|row| row.json(0)).transpose()
+        let found = find.bind(&run.0).bind(kind.as_ref()).bind(to_string(name)?).fetch_optional(&self.reader).await?;
+        found.map(|row| row.json(0)).transpose()
     }
 
     /// The first value given for a name is kept, and is returned.

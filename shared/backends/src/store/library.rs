@@ -30,8 +30,8 @@ impl Store {
         self.lock_out_others(&mut transaction).await?;
         let mut pushed = Vec::new();
         for (key, tool) in tools {
-            let found = self.query(FIND).bind(key).bind(0_i64).fetch_all(&mut transaction).await?;
-            let latest = found.first().map(entry).transpose()?;
+            let found = self.query(FIND).bind(key).bind(0_i64).fetch_optional(&mut transaction).await?;
+            let latest = found.as_ref().map(entry).transpose()?;
             let mut version = latest.as_ref().map_or(0, |latest| latest.version);
             if latest.is_none_or(|latest| latest.tool != *tool) {
                 version += 1;

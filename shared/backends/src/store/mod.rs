@@ -119,12 +119,3 @@ impl Outage for StoreError {
 pub async fn with_retry<T, F: Future<Output = Result<T>>>(call: impl FnMut() -> F) -> Result<T> {
     crate::retry::retry_outages("the database", call).await
 }
-
-/// Starts `work` at once, on a thread that may block.
-fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> impl Future<Output = Result<T>> {
-    joined(tokio::task::spawn_blocking(work))
-}
-
-async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
-    task.await.map_err(std::io::Error::from)?
-}

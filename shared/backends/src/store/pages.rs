@@ -4,11 +4,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use evalq_core::blocking::blocking;
 use evalq_core::trial::{LoggedTrial, TrialNumber, TrialRecord};
 use futures::{Stream, TryStreamExt, stream};
 
 use super::trials::{StoredTrials, being_deleted, record_columns};
-use super::{Result, RunRow, Store, StoreError, blocking, joined, with_retry};
+use super::{Result, RunRow, Store, StoreError, with_retry};
 
 /// Pages are sized to about this many bytes of samples and logs.
 pub(super) const PAGE_BYTES: usize = 4 << 20;
@@ -80,7 +81,7 @@ impl Store {
         };
         let stored = stream::try_unfold((fetch(trials.start, FIRST_PAGE), fetch), async |(next, fetch)| {
             let Some((task, size)) = next else { return Ok::<_, StoreError>(None) };
-            let (page, end) = joined(task).await?;
+            let (page, end) = task.await.map_err(std::io::Error::from)??;
             let next = fetch(end, next_page_size(size, page.rows.len(), page.bytes()?));
             Ok(Some((page, (next, fetch))))
         });

@@ -90,8 +90,8 @@ impl Store {
             "SELECT {}, outcome FROM trials WHERE run = $1 AND n = $2 AND outcome IS NOT NULL",
             of_sample("id")
         ));
-        let rows = find.bind(&run.0).bind(trial).fetch_all(&self.reader).await?;
-        rows.first().map(|row| Ok((row.json(0)?, row.json(1)?))).transpose()
+        let found = find.bind(&run.0).bind(trial).fetch_optional(&self.reader).await?;
+        found.map(|row| Ok((row.json(0)?, row.json(1)?))).transpose()
     }
 
     /// The first `count` events of a trial, where that is the end of a checkpoint.
@@ -138,8 +138,8 @@ impl Store {
     /// The numbers of a sample's trials.
     pub async fn trials_of(&self, run: &RunRow, sample_id: &str) -> Result<Option<Range<TrialNumber>>> {
         let find = self.query("SELECT n FROM samples WHERE run = $1 AND id = $2 LIMIT 1");
-        let found = find.bind(&run.id.0).bind(serde_json::to_string(sample_id)?).fetch_all(&self.reader).await?;
-        found.first().map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
+        let found = find.bind(&run.id.0).bind(serde_json::to_string(sample_id)?).fetch_optional(&self.reader).await?;
+        found.map(|row| row.number(0).map(|n| n * run.epochs..(n + 1) * run.epochs)).transpose()
     }
 
     /// One trial with its whole log, and if it is running, with what it has done since its last checkpoint.

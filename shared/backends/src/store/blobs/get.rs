@@ -1,5 +1,6 @@
 //! Reads a tree of chunks back, and checks every chunk's bytes against its hash.
 
+use evalq_core::blocking::blocking;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 
@@ -7,7 +8,7 @@ use super::places::Place;
 use super::put::REQUESTS_AT_ONCE;
 use super::tree::{Chunk, Content};
 use crate::store::sql::Row;
-use crate::store::{Result, Store, StoreError, blocking, with_retry};
+use crate::store::{Result, Store, StoreError, with_retry};
 
 /// Where to find a chunk.
 pub struct Address {
@@ -78,7 +79,7 @@ impl Store {
             }
             found.ok_or_else(|| StoreError::Failed(format!("the stored object {} is lost", leaf.object)))?
         };
-        let chunk = blocking(move || Ok(zstd::decode_all(&compressed[..]).ok().map(Content::Bytes).map(Chunk::new)));
+        let chunk = blocking(move || Ok::<_, StoreError>(zstd::decode_all(&compressed[..]).ok().map(Content::Bytes).map(Chunk::new)));
         match chunk.await? {
             Some(Chunk { hash, content: Content::Bytes(bytes), .. }) if hash == leaf.hash => Ok(bytes),
             _ => Err(StoreError::Failed(format!("the stored chunk {} is damaged", leaf.hash))),

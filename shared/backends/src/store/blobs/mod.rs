@@ -61,11 +61,11 @@ impl Store {
         if blob.size == 0 {
             return Ok(path);
         }
-        let rows = with_retry(|| {
+        let found = with_retry(|| {
             let find = self.query("SELECT root FROM blobs WHERE run = $1 AND owner = $2 AND hash = $3");
-            find.bind(&run.0).bind(owner.column()).bind(&blob.hash).fetch_all(&self.reader)
+            find.bind(&run.0).bind(owner.column()).bind(&blob.hash).fetch_optional(&self.reader)
         });
-        let root = rows.await?.first().ok_or_else(get::gone)?.text(0)?;
+        let root = found.await?.ok_or_else(get::gone)?.text(0)?;
         let mut contents = std::pin::pin!(self.contents(with_retry(|| self.leaves(&root)).await?, true));
         let mut file = tokio::fs::File::from_std(file);
         while let Some(bytes) = contents.try_next().await? {

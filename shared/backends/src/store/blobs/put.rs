@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
+use evalq_core::blocking::blocking;
 use bytes::Bytes;
 use evalq_core::trial::RunId;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -17,7 +18,7 @@ use super::Owner;
 use super::places::{Place, Places};
 use super::tree::{Chunk, Content};
 use crate::store::sql::Transaction;
-use crate::store::{Result, Store, StoreError, blocking, with_retry};
+use crate::store::{Result, Store, StoreError, with_retry};
 
 const BATCH_BYTES: usize = 4 << 20;
 const COMPRESSION_LEVEL: i32 = 1;
@@ -79,7 +80,7 @@ impl Store {
         let mut all_roots = Vec::new();
         loop {
             let _permit = self.places.batches.acquire().await;
-            let (batch, rest) = blocking(move || Ok((next_batch(&mut chunks)?, chunks))).await?;
+            let (batch, rest) = blocking(move || next_batch(&mut chunks).map(|batch| (batch, chunks))).await?;
             let Some(last) = batch.last() else { return Ok(Some(all_roots)) };
             let _lock = self.places.lock_for(&last.hash).await;
             let is_last = batch.iter().map(Chunk::size).sum::<usize>() < BATCH_BYTES;
@@ -106,7 +107,7 @@ impl Store {
         batch.retain(|chunk| !known.contains(&chunk.hash));
         let places = self.places.clone();
         let mut rows: Vec<_> =
-            blocking(move || batch.into_iter().map(|it| Ok(ChunkRow::new(it, &places)?)).collect()).await?;
+            blocking(move || batch.into_iter().map(|it| ChunkRow::new(it, &places)).collect::<io::Result<_>>()).await?;
         rows.iter_mut().filter(|row| row.is_object()).for_each(|row| row.object = self.new_object_name(&row.hash));
         Ok(rows)
     }
