@@ -1,10 +1,13 @@
 //! Reading scores from what a command printed or wrote. An error says why there is no score.
 
 use evalq_core::trial::{Score, Scores};
+use evalq_core::words::plain;
 use serde_json::{Map, Value};
 
 use crate::context::single;
 
+/// The first of these that is there holds the scorer's own score.
+const OWN_KEYS: [&str; 2] = ["value", "score"];
 /// Each name becomes a column of the run's summary, and the agent's work may be what prints them.
 const MOST_VALUES: usize = 100;
 const LONGEST_NAME: usize = 200;
@@ -45,25 +48,24 @@ pub fn named(name: &str, stdout: &str) -> Result<Scores, String> {
 /// The same for a map that has been read.
 pub fn of_map(name: &str, mut fields: Map<String, Value>) -> Result<Scores, String> {
     let explanation = fields.shift_remove("explanation").filter(|text| !text.is_null());
-    if let Some(Value::Object(values)) = fields.shift_remove("values") {
-        fields.extend(values);
+    let take_own = |fields: &mut Map<String, Value>| OWN_KEYS.into_iter().find_map(|key| fields.shift_remove(key));
+    // Before the nested values join the rest, so that none of them replaces it.
+    let own = take_own(&mut fields);
+    if let Some(nested) = fields.get_mut("values").and_then(Value::as_object_mut).map(std::mem::take) {
+        fields.extend(nested);
     }
+    let own = own.or_else(|| take_own(&mut fields));
     if fields.get("answer").is_some_and(Value::is_null) {
         fields.shift_remove("answer");
     }
-    let own = ["value", "score"].into_iter().find(|key| fields.contains_key(*key));
     let answer = fields.get("answer").and_then(Value::as_str).map(short_answer);
-    fields.retain(|key, value| {
-        Some(key.as_str()) == own || matches!(value, Value::Number(_) | Value::Bool(_) | Value::Null)
-    });
-    let mut scores = scores_of(fields, |key| if Some(key) == own { name.into() } else { format!("{name}.{key}") })?;
-    if let Some(own) = scores.get_index_of(name) {
-        scores.move_index(own, 0);
-    }
+    fields.retain(|_, value| matches!(value, Value::Number(_) | Value::Bool(_) | Value::Null));
+    let own = own.map(|value| (name.to_owned(), value));
+    let mut scores = scores_of(own, fields, &format!("{name}."))?;
     if let Some((_, first)) = scores.first_mut() {
         first.answer = answer;
         if let Some(text) = explanation {
-            first.explanation = Some(text.as_str().map_or_else(|| text.to_string(), Into::into));
+            first.explanation = Some(plain(&text));
         }
     }
     Ok(scores)
@@ -75,7 +77,7 @@ pub fn reward(name: &str, json: Option<&[u8]>, text: Option<&[u8]>) -> Result<Sc
         (Some(json), _) => {
             let fields =
                 serde_json::from_slice(json).map_err(|error| format!("reward.json is not a JSON object: {error}"))?;
-            scores_of(fields, str::to_string)
+            scores_of(None, fields, "")
         }
         (None, Some(text)) => {
             let value = number(&String::from_utf8_lossy(text)).ok_or("reward.txt does not hold a finite number")?;
@@ -85,8 +87,9 @@ pub fn reward(name: &str, json: Option<&[u8]>, text: Option<&[u8]>) -> Result<Sc
     }
 }
 
-fn scores_of(fields: Map<String, Value>, name_of: impl Fn(&str) -> String) -> Result<Scores, String> {
-    if fields.is_empty() || fields.len() > MOST_VALUES || fields.keys().any(|key| key.len() > LONGEST_NAME) {
+fn scores_of(own: Option<(String, Value)>, fields: Map<String, Value>, prefix: &str) -> Result<Scores, String> {
+    let count = fields.len() + usize::from(own.is_some());
+    if !(1..=MOST_VALUES).contains(&count) || fields.keys().any(|key| key.len() > LONGEST_NAME) {
         return Err(format!("there must be 1 to {MOST_VALUES} values, with names of at most {LONGEST_NAME} bytes"));
     }
     let score = |value: &Value| match (value.as_f64(), value.as_bool()) {
@@ -94,7 +97,8 @@ fn scores_of(fields: Map<String, Value>, name_of: impl Fn(&str) -> String) -> Re
         (_, Some(passed)) => Score::passed(passed),
         _ => Score::unscored("the value is not a number"),
     };
-    Ok(fields.iter().map(|(key, value)| (name_of(key), score(value))).collect())
+    let named = fields.into_iter().map(|(key, value)| (format!("{prefix}{key}"), value));
+    Ok(own.into_iter().chain(named).map(|(name, value)| (name, score(&value))).collect())
 }
 
 #[cfg(test)]
@@ -125,6 +129,19 @@ mod tests {
         assert_eq!(values(scores), expected.map(|(name, value)| (name.into(), value)));
         for output in ["{}", "[1]", "{\"value\": NaN}", "{\"explanation\": \"only\"}"] {
             assert!(named("s", output).is_err(), "{output}");
+        }
+    }
+
+    #[test]
+    fn a_nested_value_never_replaces_the_scorers_own() {
+        for (output, expected) in [
+            (r#"{"score": 1, "values": {"score": 0.3}}"#, vec![("s", 1.0), ("s.score", 0.3)]),
+            (r#"{"score": 1, "values": {"value": 0.2}}"#, vec![("s", 1.0), ("s.value", 0.2)]),
+            (r#"{"values": {"a": 2, "score": 0.3}}"#, vec![("s", 0.3), ("s.a", 2.0)]),
+            (r#"{"value": 1, "values": 3}"#, vec![("s", 1.0), ("s.values", 3.0)]),
+        ] {
+            let expected = Vec::from_iter(expected.into_iter().map(|(name, value)| (name.into(), Some(value))));
+            assert_eq!(values(named("s", output)), expected, "{output}");
         }
     }
 
