@@ -18,6 +18,15 @@ async def counts(trials):
     return {"trials": len(trials), "sorted": [(int(t.sample_id), t.epoch) for t in trials] == [
         (n // 2 + 1, n % 2 + 1) for n in range(len(trials))]}
 
+def in_parts(trial):
+    return {"part": 1} if trial.output == "yes" else 0
+
+def parts(trials):
+    return {"indexed": sum(t.scores["s.part"] + 1 for t in trials),
+            "got": sum(t.scores.get("s.part", 9) + 1 for t in trials),
+            "held": sum("s.part" in t.scores for t in trials),
+            "other": sum("other.part" in t.scores for t in trials)}
+
 def picky(trial):
     return 1 / trial.row["weight"] > 0
 
@@ -78,6 +87,14 @@ fn a_metric_sees_every_trial_in_order_and_is_shown() {
     assert_eq!(lab.json::<Value>(&["status", "latest"])["metrics"]["weighted"], json!({"value": 0.25}));
     let printed = lab.evalq(&["status", "latest"]).exits(0).stdout;
     assert!(printed.lines().any(|line| line.starts_with("weighted") && line.contains("0.25")), "{printed}");
+}
+
+#[test]
+fn a_scorers_plain_zero_stands_for_its_named_values() {
+    let mut spec = eval(vec![row("yes", 1), row("no", 1)], &["parts"]);
+    spec["scorers"] = json!({"s": {"type": "python", "function": "measures.py:in_parts"}});
+    let expected = [("parts.indexed", 3.), ("parts.got", 3.), ("parts.held", 2.), ("parts.other", 0.)];
+    assert_eq!(values(&lab().run(spec, &[])), expected.map(|(name, value)| (name, Some(value))));
 }
 
 #[test]

@@ -10,9 +10,18 @@ class _Scores(dict[str, float]):
     def __missing__(self, name: str) -> float:
         """As in the summary, a scorer's bare 0, such as after a timeout, stands for each of its named values."""
         scorer = name.partition(".")[0]
-        if self.get(scorer) == 0 and not any(key.startswith(f"{scorer}.") for key in self):
+        if super().get(scorer) == 0 and not any(key.startswith(f"{scorer}.") for key in self):
             return 0.0
         raise KeyError(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return self.get(name) is not None
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
 
 
 @dataclass(frozen=True, slots=True)
