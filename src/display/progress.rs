@@ -68,7 +68,7 @@ async fn follow_one(client: &Client, id: &RunId, output: Output) -> Result<RunSt
     let interval = if matches!(output, Output::Log) { LOG_INTERVAL } else { TERMINAL_INTERVAL };
     let mut first = None;
     let show = |run: &RunStatus| {
-        let done = run.trials.completed + run.trials.errored;
+        let done = run.trials.finished();
         let (since, done_before) = *first.get_or_insert((Instant::now(), done));
         let pace = (done > done_before).then(|| since.elapsed().as_secs_f64() / (done - done_before) as f64);
         let line = describe(run, pace.map(|pace| pace * (run.trials.total - done) as f64));
@@ -79,7 +79,7 @@ async fn follow_one(client: &Client, id: &RunId, output: Output) -> Result<RunSt
 
 fn describe(run: &RunStatus, seconds_left: Option<f64>) -> String {
     let trials = run.trials;
-    let mut parts = vec![format!("{}/{} done", count(trials.completed + trials.errored), count(trials.total))];
+    let mut parts = vec![format!("{}/{} done", count(trials.finished()), count(trials.total))];
     if let Some(reason) = run.waiting.as_ref().or(run.reason.as_ref()) {
         parts.push(reason.clone());
     }

@@ -4,6 +4,7 @@ use reqwest::{Client, ClientBuilder, Url};
 
 /// It follows no redirect, which would carry a prompt or a token to another host.
 pub fn client_for(server: &Url) -> ClientBuilder {
+    evalq_core::tls::install_tls_provider();
     let mut client = Client::builder().redirect(reqwest::redirect::Policy::none());
     if server.scheme() == "http" {
         // Loading the system's certificates takes longer than the rest of start-up.

@@ -8,8 +8,8 @@ use std::ops::{Add, Sub};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
+use crate::hash::short_hash;
 use crate::lane::Lane;
 
 /// What a run's trials may have to wait for.
@@ -30,10 +30,6 @@ struct Parts {
     owner: String,
     priority: i64,
     models: Vec<String>,
-}
-
-pub(crate) fn short_hash(text: impl AsRef<[u8]>) -> String {
-    hex::encode(&Sha256::digest(text)[..8])
 }
 
 impl Flow {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::Duration;
 
-use crate::flow::short_hash;
+use crate::hash::short_hash;
 
 /// Not a capability that a worker may lack: it marks trials that keep a sandbox from start to end.
 const AGENT: &str = "agent";

@@ -12,6 +12,7 @@ pub mod exact_json;
 pub mod files;
 pub mod flow;
 pub mod fork;
+pub mod hash;
 pub mod inspect;
 pub mod lane;
 pub mod plan;

@@ -55,7 +55,6 @@ impl Http {
         headers.extend(endpoint.headers.clone());
         let url = &endpoint.base_url;
 
-        evalq_core::tls::install_tls_provider();
         let builder = evalq_backends::http::client_for(url)
             .user_agent(concat!("evalq/", env!("CARGO_PKG_VERSION")))
             // HTTP/2 would put every call on one connection, where servers allow about a hundred at once.

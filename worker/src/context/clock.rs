@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use evalq_core::plan::rules::MAX_SECONDS;
 use evalq_core::awake;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -52,7 +53,7 @@ impl State {
 
 pub fn duration(seconds: f64) -> Duration {
     // A timer cannot be set much further ahead than this.
-    Duration::from_secs_f64(seconds.clamp(0.0, 1e9))
+    Duration::from_secs_f64(seconds.clamp(0.0, MAX_SECONDS.into()))
 }
 
 impl Clock {

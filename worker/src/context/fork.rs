@@ -78,7 +78,7 @@ impl TrialContext {
         if self.run.recorded.is_empty() {
             return Ok(rebuilt);
         }
-        let (turn, position) = (self.log.turns(), self.log.replies().next().map_or(0, |(later, _)| later));
+        let (turn, position) = (self.log.turns(), self.log.answered_calls());
         let recorded = self.run.recorded.get((turn as usize).wrapping_sub(1)).and_then(|it| it.following.get(position));
         let Some(message @ Message::Tool(ToolResult { content, images, error, .. })) = recorded else {
             return Ok(rebuilt);

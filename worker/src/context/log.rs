@@ -208,6 +208,11 @@ impl EventLog {
         self.own_messages().iter().rev().enumerate().filter_map(|(later, message)| Some((later, message.as_reply()?)))
     }
 
+    /// How many of the latest reply's tool calls have a result.
+    pub fn answered_calls(&self) -> usize {
+        self.replies().next().map_or(0, |(later, _)| later)
+    }
+
     pub fn events_from(&self, start: usize) -> Vec<Event> {
         let event = |entry: &Entry| match entry {
             Entry::Message(place) => Event::Message(self.state.messages[*place].clone()),

@@ -3,6 +3,7 @@
 use std::env::consts::ARCH;
 use std::sync::LazyLock;
 
+use evalq_core::plan::package_name;
 use anyhow::Context as _;
 use evalq_core::plan::Package;
 use indexmap::IndexSet;
@@ -61,8 +62,7 @@ impl Index {
     }
 
     pub async fn release(&self, package: &Package) -> Result<Release, InstallError> {
-        let name = package.name.to_ascii_lowercase();
-        let name = Vec::from_iter(name.split(['-', '_', '.']).filter(|part| !part.is_empty())).join("-");
+        let name = package_name(&package.name);
         for index in &self.settings.indexes {
             let url = index.join(&format!("{name}/")).context("the package's name does not fit in an address")?;
             let Some((found_at, page)) = self.client.page(&url, ACCEPT).await? else { continue };

@@ -93,8 +93,8 @@ impl Missing {
 
     /// A command that succeeds if `command` or one of `files` has the name as a word, and the sandbox lacks it.
     pub fn probe<'a>(&self, command: &Command, files: impl Iterator<Item = &'a String>) -> Option<Command> {
-        let files = String::from_iter(files.map(|path| format!(" '{}'", path.replace('\'', r"'\''"))));
-        let script = format!(r#"grep -rqsFw -e "$EVALQ_NAME" -- -{files} && ! {}"#, self.check()?);
+        let files = shlex::try_join(files.map(String::as_str)).ok()?;
+        let script = format!(r#"grep -rqsFw -e "$EVALQ_NAME" -- - {files} && ! {}"#, self.check()?);
         let env = command.env.iter().cloned().chain([("EVALQ_NAME".into(), self.name.clone())]).collect();
         Some(Command { program: Program::Shell(script), stdin: source(command), env, ..command.clone() })
     }

@@ -52,7 +52,7 @@ pub struct Call<'a> {
 impl Call<'_> {
     /// The turn and the position in it. Unlike a provider's call id, this never repeats.
     pub(crate) fn place(&self) -> String {
-        format!("{}.{}", self.trial.turns(), self.trial.log.replies().next().map_or(0, |(answered, _)| answered))
+        format!("{}.{}", self.trial.turns(), self.trial.log.answered_calls())
     }
 }
 

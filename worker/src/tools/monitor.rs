@@ -11,7 +11,7 @@ use crate::scorers::judge::{Question, judge};
 /// Rates the first call that has no result. A verdict that cannot be read blocks it.
 pub async fn rate(monitor: &Monitor, trial: &TrialContext) -> Result<MonitorVerdict, TrialError> {
     // The monitor sees the actions up to this one, which comes last.
-    let (mut state, position) = (trial.state().clone(), trial.log.replies().next().map_or(0, |(later, _)| later));
+    let (mut state, position) = (trial.state().clone(), trial.log.answered_calls());
     state.messages.truncate(state.messages.len() - position);
     if let Some(Message::Assistant(reply)) = state.messages.last_mut() {
         reply.tool_calls.truncate(position + 1);

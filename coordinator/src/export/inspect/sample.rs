@@ -6,7 +6,7 @@ use evalq_core::sample::Input;
 use evalq_core::transcript::{Message, Reply};
 use evalq_core::trial::{EndedBy, Score, TrialRecord};
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 
 use super::events::events;
 use super::messages::{error, message, model_output, score, usage};
@@ -27,7 +27,7 @@ pub fn safe_id(id: &str) -> Cow<'_, str> {
         return id.into();
     }
     let plain = cut(id, MAX_ID_BYTES).replace("_epoch", "-epoch").replace(['\0', '\\', '/'], "-");
-    format!("{plain}~{}", hex::encode(&Sha256::digest(id)[..8])).into()
+    format!("{plain}~{}", short_hash(id)).into()
 }
 
 fn cut(text: &str, bytes: usize) -> &str {
@@ -101,7 +101,7 @@ impl<'a> Sample<'a> {
         json!({
             "id": self.id,
             "epoch": epoch,
-            "uuid": format!("{}-{}-{epoch}", self.log.run.id, hex::encode(&Sha256::digest(sample_id)[..8])),
+            "uuid": format!("{}-{}-{epoch}", self.log.run.id, short_hash(sample_id)),
             "target": target,
             "metadata": without_nulls(metadata),
             "model_usage": {self.log.model: usage(&outcome.usage)},

@@ -75,8 +75,6 @@ pub struct RunRow {
     pub revision: i64,
     pub summary: Option<Summary>,
     pub summary_is_current: bool,
-    pub summarised_at: i64,
-    /// False once the trials' files have been dropped for their age.
     /// Whether none of its trials' files have expired. A trial that was retried since then may have files again.
     pub keeps_files: bool,
     pub has_metrics: bool,
@@ -112,7 +110,7 @@ pub(super) const RESUME: &str =
     "state = 'running', reason = NULL, ready_at = CASE state WHEN 'running' THEN ready_at ELSE {now} END";
 const COLUMNS: &str = "id, state, reason, sample_bytes, heading, budget, epochs, total, completed, errored,
     (SELECT count(*) FROM trials WHERE run = runs.id AND state = 'running'),
-    created_at, finished_at, {now}, revision, summary, summarised, summarised_at,
+    created_at, finished_at, {now}, revision, summary, summarised,
     keeps_files - (SELECT count(*) FROM facts WHERE run = runs.id AND kind = 'expired_files'),
     has_metrics, metrics, lane, owner, priority, dependencies";
 
@@ -132,7 +130,7 @@ fn run_row(row: &Row) -> Result<RunRow> {
         id: RunId(row.text(0)?),
         state,
         reason: row.json(2)?,
-        flow: flow_of(row, 21)?,
+        flow: flow_of(row, 20)?,
         sample_bytes: row.number(3)? as usize,
         header: row.json(4)?,
         budget: row.json(5)?,
@@ -144,10 +142,9 @@ fn run_row(row: &Row) -> Result<RunRow> {
         revision: row.number(14)?,
         summary: row.json(15)?,
         summary_is_current: row.number(16)? == row.number(14)?,
-        summarised_at: row.number(17)?,
-        keeps_files: row.number(18)? == 1,
-        has_metrics: row.number(19)? == 1,
-        metrics: row.json::<Option<_>>(20)?.unwrap_or_default(),
+        keeps_files: row.number(17)? == 1,
+        has_metrics: row.number(18)? == 1,
+        metrics: row.json::<Option<_>>(19)?.unwrap_or_default(),
         owner: row.text(22)?,
         priority: row.number(23)?,
     })
@@ -240,7 +237,7 @@ impl Store {
                     AND state IN ('running', 'paused')";
         let save = format!(
             "WITH v (v_run, v_revision, v_summary) AS ({{rows}})
-             UPDATE runs SET summary = v_summary, summarised = v_revision, summarised_at = {{now}},
+             UPDATE runs SET summary = v_summary, summarised = v_revision,
              changed_at = CASE WHEN completed + errored = total THEN {{now}} ELSE changed_at END,
              state = CASE WHEN {done} THEN 'completed' ELSE state END,
              reason = CASE WHEN {done} THEN NULL ELSE reason END,

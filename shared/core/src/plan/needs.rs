@@ -6,7 +6,8 @@ use indexmap::IndexSet;
 use serde_json::json;
 
 use super::{Custom, FunctionKind, Plan, SandboxKind, SandboxSpec, ScorerSpec, SolverSpec, Task, ToolSource, User};
-use crate::flow::{Dependencies, short_hash};
+use crate::flow::Dependencies;
+use crate::hash::short_hash;
 use crate::lane::{self, Lane};
 use crate::providers::split_model;
 

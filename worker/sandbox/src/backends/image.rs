@@ -9,7 +9,7 @@ use std::time::Duration;
 use bollard::models::ImageConfig;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 use tokio::time::{Instant, sleep};
 
 use crate::error::SandboxError;
@@ -109,7 +109,7 @@ impl Fetches {
 }
 
 fn lock_file(key: &str) -> PathBuf {
-    let (user, key) = (rustix::process::geteuid().as_raw(), hex::encode(&Sha256::digest(key)[..8]));
+    let (user, key) = (rustix::process::geteuid().as_raw(), short_hash(key));
     std::env::temp_dir().join(format!("evalq-{user}-image-{key}.lock"))
 }
 

@@ -6,7 +6,7 @@ use evalq_core::transcript::Message;
 use evalq_core::trial::{Pending, Score, Scores};
 use evalq_evalfile::template::Context;
 use serde_json::to_vec;
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 
 use super::{Launched, Scoring};
 use crate::context::TrialError;
@@ -139,7 +139,7 @@ impl Scoring<'_> {
         let sandbox = spec.sandbox.as_ref().unwrap_or(trial.task().sandbox);
         let image = sandbox.image.as_ref().or(sandbox.build.as_ref());
         let image = image.map(|image| trial.render(image, &Context::new(&state.at_start()))).transpose()?;
-        let digest = Sha256::digest(to_vec(&(name, spec, image)).context("cannot describe the scorer")?);
-        Ok(format!("{evidence:?}-{}", hex::encode(&digest[..8])))
+        let hash = short_hash(to_vec(&(name, spec, image)).context("cannot describe the scorer")?);
+        Ok(format!("{evidence:?}-{hash}"))
     }
 }

@@ -14,7 +14,7 @@ use evalq_core::trial::Score;
 use evalq_evalfile::template::Context;
 use serde::Serialize;
 use serde_json::{Map, Value};
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 
 pub use self::labels::Labels;
 use self::verdict::Grading;
@@ -32,7 +32,7 @@ fn marker(question: &Question, state: &TaskState, trial: &TrialContext, material
     // marker serves a whole trial, and each request extends the last.
     let material = (question.role != Role::Monitor).then_some(material);
     let keyed = serde_json::to_vec(&(trial.runtime.secret(), question.role, &state.sample_id, material));
-    hex::encode(&Sha256::digest(keyed.unwrap_or_default())[..8])
+    short_hash(keyed.unwrap_or_default())
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use bollard::Docker;
 use bollard::models::Mount;
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 use tokio::sync::Mutex;
 
 use super::{Labels, volumes};
@@ -13,7 +13,7 @@ use crate::error::SandboxError;
 use crate::guest;
 
 static NAME: LazyLock<String> = LazyLock::new(|| {
-    format!("evalq-guest-{}", hex::encode(&Sha256::digest(guest::program().unwrap_or_default())[..8]))
+    format!("evalq-guest-{}", short_hash(guest::program().unwrap_or_default()))
 });
 
 pub fn mount() -> Mount {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use evalq_core::hash::short_hash;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
@@ -32,7 +32,7 @@ struct File {
 static FILES: LazyLock<Vec<File>> = LazyLock::new(|| {
     let parts = guest::program().unwrap_or_default().chunks(PART_BYTES).enumerate();
     let file = |(name, content): (String, &'static [u8])| {
-        let hash = hex::encode(&Sha256::digest(content)[..8]);
+        let hash = short_hash(content);
         File { config_map: format!("evalq-guest-{name}-{hash}"), name, content }
     };
     parts.map(|(index, part)| (index.to_string(), part)).chain([("guest".into(), LOADER)]).map(file).collect()

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::layers::{Layer, Layers, TOO_LARGE};
-use super::shim::{Shim, short_hash, write_whole};
+use super::shim::{Shim, folder_hash, write_whole};
 use super::work::{self, WorkFolder};
 use crate::backends::docker::Docker;
 use crate::backends::image::{Fetches, Image, check_has_registry, check_name, is_fixed, missing};
@@ -77,7 +77,7 @@ impl Images {
 
     /// The file that says what a name means. A tag has one only if it was pulled here.
     fn record(&self, name: &str) -> PathBuf {
-        self.shim.folder.join("images").join(short_hash(name.as_bytes()))
+        self.shim.folder.join("images").join(folder_hash(name.as_bytes()))
     }
 
     fn write_record(&self, name: &str, image: &Image) -> Result<(), SandboxError> {

@@ -52,7 +52,7 @@ impl Shim {
             let output = output.map_err(|error| SandboxError::cannot("make a user namespace", error))?;
             if output.status.success() {
                 let has_one_user = String::from_utf8_lossy(&output.stdout).lines().all(|range| range.ends_with(" 1"));
-                return Ok(Self { id_map: short_hash(&output.stdout), has_one_user, ..shim });
+                return Ok(Self { id_map: folder_hash(&output.stdout), has_one_user, ..shim });
             }
             why = String::from_utf8_lossy(&output.stderr).trim().into();
         }
@@ -78,7 +78,7 @@ impl Shim {
     pub fn programs(&self) -> Result<[PathBuf; 2], SandboxError> {
         let programs = [("guest", guest::program()?), ("shim", SHIM)];
         static VERSION: LazyLock<String> =
-            LazyLock::new(|| short_hash(&[guest::program().unwrap_or_default(), SHIM].concat()));
+            LazyLock::new(|| folder_hash(&[guest::program().unwrap_or_default(), SHIM].concat()));
         let folder = self.folder.join("programs").join(&*VERSION);
         for (name, program) in programs.into_iter().filter(|(name, _)| !folder.join(name).exists()) {
             let written = make_private(&self.folder).and_then(|()| write_whole(&folder.join(name), program, 0o555));
@@ -144,6 +144,6 @@ pub fn write_whole(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     Ok(file.into_temp_path().persist(path)?)
 }
 
-pub fn short_hash(bytes: &[u8]) -> String {
+pub fn folder_hash(bytes: &[u8]) -> String {
     hex::encode(&Sha256::digest(bytes)[..16])
 }
