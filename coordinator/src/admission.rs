@@ -2,9 +2,9 @@
 
 mod checks;
 
-use evalq_core::blocking::blocking;
 use evalq_backends::store::{Fact, NewRun, Owner, Request, RunHeader, StoredAsset, with_retry};
 use evalq_backends::telemetry::{self, spans};
+use evalq_core::blocking::blocking;
 use evalq_core::events::Event;
 use evalq_core::fork::ForkPoint;
 use evalq_core::plan::{NamedAgent, Plan};

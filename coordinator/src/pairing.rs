@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
-use evalq_core::blocking::blocking;
 use evalq_backends::store::RunRow;
+use evalq_core::blocking::blocking;
 use evalq_core::diagnostics::excerpt;
 use evalq_core::plan::Plan;
 

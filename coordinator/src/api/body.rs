@@ -2,13 +2,13 @@
 
 use std::io::{self, BufWriter, Seek, Write};
 
-use evalq_core::blocking::blocking;
 use axum::body::{Body, Bytes};
+use evalq_core::blocking::blocking;
 use futures::{StreamExt, stream};
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{Result};
+use crate::error::Result;
 
 const BUFFER_BYTES: usize = 1 << 18;
 

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use evalq_core::blocking::blocking;
 use evalq_backends::store::{Owner, RunRow};
+use evalq_core::blocking::blocking;
 use evalq_core::checkpoint::Files;
 use evalq_core::files::{AssetKind, FileKind, asset_name};
 use evalq_core::plan::{FileSource, SandboxKind};
@@ -20,7 +20,7 @@ use super::StoredFiles;
 use super::archive::Archive;
 use super::index::Action;
 use crate::Coordinator;
-use crate::error::{Result};
+use crate::error::Result;
 
 const LARGEST_TEXT: u64 = 256 << 10;
 /// Of the texts that are held, for the eval's files and for the trial's.

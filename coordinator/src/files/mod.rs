@@ -9,8 +9,8 @@ mod tests;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use evalq_core::blocking::blocking;
 use evalq_backends::store::{Fact, Owner, RunRow};
+use evalq_core::blocking::blocking;
 use evalq_core::checkpoint::{Checkpoint, Files};
 use evalq_core::events::Event;
 use evalq_core::files::TrialFiles;

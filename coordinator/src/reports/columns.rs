@@ -59,7 +59,7 @@ struct Scorer {
     last_failure: u64,
     /// The last row in which all that it gave was 0 under its own name, as it does when it times out.
     last_bare_zero: u64,
-    gives_json: bool,
+    zero_counts_for_named_values: bool,
     /// It has given a value under its own name that was no bare 0.
     has_own_value: bool,
 }
@@ -101,8 +101,8 @@ impl<S: Sink> Columns<S> {
                     let column = |name| Column { name, epochs: Epochs::default(), last_row: 0, sink: sink.clone() };
                     columns.extend([None, Some(name.clone())].map(column));
                     names.insert(name.clone(), (own, scorer));
-                    let gives_json = spec.is_some_and(ScorerSpec::zero_counts_for_named_values);
-                    Scorer { blank, own, gives_json, ..Scorer::default() }
+                    let zero_counts_for_named_values = spec.is_some_and(ScorerSpec::zero_counts_for_named_values);
+                    Scorer { blank, own, zero_counts_for_named_values, ..Scorer::default() }
                 });
                 task.scorers.push(scorer);
                 if matches!(spec, Some(ScorerSpec::Command(command)) if command.value == ValueFrom::Reward) {
@@ -177,8 +177,10 @@ impl<S: Sink> Columns<S> {
     fn record(&mut self, name: &str, value: Option<f64>) {
         let Some((place, scorer)) = self.names.get(name).copied().or_else(|| self.add_name(name)) else { return };
         let (column, scorer) = (&mut self.columns[place], &mut self.scorers[scorer]);
-        let is_bare_zero =
-            scorer.gives_json && place == scorer.own && value == Some(0.0) && scorer.last_row != self.rows;
+        let is_bare_zero = scorer.zero_counts_for_named_values
+            && place == scorer.own
+            && value == Some(0.0)
+            && scorer.last_row != self.rows;
         scorer.last_bare_zero = if is_bare_zero { self.rows } else { 0 };
         (column.last_row, scorer.last_row) = (self.rows, self.rows);
         if column.epochs.is_empty() {

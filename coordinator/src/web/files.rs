@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use evalq_core::blocking::blocking;
 use axum::extract::State;
+use evalq_core::blocking::blocking;
 use maud::{Markup, html};
 use serde::Deserialize;
 use similar::{ChangeTag, TextDiff};
@@ -15,7 +15,7 @@ use super::trial::Shown;
 use super::words::{self, count, visible};
 use super::{ErrorPage, PageQuery, address, forks};
 use crate::Coordinator;
-use crate::error::{Error};
+use crate::error::Error;
 use crate::files::changes::{Change, Changes, Content};
 use crate::people::Caller;
 

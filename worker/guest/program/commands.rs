@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use evalq_guest::oom::{OomCounters, Shortage};
+use evalq_guest::oom::{OomCause, OomCounters};
 use evalq_guest::protocol::{CHUNK, Captured, Exit, Failure, HOST_OUT_OF_MEMORY, Output, Run};
 
 use crate::channel::Call;
@@ -169,7 +169,7 @@ impl Runner {
 
     /// What the host may have done to a command's result.
     fn host_failure(&mut self) -> Option<Failure> {
-        if self.oom.update(memory_cgroup()) == Some(Shortage::Host) {
+        if self.oom.update(memory_cgroup()) == Some(OomCause::Host) {
             return Some(Failure::Infrastructure(HOST_OUT_OF_MEMORY.into()));
         }
         sys::host_disk_is_full().then(|| Failure::Infrastructure("the host's disk is full".into()))

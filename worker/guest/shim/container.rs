@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::{Command, Stdio};
 
-use evalq_guest::oom::{OomCounters, Shortage};
+use evalq_guest::oom::{OomCause, OomCounters};
 use evalq_guest::shim::{Container, OUT_OF_MEMORY, ROOTFS, STATE};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::mount::{UnmountFlags, unmount};
@@ -76,8 +76,8 @@ impl Guest {
         Err(match (code, signal, shortage?) {
             (Some(0), ..) => return Ok(()),
             (Some(code), ..) => Failure(1, format!("it crashed with exit code {code}")),
-            (_, Some(libc::SIGKILL), Some(Shortage::Own)) => Failure(OUT_OF_MEMORY, "it ran out of memory".into()),
-            (_, Some(libc::SIGKILL), Some(Shortage::Host)) => Failure(1, "the host ran out of memory".into()),
+            (_, Some(libc::SIGKILL), Some(OomCause::Own)) => Failure(OUT_OF_MEMORY, "it ran out of memory".into()),
+            (_, Some(libc::SIGKILL), Some(OomCause::Host)) => Failure(1, "the host ran out of memory".into()),
             (_, signal, _) => Failure(1, format!("it was stopped by signal {}", signal.unwrap_or_default())),
         })
     }
@@ -94,7 +94,7 @@ impl Guest {
     }
 
     /// Waits until the guest or the worker has ended. Gives the shortage that killed a process just before.
-    fn watch(&self, worker: &File) -> Option<Shortage> {
+    fn watch(&self, worker: &File) -> Option<OomCause> {
         let (mut counters, mut recent) = (OomCounters::default(), [None; 2]);
         let mut ends = [self.handle.as_fd(), worker.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         loop {

@@ -7,7 +7,7 @@ use std::path::Path;
 const LARGEST_CHARGE: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Shortage {
+pub enum OomCause {
     /// The cgroup had reached its own limit.
     Own,
     Host,
@@ -22,7 +22,7 @@ pub struct OomCounters {
 
 impl OomCounters {
     /// Takes the counters of a cgroup of either version, if a process was killed since the last time.
-    pub fn update(&mut self, cgroup: &Path) -> Option<Shortage> {
+    pub fn update(&mut self, cgroup: &Path) -> Option<OomCause> {
         let count = |file: &str, key: &str| {
             let text = read_to_string(cgroup.join(file)).unwrap_or_default();
             text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok()).unwrap_or(0)
@@ -37,7 +37,7 @@ impl OomCounters {
         // In version 1, recent kernels do not count hits of the limit on memory and swap together. Its peak still shows.
         let (peak, limit) = (count("memory.memsw.max_usage_in_bytes", ""), count("memory.memsw.limit_in_bytes", ""));
         let has_uncounted_hits = limit_hits == 0 && peak > limit.saturating_sub(LARGEST_CHARGE);
-        Some(if before.limit_hits != limit_hits || has_uncounted_hits { Shortage::Own } else { Shortage::Host })
+        Some(if before.limit_hits != limit_hits || has_uncounted_hits { OomCause::Own } else { OomCause::Host })
     }
 }
 
@@ -61,14 +61,14 @@ mod tests {
             };
             assert_eq!(
                 [(0, 0), (1, 5), (2, 5), (2, 5)].map(after),
-                [None, Some(Shortage::Own), Some(Shortage::Host), None]
+                [None, Some(OomCause::Own), Some(OomCause::Host), None]
             );
         }
     }
 
     #[test]
     fn the_peak_decides_where_the_kernel_counts_no_hits() {
-        for (peak, shortage) in [(32 << 20, Shortage::Own), (20 << 20, Shortage::Host)] {
+        for (peak, shortage) in [(32 << 20, OomCause::Own), (20 << 20, OomCause::Host)] {
             let cgroup = tempfile::tempdir().unwrap();
             let write = |file, text: String| std::fs::write(cgroup.path().join(file), text).unwrap();
             write("memory.oom_control", "oom_kill 1\n".into());

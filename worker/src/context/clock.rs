@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use evalq_core::plan::rules::MAX_SECONDS;
 use evalq_core::awake;
+use evalq_core::plan::rules::MAX_SECONDS;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 

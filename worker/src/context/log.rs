@@ -47,7 +47,7 @@ impl Entry {
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Borrowed<'a> {
+enum EventRef<'a> {
     Message(&'a Message),
     Other(&'a Event),
 }
@@ -246,8 +246,8 @@ impl EventLog {
     pub fn piece(&self, start: usize, end: usize) -> Result<LogPiece, StoreError> {
         let entries = self.entries.lock();
         let events = entries.get(start..end).unwrap_or_default().iter().map(|entry| match entry {
-            Entry::Message(place) => Borrowed::Message(&self.state.messages[*place]),
-            Entry::Other(event) => Borrowed::Other(event),
+            Entry::Message(place) => EventRef::Message(&self.state.messages[*place]),
+            Entry::Other(event) => EventRef::Other(event),
         });
         LogPiece::new(start, &Vec::from_iter(events))
     }

@@ -87,13 +87,13 @@ impl Host {
     }
 
     /// Says whether the trial is left to another worker. If so, this one stands aside from the flow.
-    pub(super) async fn passes_on(&self, flow: &Flow, failure: Failure<'_>) -> store::Result<bool> {
+    pub(super) async fn leaves_to_another(&self, flow: &Flow, failure: Failure<'_>) -> store::Result<bool> {
         let (in_a_row, peers) = (self.health.failed(flow), self.peers().await?);
         let suited = Vec::from_iter(peers.iter().filter(|peer| flow.lane().suits(&peer.capabilities)));
         let passes = failure.is_worth_passing_on(in_a_row, flow, &suited);
         match passes {
             true => self.stand_aside(flow, failure.why).await?,
-            false => self.health.carry_on(flow),
+            false => self.health.stop_standing_aside(flow),
         }
         Ok(passes)
     }
@@ -135,7 +135,7 @@ pub async fn keep_announcing(host: &Host) {
 async fn announce_each_second(host: &Host) {
     let is_fleet = host.services.scope.is_fleet();
     loop {
-        // The embedded engine has nobody to tell, until `status` has a wait to show.
+        // The embedded engine announces itself only once `status` has a wait to show.
         let status = host.status();
         metrics::stands_aside(status.stands_aside.len());
         if (is_fleet || !status.waiting.is_empty() || host.has_announced.load(Ordering::Relaxed))

@@ -168,7 +168,9 @@ impl Attempt {
         match disposition {
             Disposition::HandBack => Change::HandBack,
             Disposition::Retry if !Box::pin(host.still_suits(permit.flow().lane())).await => Change::HandBack,
-            _ if may_work_elsewhere && Box::pin(host.passes_on(permit.flow(), failure)).await.unwrap_or(false) => {
+            _ if may_work_elsewhere
+                && Box::pin(host.leaves_to_another(permit.flow(), failure)).await.unwrap_or(false) =>
+            {
                 Change::HandBack
             }
             Disposition::PauseRun => {

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A failure is shown for this long, unless a trial succeeds first.
-const MEMORY: Duration = Duration::from_secs(600);
+const FAILURE_LIFETIME: Duration = Duration::from_secs(600);
 const LONGEST_REASON: usize = 600;
 
 /// So many failures with no success between them point to the worker, whatever they are.
@@ -110,7 +110,7 @@ impl Health {
     }
 
     /// For when no other worker would do better.
-    pub fn carry_on(&self, flow: &Flow) {
+    pub fn stop_standing_aside(&self, flow: &Flow) {
         self.change(flow, |record| record.aside = None);
     }
 
@@ -136,7 +136,7 @@ impl Health {
     /// By the id of the flow.
     pub fn reasons(&self) -> IndexMap<String, String> {
         let mut records = self.0.lock();
-        records.retain(|_, record| record.last_failure.elapsed() < MEMORY);
+        records.retain(|_, record| record.last_failure.elapsed() < FAILURE_LIFETIME);
         records
             .iter()
             .filter_map(|(flow, record)| Some((flow.id().into(), record.aside.as_ref()?.why.clone())))

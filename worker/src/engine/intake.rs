@@ -62,7 +62,7 @@ impl Intake {
         retry_outages("RabbitMQ", || self.host.services.queue.subscribe(&self.flow, self.prefetch.size as u16)).await
     }
 
-    async fn until_fit(host: &Host, flow: &Flow) {
+    async fn until_able_to_take(host: &Host, flow: &Flow) {
         let mut capabilities = host.capabilities.subscribe();
         while !host.suits(flow.lane()) {
             let _ = capabilities.changed().await;
@@ -74,9 +74,9 @@ impl Intake {
     }
 
     async fn next_batch(&mut self) -> Result<(Vec<Pointer>, Vec<Permit>), QueueError> {
-        if Self::until_fit(&self.host, &self.flow).now_or_never().is_none() {
+        if Self::until_able_to_take(&self.host, &self.flow).now_or_never().is_none() {
             (self.subscription, self.demand) = (None, None);
-            Self::until_fit(&self.host, &self.flow).await;
+            Self::until_able_to_take(&self.host, &self.flow).await;
         }
         let mut subscription = match self.subscription.take() {
             Some(subscription) => subscription,
@@ -162,7 +162,7 @@ impl Intake {
         let (is_of_host, is_certain) = (true, true);
         let failure =
             Failure { why, is_of_host, is_certain, has_waited: false, is_last_attempt: false, failed_on: &[] };
-        if !self.host.passes_on(&self.flow, failure).await? {
+        if !self.host.leaves_to_another(&self.flow, failure).await? {
             join_all(runs.map(|run| run.pause(&self.host, why))).await;
         }
         Ok(())

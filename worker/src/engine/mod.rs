@@ -198,7 +198,7 @@ impl Host {
     /// Waits for `stop`, hands the trials back, and says by when the worker must be gone.
     async fn hand_back_at(&self, stop: &CancellationToken) -> Instant {
         stop.cancelled().await;
-        // A fleet's worker is killed if it lingers. The embedded engine can see its last containers out.
+        // A fleet's worker is killed if it lingers. The embedded engine can wait for its last containers to be removed.
         let to_tidy = Duration::from_millis(if self.services.scope.is_fleet() { 5500 } else { 60_000 });
         let deadline = Instant::now() + self.grace + to_tidy;
         self.attempts.close();

@@ -6,12 +6,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use evalq_core::blocking::blocking;
 use anyhow::Context as _;
+use evalq_core::blocking::blocking;
 use evalq_core::plan::Programs;
 use evalq_evalfile::settings::user_folder;
 
-use super::{InstallError};
+use super::InstallError;
 
 /// In each entry: a hash of what was installed.
 const DIGEST_FILE: &str = ".evalq-digest";

@@ -3,9 +3,9 @@
 use std::env::consts::ARCH;
 use std::sync::LazyLock;
 
-use evalq_core::plan::package_name;
 use anyhow::Context as _;
 use evalq_core::plan::Package;
+use evalq_core::plan::package_name;
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use regex::Regex;

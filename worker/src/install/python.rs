@@ -6,8 +6,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
-use evalq_core::blocking::blocking;
 use anyhow::{Context as _, anyhow};
+use evalq_core::blocking::blocking;
 use evalq_core::plan::{Package, Programs};
 use jiff::SignedDuration;
 use tokio::process::Command;

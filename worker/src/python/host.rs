@@ -36,7 +36,7 @@ pub enum Event {
     Answered(Result<Box<RawValue>, Raised>),
     Call { call: u64, method: String, params: Box<RawValue> },
     CallDropped(u64),
-    Lost(Loss),
+    Lost(HostExit),
 }
 
 #[derive(Deserialize)]
@@ -47,7 +47,7 @@ pub struct Raised {
 
 /// Why a host is gone.
 #[derive(Clone)]
-pub struct Loss {
+pub struct HostExit {
     pub why: String,
     /// Whether the request that caused it is known.
     pub is_explained: bool,
@@ -89,7 +89,7 @@ struct State {
     /// The memory after the first call of the last function to have had one, since a first call may load a lot.
     warm_memory: Option<u64>,
     warmed: HashSet<String>,
-    loss: Option<Loss>,
+    loss: Option<HostExit>,
 }
 
 impl Host {
@@ -158,7 +158,7 @@ impl Host {
         state.last_id += 1;
         let id = state.last_id;
         match &state.loss {
-            Some(loss) => drop(sender.send(Event::Lost(Loss { is_explained: true, ..loss.clone() }))),
+            Some(loss) => drop(sender.send(Event::Lost(HostExit { is_explained: true, ..loss.clone() }))),
             None => drop(state.requests.insert(id, sender)),
         }
         self.send(&mut state, format!(r#"{{"id":{id},"method":"{method}","params":{params}}}"#), Some((id, turn)));
@@ -174,7 +174,7 @@ impl Host {
         let mut state = self.state.lock();
         self.turn.close();
         let holder = state.holder.take().map(|(id, ..)| id);
-        let loss = state.loss.get_or_insert(Loss { why, is_explained, holder }).clone();
+        let loss = state.loss.get_or_insert(HostExit { why, is_explained, holder }).clone();
         state.requests.drain().for_each(|(_, request)| drop(request.send(Event::Lost(loss.clone()))));
         self.lost.cancel();
     }

@@ -20,7 +20,7 @@ use tokio_util::io::ReaderStream;
 /// Paths inside the package, and their text.
 const FILES: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/python_files.rs"));
 const START: &str = "import importlib, sys; sys.path[0] = sys.argv[1]; importlib.import_module(sys.argv[2]).main()";
-/// How much of what a host printed goes with the news of its end.
+/// How much of what a host printed is included in the message about its exit.
 const PRINTED_BYTES: usize = 2000;
 const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
 

@@ -25,7 +25,7 @@ pub trait Tool: Send + Sync {
     fn definition(&self) -> ToolKind;
 
     /// Runs one call, whose arguments fit the schema. Answer with [`answer`], or with [`mistake`] if the model should
-    /// try something else. A [`TrialError`] is for what the model cannot mend.
+    /// try something else. A [`TrialError`] is for what the model cannot fix.
     ///
     /// The future is dropped when the trial's time runs out. Calls since the last checkpoint are made again if the
     /// trial moves to another worker, and only the transcript and the sandbox's files move with it.

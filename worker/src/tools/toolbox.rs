@@ -45,7 +45,7 @@ impl BuildTool for Arc<dyn DeferredTool> {
     }
 }
 
-fn at_once(tool: impl DeferredTool + 'static) -> Arc<dyn BuildTool> {
+fn from_deferred(tool: impl DeferredTool + 'static) -> Arc<dyn BuildTool> {
     Arc::new(Arc::new(tool) as Arc<dyn DeferredTool>)
 }
 
@@ -61,17 +61,17 @@ impl Blueprints {
             let (plan, templates, mut spec) = (plan.clone(), templates.clone(), spec.clone());
             let source = match spec.source.clone() {
                 ToolSource::Function(spec) => function(spec),
-                ToolSource::Command(command) => at_once(CommandBlueprint { spec: Arc::new(command), templates }),
+                ToolSource::Command(command) => from_deferred(CommandBlueprint { spec: Arc::new(command), templates }),
                 ToolSource::RunScorer(offer) => {
                     // It puts its list of scorers after the description.
-                    at_once(RunScorerBlueprint { offer, introduction: spec.description.take(), plan, templates })
+                    from_deferred(RunScorerBlueprint { offer, introduction: spec.description.take(), plan, templates })
                 }
                 ToolSource::Native { name, options } => {
                     let result = mistake("this tool is run by the provider, and cannot be called as a function");
-                    at_once(Fixed { kind: ToolKind::Native { name, options }, result })
+                    from_deferred(Fixed { kind: ToolKind::Native { name, options }, result })
                 }
                 ToolSource::Submit { message, takes_answer } => {
-                    at_once(Fixed { kind: submit::definition(takes_answer), result: answer(message) })
+                    from_deferred(Fixed { kind: submit::definition(takes_answer), result: answer(message) })
                 }
                 ToolSource::Custom(name) => {
                     Arc::new(custom.get(&name).with_context(|| format!("this worker has no tool `{name}`"))?.clone())

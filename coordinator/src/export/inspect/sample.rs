@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
+use evalq_core::hash::short_hash;
 use evalq_core::sample::Input;
 use evalq_core::transcript::{Message, Reply};
 use evalq_core::trial::{EndedBy, Score, TrialRecord};
 use serde_json::{Map, Value, json};
-use evalq_core::hash::short_hash;
 
 use super::events::events;
 use super::messages::{error, message, model_output, score, usage};

@@ -53,7 +53,7 @@ pub struct TrialLine {
 }
 
 #[derive(Deserialize)]
-struct Targeted {
+struct TargetOnly {
     target: Target,
 }
 
@@ -96,7 +96,7 @@ impl Store {
         let find = texts.iter().fold(find.bind(&run.id.0).bind(start).bind(end), |find, text| find.bind(text));
         let rows = find.fetch_all(&self.reader).await?;
         let line = |found: &Row| {
-            let Targeted { target } = parse_skipping_long_texts(found.str(8)?)?;
+            let TargetOnly { target } = parse_skipping_long_texts(found.str(8)?)?;
             let mut line = TrialLine { row: score_row(run, found)?, outcome: found.json(7)?, target };
             for (name, score) in line.outcome.iter().flat_map(|outcome| &outcome.scores) {
                 line.row.add_score(name.clone(), score.value, score.cause);

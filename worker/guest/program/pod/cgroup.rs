@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use evalq_guest::oom::{OomCounters, Shortage};
+use evalq_guest::oom::{OomCause, OomCounters};
 use rustix::cmsg_space;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
@@ -42,7 +42,7 @@ pub fn receive(guest: &UnixStream) -> io::Result<Option<Folder>> {
 
 /// Whether a process was killed though the container never reached its limit.
 pub fn has_kill_by_node(cgroup: &Folder) -> bool {
-    OomCounters::default().update(&cgroup.at(".")) == Some(Shortage::Host)
+    OomCounters::default().update(&cgroup.at(".")) == Some(OomCause::Host)
 }
 
 #[cfg(test)]

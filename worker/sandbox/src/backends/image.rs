@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bollard::models::ImageConfig;
+use evalq_core::hash::short_hash;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use evalq_core::hash::short_hash;
 use tokio::time::{Instant, sleep};
 
 use crate::error::SandboxError;

@@ -27,14 +27,14 @@ const MAX_ANSWERS: usize = 8;
 const WEB_PORTS: [u16; 2] = [80, 443];
 
 #[derive(Default)]
-pub struct StandIns {
+pub struct SyntheticAddresses {
     /// Oldest first.
     names: VecDeque<String>,
     numbers: HashMap<String, u16>,
     forgotten: u16,
 }
 
-impl StandIns {
+impl SyntheticAddresses {
     fn address_for(&mut self, name: &str) -> Ipv4Addr {
         if !self.numbers.contains_key(name) {
             if self.names.len() == MAX_STAND_INS {
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn an_address_stands_for_one_name_until_that_is_forgotten() {
-        let mut stand_ins = StandIns::default();
+        let mut stand_ins = SyntheticAddresses::default();
         let addresses = Vec::from_iter((0..70_000).map(|n| stand_ins.address_for(&format!("n{n}"))));
         assert_eq!(stand_ins.address_for("n69000"), addresses[69_000]);
         for n in [65_535, 65_536, 69_999, 70_000 - MAX_STAND_INS] {

@@ -41,7 +41,7 @@ pub struct Filter {
     /// The sandbox's own containers, by name. They reach each other without the filter.
     neighbours: HashMap<String, Ipv4Addr>,
     proxies: Matcher,
-    stand_ins: Mutex<dns::StandIns>,
+    stand_ins: Mutex<dns::SyntheticAddresses>,
     connections: Semaphore,
     lookups: Semaphore,
     pub refusals: Refusals,

@@ -27,7 +27,7 @@ enum Phase {
 }
 
 #[derive(Deserialize)]
-struct Phased {
+struct PhaseParams {
     phase: Phase,
 }
 
@@ -81,7 +81,7 @@ impl SampleCallbacks {
 #[async_trait]
 impl Callbacks for SampleCallbacks {
     async fn call(&self, method: &str, params: &RawValue, trial: &Access<'_>) -> Result<Option<Value>, CallbackError> {
-        let Phased { phase } = parse(params)?;
+        let PhaseParams { phase } = parse(params)?;
         if phase == Phase::Score && !self.is_scoring.load(Ordering::Relaxed) {
             self.begin_scoring(&mut *trial.write().await?).await?;
         }

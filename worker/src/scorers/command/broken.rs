@@ -1,12 +1,12 @@
 //! Tells a scorer that lacks a program or module from a model that failed to supply one.
 
 use anyhow::Context as _;
+use evalq_core::hash::short_hash;
 use evalq_core::plan::ValueFrom;
 use evalq_core::transcript::Message;
 use evalq_core::trial::{Pending, Score, Scores};
 use evalq_evalfile::template::Context;
 use serde_json::to_vec;
-use evalq_core::hash::short_hash;
 
 use super::{Launched, Scoring};
 use crate::context::TrialError;
@@ -74,7 +74,7 @@ impl Scoring<'_> {
         };
         let name = &lacking.name;
         let why =
-            format!("the scorer fails on `{name}` in a fresh sandbox too. Mend that, or list it in `agent_supplies`");
+            format!("the scorer fails on `{name}` in a fresh sandbox too. Fix that, or list it in `agent_supplies`");
         let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
         let pending =
             Pending { key: Pending::key_for(&self.key(evidence)?, name), value, explanation: own.explanation };

@@ -7,6 +7,7 @@ mod tests;
 mod verdict;
 
 use evalq_core::events::Role;
+use evalq_core::hash::short_hash;
 use evalq_core::plan::{JudgeScorer, Scale, Sees};
 use evalq_core::sample::TaskState;
 use evalq_core::transcript::{Message, Stop};
@@ -14,7 +15,6 @@ use evalq_core::trial::Score;
 use evalq_evalfile::template::Context;
 use serde::Serialize;
 use serde_json::{Map, Value};
-use evalq_core::hash::short_hash;
 
 pub use self::labels::Labels;
 use self::verdict::Grading;

@@ -8,7 +8,7 @@ use evalq_core::trial::Score;
 use evalq_evalfile::json_schema::Schema;
 use serde_json::Value;
 
-use super::judged;
+use super::pass_or_fail;
 
 /// The schema comes as it was written and compiled.
 pub fn score(output: &str, expected: &[ExactJson], schema: Option<(&Value, &Schema)>) -> Score {
@@ -20,13 +20,13 @@ pub fn score(output: &str, expected: &[ExactJson], schema: Option<(&Value, &Sche
     let Some(found) = find(output, opener) else { return Score::unread("the output's JSON is missing or broken") };
     let answer = found.to_string();
     match schema.map(|(_, schema)| schema.check(&found.rounded())) {
-        Some(Err(fault)) => judged(false, &answer).because(fault),
-        _ => judged(expected.is_empty() || expected.iter().any(|target| same(&found, target)), &answer),
+        Some(Err(fault)) => pass_or_fail(false, &answer).because(fault),
+        _ => pass_or_fail(expected.is_empty() || expected.iter().any(|target| same(&found, target)), &answer),
     }
 }
 
 /// All of the output, else its last code block, else its last outermost brackets that look like JSON. Never a piece
-/// inside other brackets: broken JSON nearly always has a sound piece inside.
+/// inside other brackets: broken JSON nearly always has a valid piece inside.
 fn find(output: &str, opener: Option<char>) -> Option<ExactJson> {
     let block = output.split("```").skip(1).step_by(2).last();
     let block = block.map(|block| block.strip_prefix("json").or(block.strip_prefix("JSON")).unwrap_or(block));
@@ -43,7 +43,7 @@ fn find(output: &str, opener: Option<char>) -> Option<ExactJson> {
     })
 }
 
-/// The outermost pieces that start as JSON objects, sound or not.
+/// The outermost pieces that start as JSON objects, valid or not.
 pub fn objects(text: &str) -> impl Iterator<Item = &str> {
     let pieces = outermost_brackets(text).into_iter().map(|range| &text[range]);
     pieces.filter(|piece| piece.starts_with('{') && starts_as_json(piece))

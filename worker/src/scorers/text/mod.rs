@@ -64,9 +64,9 @@ impl TextScorer {
                 if *ignore_target || (targets.is_empty() && !pattern.has_groups()) =>
             {
                 match pattern.find(output) {
-                    Some(found) => judged(true, &found.join(" ")),
+                    Some(found) => pass_or_fail(true, &found.join(" ")),
                     None if output.is_empty() => Score::unread(EMPTY),
-                    None => judged(false, output),
+                    None => pass_or_fail(false, output),
                 }
             }
             Rule::Json(scorer, schema) => match scorer.expected(&state.target) {
@@ -82,7 +82,7 @@ impl TextScorer {
             _ if output.is_empty() => Score::unread(EMPTY),
             Rule::Exact => {
                 let folded = fold(output);
-                judged(targets.iter().any(|target| fold(target).trim() == folded.trim()), output)
+                pass_or_fail(targets.iter().any(|target| fold(target).trim() == folded.trim()), output)
             }
             Rule::Includes { partial } => includes(output, &targets, *partial),
             Rule::F1 => Score::of(f1::best(output, &targets)).with_answer(short_answer(output)),
@@ -92,7 +92,7 @@ impl TextScorer {
 
 const EMPTY: &str = "the output is empty";
 
-fn judged(is_right: bool, answer: &str) -> Score {
+fn pass_or_fail(is_right: bool, answer: &str) -> Score {
     Score::passed(is_right).with_answer(short_answer(answer))
 }
 
@@ -101,7 +101,7 @@ fn includes(output: &str, targets: &[&str], partial: bool) -> Score {
     let text = form(output);
     let is_held = |target: String| !target.trim().is_empty() && text.contains(&target);
     let found = targets.iter().find(|target| is_held(form(target)));
-    judged(found.is_some(), found.unwrap_or(&output))
+    pass_or_fail(found.is_some(), found.unwrap_or(&output))
 }
 
 fn regex(pattern: &Pattern, output: &str, targets: &[&str]) -> Score {
@@ -110,8 +110,8 @@ fn regex(pattern: &Pattern, output: &str, targets: &[&str]) -> Score {
     }
     let Some(groups) = pattern.find(output) else { return Score::unread("the pattern does not match") };
     match groups.iter().find(|group| targets.iter().any(|target| pattern.is_same(group, target))) {
-        Some(group) => judged(true, group),
-        None => judged(false, &groups.join(" ")),
+        Some(group) => pass_or_fail(true, group),
+        None => pass_or_fail(false, &groups.join(" ")),
     }
 }
 
@@ -122,7 +122,7 @@ fn number(state: &TaskState, targets: &[&str]) -> Score {
     let messages = state.input.messages();
     let asks_in = |word: &str| messages.iter().any(|message| message.content().to_lowercase().contains(word));
     match numeric::answer(&state.output, messages.last().map_or("", |question| question.content())) {
-        Ok(reading) => judged(expected.iter().any(|target| reading.is(target, asks_in)), &reading.written),
+        Ok(reading) => pass_or_fail(expected.iter().any(|target| reading.is(target, asks_in)), &reading.written),
         Err(why) => Score::unread(why),
     }
 }
@@ -134,7 +134,7 @@ fn choice(state: &TaskState, targets: &[&str]) -> Score {
     match letters::answer(&state.output, &state.choices) {
         Ok(chosen) => {
             let written: Vec<String> = chosen.iter().map(char::to_string).collect();
-            judged(chosen == expected.into_iter().flatten().collect(), &written.join(","))
+            pass_or_fail(chosen == expected.into_iter().flatten().collect(), &written.join(","))
         }
         Err(why) => Score::unread(why),
     }

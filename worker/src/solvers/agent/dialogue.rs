@@ -119,7 +119,7 @@ impl Dialogue {
             trial.record(reply);
         }
         self.threads[at] = thread;
-        self.mend_output(trial);
+        self.correct_output(trial);
         trial.show_progress();
     }
 
@@ -128,7 +128,7 @@ impl Dialogue {
         if let Some(at) = self.threads.iter().rposition(|thread| thread.kind == ThreadKind::Agent && !thread.is_empty())
         {
             self.switch_to(at, trial);
-            self.mend_output(trial);
+            self.correct_output(trial);
         }
     }
 
@@ -144,7 +144,7 @@ impl Dialogue {
     }
 
     /// The log takes every reply for the output.
-    fn mend_output(&self, trial: &mut TrialContext) {
+    fn correct_output(&self, trial: &mut TrialContext) {
         let last = self.answers.iter().rfind(|(at, _)| self.threads[*at].kind == ThreadKind::Agent);
         let output = last.map_or("", |(_, position)| trial.state().messages[*position].content());
         if output != trial.state().output {

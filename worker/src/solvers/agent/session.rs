@@ -23,7 +23,7 @@ use crate::models::{AgentRequest, Forwarded, ModelError};
 
 /// So many calls run at once, so many more requests are kept waiting, and so many replies wait to be asked for again.
 const MOST_CALLS: usize = 16;
-/// An agent may mend a request that failed, or shorten its history. One that fails this often in a row will not.
+/// An agent may fix a request that failed, or shorten its history. One that fails this often in a row will not.
 const MOST_FAILURES: u32 = 8;
 /// Word that the agent has dropped a request may come so long after its repeat.
 const DROP_DELAY: Duration = Duration::from_secs(1);
@@ -237,7 +237,7 @@ impl Session {
         } else {
             trial.log.note_call(call, Some(request.body()));
         }
-        // The agent may mend its request, or shorten its history.
+        // The agent may fix its request, or shorten its history.
         answer.lock().refuse(match &failure {
             // Claude Code goes by the words, and Codex by the code.
             TrialError::Ended(EndedBy::Context, _) | TrialError::Outside { .. } => {

@@ -1,7 +1,7 @@
 //! Reads a tree of chunks back, and checks every chunk's bytes against its hash.
 
-use evalq_core::blocking::blocking;
 use bytes::Bytes;
+use evalq_core::blocking::blocking;
 use futures::{Stream, StreamExt, stream};
 
 use super::places::Place;
@@ -79,7 +79,9 @@ impl Store {
             }
             found.ok_or_else(|| StoreError::Failed(format!("the stored object {} is lost", leaf.object)))?
         };
-        let chunk = blocking(move || Ok::<_, StoreError>(zstd::decode_all(&compressed[..]).ok().map(Content::Bytes).map(Chunk::new)));
+        let chunk = blocking(move || {
+            Ok::<_, StoreError>(zstd::decode_all(&compressed[..]).ok().map(Content::Bytes).map(Chunk::new))
+        });
         match chunk.await? {
             Some(Chunk { hash, content: Content::Bytes(bytes), .. }) if hash == leaf.hash => Ok(bytes),
             _ => Err(StoreError::Failed(format!("the stored chunk {} is damaged", leaf.hash))),

@@ -9,8 +9,8 @@ use std::collections::HashSet;
 use std::io;
 use std::time::Duration;
 
-use evalq_core::blocking::blocking;
 use bytes::Bytes;
+use evalq_core::blocking::blocking;
 use evalq_core::trial::RunId;
 use futures::{StreamExt, TryStreamExt, stream};
 

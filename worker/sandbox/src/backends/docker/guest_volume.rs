@@ -12,9 +12,8 @@ use super::{Labels, volumes};
 use crate::error::SandboxError;
 use crate::guest;
 
-static NAME: LazyLock<String> = LazyLock::new(|| {
-    format!("evalq-guest-{}", short_hash(guest::program().unwrap_or_default()))
-});
+static NAME: LazyLock<String> =
+    LazyLock::new(|| format!("evalq-guest-{}", short_hash(guest::program().unwrap_or_default())));
 
 pub fn mount() -> Mount {
     volumes::mount(&NAME, guest::GUEST_FOLDER, true)
