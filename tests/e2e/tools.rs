@@ -281,7 +281,7 @@ fn run_scorer_does_the_same_on_a_cluster() {
 /// Cargo builds examples for a whole `cargo test`, but not for `--test`.
 fn build_example(name: &str) -> String {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--offline", "--workspace", "--message-format=json", "--example", name]);
+    cargo.args(["build", "--offline", "--profile=test", "--workspace", "--message-format=json", "--example", name]);
     // Some build scripts watch the variables that Cargo sets for a test, and would run again.
     for (variable, _) in
         std::env::vars().filter(|(v, _)| v.starts_with("CARGO_PKG_") || v.starts_with("CARGO_MANIFEST_"))
