@@ -145,8 +145,8 @@ fn run_row(row: &Row) -> Result<RunRow> {
         keeps_files: row.number(17)? == 1,
         has_metrics: row.number(18)? == 1,
         metrics: row.json::<Option<_>>(19)?.unwrap_or_default(),
-        owner: row.text(22)?,
-        priority: row.number(23)?,
+        owner: row.text(21)?,
+        priority: row.number(22)?,
     })
 }
 
