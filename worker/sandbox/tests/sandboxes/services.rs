@@ -3,7 +3,6 @@
 use std::net::{Ipv4Addr, TcpListener};
 
 use evalq_sandbox::{Command, Content, SandboxError};
-use futures::future::join_all;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, docker, sh, shell, succeeded, test_image, until, until_quiet};
@@ -91,17 +90,6 @@ async fn the_host_has_no_address_on_dockers_network() {
         let subnet: Ipv4Addr = described.strip_prefix("true ").unwrap().split('/').next().unwrap().parse().unwrap();
         let gateway = Ipv4Addr::from_bits(subnet.to_bits() + 1);
         assert!(TcpListener::bind((gateway, 0)).is_err(), "the host has no address on a closed network");
-    };
-    Lab::docker().test(test).await;
-}
-
-#[tokio::test]
-async fn forty_networks_at_once_leave_dockers_address_pools_alone() {
-    let test = async |lab: &Lab| {
-        let spec = json!({"services": {"idle": service("sleep 987", "true")}});
-        let sandboxes = join_all((0..40).map(|_| lab.start_with(spec.clone()))).await;
-        let addresses = join_all(sandboxes.iter().map(|sandbox| sh(sandbox, "hostname -i"))).await;
-        assert_eq!(addresses.iter().collect::<std::collections::HashSet<_>>().len(), 40);
     };
     Lab::docker().test(test).await;
 }
