@@ -78,7 +78,7 @@ fn a_command_is_not_charged_while_evalq_is_stopped() {
 fn endless_loops_time_out_however_many_run_at_once() {
     let trials = (6 * cores()).min(32);
     for sandbox in both_kinds() {
-        assert_eq!(scored_by("while :; do :; done", 1.0, sandbox, trials), vec![0.0; trials]);
+        assert_eq!(scored_by("while :; do :; done", 0.5, sandbox, trials), vec![0.0; trials]);
     }
 }
 
