@@ -7,7 +7,7 @@ use evalq_core::policy::Policy;
 use evalq_sandbox::{Command, Sandbox, SandboxError};
 use serde_json::{Value, from_value, json};
 use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, TcpSocket, UdpSocket};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::lab::{Lab, docker, sh, shell, succeeded, test_image, until_exists};
@@ -210,6 +210,10 @@ print(waited, {{echo(link) for link in [further, *links]}})"
 async fn a_servers_reset_is_an_error_and_no_end_of_file(lab: &Lab) {
     let listener = TcpListener::bind((LOOPBACK, 0)).await.unwrap();
     let port = listener.local_addr().unwrap().port();
+    // A listener that was closed would not do: another test's new process may still hold it, or take its port.
+    let not_listening = TcpSocket::new_v4().unwrap();
+    not_listening.bind((LOOPBACK, 0).into()).unwrap();
+    let closed_port = not_listening.local_addr().unwrap().port();
     let test = async |lab: &Lab| {
         let sandbox = lab.start_with(json!({"network": "public"})).await;
         let serve = async move {
@@ -217,12 +221,11 @@ async fn a_servers_reset_is_an_error_and_no_end_of_file(lab: &Lab) {
             stream.write_all(b"first").await.unwrap();
             // Closing with unread data resets.
             stream.peek(&mut [0]).await.unwrap();
-            drop(listener);
         };
         let code = format!(
             "
 link = connect(W, {port})
-print(link.recv(9).decode(), link.send(b'x'), attempt(lambda: link.recv(9)), tcp(W, {port}))"
+print(link.recv(9).decode(), link.send(b'x'), attempt(lambda: link.recv(9)), tcp(W, {closed_port}))"
         );
         assert_eq!(tokio::join!(run(&sandbox, &code), serve).0, "first 1 ECONNRESET ECONNREFUSED");
         assert_eq!(refused(&sandbox), [], "the filter refused nothing");
