@@ -1,10 +1,9 @@
 //! Copies folders out of a sandbox, as an archive in the form of a snapshot.
 
-use std::io;
 use std::path::{Path, PathBuf};
 
+use evalq_core::blocking::blocking;
 use indexmap::IndexMap;
-use tokio::task::spawn_blocking;
 
 use crate::error::SandboxError;
 use crate::guest::archive::{Snapshot, pack_files};
@@ -46,7 +45,7 @@ impl Sandbox {
         if files.is_empty() && exact {
             return Ok(None);
         }
-        let packed = spawn_blocking(move || pack_files(files)).await.map_err(io::Error::from).flatten();
+        let packed = blocking(move || pack_files(files)).await;
         Ok(Some(Snapshot { exact, ..packed.map_err(|error| SandboxError::cannot("save files", error))? }))
     }
 }

@@ -4,8 +4,7 @@ use std::env::consts::ARCH;
 use std::sync::LazyLock;
 
 use anyhow::Context as _;
-use evalq_core::plan::Package;
-use evalq_core::plan::package_name;
+use evalq_core::plan::{Package, package_name};
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use regex::Regex;

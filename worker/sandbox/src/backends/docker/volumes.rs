@@ -7,6 +7,7 @@ use std::io::{self, Seek};
 use bollard::Docker;
 use bollard::models::{ContainerCreateBody, HostConfig, Mount, MountType, MountVolumeOptions, VolumeCreateRequest};
 use bollard::query_parameters::{RemoveVolumeOptions, UploadToContainerOptions};
+use evalq_core::blocking::blocking;
 use evalq_core::files::AssetKind;
 use evalq_core::plan::{Volume, VolumeContent};
 use tokio_util::io::ReaderStream;
@@ -58,7 +59,7 @@ async fn create_one(
         return Ok(Mount { volume_options: None, ..mount(&name, "", false) });
     };
     let kind = content.kind;
-    let tar = tokio::task::spawn_blocking(move || as_tar(&content)).await.map_err(io::Error::from).flatten();
+    let tar = blocking(move || as_tar(&content)).await;
     let tar = tar.map_err(|error| SandboxError::cannot("read a volume's files", error))?;
     fill(client, &name, tar, image, labels).await?;
     Ok(match kind {

@@ -15,7 +15,6 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use evalq_core::plan::BuildOptions;
-use tokio::task::spawn_blocking;
 
 use self::context::Context;
 use self::rewrite::{Builder, rewrite};
@@ -56,7 +55,7 @@ impl Docker {
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, SandboxError> {
-    spawn_blocking(work).await.map_err(io::Error::from).flatten().map_err(|error| match error.kind() {
+    evalq_core::blocking::blocking(work).await.map_err(|error| match error.kind() {
         ErrorKind::InvalidData => SandboxError::Refused(error.to_string()),
         _ => SandboxError::cannot("read a build context", error),
     })
