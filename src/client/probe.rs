@@ -51,7 +51,6 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_coordinator_that_falls_silent_is_given_up_on() {
-        evalq_core::tls::install_tls_provider();
         let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let server = format!("http://{}", silent.local_addr().unwrap());
         let failure = Client::remote(&server, None).unwrap().status("latest").await.unwrap_err();

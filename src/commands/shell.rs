@@ -2,7 +2,6 @@
 //! there, and is deleted once they are fetched.
 
 use std::io::{self, IsTerminal, Write};
-use std::time::Duration;
 
 use axum::http::Method;
 use evalq_core::checkpoint::Files;
@@ -11,7 +10,7 @@ use evalq_core::fork::NewFork;
 use evalq_core::report::RunStatus;
 use evalq_core::saved_sandbox::SavedSandbox;
 use evalq_core::trial::{RunId, RunState};
-use evalq_worker::sandboxes::{self, Command, Program, Sandbox, Sandboxes};
+use evalq_worker::sandboxes::{self, Command, NO_TIMEOUT, Program, Sandbox, Sandboxes};
 use evalq_worker::{Blobs, Disposition, async_trait, reopen};
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
@@ -27,7 +26,6 @@ use crate::signals;
 
 /// Of each of a command's two streams.
 const MAX_OUTPUT: usize = 256 << 20;
-const NO_TIMEOUT: Duration = Duration::from_secs(10_000_000);
 
 pub async fn shell(app: &App, arguments: ShellArgs) -> Outcome {
     let sandboxes = Sandboxes::new("shell", app.embedded_policy(), app.settings.runtime());

@@ -66,14 +66,14 @@ fn start(container @ Container { id, sandbox, bundle, .. }: &Container) -> io::R
 
 impl Guest {
     fn supervise(&self, container: &Container, worker: &File) -> Result<(), Failure> {
-        let shortage = self.hand_over(container).map(|()| self.watch(worker));
+        let oom_cause = self.hand_over(container).map(|()| self.watch(worker));
         let _ = process::pidfd_send_signal(&self.handle, Signal::KILL);
         let status = process::waitpid(Some(self.pid), WaitOptions::empty()).map_err(io::Error::from)?;
         if self.cgroups.remove().is_ok() {
             fs::remove_dir_all(container.sandbox.join(STATE).join(&container.id))?;
         }
         let (code, signal) = status.map_or((None, None), |(_, it)| (it.exit_status(), it.terminating_signal()));
-        Err(match (code, signal, shortage?) {
+        Err(match (code, signal, oom_cause?) {
             (Some(0), ..) => return Ok(()),
             (Some(code), ..) => Failure(1, format!("it crashed with exit code {code}")),
             (_, Some(libc::SIGKILL), Some(OomCause::Own)) => Failure(OUT_OF_MEMORY, "it ran out of memory".into()),
@@ -93,7 +93,7 @@ impl Guest {
         Ok(rustix::stdio::dup2_stdout(File::open("/dev/null")?)?)
     }
 
-    /// Waits until the guest or the worker has ended. Gives the shortage that killed a process just before.
+    /// Waits until the guest or the worker has ended. Says why a process was killed for memory just before.
     fn watch(&self, worker: &File) -> Option<OomCause> {
         let (mut counters, mut recent) = (OomCounters::default(), [None; 2]);
         let mut ends = [self.handle.as_fd(), worker.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));

@@ -68,13 +68,13 @@ mod tests {
 
     #[test]
     fn the_peak_decides_where_the_kernel_counts_no_hits() {
-        for (peak, shortage) in [(32 << 20, OomCause::Own), (20 << 20, OomCause::Host)] {
+        for (peak, cause) in [(32 << 20, OomCause::Own), (20 << 20, OomCause::Host)] {
             let cgroup = tempfile::tempdir().unwrap();
             let write = |file, text: String| std::fs::write(cgroup.path().join(file), text).unwrap();
             write("memory.oom_control", "oom_kill 1\n".into());
             write("memory.memsw.limit_in_bytes", format!("{}\n", 32 << 20));
             write("memory.memsw.max_usage_in_bytes", format!("{peak}\n"));
-            assert_eq!(OomCounters::default().update(cgroup.path()), Some(shortage));
+            assert_eq!(OomCounters::default().update(cgroup.path()), Some(cause));
         }
     }
 }

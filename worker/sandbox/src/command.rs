@@ -22,6 +22,7 @@ pub enum Program {
 }
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
+pub const NO_TIMEOUT: Duration = Duration::from_secs(10_000_000);
 pub const DEFAULT_MAX_OUTPUT: usize = 16 << 10;
 
 #[derive(Clone, Debug, SmartDefault)]

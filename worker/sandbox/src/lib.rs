@@ -21,7 +21,7 @@ mod terminal;
 pub use evalq_guest::protocol::{Captured, Exit, Output};
 
 pub use self::backends::bubblewrap::{NOBODY, system_mounts};
-pub use self::command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, Program, fits_in_a_variable};
+pub use self::command::{Command, DEFAULT_MAX_OUTPUT, DEFAULT_TIMEOUT, NO_TIMEOUT, Program, fits_in_a_variable};
 pub use self::error::SandboxError;
 pub use self::filter::Refusals;
 pub use self::guest::archive::{Content, Snapshot};

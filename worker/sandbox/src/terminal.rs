@@ -8,14 +8,13 @@ use futures::{Stream, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, split};
 use tokio::time::timeout;
 
-use crate::command::{Command, Program};
+use crate::command::{Command, NO_TIMEOUT, Program};
 use crate::error::SandboxError;
 use crate::sandbox::Sandbox;
 
 /// Rows and columns.
 pub type WindowSize = [u16; 2];
 
-const NO_TIMEOUT: Duration = Duration::from_secs(10_000_000);
 /// How long the last of the screen may trail the shell's end.
 const LINGER: Duration = Duration::from_secs(2);
 

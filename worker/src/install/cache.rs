@@ -80,7 +80,7 @@ async fn lock(folder: &Path, name: &str) -> io::Result<File> {
 }
 
 /// By every user of a sandbox, whatever the umask.
-fn make_readable(path: &Path) -> io::Result<()> {
+pub fn make_readable(path: &Path) -> io::Result<()> {
     let about = fs::symlink_metadata(path)?;
     if !about.is_symlink() {
         let is_executable = about.is_dir() || about.permissions().mode() & 0o111 != 0;

@@ -20,6 +20,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use self::cache::Cache;
+pub(crate) use self::cache::make_readable;
 use self::index::Index;
 
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,6 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +14,7 @@ use tokio::process::Command;
 
 use super::interpreter::Interpreter;
 use super::launch::{Launch, Package, Process};
+use crate::install::make_readable;
 use crate::sandboxes::{NOBODY, system_mounts};
 
 const MODULE: &str = "evalq._host.functions";
@@ -71,21 +71,13 @@ impl Confined {
         fs::create_dir_all(path.parent().unwrap_or(&path))?;
         match kind {
             AssetKind::Folder => tar::Archive::new(File::open(copy)?).unpack(path)?,
-            AssetKind::File { .. } => drop(fs::copy(copy, path)?),
+            AssetKind::File { executable } => {
+                fs::copy(copy, &path)?;
+                fs::set_permissions(path, Permissions::from_mode(if *executable { 0o755 } else { 0o644 }))?;
+            }
         }
         Ok(())
     }
-}
-
-fn make_readable(path: &Path) -> io::Result<()> {
-    let kind = fs::symlink_metadata(path)?.file_type();
-    if !kind.is_symlink() {
-        fs::set_permissions(path, Permissions::from_mode(0o755))?;
-    }
-    if kind.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| make_readable(&entry?.path()))?;
-    }
-    Ok(())
 }
 
 #[async_trait]

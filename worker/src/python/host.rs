@@ -89,7 +89,7 @@ struct State {
     /// The memory after the first call of the last function to have had one, since a first call may load a lot.
     warm_memory: Option<u64>,
     warmed: HashSet<String>,
-    loss: Option<HostExit>,
+    exit: Option<HostExit>,
 }
 
 impl Host {
@@ -140,7 +140,7 @@ impl Host {
 
     pub fn takes_requests(&self) -> bool {
         let state = self.state.lock();
-        state.loss.is_none() && state.warm_memory.is_none_or(|warm| state.memory < warm + MOST_GROWTH)
+        state.exit.is_none() && state.warm_memory.is_none_or(|warm| state.memory < warm + MOST_GROWTH)
     }
 
     /// Notes that a call of this function has ended.
@@ -157,8 +157,8 @@ impl Host {
         let mut state = self.state.lock();
         state.last_id += 1;
         let id = state.last_id;
-        match &state.loss {
-            Some(loss) => drop(sender.send(Event::Lost(HostExit { is_explained: true, ..loss.clone() }))),
+        match &state.exit {
+            Some(exit) => drop(sender.send(Event::Lost(HostExit { is_explained: true, ..exit.clone() }))),
             None => drop(state.requests.insert(id, sender)),
         }
         self.send(&mut state, format!(r#"{{"id":{id},"method":"{method}","params":{params}}}"#), Some((id, turn)));
@@ -174,8 +174,8 @@ impl Host {
         let mut state = self.state.lock();
         self.turn.close();
         let holder = state.holder.take().map(|(id, ..)| id);
-        let loss = state.loss.get_or_insert(HostExit { why, is_explained, holder }).clone();
-        state.requests.drain().for_each(|(_, request)| drop(request.send(Event::Lost(loss.clone()))));
+        let exit = state.exit.get_or_insert(HostExit { why, is_explained, holder }).clone();
+        state.requests.drain().for_each(|(_, request)| drop(request.send(Event::Lost(exit.clone()))));
         self.lost.cancel();
     }
 

@@ -141,7 +141,7 @@ impl Inner {
             let turn = host.turn().await.ok_or("Python ended as soon as it had started")?;
             match host.open(turn, "setup", &self.setup).events.recv().await {
                 Some(Event::Answered(answer)) => answer.map_err(|raised| raised.message)?,
-                Some(Event::Lost(loss)) => return Err(loss.why),
+                Some(Event::Lost(exit)) => return Err(exit.why),
                 _ => return Err("a callback was made during set-up".into()),
             };
             host.warm("setup");

@@ -205,11 +205,11 @@ impl Session<'_> {
                     aborts.insert(call, abort);
                 }
                 Some(Event::CallDropped(call)) => aborts.remove(&call).iter().for_each(|call| call.abort()),
-                Some(Event::Lost(loss)) => match loss.holder {
-                    _ if loss.is_explained => break Ending::Innocent,
-                    holder if !is_waiting || holder == Some(id) => break Ending::Suspect(Failure::Died(loss.why)),
+                Some(Event::Lost(exit)) => match exit.holder {
+                    _ if exit.is_explained => break Ending::Innocent,
+                    holder if !is_waiting || holder == Some(id) => break Ending::Suspect(Failure::Died(exit.why)),
                     Some(_) => break Ending::Innocent,
-                    None => break Ending::Unexplained(loss.why),
+                    None => break Ending::Unexplained(exit.why),
                 },
                 None => {}
             }

@@ -17,9 +17,9 @@ use super::closed::Reach;
 
 pub const SERVER: SocketAddrV4 = SocketAddrV4::new(RESOLVER, 53);
 /// The start of a /16.
-const FIRST_STAND_IN: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+const FIRST_SYNTHETIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 /// Beyond this many names, the oldest is forgotten.
-const MAX_STAND_INS: usize = 8192;
+const MAX_NAMES: usize = 8192;
 /// Short, since the network may change with the phase.
 const TTL_SECONDS: u32 = 5;
 /// These fit in a reply of 512 bytes, whatever the name.
@@ -37,18 +37,18 @@ pub struct SyntheticAddresses {
 impl SyntheticAddresses {
     fn address_for(&mut self, name: &str) -> Ipv4Addr {
         if !self.numbers.contains_key(name) {
-            if self.names.len() == MAX_STAND_INS {
+            if self.names.len() == MAX_NAMES {
                 self.names.pop_front().map(|oldest| self.numbers.remove(&oldest));
                 self.forgotten = self.forgotten.wrapping_add(1);
             }
             self.numbers.insert(name.into(), self.forgotten.wrapping_add(self.names.len() as u16));
             self.names.push_back(name.into());
         }
-        (FIRST_STAND_IN.to_bits() | u32::from(self.numbers[name].wrapping_add(1))).into()
+        (FIRST_SYNTHETIC_ADDRESS.to_bits() | u32::from(self.numbers[name].wrapping_add(1))).into()
     }
 
     pub fn name_at(&self, address: Ipv4Addr) -> Option<String> {
-        let number = u16::try_from(address.to_bits() ^ FIRST_STAND_IN.to_bits()).ok()?.wrapping_sub(1);
+        let number = u16::try_from(address.to_bits() ^ FIRST_SYNTHETIC_ADDRESS.to_bits()).ok()?.wrapping_sub(1);
         self.names.get(usize::from(number.wrapping_sub(self.forgotten))).cloned()
     }
 }
@@ -108,7 +108,7 @@ impl Filter {
                 return Ok(real);
             }
         }
-        Ok(vec![self.stand_ins.lock().address_for(&name)])
+        Ok(vec![self.synthetic.lock().address_for(&name)])
     }
 }
 
@@ -129,16 +129,16 @@ mod tests {
 
     #[test]
     fn an_address_stands_for_one_name_until_that_is_forgotten() {
-        let mut stand_ins = SyntheticAddresses::default();
-        let addresses = Vec::from_iter((0..70_000).map(|n| stand_ins.address_for(&format!("n{n}"))));
-        assert_eq!(stand_ins.address_for("n69000"), addresses[69_000]);
-        for n in [65_535, 65_536, 69_999, 70_000 - MAX_STAND_INS] {
-            assert_eq!(stand_ins.name_at(addresses[n]), Some(format!("n{n}")));
+        let mut synthetic = SyntheticAddresses::default();
+        let addresses = Vec::from_iter((0..70_000).map(|n| synthetic.address_for(&format!("n{n}"))));
+        assert_eq!(synthetic.address_for("n69000"), addresses[69_000]);
+        for n in [65_535, 65_536, 69_999, 70_000 - MAX_NAMES] {
+            assert_eq!(synthetic.name_at(addresses[n]), Some(format!("n{n}")));
         }
         assert_eq!(
-            [addresses[69_999 - MAX_STAND_INS], RESOLVER].map(|address| stand_ins.name_at(address)),
+            [addresses[69_999 - MAX_NAMES], RESOLVER].map(|address| synthetic.name_at(address)),
             [None, None]
         );
-        assert_eq!(stand_ins.numbers.len(), MAX_STAND_INS);
+        assert_eq!(synthetic.numbers.len(), MAX_NAMES);
     }
 }

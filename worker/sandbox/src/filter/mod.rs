@@ -41,7 +41,7 @@ pub struct Filter {
     /// The sandbox's own containers, by name. They reach each other without the filter.
     neighbours: HashMap<String, Ipv4Addr>,
     proxies: Matcher,
-    stand_ins: Mutex<dns::SyntheticAddresses>,
+    synthetic: Mutex<dns::SyntheticAddresses>,
     connections: Semaphore,
     lookups: Semaphore,
     pub refusals: Refusals,
@@ -59,7 +59,7 @@ impl Filter {
             opened,
             neighbours,
             proxies: Matcher::from_env(),
-            stand_ins: Mutex::default(),
+            synthetic: Mutex::default(),
             connections: Semaphore::new(MAX_CONNECTIONS),
             lookups: Semaphore::new(LOOKUPS_AT_ONCE),
             refusals,
@@ -114,7 +114,7 @@ impl Filter {
 
     /// The name that the sandbox was given this address for, else the address.
     fn host_at(&self, to: SocketAddrV4) -> Host {
-        self.stand_ins.lock().name_at(*to.ip()).map_or(Host::Address((*to.ip()).into()), Host::Name)
+        self.synthetic.lock().name_at(*to.ip()).map_or(Host::Address((*to.ip()).into()), Host::Name)
     }
 
     /// Resolves when the network has changed so that it no longer allows this.
