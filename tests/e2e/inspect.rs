@@ -96,10 +96,13 @@ fn bash(command: &str) -> Step {
 }
 
 #[test]
-fn a_dockerfile_is_built_and_rescore_sees_the_files_as_the_agent_left_them() {
+fn a_dockerfile_is_built_without_the_users_keys_and_rescore_sees_the_files_as_the_agent_left_them() {
     let lab = lab("");
     lab.write("task/tasks.py", include_str!("../../python/tests/inspect_tasks/tasks.py"));
-    lab.write("task/Dockerfile", format!("FROM {}\nWORKDIR /app\nRUN echo fig > built\n", test_image()));
+    let steps = "WORKDIR /app\nCOPY . .\nRUN test ! -e .env && cp site/.env built";
+    lab.write("task/Dockerfile", format!("FROM {}\n{steps}\n", test_image()));
+    lab.write("task/.env", "OPENAI_API_KEY=sk-of-the-user");
+    lab.write("task/site/.env", "fig\n");
     write_rows(&lab, [("fig", vec![bash("cp built result"), submit("")]), ("fig", vec![submit("")])]);
     std::fs::rename(lab.path("rows.jsonl"), lab.path("task/rows.jsonl")).unwrap();
     let run: RunStatus = lab.json(&["run", "task/tasks.py@builder", "--model", "mock/script"]);

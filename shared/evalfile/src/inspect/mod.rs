@@ -58,6 +58,11 @@ pub fn names_a_task(path: &Path) -> bool {
 }
 
 impl Description {
+    /// For a package's task, this names no file.
+    pub(crate) fn file(&self) -> &Path {
+        Path::new(self.source.task.rsplit_once('@').map_or(&*self.source.task, |(file, _)| file))
+    }
+
     /// The eval names its folders from the root, since a package's tasks are anywhere.
     pub(crate) fn eval(&self, options: &Options) -> Result<Eval, Diagnostics> {
         let mut chooser = options.ids.chooser();

@@ -30,6 +30,8 @@ struct AssetEntry {
 pub(super) struct Assets {
     /// The eval's folder. A server has none, and knows only what was uploaded.
     folder: Option<PathBuf>,
+    /// Where a `.env` file holds the user's keys. Any other is part of a task.
+    key_folders: Vec<PathBuf>,
     /// Names with this start are of Harbor tasks, and stay inside this folder of theirs.
     mount: Option<(String, PathBuf)>,
     copies: Option<TempDir>,
@@ -42,7 +44,15 @@ pub(super) struct Assets {
 
 impl Assets {
     pub fn in_folder(folder: &Path) -> io::Result<Self> {
-        Ok(Self { folder: Some(folder.join(".").canonicalize()?), ..Self::default() })
+        let folder = folder.join(".").canonicalize()?;
+        Ok(Self { key_folders: vec![folder.clone()], folder: Some(folder), ..Self::default() })
+    }
+
+    /// Named from the root. Inspect's users keep keys beside the task, in the working folder, or above either.
+    pub fn of_inspect_task(file: &Path) -> io::Result<Self> {
+        let starts = [file, Path::new(".")].into_iter().filter_map(|path| path.canonicalize().ok());
+        let key_folders = starts.flat_map(|start| Vec::from_iter(start.ancestors().map(PathBuf::from))).collect();
+        Ok(Self { key_folders, ..Self::in_folder(Path::new("/"))? })
     }
 
     pub fn mount(&mut self, prefix: &str, folder: PathBuf) {
@@ -51,7 +61,8 @@ impl Assets {
 
     /// The same folders, with nothing copied.
     pub fn without_copies(&self) -> Self {
-        Self { folder: self.folder.clone(), mount: self.mount.clone(), ..Self::default() }
+        let (folder, key_folders, mount) = (self.folder.clone(), self.key_folders.clone(), self.mount.clone());
+        Self { folder, key_folders, mount, ..Self::default() }
     }
 
     pub fn require(&mut self, path: &str, wanted: AssetUse) -> Result<(), String> {
@@ -168,7 +179,7 @@ impl Assets {
         let holds_keys = name.starts_with(".env") || name.ends_with(".env");
         name == settings::FILE_NAME
             || path.join(settings::DATABASE_FILE).exists()
-            || holds_keys && path.parent() == self.folder.as_deref()
+            || holds_keys && self.key_folders.iter().any(|folder| path.parent() == Some(folder))
     }
 
     pub fn begin(&mut self, name: String, kind: AssetKind) -> io::Result<AssetWriter> {

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::BufReader;
-use std::path::Path;
 use std::rc::Rc;
 
 use evalq_core::diagnostics::{Diagnostic, Diagnostics};
@@ -31,7 +30,7 @@ impl Submission {
             let sample = line.and_then(|line| serde_json::from_str(&line).map_err(|error| error.to_string()));
             (Origin { source: Rc::clone(&source), number }, sample.map(Entry::Sample).map_err(Problem::from))
         });
-        let assets = Assets::in_folder(Path::new("/")).map_err(Diagnostics::one)?;
+        let assets = Assets::of_inspect_task(task.file()).map_err(Diagnostics::one)?;
         let parsed = Parsed { eval, places: Places::default() };
         prepare(parsed, task.params.clone(), assets, RowSource::Streamed(Box::new(entries)))
     }
