@@ -125,11 +125,12 @@ impl<'a> SampleBuilder<'a> {
 
     pub fn make(&mut self, position: u64, row: Row, read_file: ReadFile) -> Result<Sample, Problem> {
         self.note_unused_columns(&row)?;
-        let inputs = self.inputs_per_sample;
+        let (inputs, mut first_question) = (self.inputs_per_sample, None);
         let mut in_epoch = |epoch| {
             let mut parts = self.parts(position, &row, read_file, Some(epoch))?;
             if let Some((examples, question)) = self.examples.as_ref().zip(parts.question) {
-                parts.input = examples.put_before(question, parts.input);
+                // Examples are rendered for the first epoch.
+                parts.input = examples.put_before(*first_question.get_or_insert(question), parts.input);
             }
             Ok::<_, Problem>(parts)
         };
@@ -244,7 +245,7 @@ impl<'a> SampleBuilder<'a> {
         }
         let mut input = messages::input(input, read_file)?;
         let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);
-        let question = self.examples.is_some().then(|| Question::of(&input, options));
+        let question = self.examples.is_some().then(|| Question::of(row, &input, options));
         if let Some((lettering, lettered)) = self.lettering.as_ref().zip(lettered.as_ref()) {
             lettering.show(lettered, &mut input)?;
         } else if self.compares_text && self.ignores_choices && needs_unseen_choices(row, &input, &target) {

@@ -182,6 +182,11 @@ impl Lettering {
             ));
         } else if form == TargetForm::Text && positions.len() > 1 {
             return Err(format!("the target `{target}` is the text of {} options", positions.len()));
+        } else if matches!(form, TargetForm::Index | TargetForm::Number) && options.were_reordered {
+            return Err(format!(
+                "the target `{target}` is a position, and the choices' own labels are out of order; give a label or \
+                 an option's text"
+            ));
         }
         Ok((form, positions))
     }
@@ -210,7 +215,7 @@ impl Lettering {
     }
 }
 
-fn read(form: TargetForm, target: &str, Options { texts, labels }: &Options) -> Option<Vec<usize>> {
+fn read(form: TargetForm, target: &str, Options { texts, labels, .. }: &Options) -> Option<Vec<usize>> {
     let matching = |among: &[String], fits: &dyn Fn(&String) -> bool| {
         Some((0..among.len()).filter(|at| fits(&among[*at])).collect::<Vec<_>>()).filter(|found| !found.is_empty())
     };

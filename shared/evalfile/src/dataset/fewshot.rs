@@ -1,11 +1,9 @@
 //! Worked examples, shown as earlier turns of the conversation. No sample is shown its own.
 
-use std::collections::HashSet;
-
 use evalq_core::sample::Input;
 use evalq_core::transcript::{Message, Reply};
 
-use super::{MAX_EXAMPLES, stable_hash};
+use super::{MAX_EXAMPLES, Row, stable_hash};
 use crate::limits::MAX_ROW_BYTES;
 
 #[derive(Default)]
@@ -13,16 +11,20 @@ pub(super) struct Examples {
     /// How many each sample is shown. One more is kept, to stand in for the sample's own.
     count: Option<usize>,
     turns: Vec<(Question, Vec<Message>)>,
-    asked: HashSet<Question>,
     bytes: usize,
 }
 
-/// Equal for two samples that ask the same, whatever their case, spacing, system prompt and order of options.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Question(u64);
+/// Tells a sample's own example from the others.
+#[derive(Clone, Copy)]
+pub(super) struct Question {
+    /// Equal for two samples that ask the same, whatever their case, spacing, system prompt and order of options.
+    input: u64,
+    /// An `input` that reads `sample_id` can differ between a row's sample and its example.
+    row: u64,
+}
 
 impl Question {
-    pub fn of(input: &Input, options: &[String]) -> Self {
+    pub fn of(row: &Row, input: &Input, options: &[String]) -> Self {
         let plain = |text: &str| text.split_whitespace().collect::<String>().to_lowercase();
         let mut parts: Vec<_> = options.iter().map(|option| plain(option)).collect();
         parts.sort();
@@ -32,7 +34,12 @@ impl Question {
                 parts.extend(images.into_iter().map(|image| image.data));
             }
         }
-        Self(stable_hash(parts.iter().map(String::as_bytes)))
+        let row = serde_json::to_vec(&row.fields).unwrap_or_default();
+        Self { input: stable_hash(parts.iter().map(String::as_bytes)), row: stable_hash([&row[..]]) }
+    }
+
+    fn is_same(self, other: Self) -> bool {
+        self.input == other.input || self.row == other.row
     }
 }
 
@@ -48,7 +55,7 @@ impl Examples {
     pub fn add(&mut self, question: Question, input: &Input, answer: String) -> Result<(), String> {
         if answer.trim().is_empty() {
             return Err("an example needs a target to show as its answer".into());
-        } else if !self.asked.insert(question) {
+        } else if self.turns.iter().any(|(asked, _)| asked.is_same(question)) {
             return Ok(());
         }
         let mut turns = input.messages();
@@ -74,7 +81,8 @@ impl Examples {
     }
 
     pub fn put_before(&self, question: Question, input: Input) -> Input {
-        let others = self.turns.iter().filter(|(asked, _)| *asked != question).take(self.count.unwrap_or(usize::MAX));
+        let others =
+            self.turns.iter().filter(|(asked, _)| !asked.is_same(question)).take(self.count.unwrap_or(usize::MAX));
         let mut messages = input.messages();
         let start = messages.iter().take_while(|message| matches!(message, Message::System { .. })).count();
         messages.splice(start..start, others.flat_map(|(_, turns)| turns.iter().cloned()));

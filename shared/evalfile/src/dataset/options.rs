@@ -46,6 +46,8 @@ pub(super) struct Options {
     pub texts: Vec<String>,
     /// What the row itself calls each one. Empty if it does not.
     pub labels: Vec<String>,
+    /// Whether the row lists them in another order than their labels.
+    pub were_reordered: bool,
 }
 
 impl Options {
@@ -76,12 +78,13 @@ impl Options {
         if !labels.is_empty() && !are_in_sequence(&labels) {
             return Err(format!("the choices' labels `{}` do not count from A, 0 or 1", excerpt(&labels.join(", "))));
         }
-        if !labels.is_empty() {
+        let were_reordered = !labels.is_sorted_by_key(|label| rank(label));
+        if were_reordered {
             let mut pairs: Vec<_> = labels.into_iter().zip(texts).collect();
             pairs.sort_by_key(|(label, _)| rank(label));
             (labels, texts) = pairs.into_iter().unzip();
         }
-        Ok(Self { texts, labels })
+        Ok(Self { texts, labels, were_reordered })
     }
 
     /// Whether an option would mean something else in another order.
@@ -118,12 +121,13 @@ fn is_labelled(item: &Value) -> bool {
 }
 
 /// The labels and texts of `{label: […], text: […]}` or of `{A: …, B: …}`.
-fn columns_of(fields: Map<String, Value>) -> Result<(Vec<Value>, Vec<Value>), String> {
+fn columns_of(mut fields: Map<String, Value>) -> Result<(Vec<Value>, Vec<Value>), String> {
     match (fields.get("label"), fields.get("text")) {
         (Some(Value::Array(labels)), Some(Value::Array(texts))) if labels.len() == texts.len() => {
             Ok((labels.clone(), texts.clone()))
         }
         _ if fields.keys().all(|key| rank(key).is_some()) => {
+            fields.sort_keys();
             Ok(fields.into_iter().map(|(label, text)| (Value::from(label), text)).unzip())
         }
         _ => Err(format!(

@@ -74,6 +74,7 @@ fn a_target_names_its_option_in_any_one_way() {
         ("1", "[1, 2, 3]", "one option as text and another as index"),
         ("A", "[B, A, O]", "one option as letter and another as text"),
         ("B", "'1,000, 2,000'", "not every separator"),
+        ("0", "[B. subtilis, A. thaliana, C. elegans]", "labels are out of order"),
         ("D", cities, "names none of the 3 choices"),
         ("3", cities, "names none of the 3 choices"),
         ("Rome", "[Rome, Rome]", "the text of 2 options"),
@@ -149,6 +150,13 @@ fn no_sample_is_shown_its_own_answer() {
     let rows = "dataset: [{input: q, choices: [x, y], target: y}, {input: q, choices: [v, w], target: v}]";
     let messages = folder.samples(&format!("{rows}\nfewshot: 1\n{CHOICE}"))[1].input.messages();
     assert!(messages[0].content().contains("B) y") && messages[1].content() == "ANSWER: B");
+
+    let rows = "dataset: [{id: p, q: a, target: x}, {id: r, q: b, target: y}]\nepochs: 2";
+    for (input, fewshot) in [("sample_id", "1"), ("epoch", "1"), ("epoch", "[{q: a, target: x}, {q: b, target: y}]")] {
+        let eval = format!("{rows}\ninput: '{{{{ {input} }}}} {{{{ row.q }}}}'\nfewshot: {fewshot}");
+        let sample = folder.samples(&eval).remove(0);
+        assert_eq!([1, 2].map(|epoch| sample.input_in(epoch).messages()[1].content().to_owned()), ["y", "y"], "{eval}");
+    }
 }
 
 #[test]
