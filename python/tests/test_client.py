@@ -101,6 +101,7 @@ def test_only_sweep_makes_several_runs():
         ("missing.yaml", {}, "missing.yaml"),
         (echoes("a", scorer={}), {}, "`scorers`"),
         (echoes("a"), {"limt": 1}, "--limt"),
+        (echoes("a"), {"sample": []}, "`sample` is an empty list"),
         (echoes("a"), {"limit": 0}, "at least 1"),
         (echoes("a", metrics={"m": {"function": len}}), {}, "file.py:name"),
         (echoes(math.nan), {}, "only JSON values"),

@@ -9,7 +9,7 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from .command import Answer, call, flags, stream, to_json
-from .errors import RunWarning
+from .errors import InputError, RunWarning
 from .progress import Progress, for_this_output
 from .summary import Metric, Score, TrialCounts, read, read_scores
 
@@ -181,6 +181,12 @@ def status(folder: str, run: str) -> Run:
 
 def command_line(command: list[str], eval: Evals | None, options: Mapping[str, object]) -> tuple[list[str], str]:
     """The arguments, and the standard input."""
+    params = options.get("set")
+    choices = [("eval", eval), ("model", options.get("model")), ("sample", options.get("sample"))]
+    for name, given in [*choices, *(params.items() if isinstance(params, Mapping) else ())]:
+        # It would make no flag, and so run the eval's own choice, such as every sample.
+        if given in ([], ()):
+            raise InputError(f"`{name}` is an empty list, which leaves nothing to run")
     arguments = [*command, "--json", *flags({name: by_id(given) for name, given in options.items()})]
     if isinstance(eval, Mapping):
         return [*arguments, "-"], to_json(eval)

@@ -30,6 +30,13 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _json_types(value: Any) -> list[str]:
+    """The closest comes first. JSON Schema takes 7.0 for an integer."""
+    if type(value) is float:
+        return ["number", "integer"] if value.is_integer() else ["number"]
+    return ["integer", "number"] if type(value) is int else [_JSON_TYPES[type(value)]]
+
+
 class Signature:
     """A tool's parameters. With `has_schema` the eval gives the schema, and the arguments are passed as they are."""
 
@@ -77,6 +84,17 @@ class Signature:
             raise ToolError(f"the arguments do not fit: {error}") from None
 
     def of(self, hint: Any) -> tuple[Schema, Convert]:
+        """The converter refuses a value of another JSON type, so that a union tries its next member."""
+        schema, convert = self.of_unchecked(hint)
+
+        def checked(value: Any) -> Any:
+            if "type" in schema and schema["type"] not in _json_types(value):
+                raise TypeError(f"{value!r} is not of type {schema['type']}")
+            return convert(value)
+
+        return schema, checked
+
+    def of_unchecked(self, hint: Any) -> tuple[Schema, Convert]:
         origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
         if hint is Any or hint is object:
             return {}, _same
@@ -85,7 +103,6 @@ class Signature:
             note = " ".join(extra for extra in arguments[1:] if isinstance(extra, str))
             return schema | ({"description": note} if note else {}), convert
         if origin in _SCALARS:
-            # JSON Schema takes 7.0 for an integer.
             return {"type": _SCALARS[origin]}, origin if origin in (int, float) else _same
         if origin is typing.Literal:
             return _choice(arguments), _same
@@ -102,7 +119,7 @@ class Signature:
                 "minItems": len(schemas),
                 "maxItems": len(schemas),
             }
-            return schema, lambda items: tuple(convert(item) for convert, item in zip(converters, items))
+            return schema, lambda items: tuple(convert(item) for convert, item in zip(converters, items, strict=True))
         if origin in _LISTS:
             schema, convert = self.of(arguments[0] if arguments else Any)
             return {"type": "array", "items": schema}, lambda items: _LISTS[origin](map(convert, items))
@@ -123,7 +140,7 @@ class Signature:
     def union(self, members: list[tuple[Schema, Convert]]) -> tuple[Schema, Convert]:
         def convert(value: Any) -> Any:
             failure: Exception | None = None
-            for kind in (_JSON_TYPES[type(value)], *(["number", "integer"] if type(value) in (int, float) else [])):
+            for kind in _json_types(value):
                 for converter in (converter for schema, converter in members if schema.get("type", kind) == kind):
                     try:
                         return converter(value)

@@ -6,6 +6,7 @@ import concurrent.futures
 import copy
 import functools
 import json
+import re
 import shlex
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -18,7 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Coroutine[Any, Any, Any]])
 
-_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
+_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF....WEBP": "webp"}
 
 
 class ToolError(Exception):
@@ -42,7 +43,7 @@ class Image:
     @property
     def media_type(self) -> str:
         for signature, name in _SIGNATURES.items():
-            if self.data.startswith(signature):
+            if re.match(signature, self.data, re.DOTALL):
                 return f"image/{name}"
         raise ValueError("an image must be the bytes of a PNG, JPEG, GIF or WebP file")
 

@@ -123,3 +123,22 @@ def echo(**arguments): return arguments
     run(json!([]));
     assert_eq!([offered(&lab, "order"), offered(&lab, "echo")], [Value::Null, Value::Null]);
 }
+
+#[test]
+fn a_union_leaves_an_argument_as_the_model_gave_it() {
+    let lab = lab(r#"
+def echo(it: list[int] | list[float] | list[list[str]] | list[str] | None = None,
+         point: tuple[int, int] | tuple[int, int, int] = (0, 0)) -> str:
+    return repr(it or point)
+"#);
+    let cases = [
+        (json!({"it": [1, 2.0]}), "[1, 2]"),
+        (json!({"it": [1.5, 2]}), "[1.5, 2.0]"),
+        (json!({"it": ["007"]}), "['007']"),
+        (json!({"point": [1, 2, 3]}), "(1, 2, 3)"),
+    ];
+    let steps = cases.iter().map(|(arguments, _)| call("echo", arguments.clone())).chain([submit()]);
+    let trial = lab.trial(json!({"dataset": [script(steps)], "tools": {"echo": {"function": "own.py:echo"}}}));
+    let results = Vec::from_iter(tool_results(&trial).iter().take(4).map(|result| result.content.clone()));
+    assert_eq!(results, cases.map(|(_, received)| received));
+}
