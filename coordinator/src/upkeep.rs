@@ -147,7 +147,7 @@ impl Coordinator {
     async fn clean_up_once(&self) -> Result<()> {
         for run in self.store.leftover_runs(if self.owners.is_some() { Duration::ZERO } else { ABANDONED }).await? {
             if !self.owners.as_ref().is_some_and(|owners| owners.is_owned(&run)) {
-                self.store.delete_run(&run).await?;
+                self.store.delete_leftover(&run).await?;
             }
         }
         self.store.expire_files(self.rules.keep_files).await?;

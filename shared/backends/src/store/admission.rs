@@ -159,8 +159,19 @@ impl Store {
 
     /// Deletes a run with all that it stored. Returns false, and does nothing, if it is running.
     pub async fn delete_run(&self, run: &RunId) -> Result<bool> {
-        let hide = "UPDATE runs SET state = 'deleting', request_key = NULL WHERE id = $1 AND state <> 'running' RETURNING total";
-        let Some(row) = self.query(hide).bind(&run.0).fetch_optional(&self.writer).await? else { return Ok(false) };
+        self.delete_run_if(run, "state <> 'running'").await
+    }
+
+    /// Deletes one of [`Self::leftover_runs`], unless it has been admitted since.
+    pub async fn delete_leftover(&self, run: &RunId) -> Result<bool> {
+        self.delete_run_if(run, "state IN ('admitting', 'deleting')").await
+    }
+
+    async fn delete_run_if(&self, run: &RunId, condition: &str) -> Result<bool> {
+        let hide = format!(
+            "UPDATE runs SET state = 'deleting', request_key = NULL WHERE id = $1 AND {condition} RETURNING total"
+        );
+        let Some(row) = self.query(&hide).bind(&run.0).fetch_optional(&self.writer).await? else { return Ok(false) };
         for (start, end) in strides(row.number(0)?, TRANSCRIPT_STRIDE) {
             for (table, key) in [
                 ("trials", "n"),

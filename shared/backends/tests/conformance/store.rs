@@ -300,6 +300,7 @@ async fn a_copy_outlives_its_original_and_deletion_leaves_nothing(db: Database) 
     let delete = async |run| {
         assert!(!db.store.delete_run(run).await.unwrap(), "it is running");
         db.store.cancel(run).await.unwrap();
+        assert!(!db.store.delete_leftover(run).await.unwrap(), "it was admitted");
         assert!(db.store.delete_run(run).await.unwrap());
     };
     delete(&original).await;

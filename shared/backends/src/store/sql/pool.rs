@@ -1,4 +1,6 @@
-//! Where statements run. Every exchange with the database has a deadline here.
+//! Where statements run. Every exchange with Postgres has a deadline here.
+//!
+//! SQLite has none: its thread would still commit a statement that was given up on, such as a claim.
 
 use std::sync::Arc;
 
@@ -31,7 +33,9 @@ impl Pool {
     pub(super) fn begin(&self) -> BoxFuture<'_, Result<Transaction>> {
         let begin = async move {
             Ok(match self {
-                Self::Postgres(pool) => Transaction::Postgres(pool.begin().await?.into()),
+                Self::Postgres(pool) => {
+                    Transaction::Postgres(with_deadline(async { Ok(pool.begin().await?) }).await?.into())
+                }
                 Self::Sqlite(pool) => {
                     let connection = pool.acquire().await?;
                     connection.run(Statement::script("BEGIN IMMEDIATE")).await?;
@@ -39,7 +43,7 @@ impl Pool {
                 }
             })
         };
-        with_deadline(begin).boxed()
+        begin.boxed()
     }
 }
 
@@ -50,11 +54,11 @@ impl Executor for &Pool {
     {
         let run = async move {
             match self {
-                Pool::Postgres(pool) => postgres::run(pool, statement).await,
+                Pool::Postgres(pool) => with_deadline(postgres::run(pool, statement)).await,
                 Pool::Sqlite(pool) => pool.acquire().await?.run(statement).await,
             }
         };
-        with_deadline(run).boxed()
+        run.boxed()
     }
 }
 
@@ -74,10 +78,12 @@ impl Executor for &mut Transaction {
     {
         let run = async move {
             match self {
-                Transaction::Postgres(transaction) => postgres::run(&mut ***transaction, statement).await,
+                Transaction::Postgres(transaction) => {
+                    with_deadline(postgres::run(&mut ***transaction, statement)).await
+                }
                 Transaction::Sqlite(connection) => connection.run(statement).await,
             }
         };
-        with_deadline(run).boxed()
+        run.boxed()
     }
 }
