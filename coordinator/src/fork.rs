@@ -48,10 +48,10 @@ impl Coordinator {
             BTreeMap::from_iter(earlier.iter().flat_map(|fork| fork.said.clone()).filter(|(at, _)| *at < turn));
         said.extend(new.say.clone().map(|text| (turn, text)));
         let from = ForkPoint { run: source.id.clone(), sample_id: new.sample.clone(), epoch, turn };
-        let (model, seen_epoch) = earlier.map_or((model, epoch), |fork| (fork.model.clone(), fork.seen_epoch));
+        let model = earlier.map_or(model, |fork| fork.model.clone());
         // With no turn to keep, nothing ties the solver to the old model.
         let model = new.model.clone().filter(|_| turn == 0).unwrap_or(model);
-        let mut plan = narrowed(plan, new, Fork { from: from.clone(), model, seen_epoch, said, stops: new.stop });
+        let mut plan = narrowed(plan, new, Fork { from: from.clone(), model, said, stops: new.stop });
 
         let note = change_limits(&mut plan, new, record.outcome.ended_by.filter(|_| turn == taken));
         let eval = shown_eval(self.store.eval(&source.id).await?, &plan, &new.sample);
@@ -136,6 +136,7 @@ fn narrowed(mut plan: Plan, new: &NewFork, fork: Fork) -> Plan {
         model: new.model.clone().or(plan.model),
         epochs: new.epochs.unwrap_or(1),
         all_overridden: !plan.overrides.is_empty(),
+        seen_epoch: plan.seen_epoch.or(Some(fork.from.epoch)),
         fork: Some(fork),
         reduce,
         metrics,

@@ -84,6 +84,15 @@ fn a_fork_that_is_scored_again_still_cannot_be_reused() {
 }
 
 #[test]
+fn a_fork_and_its_rescore_read_the_epoch_that_was_forked() {
+    let (lab, mut eval) = (Lab::new(), three_lines());
+    eval["scorers"] = json!({"epoch": {"type": "command", "run": "cat", "stdin": "{{ epoch }}", "value": "stdout"}});
+    let forked = fork(&lab, &lab.run(eval, &["--epochs", "2"]), &["--turn", "1", "--epoch", "2"]);
+    let rescored: RunStatus = lab.json(&["rescore", &forked.id.0, "eval.json"]);
+    assert_eq!([forked, rescored].map(|run| run.scores["epoch"].mean), [Some(2.); 2]);
+}
+
+#[test]
 fn a_running_trial_is_forked_at_a_turn_that_it_has_shown() {
     let lab = Lab::new();
     lab.model.fix("other", submit());

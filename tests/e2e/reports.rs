@@ -96,6 +96,19 @@ fn rescoring_takes_new_targets_and_the_saved_files_but_no_new_question() {
 }
 
 #[test]
+fn each_rescore_of_plain_answers_takes_the_new_evals_sandbox() {
+    let lab = Lab::new();
+    let mut spec = json!({"dataset": [script([say("42")])]});
+    let mut run = lab.run(spec.clone(), &[]);
+    spec["scorers"] = json!({"mark": {"type": "command", "run": "cat mark", "value": "stdout"}});
+    for mark in [0.25, 0.5] {
+        spec["sandbox"] = json!({"setup": format!("echo {mark} > mark")});
+        run = lab.json(&["rescore", &run.id.0, lab.eval(spec.clone())]);
+        assert_eq!(run.scores["mark"].mean, Some(mark));
+    }
+}
+
+#[test]
 fn rescoring_takes_the_runs_epochs_and_the_new_evals_variables() {
     let lab = Lab::new();
     lab.set_env("A", "p${B}");

@@ -69,7 +69,7 @@ impl Coordinator {
         Ok(SavedSandbox {
             spec: task.sandbox.clone(),
             user: agents_user.or_else(|| task.steps.last()?.user.clone()),
-            epoch: plan.fork.as_ref().map_or((trial % run.epochs + 1) as u32, |fork| fork.seen_epoch),
+            epoch: plan.seen_epoch.unwrap_or((trial % run.epochs + 1) as u32),
             params: plan.params.clone(),
             files: checkpoint.files,
             is_final: checkpoint.ended_by.is_some(),

@@ -21,8 +21,6 @@ pub struct Fork {
     pub from: ForkPoint,
     /// The one that the solver was set up for when it took those turns.
     pub model: String,
-    /// The epoch that their templates read.
-    pub seen_epoch: u32,
     /// What the user says, by the number of turns before it. A fork of a fork inherits the earlier ones.
     pub said: BTreeMap<u32, String>,
     /// It only rebuilds the files, and calls no model and no scorer.

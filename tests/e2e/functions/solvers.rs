@@ -116,3 +116,14 @@ fn the_store_outlasts_the_process() {
     let run = stopped_at_the_third_turn_and_resumed(&lab, eval);
     assert_eq!((run.scores["ok"].mean, lab.model.repeats()), (Some(3.), 1));
 }
+
+#[test]
+fn rescore_keeps_the_sandbox_that_a_solver_worked_in() {
+    let lab = lab("def solve(trial): trial.sandbox.write('answer', '1')");
+    let mut eval = json!({"dataset": cases(&["a"]), "solver": {"function": "own.py:solve"}});
+    eval["sandbox"] = json!({"env": {"SCALE": "7"}});
+    let run = lab.run(eval.clone(), &[]);
+    eval["sandbox"] = json!({});
+    eval["scorers"] = json!({"ok": {"type": "command", "run": "echo $((SCALE * $(cat answer)))", "value": "stdout"}});
+    assert_eq!(values(&lab, &lab.json(&["rescore", &run.id.0, lab.eval(eval)])), [Some(7.)]);
+}

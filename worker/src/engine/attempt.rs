@@ -76,7 +76,7 @@ pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arr
         starts_again,
     };
     // A fork's files must come out as they first did, and their templates may read the epoch.
-    let epoch = run.plan.fork.as_ref().filter(|_| run.inspect.is_none()).map_or(epoch, |fork| fork.seen_epoch);
+    let epoch = run.plan.seen_epoch.filter(|_| run.inspect.is_none()).unwrap_or(epoch);
     let (runtime, state) = (Arc::new(runtime), TaskState::new(sample, epoch, run.plan.params.clone()));
     let attempt = Attempt {
         trial: TrialContext::new(run.context.clone(), runtime.clone(), state, checkpoint),

@@ -93,6 +93,9 @@ pub struct Plan {
     pub reuses: IndexMap<RunId, Map<String, Value>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fork: Option<Fork>,
+    /// In a fork and its rescores, the epoch that templates read: that of the trial which took the first turns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seen_epoch: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
