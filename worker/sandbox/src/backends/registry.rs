@@ -8,9 +8,10 @@ use bollard::auth::DockerCredentials;
 use bollard::models::ImageConfig;
 use evalq_core::policy::registry_of;
 use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::{OciDistributionError, OciErrorCode};
+use oci_client::errors::{OciDistributionError, OciEnvelope, OciErrorCode};
+use oci_client::manifest::OciImageManifest;
 use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference};
+use oci_client::{Client, Reference, RegistryOperation};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -55,11 +56,11 @@ impl Remote {
         let login = login.map_or(RegistryAuth::Anonymous, auth);
         let (client, blobs) = (client(ClientProtocol::Https)?, Vec::new());
         let mut remote = Self { name: name.into(), reference, client, no_login, blobs };
-        let mut found = remote.client.pull_image_manifest_and_list_digest(&remote.reference, &login).await;
+        let mut found = remote.manifest(&login).await;
         // As with Docker, only a registry on this machine may go without TLS.
         if matches!(found, Err(OciDistributionError::RequestError(_))) && is_loopback(registry_of(name)) {
             remote.client = self::client(ClientProtocol::Http)?;
-            found = remote.client.pull_image_manifest_and_list_digest(&remote.reference, &login).await;
+            found = remote.manifest(&login).await;
         }
         let (manifest, digest, list_digest) = found.map_err(|error| remote.failure(error))?;
 
@@ -82,6 +83,17 @@ impl Remote {
         Ok((remote, Image { id, config: config.unwrap_or_default(), digests, layers, bytes: None }))
     }
 
+    /// With its digest, and that of the list which names it.
+    async fn manifest(
+        &self,
+        login: &RegistryAuth,
+    ) -> Result<(OciImageManifest, String, Option<String>), OciDistributionError> {
+        // A pull hides a failure of the token server, and gives the registry's refusal instead.
+        let no_token = self.client.auth(&self.reference, login, RegistryOperation::Pull).await.err();
+        let found = self.client.pull_image_manifest_and_list_digest(&self.reference, login).await;
+        found.map_err(|error| no_token.unwrap_or(error))
+    }
+
     /// The archive of the layer at this index, for a thread that may block.
     pub async fn layer(&self, index: usize) -> Result<impl Read + Send + use<>, SandboxError> {
         Ok(SyncIoBridge::new(self.blob(&self.blobs[index]).await?))
@@ -97,9 +109,12 @@ impl Remote {
     }
 
     fn failure(&self, error: OciDistributionError) -> SandboxError {
+        let refuses = |answer: &OciEnvelope| answer.errors.iter().all(|it| it.code != OciErrorCode::Toomanyrequests);
         let is_final = match &error {
-            OciDistributionError::RegistryError { envelope, .. } => {
-                envelope.errors.iter().all(|error| error.code != OciErrorCode::Toomanyrequests)
+            OciDistributionError::RegistryError { envelope, .. } => refuses(envelope),
+            // It has the token server's answer, and no status.
+            OciDistributionError::AuthenticationFailure(answer) => {
+                serde_json::from_str(answer).is_ok_and(|envelope| refuses(&envelope))
             }
             OciDistributionError::ServerError { code, .. } => matches!(code, 400..=404),
             OciDistributionError::RequestError(_) | OciDistributionError::IoError(_) => false,

@@ -185,3 +185,17 @@ async fn the_cache_drops_its_oldest_layers_and_none_that_is_in_use() {
     };
     with_cache(29 * MIB, test).await;
 }
+
+#[tokio::test]
+async fn a_pull_can_be_tried_again_when_the_token_server_is_away() {
+    let tokens = Registry::start().await;
+    // Its answer for this path is no token, and no refusal either.
+    let realm = format!("http://{}/token", tokens.address);
+    let registry = Registry::with_auth(json!({"silly": {"realm": realm, "service": "test"}})).await;
+    let policy = Policy { registries: Some(vec![registry.address.clone()]), ..Policy::default() };
+    let test = async |lab: &Lab| {
+        let failure = lab.try_start(json!({"image": format!("{}/any", registry.address)})).await.err();
+        assert!(matches!(failure, Some(SandboxError::Infrastructure(_))), "{failure:?}");
+    };
+    Lab::native().with_policy(policy).test(test).await;
+}

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use oci_client::client::{ClientConfig, ClientProtocol, Config, ImageLayer};
 use oci_client::secrets::RegistryAuth;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -23,12 +23,19 @@ pub fn digest(bytes: &[u8]) -> String {
 
 impl Registry {
     pub async fn start() -> Self {
+        Self::with_auth(json!({})).await
+    }
+
+    pub async fn with_auth(auth: Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let address = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
         let storage = json!({"filesystem": {"rootdirectory": folder.path()}});
         let settings = folder.path().join("settings.yml");
-        std::fs::write(&settings, json!({"version": 0.1, "storage": storage, "http": {"addr": address}}).to_string())
-            .unwrap();
+        std::fs::write(
+            &settings,
+            json!({"version": 0.1, "storage": storage, "auth": auth, "http": {"addr": address}}).to_string(),
+        )
+        .unwrap();
         let mut server = Command::new("docker-registry");
         server.arg("serve").arg(settings).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
         let server = server.spawn().expect("the tests need Debian's docker-registry");
