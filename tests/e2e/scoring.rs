@@ -192,6 +192,15 @@ fn an_agent_that_breaks_its_sandbox_or_its_scorer_scores_0_at_the_first_attempt(
 }
 
 #[test]
+fn commands_get_the_signals_that_evalq_was_started_to_ignore() {
+    let lab = Lab::new();
+    let run = "for signal in HUP INT QUIT; do sh -c \"kill -$signal \\$\\$\" && exit 1; done; true";
+    let spec = json!({"dataset": [script([submit()])], "scorers": {"ok": {"type": "command", "run": run}}});
+    let mut evalq = lab.shell(&format!("trap '' HUP INT QUIT; evalq run {} --json", lab.eval(spec)));
+    assert_eq!(lab.start(&mut evalq).exits(0).json::<RunStatus>().scores["ok"].mean, Some(1.));
+}
+
+#[test]
 fn a_missing_user_is_blamed_on_the_agent_only_if_a_fresh_sandbox_has_it() {
     let lab = Lab::new();
     let sandbox = json!({"image": test_image(), "setup": "useradd -o -u 0 helper; echo 'echo 0.5' > work"});

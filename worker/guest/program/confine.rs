@@ -39,7 +39,8 @@ pub fn protect_guest() -> io::Result<()> {
     // With ids that differ among themselves, nobody may lower the guest's limits. Bubblewrap has no second id.
     let _ = thread::set_thread_res_gid(None, None, Gid::from_raw(1));
     // Process 1 gets only the signals that it has handlers for, and Rust installs two.
-    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+    // `nohup` and `&` ignore the other three, which commands would inherit.
+    for signal in [libc::SIGSEGV, libc::SIGBUS, libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
         // SAFETY: the default action runs no code.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }

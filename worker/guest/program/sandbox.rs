@@ -62,8 +62,13 @@ impl Sandbox {
 
     /// With no name, the sandbox's own.
     pub fn user_named(&self, name: Option<&str>) -> Result<User, String> {
-        let Some(name) = name else { return Ok(self.user.clone()) };
-        let user = self.accounts.find(name).or_else(|| Accounts::read().find(name));
+        let name = name.unwrap_or(&self.setup.user);
+        let user = match self.accounts.find(name) {
+            Some(first) if first.uid == 0 || self.setup.single_user => Some(first),
+            // `setup` may have given it groups or a home.
+            Some(first) => Accounts::read().find(name).filter(|now| now.uid == first.uid).or(Some(first)),
+            None => Accounts::read().find(name),
+        };
         if self.setup.single_user && user.as_ref().is_none_or(|user| user.uid != self.user.uid) {
             let why = "this sandbox has one user, which `sandbox.user` names";
             return Err(format!("cannot run as `{name}`: {why}"));

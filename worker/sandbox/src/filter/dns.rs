@@ -135,10 +135,7 @@ mod tests {
         for n in [65_535, 65_536, 69_999, 70_000 - MAX_NAMES] {
             assert_eq!(synthetic.name_at(addresses[n]), Some(format!("n{n}")));
         }
-        assert_eq!(
-            [addresses[69_999 - MAX_NAMES], RESOLVER].map(|address| synthetic.name_at(address)),
-            [None, None]
-        );
+        assert_eq!([addresses[69_999 - MAX_NAMES], RESOLVER].map(|address| synthetic.name_at(address)), [None, None]);
         assert_eq!(synthetic.numbers.len(), MAX_NAMES);
     }
 }

@@ -50,7 +50,14 @@ async fn an_image_may_have_only_sh_a_user_and_an_entrypoint(lab: &Lab) {
     let sandbox = lab.start_with(json!({"image": lab.build(steps).await.unwrap(), "cpus": cpus})).await;
     let seen = sh(&sandbox, "echo ${0##*/} $(id -Gn) $PWD $HOME $FROM").await;
     assert_eq!(seen, "sh agent audio /home/agent /home/agent image\n");
-    assert_eq!(succeeded(sandbox.exec(Command { user: Some("root".into()), ..shell("id -u") }).await.unwrap()), "0\n");
+    let as_user = async |user: &str, text| {
+        succeeded(sandbox.exec(Command { user: Some(user.into()), ..shell(text) }).await.unwrap())
+    };
+    assert_eq!(as_user("root", "usermod -aG video agent && useradd -mu 1500 late && id -u").await, "0\n");
+    assert_eq!(sh(&sandbox, "id -Gn").await, "agent audio video\n");
+    assert_eq!(as_user("1500", "echo $(id -gn) $HOME").await, "late /home/late\n");
+    as_user("root", "sed -i /^agent:/d /etc/passwd").await;
+    assert_eq!(sh(&sandbox, "echo $HOME").await, "/home/agent\n");
     assert!(matches!(lab.try_start(json!({"user": "stranger"})).await, Err(SandboxError::Refused(_))));
 }
 
