@@ -31,8 +31,10 @@ def expect(keys: str, text: str) -> None:
 
 
 resize(31, 97)
-before = termios.tcgetattr(inner)
+before = termios.tcgetattr(outer)
 command = subprocess.Popen(sys.argv[1:], stdin=inner, stdout=inner, stderr=inner, preexec_fn=take_terminal)  # noqa: PLW1509
+# So that a read fails if the command ends early.
+os.close(inner)
 expect("", "sandbox")
 expect("tail -n 1 log\r", "three")
 expect("stty size\r", "31 97")
@@ -44,4 +46,4 @@ expect("sh -c 'echo a$((1 + 1))sleep; exec sleep 999'\r", "a2sleep")
 expect("\x03echo status $?\r", "status 130")
 os.write(outer, b"exit 5\r")
 code = command.wait()
-sys.exit(code if termios.tcgetattr(inner) == before else 1)
+sys.exit(code if termios.tcgetattr(outer) == before else 1)
