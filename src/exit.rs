@@ -76,7 +76,7 @@ impl Failure {
 
 impl From<Diagnostics> for Failure {
     fn from(diagnostics: Diagnostics) -> Self {
-        if diagnostics.0.iter().all(|diagnostic| diagnostic.of_service) {
+        if diagnostics.0.iter().all(|diagnostic| diagnostic.is_service_error) {
             Self::service(diagnostics)
         } else {
             Self::bad_input(diagnostics)

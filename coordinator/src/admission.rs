@@ -65,7 +65,7 @@ impl Coordinator {
         let (tools, library) = self.pin_tools(&submission).await?;
         let (plan, eval) = (submission.compile(&library), json!(submission.eval));
         let draft = Draft::new(plan, eval, tools, submission.sample_count);
-        let numbered = (0..).zip(submission.samples()?).map(|(n, sample)| Ok((n, sample?)));
+        let numbered = (0..).zip(submission.samples()).map(|(n, sample)| Ok((n, sample?)));
         self.store_run(id, draft, Some(&submission), numbered, submitter).await
     }
 

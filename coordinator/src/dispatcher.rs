@@ -81,11 +81,11 @@ struct Cursor {
     /// The turn of its last pointer that a worker has taken, and of its last that was published.
     served: u64,
     offered: u64,
-    place: Place,
+    place: PublishProgress,
 }
 
 #[derive(Default)]
-struct Place {
+struct PublishProgress {
     /// Trials before this one have been published.
     next: TrialNumber,
     /// Trials before this one had left the queue at the last check.
@@ -117,7 +117,8 @@ impl Window {
         match self.cursors.get_mut(&run.id) {
             Some(cursor) => (cursor.run, cursor.place.claimed, cursor.place.is_exhausted) = (run, 0, false),
             None => {
-                self.cursors.insert(run.id.clone(), Cursor { run, served: 0, offered: 0, place: Place::default() });
+                self.cursors
+                    .insert(run.id.clone(), Cursor { run, served: 0, offered: 0, place: PublishProgress::default() });
                 self.is_outdated = true;
             }
         }
@@ -167,7 +168,9 @@ impl Window {
     fn start_afresh(&mut self) {
         self.note_served(self.published.len().saturating_sub(self.depth));
         self.published.clear();
-        self.cursors.values_mut().for_each(|cursor| (cursor.offered, cursor.place) = (cursor.served, Place::default()));
+        self.cursors
+            .values_mut()
+            .for_each(|cursor| (cursor.offered, cursor.place) = (cursor.served, PublishProgress::default()));
         (self.depth, self.is_outdated, self.was_short, self.checked) = (0, false, false, Instant::now());
     }
 

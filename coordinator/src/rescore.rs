@@ -71,7 +71,7 @@ impl Coordinator {
             generated_in: Some(original.header.generated_in.as_ref().unwrap_or(&original.id).clone()),
             ..Draft::new(plan, eval, original.header.tools.clone(), originals.by_id.len() as u64)
         };
-        let mut new = submission.samples()?;
+        let mut new = submission.samples();
         let matched = std::iter::from_fn(move || originals.next_match(&mut new).transpose());
         let span = spans::submit(&id, &draft.plan.name);
         spans::within(span, "not_admitted", self.store_run(id, draft, Some(&submission), matched, submitter)).await

@@ -155,7 +155,7 @@ impl Guard {
 }
 
 pub(super) async fn require_token(State(guard): State<Guard>, mut request: Request, next: Next) -> Result<Response> {
-    let folder = browser::leave_folder(&mut request);
+    let folder = browser::strip_session_prefix(&mut request);
     let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
     let bearer = header.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
     let (identity, is_browser) = match bearer {

@@ -13,7 +13,7 @@ use crate::error::Result;
 const BUFFER_BYTES: usize = 1 << 18;
 
 /// Blocking code is not dropped with its request, so it has to ask.
-pub fn unless_left(client_left: &CancellationToken) -> io::Result<()> {
+pub fn check_client_connected(client_left: &CancellationToken) -> io::Result<()> {
     if client_left.is_cancelled() { Err(io::ErrorKind::ConnectionAborted.into()) } else { Ok(()) }
 }
 

@@ -57,7 +57,7 @@ fn is_foreign(headers: &HeaderMap) -> bool {
 }
 
 /// Takes the session's folder off the path. Returns it, or `/`.
-pub fn leave_folder(request: &mut Request) -> String {
+pub fn strip_session_prefix(request: &mut Request) -> String {
     let whole = request.uri().path_and_query().map_or("", |whole| whole.as_str());
     let split = whole.strip_prefix("/s/").and_then(|rest| rest.split_once('/'));
     let split = split.filter(|(name, _)| name.bytes().all(|byte| byte.is_ascii_hexdigit()));

@@ -16,7 +16,7 @@ use utoipa::IntoParams;
 
 use super::body;
 use crate::error::Result;
-use crate::export::{ExportFormat, Hosted, RowColumns};
+use crate::export::{ExportFormat, InspectTaskLog, RowColumns};
 use crate::extract::{NamedRun, Params};
 use crate::people::Caller;
 use crate::reports::{Comparison, Safety, SafetyOptions};
@@ -112,8 +112,8 @@ pub async fn export(
     let (runtime, client_left) = (tokio::runtime::Handle::current(), CancellationToken::new());
     let awaited = client_left.clone();
     let write = move |out: &mut (dyn Write + Send)| {
-        let hosted = plan.inspect.as_ref().map(|task| Hosted { task, results });
-        let trials = std::iter::from_fn(|| match body::unless_left(&client_left) {
+        let hosted = plan.inspect.as_ref().map(|task| InspectTaskLog { task, results });
+        let trials = std::iter::from_fn(|| match body::check_client_connected(&client_left) {
             Ok(()) => runtime.block_on(trials.next()),
             Err(error) => Some(Err(error)),
         });
@@ -161,17 +161,17 @@ pub async fn compare(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Modes {
+pub struct SafetyRuns {
     honest: String,
     attack: String,
 }
 
 /// Safety and usefulness of a control protocol, from an honest run and an attack run.
-#[utoipa::path(get, path = "/v1/safety", params(Modes, SafetyOptions), responses((status = 200, body = Safety), (status = 404, body = ErrorBody), (status = 422, body = ErrorBody)))]
+#[utoipa::path(get, path = "/v1/safety", params(SafetyRuns, SafetyOptions), responses((status = 200, body = Safety), (status = 404, body = ErrorBody), (status = 422, body = ErrorBody)))]
 pub async fn safety(
     State(coordinator): State<Coordinator>,
     caller: Caller,
-    Params(modes): Params<Modes>,
+    Params(modes): Params<SafetyRuns>,
     Params(options): Params<SafetyOptions>,
 ) -> Result<Json<Safety>> {
     let honest = coordinator.find_for(&caller, &modes.honest).await?;

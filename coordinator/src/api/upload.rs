@@ -59,7 +59,7 @@ struct Spooled {
 
 impl Read for Spooled {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        super::body::unless_left(&self.client_left)?;
+        super::body::check_client_connected(&self.client_left)?;
         self.file.read(buffer)
     }
 }

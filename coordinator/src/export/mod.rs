@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 pub use self::grid::GridFormat;
-pub use self::inspect::Hosted;
+pub use self::inspect::InspectTaskLog;
 pub use self::row_columns::RowColumns;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -65,7 +65,7 @@ pub fn export(
     format: ExportFormat,
     run: &RunStatus,
     plan: &Plan,
-    hosted: Option<Hosted>,
+    hosted: Option<InspectTaskLog>,
     rows: &RowColumns,
     trials: impl Iterator<Item = io::Result<LoggedTrial>>,
     out: impl Write + Send,

@@ -11,7 +11,7 @@ use similar::{ChangeTag, TextDiff};
 
 use super::filter::Selection;
 use super::layout::Page;
-use super::trial::Shown;
+use super::trial::TrialView;
 use super::words::{self, count, visible};
 use super::{ErrorPage, PageQuery, address, forks};
 use crate::Coordinator;
@@ -42,7 +42,7 @@ pub async fn page(
 ) -> Result<Page, ErrorPage> {
     let Query { run, n } = query?.0;
     let run = coordinator.find_for(&caller, &run).await?;
-    let shown = Shown::read(&coordinator, &run, n.into(), "").await?;
+    let shown = TrialView::read(&coordinator, &run, n.into(), "").await?;
     let changes = coordinator.changes(&run, n.into()).await?;
     let listing = blocking(move || Ok::<_, Error>(listing(&changes))).await?;
     let trial = (("sample", &shown.trial.sample_id), ("epoch", shown.trial.epoch));

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::compare::{RUNS_OFFERED, choice};
 use super::filter::Selection;
 use super::layout::Page;
-use super::trial::{Shown, outcome, raw_switch};
+use super::trial::{TrialView, outcome, raw_switch};
 use super::{ErrorPage, PageQuery, address, words};
 use crate::Coordinator;
 use crate::error::{Error, Result};
@@ -41,7 +41,7 @@ pub async fn page(
         Some(number) => number.into(),
         None => coordinator.trial_of(&a, &query.sample, 1).await?,
     };
-    let left = Shown::read(&coordinator, &a, number, "a-").await?;
+    let left = TrialView::read(&coordinator, &a, number, "a-").await?;
     let (name, epoch) = match (query.b, &a.header.forked_from) {
         (Some(name), _) => (Some(name), query.epoch.unwrap_or(1)),
         (None, Some(source)) => (Some(source.run.0.clone()), source.epoch),
@@ -50,7 +50,7 @@ pub async fn page(
     let other = async |name: &str| {
         let run = coordinator.find_for(&caller, name).await?;
         let number = coordinator.trial_of(&run, &left.trial.sample_id, epoch).await?;
-        Ok::<_, Error>((Shown::read(&coordinator, &run, number, "b-").await?, run, number))
+        Ok::<_, Error>((TrialView::read(&coordinator, &run, number, "b-").await?, run, number))
     };
     let right = match &name {
         Some(name) => Some(other(name).await),
@@ -58,7 +58,7 @@ pub async fn page(
     };
     let chosen = right.as_ref().and_then(|right| right.as_ref().ok());
     let here = address("pair", &(("a", &a.id), ("n", number), ("b", &name), ("epoch", epoch)));
-    let column = |shown: &Shown, run: &RunRow, number: TrialNumber| -> Markup {
+    let column = |shown: &TrialView, run: &RunRow, number: TrialNumber| -> Markup {
         html! {
             div {
                 h2 { a href=(Selection::all(&run.id).trial_address(number)) { (words::model(run.header.model.as_deref())) } }

@@ -41,13 +41,13 @@ pub struct Place {
 }
 
 /// A trial as the pages show it.
-pub struct Shown {
+pub struct TrialView {
     pub trial: TrialRecord,
     view: View,
     forks: Vec<RunRow>,
 }
 
-impl Shown {
+impl TrialView {
     pub async fn read(
         coordinator: &Coordinator,
         run: &RunRow,
@@ -116,7 +116,7 @@ pub async fn page(
         (None, Some(epoch)) => coordinator.trial_of(&run, &selection.sample, epoch).await?,
         (None, None) => nearest(Seek::After(-1)).await?.ok_or_else(|| no_such_trial(&run))?,
     };
-    let shown = Shown::read(&coordinator, &run, number, "").await?;
+    let shown = TrialView::read(&coordinator, &run, number, "").await?;
     let (previous, next) = tokio::try_join!(nearest(Seek::Before(number)), nearest(Seek::After(number)))?;
     let [previous, next] = [previous, next].map(|trial| trial.map(|trial| selection.trial_address(trial)));
 

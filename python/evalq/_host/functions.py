@@ -16,7 +16,7 @@ from typing import Any
 from . import loading, rpc
 from .metrics import scored_trials
 from .schema import BadSignature, Signature
-from .trial import Image, Link, NeedsThread, ToolError, Trial, Unreadable, content
+from .trial import Image, NeedsThread, ToolError, Trial, Unreadable, WorkerChannel, content
 
 _Outcome = tuple[Any, BaseException | None]
 
@@ -78,7 +78,7 @@ async def _on_the_main_thread(work: Callable[[], Any]) -> Any:
     return _result(await outcome)
 
 
-async def _on_a_thread(work: Callable[[], Any], link: Link) -> Any:
+async def _on_a_thread(work: Callable[[], Any], link: WorkerChannel) -> Any:
     outcome: asyncio.Future[_Outcome] = link.loop.create_future()
 
     def run() -> None:
@@ -110,7 +110,7 @@ def _result(outcome: _Outcome) -> Any:
     return result
 
 
-async def _invoke(name: str, work: Callable[[], Any], link: Link) -> Any:
+async def _invoke(name: str, work: Callable[[], Any], link: WorkerChannel) -> Any:
     """Calls a function that is plain or async."""
 
     def hold_main_thread() -> Any:
@@ -138,7 +138,7 @@ def _with_trial(kind: str) -> Callable[[Callable[[dict[str, Any], Trial], Any]],
 
     def decorate(handler: Callable[[dict[str, Any], Trial], Any]) -> rpc.Handler:
         async def handle(params: dict[str, Any], call: rpc.Call) -> Any:
-            link = Link(call)
+            link = WorkerChannel(call)
             # Parsed here, so that a function which starts again has the state as it was.
             state, store = json.loads(params["trial"])
             trial = Trial(state, store, link, kind)

@@ -79,7 +79,7 @@ def content(parts: str | Image | Sequence[str | Image]) -> dict[str, Any]:
     return {"content": text, "images": images}
 
 
-class Link:
+class WorkerChannel:
     """One call's way back to the worker, from any thread."""
 
     def __init__(self, call: rpc.Call) -> None:
@@ -140,7 +140,7 @@ def _plain_or_async(method: Method) -> Method:
 class Sandbox:
     """The agent's sandbox, which is started on first use. Relative paths start at its working folder."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: WorkerChannel) -> None:
         self._link = link
 
     @_plain_or_async
@@ -200,7 +200,7 @@ class TaskState:
 class Trial(TaskState):
     """A function's first argument. An async function awaits its methods, and a plain one just calls them."""
 
-    def __init__(self, state: dict[str, Any], store: dict[str, Any], link: Link, kind: str) -> None:
+    def __init__(self, state: dict[str, Any], store: dict[str, Any], link: WorkerChannel, kind: str) -> None:
         self.__dict__.update(state)
         self.sandbox = Sandbox(link)
         self._link, self._kind = link, kind

@@ -22,7 +22,7 @@ from inspect_ai.scorer._scorer import as_scorer_spec
 from . import compose, messages, models, rows
 from .records import score_name
 from .settings import check_supported
-from .tasks import NO_MODEL, Hosted
+from .tasks import NO_MODEL, LoadedTask
 from .trial import Json
 
 UNSUPPORTED = {
@@ -35,16 +35,16 @@ NEED_A_PERSON = ("human", "human_cli", "human_agent")
 SETTINGS = ("message_limit", "token_limit", "token_limit_type", "turn_limit", "time_limit", "working_limit")
 
 
-async def describe(hosted: Hosted, source: Json, options: Json, samples_file: Path) -> Json:
-    task, globs, limit = hosted.task, options["ids"], options["limit"]
+async def describe(loaded: LoadedTask, source: Json, options: Json, samples_file: Path) -> Json:
+    task, globs, limit = loaded.task, options["ids"], options["limit"]
     epochs = options["epochs"] or task.epochs or 1
-    _check(hosted, epochs)
+    _check(loaded, epochs)
     sandboxes: dict[str, int] = {}
     uses: Json = {}
     with samples_file.open("w", errors="replace") as file:
         for sample in [sample for sample in task.dataset if _is_chosen(str(sample.id), globs)][:limit]:
             services = []
-            if spec := await resolve_sandbox(hosted.resolved.sandbox, sample, task.name, task_dir=hosted.folder):
+            if spec := await resolve_sandbox(loaded.resolved.sandbox, sample, task.name, task_dir=loaded.folder):
                 sandbox = compose.describe(spec, sample)
                 services = sandbox["services"]
                 uses[str(sample.id)] = sandboxes.setdefault(json.dumps(sandbox, default=str), len(sandboxes))
@@ -55,23 +55,23 @@ async def describe(hosted: Hosted, source: Json, options: Json, samples_file: Pa
                 shown = [messages.to_evalq(message, {}) for message in shown]
             stored = {"id": str(sample.id), "input": shown, "target": sample.target}
             file.write(json.dumps({**stored, "row": rows.to_row(sample, services)}, ensure_ascii=False) + "\n")
-    file_name, function = hosted.resolved.task_file, task.registry_name
-    model = models.evalq_name(str(hosted.resolved.model))
+    file_name, function = loaded.resolved.task_file, task.registry_name
+    model = models.evalq_name(str(loaded.resolved.model))
     return {
         "name": task.name,
         "source": source
-        | {"task": f"{file_name}@{function}" if file_name else function, "file_hash": hosted.file_hash},
+        | {"task": f"{file_name}@{function}" if file_name else function, "file_hash": loaded.file_hash},
         "model": None if model == NO_MODEL else model,
-        "models": list(dict.fromkeys([*models.named, *_graders(hosted)])),
-        "params": rows.plain(hosted.resolved.task_args),
+        "models": list(dict.fromkeys([*models.named, *_graders(loaded)])),
+        "params": rows.plain(loaded.resolved.task_args),
         "epochs": epochs,
         "reducers": reducer_log_names(task.epochs_reducer) or [],
-        "time": hosted.seconds,
-        "scores": [score_name(name) for name in hosted.score_names],
+        "time": loaded.seconds,
+        "scores": [score_name(name) for name in loaded.score_names],
         "cost": task.cost_limit,
         "sandboxes": [json.loads(sandbox) for sandbox in sandboxes],
         "uses": uses,
-        "header": _header(hosted, limit, epochs),
+        "header": _header(loaded, limit, epochs),
         "ids": [str(sample.id) for sample in task.dataset] if any(globs.values()) else [],
         "samples": str(samples_file),
     }
@@ -83,8 +83,8 @@ def _is_chosen(id: str, globs: Json) -> bool:
     return (wanted or not globs["sample"]) and not skipped
 
 
-def _check(hosted: Hosted, epochs: int) -> None:
-    task = hosted.task
+def _check(loaded: LoadedTask, epochs: int) -> None:
+    task = loaded.task
     for name, feature in UNSUPPORTED.items():
         if getattr(task, name):
             raise NotImplementedError(f"evalq cannot host {feature}")
@@ -99,18 +99,18 @@ def _check(hosted: Hosted, epochs: int) -> None:
         validate_reducer(epochs, reducer)
 
 
-def _graders(hosted: Hosted) -> Iterator[str]:
+def _graders(loaded: LoadedTask) -> Iterator[str]:
     """The models in the scorers' arguments, which a scorer asks for only once it runs. A role may replace them."""
-    for scorer in [] if hosted.resolved.model_roles else hosted.task.scorer or []:
+    for scorer in [] if loaded.resolved.model_roles else loaded.task.scorer or []:
         for value in registry_params(scorer).values() if has_registry_params(scorer) else []:
             for name in value if isinstance(value, list) else [value]:
                 if isinstance(name, str) and "/" in name and name.split("/")[0] in {*models.providers, *models.apis}:
                     yield models.evalq_name(name)
 
 
-def _header(hosted: Hosted, limit: int | None, epochs: int) -> str:
+def _header(loaded: LoadedTask, limit: int | None, epochs: int) -> str:
     """The parts of the log's header that are known before the run."""
-    task, resolved = hosted.task, hosted.resolved
+    task, resolved = loaded.task, loaded.resolved
     config = EvalConfig(
         **{name: getattr(task, name) for name in (*SETTINGS, "cost_limit")},
         limit=limit,

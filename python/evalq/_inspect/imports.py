@@ -9,17 +9,17 @@ from pathlib import Path
 
 from inspect_ai._util.registry import registry_lookup
 
-from .tasks import Hosted
+from .tasks import LoadedTask
 from .trial import Json
 
 
-def of(hosted: Hosted) -> Json:
+def of(loaded: LoadedTask) -> Json:
     """Reads the task's file and its own modules that it names, so an import inside a function counts too."""
     modules, files = {"inspect_ai"}, []
-    if hosted.resolved.task_file:
-        files = own_files(Path(hosted.resolved.task_file), Path(hosted.resolved.task_file).parent, None)
+    if loaded.resolved.task_file:
+        files = own_files(Path(loaded.resolved.task_file), Path(loaded.resolved.task_file).parent, None)
     else:
-        name = hosted.task.registry_name or ""
+        name = loaded.task.registry_name or ""
         modules.add(name.split("/")[0])
         if callable(function := registry_lookup("task", name)):
             function = inspect.unwrap(function)
@@ -30,7 +30,7 @@ def of(hosted: Hosted) -> Json:
     names = {name for module in modules - {"evalq"} for name in owners.get(module, [])}
     return {
         "packages": {re.sub(r"[-_.]+", "-", name).lower(): metadata.version(name) for name in sorted(names)},
-        "files": {str(file): file.read_bytes().decode() for file in files if hosted.resolved.task_file},
+        "files": {str(file): file.read_bytes().decode() for file in files if loaded.resolved.task_file},
     }
 
 

@@ -22,7 +22,7 @@ from inspect_ai.model._call_tools import parse_tool_call
 from inspect_ai.tool import ToolInfo
 from inspect_ai.util._json import json_schema_dump
 
-from .trial import Json, Remembered
+from .trial import Json, OriginalReply
 
 STOPS: dict[str, StopReason] = {
     "length": "max_tokens",
@@ -42,7 +42,7 @@ def check_sendable(messages: Sequence[ChatMessage]) -> None:
                 raise NotImplementedError(f"evalq cannot send {part.type} content in a {message.role} message")
 
 
-def to_evalq(message: ChatMessage, replies: Mapping[str | None, Remembered]) -> Json:
+def to_evalq(message: ChatMessage, replies: Mapping[str | None, OriginalReply]) -> Json:
     """Content that evalq has no form for is left out."""
     if message.role == "system":
         return {"role": "system", "content": message.text}
@@ -53,22 +53,22 @@ def to_evalq(message: ChatMessage, replies: Mapping[str | None, Remembered]) -> 
         shown = {"content": f"Error: {error}"} if message.error else _with_images(message.content)
         call = {"name": message.function or "", "tool_call_id": message.tool_call_id or ""}
         return {"role": "tool", "error": error, **call, **shown}
-    said = _said(message)
+    said = _assistant_fields(message)
     reply, as_given = replies.get(message.id, ({}, None))
     # The provider's own JSON holds its signatures, and goes back to it unless the task has changed the message.
     return {**reply, "role": "assistant", **said, "raw": reply.get("raw") if said == as_given else None}
 
 
-def remember(reply: Json, message: ChatMessageAssistant) -> Remembered:
+def remember(reply: Json, message: ChatMessageAssistant) -> OriginalReply:
     """`message` was made from `reply`."""
     kept = {key: value for key, value in reply.items() if key != "logprobs"}
     # Inspect makes an object of bare arguments, and the model is then shown that.
     calls = zip(reply.get("tool_calls", []), message.tool_calls or [], strict=True)
     was_mended = any(made.arguments and not given["arguments"].lstrip().startswith("{") for given, made in calls)
-    return kept, None if was_mended else _said(message)
+    return kept, None if was_mended else _assistant_fields(message)
 
 
-def _said(message: ChatMessageAssistant) -> Json:
+def _assistant_fields(message: ChatMessageAssistant) -> Json:
     calls = [
         {"id": call.id, "name": call.function, "arguments": _encode(call.arguments)}
         for call in message.tool_calls or []

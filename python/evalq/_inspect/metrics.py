@@ -8,12 +8,12 @@ from inspect_ai._util.json import to_json_safe
 from inspect_ai._util.registry import registry_unqualified_name
 from inspect_ai.scorer import SampleScore, Score
 
-from .tasks import Hosted
+from .tasks import LoadedTask
 from .trial import Json
 
 
-def sample_scores(hosted: Hosted, record: Json) -> dict[str, SampleScore]:
-    scorers = dict(zip(hosted.score_names, hosted.task.scorer or [], strict=True))
+def sample_scores(loaded: LoadedTask, record: Json) -> dict[str, SampleScore]:
+    scorers = dict(zip(loaded.score_names, loaded.task.scorer or [], strict=True))
     kept = json.loads(record["scores"])
     return {
         name: SampleScore(
@@ -26,15 +26,15 @@ def sample_scores(hosted: Hosted, record: Json) -> dict[str, SampleScore]:
     }
 
 
-def compute(hosted: Hosted, scores: list[dict[str, SampleScore]], total: int) -> Json:
-    task = hosted.task
+def compute(loaded: LoadedTask, scores: list[dict[str, SampleScore]], total: int) -> Json:
+    task = loaded.task
     results, reductions = eval_results(
         samples=total,
         scores=[given for given in scores if given],
         reducers=task.epochs_reducer,
         scorers=task.scorer,
         metrics=task.metrics,
-        scorer_names=hosted.score_names,
+        scorer_names=loaded.score_names,
         completed_samples=len(scores),
         headline_metric=task.headline_metric,
     )

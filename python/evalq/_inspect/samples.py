@@ -29,7 +29,7 @@ from inspect_ai.util._sandbox.context import init_sandbox_environments_sample
 
 from . import records, shortcuts
 from .sandboxes import HostedSandbox
-from .tasks import Hosted
+from .tasks import LoadedTask
 from .trial import Json, Trial, current
 
 
@@ -98,27 +98,27 @@ async def _ignore(*_: Any) -> None:
     pass
 
 
-def _generate_for(hosted: Hosted) -> Generate:
+def _generate_for(loaded: LoadedTask) -> Generate:
     async def generate(
         state: TaskState, tool_calls: Literal["loop", "single", "none"] = "loop", **settings: Any
     ) -> TaskState:
-        config = hosted.task.config.merge(cast(Any, settings))
-        return await task_generate(hosted.resolved.model, state, tool_calls, NOT_GIVEN, config)
+        config = loaded.task.config.merge(cast(Any, settings))
+        return await task_generate(loaded.resolved.model, state, tool_calls, NOT_GIVEN, config)
 
     set_task_generate(generate)
     return generate
 
 
-async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str, scores: bool) -> Json:
-    task, collector = hosted.task, Collector()
-    plan = TimedPlan(resolve_plan(task, None), hosted.seconds)
-    shortcuts.serve_no_editor()
+async def run(loaded: LoadedTask, sample: Sample, epoch: int, run_id: str, scores: bool) -> Json:
+    task, collector = loaded.task, Collector()
+    plan = TimedPlan(resolve_plan(task, None), loaded.seconds)
+    shortcuts.disable_acp_events()
 
     async def create_sample_state(uuid: str | None) -> tuple[Sample, TaskState]:
         state = TaskState(
             sample_id=sample.id or 0,
             epoch=epoch,
-            model=ModelName(hosted.resolved.model),
+            model=ModelName(loaded.resolved.model),
             input=sample.input,
             target=Target(sample.target),
             choices=sample.choices,
@@ -137,18 +137,18 @@ async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str, scores: b
         **cast(Json, dict.fromkeys(unused.split())),
         task=task,
         task_name=task.name,
-        task_dir=hosted.folder,
+        task_dir=loaded.folder,
         task_id=run_id,
         run_id=run_id,
         log_location="",
         create_sample_state=create_sample_state,
         input_media_plan={},
-        sandbox=hosted.resolved.sandbox,
+        sandbox=loaded.resolved.sandbox,
         sandbox_cleanup=True,
         plan=plan,
-        generate=_generate_for(hosted),
+        generate=_generate_for(loaded),
         scorers=list(map(_without_exit, task.scorer)) if scores and task.scorer else None,
-        scorer_names=hosted.score_names,
+        scorer_names=loaded.score_names,
         cleanup=task.cleanup,
         turn_limit=task.turn_limit,
         time_limit=task.time_limit,
@@ -164,15 +164,15 @@ async def run(hosted: Hosted, sample: Sample, epoch: int, run_id: str, scores: b
         semaphore=contextlib.nullcontext(),
     )
     await anyio.lowlevel.checkpoint_if_cancelled()
-    return records.result(collector.sample, sample_state(), hosted.score_names, current())
+    return records.result(collector.sample, sample_state(), loaded.score_names, current())
 
 
-async def score(hosted: Hosted, sample: Sample, record: Json, kept: list[str]) -> Json:
+async def score(loaded: LoadedTask, sample: Sample, record: Json, kept: list[str]) -> Json:
     """As `inspect score`, but with the sample's choices and sandbox, and its target and metadata as they are now.
 
     The scorers in `kept` do not run, and have the scores in the record.
     """
-    task, trial, resolved = hosted.task, current(), hosted.resolved
+    task, trial, resolved = loaded.task, current(), loaded.resolved
     logged = resolve_sample_attachments(EvalSample.model_validate_json(record["sample"]), "full")
     scoring = (
         n for n, event in enumerate(logged.events) if isinstance(event, SpanBeginEvent) and event.type == "scorers"
@@ -187,22 +187,22 @@ async def score(hosted: Hosted, sample: Sample, record: Json, kept: list[str]) -
     state, target, _ = task_state_from_sample(
         logged, model=resolved.model, model_name=resolved.model, model_roles=resolved.model_roles, append_scores=False
     )
-    hosted.enter()
-    _generate_for(hosted)
+    loaded.enter()
+    _generate_for(loaded)
     state.choices = Choices([Choice(**choice) for choice in record["scoring"]["choices"]])
     scores: dict[str, Score] = dict(solvers_own)
     state.scores = scores
     set_sample_state(state)
-    init_scoring_context(task.scorer or [], target, hosted.score_names)
+    init_scoring_context(task.scorer or [], target, loaded.score_names)
     trial.phase = "score"
     if trial.services:
         await init_sandbox_environments_sample(HostedSandbox, task.name, None, {}, None, {})
     async with span(name="scorers"):
-        for name, scorer in zip(hosted.score_names, task.scorer or [], strict=True):
+        for name, scorer in zip(loaded.score_names, task.scorer or [], strict=True):
             async with span(name=name, type="scorer"):
                 given = earlier.get(name) if records.score_name(name) in kept else await scorer(state, target)
                 if given is not None:
                     scores[name] = given
                     transcript()._event(ScoreEvent(score=given, target=sample.target, scorer=name))
     logged.scores, logged.metadata, logged.events = scores, state.metadata, list(transcript().events)
-    return records.result(logged, state, hosted.score_names, trial)
+    return records.result(logged, state, loaded.score_names, trial)

@@ -16,7 +16,7 @@ from .._host import rpc
 from . import describe, imports, metrics, models, rows, samples, sandboxes, tasks, trial
 from .trial import Call, Json
 
-_built: dict[str, tasks.Hosted] = {}
+_built: dict[str, tasks.LoadedTask] = {}
 
 # Here and not in `setup`, so that a spare host has done it by the time that it is needed.
 ensure_entry_points()
@@ -26,7 +26,7 @@ def _key(source: Json, model: str) -> str:
     return json.dumps([model, *(source[name] for name in ("task", "arguments", "roles", "seed"))])
 
 
-def _hosted(params: Json) -> tasks.Hosted:
+def _loaded(params: Json) -> tasks.LoadedTask:
     source, model = params["task"]["source"], params["task"]["model"]
     if (key := _key(source, model)) not in _built:
         try:
@@ -50,11 +50,11 @@ async def describe_tasks(params: Json, _: Call) -> list[Json]:
     source, model, found = params["source"] | {"seed": random.getrandbits(32)}, params["model"], []
     models.forget()
     try:
-        for n, hosted in enumerate(tasks.build(source, model)):
+        for n, loaded in enumerate(tasks.build(source, model)):
             samples_file = Path(params["folder"], f"{n}.jsonl")
-            found.append(await describe.describe(hosted, source, params, samples_file))
-            found[-1] |= imports.of(hosted) if params["lists_imports"] else {"packages": {}, "files": {}}
-            _built[_key(found[-1]["source"], found[-1]["model"])] = hosted
+            found.append(await describe.describe(loaded, source, params, samples_file))
+            found[-1] |= imports.of(loaded) if params["lists_imports"] else {"packages": {}, "files": {}}
+            _built[_key(found[-1]["source"], found[-1]["model"])] = loaded
     except (NotImplementedError, PrerequisiteError) as error:
         raise rpc.Error("refused", re.sub(r"\[/?bold\]", "", str(error)).strip()) from error
     gc.freeze()
@@ -63,24 +63,24 @@ async def describe_tasks(params: Json, _: Call) -> list[Json]:
 
 async def run(params: Json, call: Call) -> Json:
     """Only scores the sample where it is given the `record` of an earlier run."""
-    hosted, row = _hosted(params), params["row"]
-    hosted.enter()
+    loaded, row = _loaded(params), params["row"]
+    loaded.enter()
     trial.enter(trial.Trial(call, row["services"]))
-    sample = rows.from_row(row, lambda: hosted.objects)
+    sample = rows.from_row(row, lambda: loaded.objects)
     if params["record"]:
-        return await samples.score(hosted, sample, params["record"], params["kept"])
-    return await samples.run(hosted, sample, params["epoch"], params["task"]["run"], params["scores"])
+        return await samples.score(loaded, sample, params["record"], params["kept"])
+    return await samples.run(loaded, sample, params["epoch"], params["task"]["run"], params["scores"])
 
 
 async def compute_metrics(params: Json, call: Call) -> Json:
-    hosted, position = _hosted(params), 0
-    hosted.enter()
+    loaded, position = _loaded(params), 0
+    loaded.enter()
     scores: list[dict[str, SampleScore]] = []
     while position is not None:
         page = await call("records", position)
-        scores += (metrics.sample_scores(hosted, record) for record in page["records"])
+        scores += (metrics.sample_scores(loaded, record) for record in page["records"])
         position = page["next"]
-    return metrics.compute(hosted, scores, params["total"])
+    return metrics.compute(loaded, scores, params["total"])
 
 
 def serve() -> None:

@@ -14,6 +14,6 @@ def read_model_table() -> None:
         get_model_info("none/none")
 
 
-def serve_no_editor() -> None:
+def disable_acp_events() -> None:
     """Inspect would put each of the running sample's events into the form of its protocol for editors."""
     _acp_live_active.set(True)

@@ -10,7 +10,7 @@ from inspect_ai.log._samples import sample_active
 from inspect_ai.util import LimitExceededError
 
 Json = dict[str, Any]
-Remembered = tuple[Json, Json | None]
+OriginalReply = tuple[Json, Json | None]
 """A reply, and what its message said before the task could change it."""
 Call = Callable[[str, Any], Awaitable[Any]]
 
@@ -28,7 +28,7 @@ class Trial:
     services: list[str]
     """The names of the sample's containers, the default one first."""
     phase: Literal["setup", "solve", "score"] = "setup"
-    replies: dict[str | None, Remembered] = field(default_factory=dict)
+    replies: dict[str | None, OriginalReply] = field(default_factory=dict)
     """evalq's own form of each reply, by the id of the message that was made from it."""
     ended_by: str | None = None
     """Set where the worker ended the model's part."""

@@ -17,7 +17,7 @@ pub struct Diagnostic {
     pub message: String,
     /// Whether a service failed or refused, and the input itself may be fine.
     #[serde(skip)]
-    pub of_service: bool,
+    pub is_service_error: bool,
 }
 
 impl Diagnostic {

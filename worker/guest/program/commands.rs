@@ -160,7 +160,7 @@ impl Runner {
             self.ignored.push(Stream::new(stream.pipe.take(), 0));
             stream.captured()
         });
-        limits::check_disk(self.sandbox, limits::Recount::OnlyInDoubt);
+        limits::check_disk(self.sandbox, limits::Recount::IfPossiblyOverLimit);
         match self.overrun().or_else(|| self.host_failure()) {
             Some(overrun) => call.finish(Err(overrun)),
             None => call.answer(&Output { stdout, stderr, exit: ending.map_or(Exit::TimedOut, |(exit, _)| exit) }),

@@ -7,14 +7,13 @@ use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use evalq_guest::protocol::{Failure, Launch, Run, SCRATCH, Setup};
+use evalq_guest::protocol::{DEFAULT_PATH, Failure, Launch, Run, SCRATCH, Setup};
 
 use crate::channel::failure;
 use crate::confine::{confine, link_through_process};
 use crate::folder::{Folder, remove};
 use crate::sandbox::{Missing, Sandbox, split};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Linux takes no argument of 128 KiB, so a longer command is read from a file.
 const MAX_INLINE_COMMAND: usize = 120 << 10;
 /// Debian's /etc/profile resets PATH, and so hides an image's virtual environment or toolchain from a login shell. This

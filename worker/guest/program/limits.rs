@@ -37,7 +37,7 @@ struct Estimate {
 pub enum Recount {
     WhenDue,
     /// For callers that someone is waiting on.
-    OnlyInDoubt,
+    IfPossiblyOverLimit,
 }
 
 impl DiskWatch {
@@ -90,7 +90,7 @@ pub fn check_disk(sandbox: &Sandbox, recount: Recount) {
     let (began, host_free, written) = (Instant::now(), sys::free_space(), crate::usage::bytes_written());
     estimate.at_most += estimate.host_free.saturating_sub(host_free).max(written.saturating_sub(estimate.written));
     (estimate.host_free, estimate.written) = (host_free, written);
-    if estimate.at_most <= limit && (recount == Recount::OnlyInDoubt || began < estimate.recount_at) {
+    if estimate.at_most <= limit && (recount == Recount::IfPossiblyOverLimit || began < estimate.recount_at) {
         return;
     }
     estimate.at_most = 0;

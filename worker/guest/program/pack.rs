@@ -60,7 +60,7 @@ pub fn list(sandbox: &Sandbox, top: &Path, max: u32) -> Listing {
 
 /// Says whether the archive is exact, which it is if nothing else was running and nothing was left out.
 pub fn snapshot(sandbox: &Sandbox, call: Call) -> io::Result<bool> {
-    limits::check_disk(sandbox, limits::Recount::OnlyInDoubt);
+    limits::check_disk(sandbox, limits::Recount::IfPossiblyOverLimit);
     let quiet = !processes::any();
     let mut packer = Packer { out: BufWriter::with_capacity(CHUNK, call), first_names: HashMap::new(), holes_read: 0 };
     let is_complete = sandbox

@@ -30,7 +30,7 @@ pub fn unpack(
             Some(carry) => carry.select(entry)?,
             None => Some(entry),
         };
-        let file = entry.as_ref().map(|entry| writer.create_if_in_reach(entry)).transpose()?;
+        let file = entry.as_ref().map(|entry| writer.create_unless_too_long(entry)).transpose()?;
         let target = entry.as_ref().zip(file.flatten());
         record = loop {
             match (read_frame(&mut input, MAX_REQUEST)?, &target) {
@@ -89,7 +89,7 @@ impl Writer<'_> {
 
     /// On fuse-overlayfs, moving a folder can make paths that are too long to create. Only a snapshot has such ones, and
     /// only its entries have an owner.
-    fn create_if_in_reach(&mut self, entry: &Entry) -> io::Result<Option<File>> {
+    fn create_unless_too_long(&mut self, entry: &Entry) -> io::Result<Option<File>> {
         match self.create(entry) {
             Err(error) if error.kind() == ErrorKind::InvalidFilename && entry.owner.is_some() => Ok(None),
             created => created.map_err(about(&entry.path)),

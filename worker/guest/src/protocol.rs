@@ -15,6 +15,8 @@ pub const CHUNK: usize = 128 << 10;
 pub const MAX_REQUEST: usize = 256 << 20;
 /// The longest path in a `Listing`.
 pub const MAX_LISTED_PATH: usize = 1024;
+/// Docker's, for an image that sets none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// A tmpfs for files that last as long as one command. No snapshot covers it.
 pub const SCRATCH: &str = "/dev/.evalq-run";
 /// Only commands with a private folder keep this capability, which grants almost nothing else. The kernel lets no

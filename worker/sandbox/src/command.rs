@@ -41,7 +41,7 @@ pub struct Command {
     pub max_output: usize,
     /// A variable, and the content of the file that it names while the command runs.
     pub attachment: Option<(String, Bytes)>,
-    /// Set by [`crate::Sandbox::give_folder`].
+    /// Set by [`crate::Sandbox::make_output_folder`].
     pub private_folder: Option<(PathBuf, PathBuf)>,
 }
 

@@ -157,14 +157,14 @@ impl Sandbox {
     /// If other processes are alive, the folder is elsewhere, under a random name, and `path` is a link that only the
     /// command can follow, with those of its children that keep its user. A command that had such a folder before gets
     /// one in any case.
-    pub async fn give_folder(&self, command: &mut Command, path: &str) -> Result<String, SandboxError> {
+    pub async fn make_output_folder(&self, command: &mut Command, path: &str) -> Result<String, SandboxError> {
         let (service, mut folder) = (command.service.as_deref(), path.to_owned());
         let guest = self.guest(service)?;
         if command.private_folder.is_some() || guest.has_background().await? {
             folder = format!("{SCRATCH}/{:x}", rand::random::<u128>());
             command.private_folder = Some((guest.destination(path)?, folder.clone().into()));
         }
-        self.put(service, &folder, Content::OpenFolder).await?;
+        self.put(service, &folder, Content::WorldWritableFolder).await?;
         Ok(folder)
     }
 

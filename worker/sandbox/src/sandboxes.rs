@@ -111,7 +111,7 @@ impl Sandboxes {
             bytes => Some(self.memory.reserve(account, bytes, host.memory, free).await),
         };
         let (mut teardown, secrets) = (self.teardowns.admit(memory).await, Secrets::named(&spec.pass_env));
-        teardown.count_among(&account.sandboxes);
+        teardown.join_trial(&account.sandboxes);
         let start = async {
             let started = self.backend(spec).start(run, spec, teardown).await?;
             let cpu = CpuMonitor::new(self.cpu.clone(), host.cores);

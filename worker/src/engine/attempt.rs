@@ -6,7 +6,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use evalq_backends::store::{self, Change, Claim, Earlier, Fact, LogPiece, Write, with_retry};
+use evalq_backends::store::{self, Change, Claim, Fact, LogPiece, ReusableTrial, Write, with_retry};
 use evalq_backends::telemetry::{metrics, spans};
 use evalq_core::calls::turns;
 use evalq_core::sample::TaskState;
@@ -40,7 +40,7 @@ pub struct Arrival<'a> {
 }
 
 /// What the same trial has stored in each run that this one reuses.
-pub type Sources = HashMap<RunId, Earlier<StoredReply>>;
+pub type Sources = HashMap<RunId, ReusableTrial<StoredReply>>;
 
 pub fn spawn(host: &Arc<Host>, run: &Arc<Run>, claim: Claim, permit: Permit, arrival: Arrival) {
     let Claim { lease, attempts, failed_on, checkpoint, sample, bytes, .. } = claim;
@@ -110,7 +110,7 @@ impl Attempt {
         run.forked_replies.iter().for_each(|forked| runtime.replay.reuse(forked.others.clone()));
         let mut sources = std::mem::take(&mut self.sources);
         for (source, generate) in &run.plan.reuses {
-            if let Some(Earlier { log, replies }) = sources.remove(source) {
+            if let Some(ReusableTrial { log, replies }) = sources.remove(source) {
                 runtime.replay.reuse(replies_in(&log, generate));
                 runtime.replay.reuse(replies);
             }

@@ -6,7 +6,7 @@ use evalq_core::inspect::{InspectResults, InspectUsage};
 use evalq_core::plan::InspectTask;
 use serde_json::{Map, Value, json};
 
-pub struct Hosted<'a> {
+pub struct InspectTaskLog<'a> {
     pub task: &'a InspectTask,
     pub results: Option<InspectResults>,
 }
@@ -20,7 +20,7 @@ pub fn add_usage(total: &mut InspectUsage, more: &InspectUsage) {
     }
 }
 
-impl Hosted<'_> {
+impl InspectTaskLog<'_> {
     /// `usual` is the header that any other run would get. Its results stand in until the task's metrics are computed.
     pub(super) fn header(&self, mut usual: Value, usage: &InspectUsage) -> io::Result<String> {
         let mut own: Value = serde_json::from_str(&self.task.header)?;

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-pub use self::hosted::Hosted;
+pub use self::hosted::InspectTaskLog;
 use self::sample::{Sample, safe_id};
 use crate::reports::SampleScores;
 
@@ -35,7 +35,7 @@ struct Log<'a> {
 pub fn write(
     run: &RunStatus,
     plan: &Plan,
-    hosted: Option<Hosted>,
+    hosted: Option<InspectTaskLog>,
     trials: impl Iterator<Item = io::Result<LoggedTrial>>,
     out: impl Write,
 ) -> io::Result<()> {

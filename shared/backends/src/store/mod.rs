@@ -39,7 +39,7 @@ pub use self::library::LibraryEntry;
 pub use self::run_metrics::{CompletedPage, CompletedTrial, MetricsClaim};
 pub use self::runs::{RunHeader, RunRow, Summary};
 pub use self::search::Excerpt;
-pub use self::sources::Earlier;
+pub use self::sources::ReusableTrial;
 pub use self::tokens::TokenRow;
 pub use self::writes::{Change, LogPiece, Write};
 use crate::objects::ObjectError;

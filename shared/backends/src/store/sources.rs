@@ -10,13 +10,13 @@ use super::sql::{ROW_STRIDE, Row, strides};
 use super::{Result, RunRow, Store, with_retry};
 
 /// What one trial of another run has stored. `R` is a reply that is kept for a solver which starts again.
-pub struct Earlier<R> {
+pub struct ReusableTrial<R> {
     pub log: Vec<Event>,
     /// Only an unfinished trial has any.
     pub replies: Vec<R>,
 }
 
-type BySource<R> = HashMap<RunId, Earlier<R>>;
+type BySource<R> = HashMap<RunId, ReusableTrial<R>>;
 
 impl Store {
     /// Links each trial of a hidden run to the one of `source` with the same sample id and epoch. Says how many samples
@@ -79,8 +79,8 @@ impl Store {
         let (texts, mut found) = (self.long_texts(&pieces, 4).await?, HashMap::<_, BySource<R>>::new());
         let mut add = |piece: &Row| {
             let sources = found.entry((RunId(piece.text(0)?), piece.number(1)?)).or_default();
-            let Earlier { log, replies } =
-                sources.entry(RunId(piece.text(2)?)).or_insert(Earlier { log: Vec::new(), replies: Vec::new() });
+            let ReusableTrial { log, replies } =
+                sources.entry(RunId(piece.text(2)?)).or_insert(ReusableTrial { log: Vec::new(), replies: Vec::new() });
             match (piece.number(5)?, piece.number(3)? as usize) {
                 (0, _) => replies.extend(piece.json::<Vec<R>>(4)?),
                 (_, start) if start <= log.len() => {

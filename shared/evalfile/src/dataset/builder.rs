@@ -6,7 +6,7 @@ use evalq_core::sample::{Input, Sample, Target};
 use indexmap::IndexSet;
 use serde_json::Value;
 
-use super::choices::{FormsSeen, Lettering};
+use super::choices::{FormsSeen, MultipleChoice};
 use super::fewshot::{Examples, Question};
 use super::field::{Field, SampleContext};
 use super::options::Options;
@@ -30,7 +30,7 @@ pub(crate) struct SampleBuilder<'a> {
     /// The eval's `epochs` if its `input` may read `epoch`, and else 1.
     inputs_per_sample: u32,
     target: Field,
-    lettering: Option<Lettering>,
+    multiple_choice: Option<MultipleChoice>,
     examples: Option<Examples>,
     /// Those of `UNUSED_COLUMNS` that the eval does not use and no row has had yet.
     unused_columns: Vec<(&'static str, &'static str)>,
@@ -57,9 +57,10 @@ struct SampleParts {
 impl<'a> SampleBuilder<'a> {
     pub fn new(eval: &Eval, renderer: &'a Renderer) -> Result<Self, Problem> {
         let input = Field::new("input", eval.input.clone());
-        let lettering = Lettering::of(eval, &input)?;
+        let multiple_choice = MultipleChoice::of(eval, &input)?;
         let is_used = |name| {
-            renderer.columns.includes(name) || (name == "choices" && (lettering.is_some() || eval.choices.is_some()))
+            renderer.columns.includes(name)
+                || (name == "choices" && (multiple_choice.is_some() || eval.choices.is_some()))
         };
         let reads_epoch = eval.input.as_ref().is_some_and(|input| input.to_string().contains("epoch"));
         Ok(Self {
@@ -70,7 +71,7 @@ impl<'a> SampleBuilder<'a> {
             ignores_choices: !is_used("choices"),
             unused_columns: UNUSED_COLUMNS.into_iter().filter(|(name, _)| !is_used(name)).collect(),
             input,
-            lettering,
+            multiple_choice,
             examples: None,
             has_bare_sandbox: has_bare_sandbox(eval),
             compares_text: eval.tasks().flat_map(|task| task.scorers.values()).any(ScorerSpec::needs_target),
@@ -158,8 +159,10 @@ impl<'a> SampleBuilder<'a> {
         while let Some(why_not_from_zero) = self.forms_seen.why_not_from_zero() {
             let row = others.next().ok_or_else(|| Problem::at(&["choices"], why_not_from_zero))?;
             let context = self.renderer.context(&row);
-            let letter = |lettering: &Lettering| lettering.letter(&context, "", &self.target(&context).ok()?).ok()?;
-            let forms_seen = self.lettering.as_ref().and_then(letter).map(|lettered| lettered.forms_seen);
+            let letter = |multiple_choice: &MultipleChoice| {
+                multiple_choice.letter(&context, "", &self.target(&context).ok()?).ok()?
+            };
+            let forms_seen = self.multiple_choice.as_ref().and_then(letter).map(|lettered| lettered.forms_seen);
             self.forms_seen.add(forms_seen.unwrap_or_default());
         }
         Ok(())
@@ -225,7 +228,8 @@ impl<'a> SampleBuilder<'a> {
         let given = self.target.value(&context)?.unwrap_or_default();
         let checked = self.check_target(&given, row);
         let mut target = target_of(given);
-        let lettered = self.lettering.as_ref().map(|lettering| lettering.letter(&context, &id, &target));
+        let lettered =
+            self.multiple_choice.as_ref().map(|multiple_choice| multiple_choice.letter(&context, &id, &target));
         let lettered = lettered.transpose()?.flatten();
         if let Some(lettered) = &lettered {
             target.clone_from(&lettered.target);
@@ -246,8 +250,8 @@ impl<'a> SampleBuilder<'a> {
         let mut input = messages::input(input, read_file)?;
         let options = lettered.as_ref().map_or(&[][..], |lettered| &lettered.options);
         let question = self.examples.is_some().then(|| Question::of(row, &input, options));
-        if let Some((lettering, lettered)) = self.lettering.as_ref().zip(lettered.as_ref()) {
-            lettering.show(lettered, &mut input)?;
+        if let Some((multiple_choice, lettered)) = self.multiple_choice.as_ref().zip(lettered.as_ref()) {
+            multiple_choice.show(lettered, &mut input)?;
         } else if self.compares_text && self.ignores_choices && needs_unseen_choices(row, &input, &target) {
             let message = "the target is a letter, and the model is not shown the row's `choices`; set this to true, \
                            or to false if it needs none";

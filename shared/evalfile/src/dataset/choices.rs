@@ -22,7 +22,7 @@ const FORMS: [(TargetForm, &str); 3] =
 /// Where the row numbers its options itself, a number is one of those.
 const FORMS_WITH_NUMBERS: [(TargetForm, &str); 2] = [(TargetForm::Label, "label"), (TargetForm::Text, "text")];
 
-pub(super) struct Lettering {
+pub(super) struct MultipleChoice {
     options: Field,
     /// Whether the eval asked for it, so that a row with no options is an error.
     required: bool,
@@ -72,7 +72,7 @@ impl FormsSeen {
     }
 }
 
-impl Lettering {
+impl MultipleChoice {
     /// With no `choices` key, a row's own are lettered for the `choice` scorer, unless the input shows them itself.
     pub fn of(eval: &Eval, input: &Field) -> Result<Option<Self>, Problem> {
         let seed = eval.shuffle.and_then(|shuffle| shuffle.seed());

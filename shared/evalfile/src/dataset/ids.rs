@@ -15,7 +15,7 @@ pub struct IdGlobs {
 }
 
 /// Goes through one dataset's ids, and notes which globs have matched.
-pub(crate) struct Chooser<'a> {
+pub(crate) struct IdFilter<'a> {
     sample: Vec<Glob<'a>>,
     skip: Vec<Glob<'a>>,
     first_ids: Vec<String>,
@@ -35,9 +35,9 @@ impl IdGlobs {
         self.sample.is_empty() && self.skip.is_empty()
     }
 
-    pub(crate) fn chooser(&self) -> Chooser<'_> {
+    pub(crate) fn id_filter(&self) -> IdFilter<'_> {
         let [sample, skip] = [&self.sample, &self.skip].map(|texts| texts.iter().map(|text| Glob::new(text)).collect());
-        Chooser { sample, skip, first_ids: Vec::new(), seen: 0, has_kept: false }
+        IdFilter { sample, skip, first_ids: Vec::new(), seen: 0, has_kept: false }
     }
 }
 
@@ -56,7 +56,7 @@ impl<'a> Glob<'a> {
     }
 }
 
-impl Chooser<'_> {
+impl IdFilter<'_> {
     pub fn keeps(&mut self, id: &str) -> bool {
         self.seen += 1;
         if self.first_ids.len() < IDS_SHOWN {
@@ -69,7 +69,7 @@ impl Chooser<'_> {
         keeps
     }
 
-    /// Until this is so, ids past `--limit` still have to be shown to [`Chooser::keeps`].
+    /// Until this is so, ids past `--limit` still have to be shown to [`IdFilter::keeps`].
     pub fn all_have_matched(&self) -> bool {
         self.sample.iter().chain(&self.skip).all(|glob| glob.has_matched)
     }

@@ -45,7 +45,7 @@ pub(crate) struct Problem {
     /// The eval's key that failed for this row. Empty when the row itself is at fault.
     key: Vec<String>,
     message: String,
-    of_service: bool,
+    is_service_error: bool,
 }
 
 impl Problem {
@@ -53,23 +53,26 @@ impl Problem {
         Self { key: key.iter().map(|step| step.as_ref().to_owned()).collect(), ..message.to_string().into() }
     }
 
-    pub fn of_service(message: String) -> Self {
-        Self { of_service: true, ..message.into() }
+    pub fn is_service_error(message: String) -> Self {
+        Self { is_service_error: true, ..message.into() }
     }
 
     /// The same, as a problem with the file that `key` names.
     pub fn with_file(self, key: &[&str], file: &str) -> Self {
-        Self { of_service: self.of_service, ..Self::at(key, format!("`{}`: {}", excerpt(file), self.message)) }
+        Self {
+            is_service_error: self.is_service_error,
+            ..Self::at(key, format!("`{}`: {}", excerpt(file), self.message))
+        }
     }
 
     pub fn diagnostic(&self, places: &Places) -> Diagnostic {
-        Diagnostic { of_service: self.of_service, ..places.diagnostic(&self.key, &self.message) }
+        Diagnostic { is_service_error: self.is_service_error, ..places.diagnostic(&self.key, &self.message) }
     }
 }
 
 impl From<String> for Problem {
     fn from(message: String) -> Self {
-        Self { key: Vec::new(), message, of_service: false }
+        Self { key: Vec::new(), message, is_service_error: false }
     }
 }
 

@@ -43,7 +43,7 @@ impl TryFrom<Value> for Row {
 impl Row {
     pub fn parse(text: &str) -> Result<Self, JsonError> {
         let mut row = Self::default();
-        let mut reading = Reading { row: Some(&mut row.as_written), ..Reading::default() };
+        let mut reading = RowVisitor { row: Some(&mut row.as_written), ..RowVisitor::default() };
         let mut json = serde_json::Deserializer::from_str(text);
         match json.deserialize_map(&mut reading).and_then(|value| json.end().map(|()| value)) {
             Ok(Value::Object(fields)) => row.fields = fields,
@@ -56,7 +56,7 @@ impl Row {
 
 /// Any JSON value, by the same rules as a row.
 pub(super) fn parse_value(text: &str) -> Result<Value, String> {
-    serde_json::from_str(text).and_then(|raw| Reading::default().value(raw)).map_err(|error| without_place(&error))
+    serde_json::from_str(text).and_then(|raw| RowVisitor::default().value(raw)).map_err(|error| without_place(&error))
 }
 
 fn describe(text: &str, error: &serde_json::Error) -> JsonError {
@@ -83,7 +83,7 @@ fn without_place(error: &serde_json::Error) -> String {
 }
 
 #[derive(Default)]
-struct Reading<'a> {
+struct RowVisitor<'a> {
     /// Receives the outermost object's `as_written`.
     row: Option<&'a mut Map<String, Value>>,
     values: usize,
@@ -94,7 +94,7 @@ struct Reading<'a> {
     keep_spelling: bool,
 }
 
-impl Reading<'_> {
+impl RowVisitor<'_> {
     fn value<E: de::Error>(&mut self, raw: &RawValue) -> Result<Value, E> {
         self.values += 1;
         if self.values > MAX_ROW_VALUES || self.depth >= MAX_ROW_DEPTH {
@@ -125,7 +125,7 @@ impl Reading<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for &mut Reading<'_> {
+impl<'de> Visitor<'de> for &mut RowVisitor<'_> {
     type Value = Value;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -152,7 +152,7 @@ impl<'de> Visitor<'de> for &mut Reading<'_> {
                 && std::mem::take(&mut self.respelled)
                 && !holds_objects(&value)
             {
-                as_written.insert(key.clone(), Reading { keep_spelling: true, ..Reading::default() }.value(raw)?);
+                as_written.insert(key.clone(), RowVisitor { keep_spelling: true, ..RowVisitor::default() }.value(raw)?);
             }
             fields.insert(key, value);
         }

@@ -58,7 +58,7 @@ pub(crate) trait TaskFiles {
 
 /// What the user should know of a set.
 #[derive(Default)]
-pub(crate) struct Remarks {
+pub(crate) struct ImportReport {
     pub notes: Vec<String>,
     pub skipped: Vec<Skipped>,
 }
@@ -69,7 +69,7 @@ pub(crate) fn add_tasks(
     Source { root, prefix }: Source,
     assets: &mut impl TaskFiles,
     options: &Options,
-) -> Result<Remarks, Diagnostics> {
+) -> Result<ImportReport, Diagnostics> {
     let refuse = |message: &dyn std::fmt::Display| Diagnostic::in_file(root.display(), message);
     let mut folders = Vec::new();
     find_tasks(root, "", 0, &mut folders).map_err(|error| refuse(&error))?;
@@ -78,10 +78,10 @@ pub(crate) fn add_tasks(
     }
     let settings = Settings::take(draft, root, options)?;
     if !options.ids.is_empty() {
-        let mut chooser = options.ids.chooser();
+        let mut id_filter = options.ids.id_filter();
         let read_file = |path: &str, limit| assets.read(&format!("{prefix}{path}"), limit);
-        folders.retain(|inner| chooser.keeps(&task_id(root, inner, &read_file)));
-        chooser.finish().map_err(|why| refuse(&why))?;
+        folders.retain(|inner| id_filter.keeps(&task_id(root, inner, &read_file)));
+        id_filter.finish().map_err(|why| refuse(&why))?;
     }
 
     let (mut tasks, mut refused) = (IndexMap::<String, (&String, Task)>::new(), Vec::new());
@@ -130,7 +130,7 @@ pub(crate) fn add_tasks(
     }
     fill(&mut draft.eval, tasks.into_iter().map(|(id, (_, task))| (id, task)));
     let skipped = refused.into_iter().map(|(id, found)| skipped(&id, found, root)).collect();
-    Ok(Remarks { notes: notes.into_iter().collect(), skipped })
+    Ok(ImportReport { notes: notes.into_iter().collect(), skipped })
 }
 
 fn fill(eval: &mut Eval, tasks: impl IntoIterator<Item = (String, Task)>) {

@@ -65,9 +65,9 @@ impl Description {
 
     /// The eval names its folders from the root, since a package's tasks are anywhere.
     pub(crate) fn eval(&self, options: &Options) -> Result<Eval, Diagnostics> {
-        let mut chooser = options.ids.chooser();
-        self.ids.iter().for_each(|id| _ = chooser.keeps(id));
-        chooser.finish().map_err(|why| Diagnostic::in_file(&self.source.task, why))?;
+        let mut id_filter = options.ids.id_filter();
+        self.ids.iter().for_each(|id| _ = id_filter.keeps(id));
+        id_filter.finish().map_err(|why| Diagnostic::in_file(&self.source.task, why))?;
         let sandboxes = self.sandboxes.iter().map(|compose| compose.sandbox(&options.pass_env));
         let sandboxes = sandboxes.collect::<Result<Vec<_>, _>>()?;
         let own = self.uses.iter().filter(|(_, place)| **place > 0);

@@ -6,7 +6,7 @@ use evalq_core::transcript::{Message, Reply};
 use serde_json::json;
 
 use super::assets::Assets;
-use super::{Gap, gap_in};
+use super::{EmptyPathPart, gap_in};
 use crate::dataset::{Problem, Renderer, text_of};
 use crate::spec::{AssetUse, Eval, FileUse, TemplateSource, TemplateUse, Uses};
 use crate::template::{Context, TemplateError, is_template};
@@ -59,7 +59,7 @@ impl<'a> DryRun<'a> {
                 Some(_) if !matches!(file.wanted, AssetUse::Anything | AssetUse::Trajectory) => {
                     return refuse("fill the cell, since this needs a folder");
                 }
-                Some((Gap::Part, Some(true))) => {
+                Some((EmptyPathPart::Part, Some(true))) => {
                     return refuse("that is a folder, so say with `{% if %}` whether such a row gets it or nothing");
                 }
                 None | Some((_, Some(false))) => require(file, &name, assets)?,

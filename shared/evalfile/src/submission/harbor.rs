@@ -6,7 +6,7 @@ use evalq_core::diagnostics::{Diagnostic, Diagnostics, excerpt};
 use evalq_core::files::asset_name;
 
 use super::Assets;
-use crate::harbor::{self, Remarks, Source};
+use crate::harbor::{self, ImportReport, Source};
 use crate::options::Options;
 use crate::spec::Draft;
 use crate::task_source::{self, TaskSet};
@@ -21,7 +21,7 @@ pub(super) fn add_tasks(
     assets: &mut Assets,
     fetched: &mut Option<TaskSet>,
     options: &Options,
-) -> Result<Option<Remarks>, Diagnostics> {
+) -> Result<Option<ImportReport>, Diagnostics> {
     if path.is_dir() {
         return harbor::add_tasks(draft, Source { root: path, prefix: "" }, assets, options).map(Some);
     } else if !draft.places().has(&["harbor"]) {

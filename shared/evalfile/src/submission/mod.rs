@@ -35,11 +35,11 @@ use tempfile::TempDir;
 use self::assets::Assets;
 pub use self::library::library_from_path;
 use self::prepare::{RowSource, prepare};
-pub use self::row_path::{Gap, gap_in};
+pub use self::row_path::{EmptyPathPart, gap_in};
 use self::spool::Spool;
 pub use self::upload::UPLOAD_MEDIA_TYPE;
 use crate::dataset::{Finder, IdGlobs, Problem};
-use crate::harbor::{Remarks, not_passed};
+use crate::harbor::{ImportReport, not_passed};
 use crate::options::Options;
 use crate::spec::{self, Draft, Eval, Flags, Format, Parsed, Places};
 use crate::task_source;
@@ -110,7 +110,7 @@ impl Submission {
         let remarks = harbor::add_tasks(&mut draft, path, &mut assets, &mut fetched, options)?;
         // Harbor tasks are chosen before they are read, so that one which is left out cannot refuse the set.
         let ids = if remarks.is_some() { &IdGlobs::default() } else { &options.ids };
-        let Remarks { mut notes, skipped } = remarks.unwrap_or_default();
+        let ImportReport { mut notes, skipped } = remarks.unwrap_or_default();
         let mut parsed = for_each_model(&models, options, |flags| draft.clone().check(flags, &options.extensions))?;
         // A task runs outside any sandbox, and an eval file must be safe to run whoever wrote it.
         if parsed.eval.inspect.is_some() {
@@ -148,8 +148,8 @@ impl Submission {
     }
 
     /// In the dataset's order, read from disk as they are asked for.
-    pub fn samples(&self) -> io::Result<impl Iterator<Item = io::Result<StoredSample>> + Send + use<>> {
-        Ok(self.spool.samples())
+    pub fn samples(&self) -> impl Iterator<Item = io::Result<StoredSample>> + Send + use<> {
+        self.spool.samples()
     }
 
     fn with_model(&self, model: &str) -> Self {

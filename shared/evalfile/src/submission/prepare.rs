@@ -82,16 +82,16 @@ pub(super) fn prepare(
 
     let mut checks = Checks::new(&eval, &renderer, &places);
     let (mut accepted, mut problems) = (Accepted::new().map_err(cannot_spool)?, Problems::new(&places));
-    let (mut chooser, mut room) = (ids.chooser(), limit.unwrap_or(usize::MAX));
+    let (mut id_filter, mut room) = (ids.id_filter(), limit.unwrap_or(usize::MAX));
     for (origin, entry) in selected.chain(streamed) {
         // A row that is left out is never made a sample, so its faults stop nothing. One with no id is never left out.
         let is_left_out = match &entry {
             Ok(Entry::Row(position, row)) if !ids.is_empty() => {
-                builder.id(*position, row).is_ok_and(|id| !chooser.keeps(&id))
+                builder.id(*position, row).is_ok_and(|id| !id_filter.keeps(&id))
             }
             _ => false,
         };
-        if room == 0 && chooser.all_have_matched() {
+        if room == 0 && id_filter.all_have_matched() {
             break;
         } else if room == 0 || is_left_out {
             continue;
@@ -112,7 +112,7 @@ pub(super) fn prepare(
     let (mut diagnostics, overridden) = checks.finish();
     diagnostics.extend(problems.finish().err().into_iter().flat_map(|diagnostics| diagnostics.0));
     if diagnostics.is_empty() {
-        diagnostics.extend(chooser.finish().err().map(Diagnostic::new));
+        diagnostics.extend(id_filter.finish().err().map(Diagnostic::new));
     }
     if diagnostics.is_empty() && accepted.count == 0 {
         diagnostics.push(places.diagnostic(&["dataset"], no_rows(rows.as_ref())));

@@ -10,7 +10,7 @@ use crate::template::{Context, Templates};
 const FILLER: char = '\u{1}';
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Gap {
+pub enum EmptyPathPart {
     /// A whole step is empty, as in `data/{{ row.file }}`.
     Step,
     /// A part of a name is, as in `repo{{ row.version }}`.
@@ -18,11 +18,11 @@ pub enum Gap {
 }
 
 /// Where `path`, which `template` gave for `names`, lacks something. Such a path never stands for a folder.
-pub fn gap_in(path: &str, template: &str, templates: &Templates, names: &impl Serialize) -> Option<Gap> {
+pub fn gap_in(path: &str, template: &str, templates: &Templates, names: &impl Serialize) -> Option<EmptyPathPart> {
     let fixed = &template[..template.find("{{").into_iter().chain(template.find("{%")).min()?];
     let added = path.strip_prefix(fixed).unwrap_or(path);
     if (fixed.is_empty() || fixed.ends_with('/')) && added.split('/').all(is_empty) {
-        return Some(Gap::Step);
+        return Some(EmptyPathPart::Step);
     }
     let mut names = serde_json::to_value(names).ok()?;
     if !fill(names.get_mut("row")?) {
@@ -35,7 +35,7 @@ pub fn gap_in(path: &str, template: &str, templates: &Templates, names: &impl Se
         return None;
     }
     let is_step = filled.split('/').any(|step| step.contains(FILLER) && is_empty(&step.replace(FILLER, "")));
-    Some(if is_step { Gap::Step } else { Gap::Part })
+    Some(if is_step { EmptyPathPart::Step } else { EmptyPathPart::Part })
 }
 
 fn is_empty(step: &str) -> bool {

@@ -102,7 +102,7 @@ impl Submission {
             }
         }
         // Already JSON, so it is not parsed again just to be wrapped.
-        self.samples()?.try_for_each(|sample| writeln!(out, r#"{{"sample":{}}}"#, sample?.json))?;
+        self.samples().try_for_each(|sample| writeln!(out, r#"{{"sample":{}}}"#, sample?.json))?;
         out.flush()
     }
 

@@ -35,7 +35,7 @@ struct Task {
 }
 
 /// Where the registry is, which is where a task with no `git_url` is.
-enum Home {
+enum RegistryLocation {
     Folder(PathBuf),
     Repository(GitUrl, String),
     Server { is_loopback: bool },
@@ -63,7 +63,9 @@ pub(super) fn fetch(cache: &Cache, registry: &str, wanted: &str) -> Result<TaskS
                 repositories.entry(repository).or_default().push((n, inner_path(&task.path)?));
                 Ok(())
             }
-            (None, Home::Folder(folder)) => link_tree(&beside(folder, &task.path)?, &place(n, &task.path), 0),
+            (None, RegistryLocation::Folder(folder)) => {
+                link_tree(&beside(folder, &task.path)?, &place(n, &task.path), 0)
+            }
             (None, _) => bail!("a registry on a server needs a `git_url` for each task"),
         };
         sort().with_context(|| format!("task {} of `{}`", n + 1, excerpt(wanted)))?;
@@ -82,15 +84,17 @@ pub(super) fn fetch(cache: &Cache, registry: &str, wanted: &str) -> Result<TaskS
 }
 
 impl Task {
-    fn repository(&self, home: &Home) -> Result<Option<(GitUrl, Option<String>)>> {
+    fn repository(&self, home: &RegistryLocation) -> Result<Option<(GitUrl, Option<String>)>> {
         let revision = self.git_commit_id.as_deref().map(checked_revision).transpose()?;
         let is_here = match home {
-            Home::Repository(url, commit) if self.git_url.as_deref().is_none_or(|own| own == url.with_login()) => {
+            RegistryLocation::Repository(url, commit)
+                if self.git_url.as_deref().is_none_or(|own| own == url.with_login()) =>
+            {
                 return Ok(Some((url.clone(), revision.or(Some(commit.clone())))));
             }
-            Home::Repository(url, _) => url.is_local(),
-            Home::Server { is_loopback } => *is_loopback,
-            Home::Folder(_) => true,
+            RegistryLocation::Repository(url, _) => url.is_local(),
+            RegistryLocation::Server { is_loopback } => *is_loopback,
+            RegistryLocation::Folder(_) => true,
         };
         let url = self.git_url.as_deref().map(GitUrl::parse).transpose()?;
         ensure!(
@@ -108,26 +112,26 @@ fn beside(registry: &Path, path: &str) -> Result<PathBuf> {
     found.with_context(|| format!("`{}` is not a task inside the registry's folder", excerpt(path)))
 }
 
-fn read(cache: &Cache, registry: &str) -> Result<(Vec<u8>, Home)> {
+fn read(cache: &Cache, registry: &str) -> Result<(Vec<u8>, RegistryLocation)> {
     let in_folder = |path: PathBuf| if path.is_dir() { path.join(FILE_NAME) } else { path };
     let is_json = |path: &str| path.split('?').next().is_some_and(|path| path.ends_with(".json"));
     let names_git = [".git/", ".git@", ".git#", "/tree/"].iter().any(|sign| format!("{registry}/").contains(sign));
     let (source, home): (Box<dyn Read>, _) =
         if !is_url(registry) || (registry.starts_with("file://") && is_json(registry) && !registry.contains('#')) {
             let file = in_folder(registry.trim_start_matches("file://").into()).canonicalize()?;
-            (Box::new(File::open(&file)?), Home::Folder(file.parent().unwrap_or(&file).into()))
+            (Box::new(File::open(&file)?), RegistryLocation::Folder(file.parent().unwrap_or(&file).into()))
         } else if registry.starts_with("http") && !names_git {
             evalq_core::tls::install_tls_provider();
             let response = reqwest::blocking::get(registry).and_then(|response| response.error_for_status());
             let response = response.map_err(|error| anyhow!(error.without_url()))?;
             let is_loopback = matches!(response.url().host_str(), Some("127.0.0.1" | "localhost" | "[::1]"));
-            (Box::new(response), Home::Server { is_loopback })
+            (Box::new(response), RegistryLocation::Server { is_loopback })
         } else {
             let Address { url, revision, folder } = Address::parse(registry)?;
             let folder = folder.unwrap_or_default();
             let path = if is_json(&folder) { folder } else { inner_path(&format!("./{folder}/{FILE_NAME}"))? };
             let checkout = cache.checkout(&url, revision.as_deref(), &[&path])?;
-            (Box::new(File::open(checkout.path(&path)?)?), Home::Repository(url, checkout.source.commit))
+            (Box::new(File::open(checkout.path(&path)?)?), RegistryLocation::Repository(url, checkout.source.commit))
         };
     let mut bytes = Vec::new();
     decoded(source).take(MAX_BYTES + 1).read_to_end(&mut bytes)?;

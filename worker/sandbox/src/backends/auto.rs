@@ -33,9 +33,9 @@ impl Auto {
     }
 
     async fn why_docker(&self) -> Option<&String> {
-        let choose = async || match tokio::join!(self.native.shortfalls(), self.docker.extra_isolation()) {
+        let choose = async || match tokio::join!(self.native.missing_features(), self.docker.extra_isolation()) {
             (_, Some(isolation)) => Some(isolation),
-            (Ok(shortfalls), _) => (!shortfalls.is_empty()).then(|| shortfalls.join("; ")),
+            (Ok(missing_features), _) => (!missing_features.is_empty()).then(|| missing_features.join("; ")),
             (Err(error), _) => Some(error.to_string()),
         };
         self.choice.get_or_init(choose).await.as_ref()

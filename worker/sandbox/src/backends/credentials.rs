@@ -18,7 +18,7 @@ const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 const TOKEN_USER: &str = "<token>";
 
 /// A public image needs no login, so a broken helper matters only if the pull fails. Gives words for that error too.
-pub async fn find_or_say(registry: &str) -> (Option<DockerCredentials>, String) {
+pub async fn find_login(registry: &str) -> (Option<DockerCredentials>, String) {
     find(registry).await.map_or_else(|why| (None, format!(" (with no login, since {why})")), |it| (it, String::new()))
 }
 

@@ -13,6 +13,9 @@ mod registry;
 pub mod teardown;
 
 use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -100,6 +103,16 @@ pub struct Probe {
     pub launch: Launch,
     /// How long to go on trying.
     pub seconds: Option<f64>,
+}
+
+/// Makes a folder that a sandbox sees, with the usual mode whatever the worker's umask is.
+fn make_folder(folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, Permissions::from_mode(0o755))
+}
+
+fn random_name(prefix: &str) -> String {
+    format!("{prefix}-{:016x}", rand::random::<u64>())
 }
 
 async fn blocking<T: Send + 'static>(

@@ -1,12 +1,14 @@
 //! How backends reach the programs that the worker mounts into a sandbox.
 
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use evalq_core::plan::Programs;
 use evalq_core::runtime::SYSTEM_CACHE;
+
+use super::make_folder;
 
 /// Root runs bubblewrap as a user who may be unable to reach the folder, as under `/root`. That user then gets a copy
 /// of it in the system's cache, made of hard links where they are possible.
@@ -37,11 +39,6 @@ pub fn archive<W: io::Write>(folder: &Path, out: W) -> io::Result<tar::Builder<W
     builder.sparse(false);
     builder.mode(tar::HeaderMode::Deterministic);
     builder.append_dir_all("", folder).map(|()| builder)
-}
-
-fn make_folder(path: &Path) -> io::Result<()> {
-    fs::create_dir_all(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o755))
 }
 
 fn link_all(from: &Path, to: &Path) -> io::Result<()> {

@@ -52,7 +52,7 @@ impl Remote {
         let reference: Reference = name
             .parse()
             .map_err(|error| SandboxError::Refused(format!("`{name}` is not the name of an image: {error}")))?;
-        let (login, no_login) = credentials::find_or_say(registry_of(name)).await;
+        let (login, no_login) = credentials::find_login(registry_of(name)).await;
         let login = login.map_or(RegistryAuth::Anonymous, auth);
         let (client, blobs) = (client(ClientProtocol::Https)?, Vec::new());
         let mut remote = Self { name: name.into(), reference, client, no_login, blobs };

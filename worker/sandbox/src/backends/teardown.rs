@@ -63,12 +63,12 @@ impl Teardown {
     }
 
     /// A trial holds `trial`, and so does each of its sandboxes.
-    pub fn count_among(&mut self, trial: &Arc<()>) {
+    pub fn join_trial(&mut self, trial: &Arc<()>) {
         self.trial = trial.clone();
     }
 
     /// Whether the trial has another sandbox.
-    pub fn is_beside_another(&self) -> bool {
+    pub fn trial_has_other_sandbox(&self) -> bool {
         Arc::strong_count(&self.trial) > 2
     }
 

@@ -24,7 +24,7 @@ use crate::guest::channel::CallSender;
 /// For each address that is tried.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a connection waits for another to close, where the sandbox has all that it may.
-const PLACE_TIMEOUT: Duration = Duration::from_secs(30);
+const SLOT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a server gets to take what the program sent before a reset.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -91,7 +91,7 @@ impl Relay {
     async fn run(&self, mut incoming: mpsc::Receiver<Vec<u8>>) -> Result<(), NoRoute> {
         let route = self.filter.route(&self.host, self.port).await?;
         let full = || NoRoute::Refused(format!("the sandbox has {MAX_CONNECTIONS} connections open"));
-        let _place = awake::timeout(PLACE_TIMEOUT, self.filter.connections.acquire()).await.ok_or_else(full)?;
+        let _place = awake::timeout(SLOT_TIMEOUT, self.filter.connections.acquire()).await.ok_or_else(full)?;
         let mut stream = match route {
             Route::Direct(addresses) => connect(addresses).await?,
             Route::Proxy(proxy) => {
@@ -130,7 +130,7 @@ impl Relay {
             // A server cannot act on a part of a greeting, so that is passed on, and no other protocol is held up.
             if let Some(so_far) = &mut unread_greeting {
                 so_far.extend(&bytes);
-                if self.has_passed(greeting::read(so_far))? {
+                if self.is_allowed(greeting::read(so_far))? {
                     unread_greeting = None;
                 }
             }
@@ -147,7 +147,7 @@ impl Relay {
         }
     }
 
-    fn has_passed(&self, greeting: Greeting) -> Result<bool, NoRoute> {
+    fn is_allowed(&self, greeting: Greeting) -> Result<bool, NoRoute> {
         let is_allowed =
             |name: &String| name.parse().is_ok_and(|host| self.filter.check(&host, Some(self.port)).is_ok());
         match greeting {

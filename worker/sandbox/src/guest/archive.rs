@@ -24,7 +24,7 @@ pub enum Content {
     /// The same, added to what the folder holds already. Only files of the same name are replaced.
     Additions(PathBuf),
     /// An empty folder that every user may write to.
-    OpenFolder,
+    WorldWritableFolder,
 }
 
 /// Every change to a sandbox's files since it started.
@@ -74,7 +74,7 @@ impl Content {
             Self::Additions(tar) => {
                 archive.tar(destination, File::open(tar)?, || Kind::AnyFolder).map_err(invalid_unless_system)?
             }
-            Self::OpenFolder => archive.entry(destination, 0o777, Kind::Folder(Vec::new()))?,
+            Self::WorldWritableFolder => archive.entry(destination, 0o777, Kind::Folder(Vec::new()))?,
         }
         archive.record(&Record::End)
     }

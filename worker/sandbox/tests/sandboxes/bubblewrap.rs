@@ -48,7 +48,7 @@ async fn moving_a_mount_does_not_get_the_agent_out_of_being_scored() {
     let test = async |lab: &Lab| {
         let sandbox = lab.start().await;
         sh(&sandbox, "echo 42 > answer; mv /etc /tests").await;
-        sandbox.give_folder(&mut shell(""), "/tests").await.unwrap();
+        sandbox.make_output_folder(&mut shell(""), "/tests").await.unwrap();
         assert_eq!(sh(&copy_of(lab, &sandbox, json!({})).await, "cat answer").await, "42\n");
     };
     Lab::bubblewrap().test(test).await;

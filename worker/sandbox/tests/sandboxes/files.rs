@@ -50,7 +50,7 @@ async fn a_planted_link_leads_nowhere(lab: &Lab) {
     for path in ["/tests/hidden", "soft", "hard"] {
         sandbox.put(None, path, Content::Bytes("hidden\n".into())).await.unwrap();
     }
-    sandbox.give_folder(&mut shell(""), "/logs").await.unwrap();
+    sandbox.make_output_folder(&mut shell(""), "/logs").await.unwrap();
     let seen = sh(&sandbox, "cat /tmp/loot/* /tests/hidden; stat -c '%a %F' /logs; ls -A /logs").await;
     assert_eq!(seen, "mine\nhidden\n777 directory\n");
 }
@@ -67,7 +67,7 @@ async fn a_commands_own_folder_is_closed_to_other_processes(lab: &Lab) {
             python3 -c 'import subprocess as s; s.run([\"mv\", \"/logs/own/new\", \"/logs/own/result\"])'
             touch written; until [ -e tried ]; do sleep 0.01; done";
         let mut command = shell(work);
-        let folder = sandbox.give_folder(&mut command, "/logs/own").await.unwrap();
+        let folder = sandbox.make_output_folder(&mut command, "/logs/own").await.unwrap();
         succeeded(sandbox.exec(command).await.unwrap());
         assert_eq!(sandbox.read(None, &format!("{folder}/result"), 99).await.unwrap().unwrap(), b"own\n", "{user}");
     }

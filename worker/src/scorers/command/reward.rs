@@ -22,13 +22,13 @@ impl Scoring<'_> {
     /// Gives the command a folder with no reward in it, and says where that is. It is closed to the processes that the
     /// agent left behind, unless the verifier needs it open.
     pub(super) async fn reward_folder(&self, sandbox: &Sandbox, command: &mut Command) -> Result<String, TrialError> {
-        let Some(verifier) = &self.spec.harbor else { return Ok(sandbox.give_folder(command, FOLDER).await?) };
+        let Some(verifier) = &self.spec.harbor else { return Ok(sandbox.make_output_folder(command, FOLDER).await?) };
         let earlier = earlier_files(sandbox, verifier.prepare.as_deref().unwrap_or_default()).await?;
         let folder = if verifier.changes_user {
-            sandbox.put(None, FOLDER, Content::OpenFolder).await?;
+            sandbox.put(None, FOLDER, Content::WorldWritableFolder).await?;
             FOLDER.to_owned()
         } else {
-            sandbox.give_folder(command, FOLDER).await?
+            sandbox.make_output_folder(command, FOLDER).await?
         };
         for (name, content) in earlier {
             let path = format!("{folder}/{name}");
@@ -45,7 +45,7 @@ impl Scoring<'_> {
         }
         let private = command.private_folder.iter().filter_map(|(_, folder)| folder.to_str());
         for folder in private.chain([FOLDER]) {
-            match sandbox.put(None, folder, Content::OpenFolder).await.map_err(TrialError::from) {
+            match sandbox.put(None, folder, Content::WorldWritableFolder).await.map_err(TrialError::from) {
                 Err(error) if error.disposition() == Disposition::Retry => return Err(error),
                 // The agent has broken the sandbox, and the step's reward stands.
                 _ => {}

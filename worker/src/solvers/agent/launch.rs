@@ -146,7 +146,7 @@ async fn follow_recipe(
         "workdir": sandbox.workdir(),
     }));
     let user = agent.user.as_deref();
-    sandbox.put_as(user, None, &state, Content::OpenFolder).await?;
+    sandbox.put_as(user, None, &state, Content::WorldWritableFolder).await?;
     for (name, template) in &recipe.files {
         let text = trial.render(template, &context)?;
         if !text.trim().is_empty() {

@@ -77,7 +77,7 @@ fn a_busy_hub_is_asked_again_and_a_refusal_is_explained() {
     });
     let fetch = |path| fetch(&hub, &format!("hf://datasets/o/n/{path}"), None);
     assert_eq!(fetch("busy").unwrap(), ["hf://datasets/o/n/busy=at last"]);
-    for (path, words, of_service) in [
+    for (path, words, is_service_error) in [
         ("down", "503", true),
         ("gated", "terms", true),
         ("private", "HF_TOKEN", true),
@@ -85,6 +85,9 @@ fn a_busy_hub_is_asked_again_and_a_refusal_is_explained() {
         ("", "OWNER/NAME/PATH", false),
     ] {
         let diagnostic = fetch(path).unwrap_err();
-        assert!(diagnostic.message.contains(words) && diagnostic.of_service == of_service, "{diagnostic:?}");
+        assert!(
+            diagnostic.message.contains(words) && diagnostic.is_service_error == is_service_error,
+            "{diagnostic:?}"
+        );
     }
 }

@@ -63,7 +63,7 @@ impl Folder {
 }
 
 pub(crate) fn samples_of(submission: &Submission) -> Vec<Sample> {
-    submission.samples().unwrap().map(|stored| serde_json::from_str(&stored.unwrap().json).unwrap()).collect()
+    submission.samples().map(|stored| serde_json::from_str(&stored.unwrap().json).unwrap()).collect()
 }
 
 /// Each sample as `id|input|target`.

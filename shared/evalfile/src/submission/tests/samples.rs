@@ -86,11 +86,11 @@ fn later_templates_are_rendered_for_every_row() {
 fn groups_and_clusters_are_stored_beside_the_sample() {
     let rows = "dataset: [{input: a, target: b, Topic: owls, page: 7}, {input: a, target: b, Topic: '', page: 7}]";
     let submission = Folder::new().submit(&format!("{rows}\ngroup_by: row.topic\ncluster_by: '{{{{ row.page }}}}'"));
-    let stored: Vec<_> = submission.samples().unwrap().map(Result::unwrap).collect();
+    let stored: Vec<_> = submission.samples().map(Result::unwrap).collect();
     let labels: Vec<_> = stored.iter().map(|s| (s.group.as_deref().unwrap(), s.cluster.as_deref().unwrap())).collect();
     assert_eq!(labels, [("owls", "7"), ("(none)", "7")]);
     assert_eq!(stored[0].fingerprint, stored[1].fingerprint);
-    let other = Folder::new().submit("dataset: [{input: a, target: c}]").samples().unwrap().next().unwrap().unwrap();
+    let other = Folder::new().submit("dataset: [{input: a, target: c}]").samples().next().unwrap().unwrap();
     assert_ne!(other.fingerprint, stored[0].fingerprint);
 }
 

@@ -42,7 +42,7 @@ fn a_submission_arrives_as_it_left() {
     let all = |of: &Submission| {
         let assets: Vec<_> =
             of.assets.iter().map(|asset| (asset.name.clone(), asset.kind, asset.hash.clone())).collect();
-        (json!(of.eval), assets, of.notes.clone(), of.samples().unwrap().map(Result::unwrap).collect::<Vec<_>>())
+        (json!(of.eval), assets, of.notes.clone(), of.samples().map(Result::unwrap).collect::<Vec<_>>())
     };
     assert_eq!(all(&received), all(&sent));
     assert_eq!((received.assets.len(), received.notes.len(), received.sample_count), (2, 1, 2));

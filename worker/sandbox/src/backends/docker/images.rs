@@ -110,7 +110,7 @@ impl Docker {
         let missing = |why: &str| image::missing(name, why);
         image::check_has_registry(name)?;
         let (login, no_login) = match self.policy.may_pull(name) {
-            Ok(()) => credentials::find_or_say(registry_of(name)).await,
+            Ok(()) => credentials::find_login(registry_of(name)).await,
             // The worker's logins are only for the registries that the policy lists.
             Err(_) if is_for_build => Default::default(),
             Err(why) => return Err(missing(&why)),

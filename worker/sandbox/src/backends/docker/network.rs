@@ -12,6 +12,7 @@ use ipnet::Ipv4Net;
 
 use super::{Labels, status};
 use crate::backends::container::{PREFIX_LENGTH, address_pool};
+use crate::backends::random_name;
 use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
 
@@ -25,7 +26,7 @@ pub async fn create(
     labels: &Labels,
     teardown: &mut Teardown,
 ) -> Result<(String, Vec<Ipv4Addr>), SandboxError> {
-    let name = format!("evalq-{:016x}", rand::random::<u64>());
+    let name = random_name("evalq");
     // The host would otherwise have an address on it, and be in reach through it.
     let no_host_address = ("com.docker.network.bridge.inhibit_ipv4".to_string(), "true".to_string());
     let pool = address_pool(policy);

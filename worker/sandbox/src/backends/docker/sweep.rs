@@ -18,8 +18,9 @@ pub async fn sweep(client: &bollard::Docker) -> Result<(), SandboxError> {
 
     let options = ListContainersOptions { all: true, filters: filters.clone(), ..Default::default() };
     let containers = client.list_containers(Some(options)).await.map_err(unreachable)?;
-    let (left, kept): (Vec<_>, Vec<_>) =
-        containers.into_iter().partition(|it| is_left(&it.labels, matches!(it.state, Some(CREATED | EXITED | DEAD))));
+    let (left, kept): (Vec<_>, Vec<_>) = containers
+        .into_iter()
+        .partition(|it| is_orphaned(&it.labels, matches!(it.state, Some(CREATED | EXITED | DEAD))));
     join_all(left.into_iter().filter_map(|it| it.id).map(|id| container::remove(client.clone(), id))).await;
 
     let in_use: HashSet<_> = kept.into_iter().filter_map(|it| it.host_config?.network_mode).collect();
@@ -27,21 +28,21 @@ pub async fn sweep(client: &bollard::Docker) -> Result<(), SandboxError> {
         client.list_networks(Some(ListNetworksOptions { filters: filters.clone() })).await.map_err(unreachable)?
     {
         let is_idle = [&network.name, &network.id].into_iter().flatten().all(|it| !in_use.contains(it));
-        if let Some(id) = network.id.filter(|_| is_left(&network.labels, is_idle)) {
+        if let Some(id) = network.id.filter(|_| is_orphaned(&network.labels, is_idle)) {
             network::remove(client.clone(), id).await;
         }
     }
     let listed = client.list_volumes(Some(ListVolumesOptions { filters })).await.map_err(unreachable)?;
     for volume in listed.volumes.into_iter().flatten() {
         // Docker keeps one that is in use. A single file outlives its volume for as long as it is mounted.
-        if is_left(&Some(volume.labels), true) {
+        if is_orphaned(&Some(volume.labels), true) {
             volumes::remove(client.clone(), volume.name).await;
         }
     }
     Ok(())
 }
 
-fn is_left(labels: &Option<Labels>, is_idle: bool) -> bool {
+fn is_orphaned(labels: &Option<Labels>, is_idle: bool) -> bool {
     let label = |name| labels.as_ref()?.get(name);
     let start_by = label(START_BY_LABEL).and_then(|seconds| seconds.parse::<i64>().ok());
     let has_lapsed = start_by.is_some_and(|seconds| seconds < jiff::Timestamp::now().as_second());
@@ -55,6 +56,6 @@ mod tests {
     #[test]
     fn a_claim_never_lapses_on_what_is_in_use() {
         let overdue = Some(Labels::from([(OWNER_LABEL.into(), "unknown".into()), (START_BY_LABEL.into(), "1".into())]));
-        assert!(is_left(&overdue, true) && !is_left(&overdue, false));
+        assert!(is_orphaned(&overdue, true) && !is_orphaned(&overdue, false));
     }
 }

@@ -14,6 +14,7 @@ use tokio_util::io::ReaderStream;
 
 use super::container::{self, Plan};
 use super::{Labels, status};
+use crate::backends::random_name;
 use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
 
@@ -50,7 +51,7 @@ async fn create_one(
     labels: &Labels,
     teardown: &mut Teardown,
 ) -> Result<Mount, SandboxError> {
-    let name = format!("evalq-{:016x}", rand::random::<u64>());
+    let name = random_name("evalq");
     teardown.finally(remove(client.clone(), name.clone()));
     let request = VolumeCreateRequest { name: Some(name.clone()), labels: Some(labels.clone()), ..Default::default() };
     let volume = client.create_volume(request).await.map_err(|error| SandboxError::cannot("create a volume", error))?;

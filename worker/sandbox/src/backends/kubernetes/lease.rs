@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::api::{Api, Kind};
-use super::manifest::{self, NAME_LABEL};
+use super::manifest::NAME_LABEL;
+use crate::backends::random_name;
 use crate::error::SandboxError;
 
 const LEASE_SECONDS: u64 = 30;
@@ -37,7 +38,7 @@ impl Leases {
         if let Some(lease) = current.upgrade().filter(|lease| !lease.renewal.is_finished()) {
             return Ok(lease);
         }
-        let (name, began) = (manifest::random_name("evalq-lease"), Instant::now());
+        let (name, began) = (random_name("evalq-lease"), Instant::now());
         let created = create_job(api, &name, false).await?;
         let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": created["metadata"]["uid"]});
         let renewal = AbortOnDropHandle::new(tokio::spawn(renew(api.clone(), name.clone(), began)));

@@ -27,10 +27,6 @@ const HELPER_MEMORY: (&str, &str) = ("16Mi", "256Mi");
 /// One pod, as it is put together.
 pub struct Manifest(pub Value);
 
-pub fn random_name(prefix: &str) -> String {
-    format!("{prefix}-{:016x}", rand::random::<u64>())
-}
-
 pub fn guest_program() -> String {
     format!("{GUEST_FOLDER}/guest")
 }

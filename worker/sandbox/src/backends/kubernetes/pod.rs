@@ -15,6 +15,7 @@ use tokio::time::sleep;
 use super::api::{Api, ApiError, Kind};
 use super::status::{self, Progress};
 use super::{Kubernetes, exec, manifest};
+use crate::backends::random_name;
 use crate::backends::teardown::Teardown;
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
@@ -46,7 +47,7 @@ impl Kubernetes {
         containers: &[&str],
         teardown: &mut Teardown,
     ) -> Result<(Pod, Value), SandboxError> {
-        let mut room_timeout = teardown.is_beside_another().then_some(ROOM_TIMEOUT);
+        let mut room_timeout = teardown.trial_has_other_sandbox().then_some(ROOM_TIMEOUT);
         loop {
             let pod = self.create(manifest.clone(), room_timeout, teardown).await?;
             if let Some(state) = self.wait(&pod, containers, room_timeout).await? {
@@ -67,8 +68,7 @@ impl Kubernetes {
     ) -> Result<Pod, SandboxError> {
         let api = self.api().await?;
         self.guest_files.ensure(api).await?;
-        let (pod, lease) =
-            (Pod { api: api.clone(), name: manifest::random_name("evalq") }, self.leases.current(api).await?);
+        let (pod, lease) = (Pod { api: api.clone(), name: random_name("evalq") }, self.leases.current(api).await?);
         manifest["metadata"]["name"] = json!(pod.name);
         manifest["metadata"]["ownerReferences"] = json!([lease.owner]);
 

@@ -21,11 +21,12 @@ use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 
 use super::config::Config;
-use super::shim::{Shim, make_open};
+use super::shim::Shim;
 use super::volumes::{Mounts, Volumes};
 use super::work::WorkFolder;
 use crate::backends::container::{Connection, ContainerPlan, NEIGHBOURS_INTERFACE, PREFIX_LENGTH};
 use crate::backends::teardown::Teardown;
+use crate::backends::{make_folder, random_name};
 use crate::error::SandboxError;
 use crate::guest::channel::{Channel, Disconnect, GuestProcess};
 use crate::guest::{self, Guest};
@@ -62,7 +63,7 @@ impl<'a> Containers<'a> {
     ) -> Result<Guest, SandboxError> {
         let (setup, [guest, program]) = (self.setup(plan, connection)?, self.shim.programs()?);
         let failed = |error| SandboxError::cannot("start a container", error);
-        let id = format!("evalq-{:016x}", rand::random::<u64>());
+        let id = random_name("evalq");
         let Mounts { binds: volumes, copies } = self.volumes.of(plan, self.shim, &self.folder).await?;
         let (cgroup, has_one_user) = (self.has_cgroups.then_some(id.as_str()), self.shim.has_one_user);
         let config = Config { plan, connection, guest: &guest, volumes, cgroup, has_one_user };
@@ -127,7 +128,7 @@ impl<'a> Containers<'a> {
 /// With the files that Docker puts in place of the image's own, which may be links to nowhere.
 fn write_bundle(bundle: &Path, config: &Config) -> io::Result<()> {
     let (hostname, etc) = (config.plan.hostname(config.connection), bundle.join(UPPER).join("etc"));
-    make_open(&bundle.join(UPPER)).and_then(|()| make_open(&etc))?;
+    make_folder(&bundle.join(UPPER)).and_then(|()| make_folder(&etc))?;
     let address = if let Connection::Neighbours(address) = config.connection { Some(address) } else { None };
     let hosts = address.map(|address| guest::hosts_with_services(address, hostname)).unwrap_or_default();
     let (hostname, nothing) = (format!("{hostname}\n"), String::new);

@@ -66,7 +66,7 @@ impl Native {
     }
 
     /// What Docker would give a sandbox, and this host cannot.
-    pub async fn shortfalls(&self) -> Result<Vec<String>, SandboxError> {
+    pub async fn missing_features(&self) -> Result<Vec<String>, SandboxError> {
         let Host { shim, has_cgroups, .. } = self.host().await?;
         let cgroups = "evalq may make no cgroups here, so `cpus` is not enforced, and a sandbox can pass its \
             `memory` and `processes` for a moment";
@@ -112,14 +112,17 @@ impl Backend for Native {
             let guest = containers.start(&plan, layers, connection, &mut teardown).await?;
             started.push((plan, guest));
         }
-        Ok(Started { in_worker_cgroup: !has_cgroups, ..Started::of(started, self.shortfalls().await?, teardown)? })
+        Ok(Started {
+            in_worker_cgroup: !has_cgroups,
+            ..Started::of(started, self.missing_features().await?, teardown)?
+        })
     }
 }
 
 #[async_trait]
 impl ImageBackend for Native {
     async fn check(&self) -> Result<String, SandboxError> {
-        Ok([vec!["native".into()], self.shortfalls().await?].concat().join("; "))
+        Ok([vec!["native".into()], self.missing_features().await?].concat().join("; "))
     }
 
     async fn pin(&self, image: &str) -> Result<String, SandboxError> {

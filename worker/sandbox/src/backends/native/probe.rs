@@ -9,8 +9,9 @@ use evalq_core::trial::RunId;
 use tokio::sync::Mutex;
 
 use super::container::Containers;
-use super::shim::{Shim, make_open};
+use super::shim::Shim;
 use crate::backends::container::{Connection, ContainerPlan, Member};
+use crate::backends::make_folder;
 use crate::backends::teardown::TeardownQueue;
 use crate::error::SandboxError;
 use crate::resources::host;
@@ -32,7 +33,7 @@ pub async fn has_cgroups(shim: &Shim) -> Result<bool, SandboxError> {
 
 async fn start(shim: &Shim, has_cgroups: bool) -> Result<(), SandboxError> {
     let empty = shim.folder.join("empty");
-    make_open(&empty).map_err(|error| SandboxError::cannot("make a folder", error))?;
+    make_folder(&empty).map_err(|error| SandboxError::cannot("make a folder", error))?;
     // A service needs no shell. A cgroup's share of CPU may not be more than its parent's.
     let member = Member::of("probe", Service { image: Some(String::new()), cpus: Some(0.5), ..Service::default() })?;
     let plan =

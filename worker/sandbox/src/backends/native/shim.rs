@@ -14,6 +14,7 @@ use evalq_guest::wire::frame;
 use rustix::process::geteuid;
 use sha2::{Digest, Sha256};
 
+use crate::backends::make_folder;
 use crate::error::SandboxError;
 use crate::guest;
 
@@ -22,7 +23,7 @@ const AS_ROOT: &[&[&str]] = &[&[]];
 /// With the user's subordinate ids, and without.
 const AS_USER: &[&[&str]] = &[&["unshare", "--map-root-user", "--map-auto"], &["unshare", "--map-root-user"]];
 /// Where Debian has runc, and what an ordinary user's `PATH` lacks.
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const SYSTEM_PATH: &str = evalq_guest::protocol::DEFAULT_PATH;
 
 #[derive(Clone)]
 pub struct Shim {
@@ -90,7 +91,7 @@ impl Shim {
     /// Unpacks a tar into a new folder, and gives the bytes of disk that it took. Blocks.
     pub fn unpack(&self, tar: impl Read, folder: &Path, kind: Archive) -> Result<u64, SandboxError> {
         let ([_, shim], failed) = (self.programs()?, |error| SandboxError::cannot("unpack an archive", error));
-        make_open(folder).map_err(failed)?;
+        make_folder(folder).map_err(failed)?;
         let mut command = self.command(shim, None);
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = piped.spawn().map_err(failed)?;
@@ -126,16 +127,10 @@ fn make_private(folder: &Path) -> io::Result<()> {
     if is_private { Ok(()) } else { Err(io::Error::other("it is not a folder that only this user can enter")) }
 }
 
-/// Makes a folder that a sandbox sees, with the usual mode whatever the worker's umask is.
-pub fn make_open(folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    fs::set_permissions(folder, Permissions::from_mode(0o755))
-}
-
 /// No reader sees a part of it, even after a power cut.
 pub fn write_whole(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
-    make_open(folder)?;
+    make_folder(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(content)?;
     file.as_file().set_permissions(Permissions::from_mode(mode))?;

@@ -11,9 +11,9 @@ use evalq_guest::shim::Archive;
 use evalq_guest::wire::WirePath;
 
 use super::config::Bind;
-use super::shim::{Shim, make_open};
-use crate::backends::blocking;
+use super::shim::Shim;
 use crate::backends::container::{ContainerPlan, VolumeIdentity};
+use crate::backends::{blocking, make_folder};
 use crate::error::SandboxError;
 
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Volumes {
 fn fill(shim: &Shim, content: Option<VolumeContent>, volume: &Path) -> Result<(), SandboxError> {
     let failed = |error| SandboxError::cannot("make a volume", error);
     match content {
-        None => make_open(volume).map_err(failed),
+        None => make_folder(volume).map_err(failed),
         Some(VolumeContent { file, kind: AssetKind::Folder }) => {
             shim.unpack(File::open(file).map_err(failed)?, volume, Archive::Volume).map(drop)
         }

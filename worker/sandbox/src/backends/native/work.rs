@@ -10,6 +10,7 @@ use evalq_guest::shim::STATE;
 use tokio::task::spawn_blocking;
 
 use super::shim::Shim;
+use crate::backends::random_name;
 use crate::error::SandboxError;
 
 const WORK: &str = "work";
@@ -25,7 +26,7 @@ impl WorkFolder {
     pub fn new(shim: &Shim, purpose: &str) -> Result<Self, SandboxError> {
         shim.programs()?;
         let all = shim.folder.join(WORK);
-        let path = all.join(format!("{purpose}-{:016x}", rand::random::<u64>()));
+        let path = all.join(random_name(purpose));
         let make = || {
             fs::create_dir_all(&all)?;
             // Keeps a sweep from finding the folder before it is locked.

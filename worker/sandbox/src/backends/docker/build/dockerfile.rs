@@ -44,7 +44,7 @@ impl<'a> Dockerfile<'a> {
             }
         }
         let (mut file, mut next) = (Self { lines, escape, syntax, instructions: Vec::new() }, 0);
-        while let Some(start) = (next..file.lines.len()).find(|&at| !is_idle(file.lines[at])) {
+        while let Some(start) = (next..file.lines.len()).find(|&at| !is_blank_or_comment(file.lines[at])) {
             let instruction = file.instruction(start).map_err(|why| format!("line {}: {why}", start + 1))?;
             next = instruction.lines.end;
             file.instructions.push(instruction);
@@ -54,7 +54,7 @@ impl<'a> Dockerfile<'a> {
 
     fn instruction(&self, start: usize) -> Result<Instruction, String> {
         let (mut joined, mut end) = (String::new(), start);
-        for (at, line) in self.lines.iter().enumerate().skip(start).filter(|(_, line)| !is_idle(line)) {
+        for (at, line) in self.lines.iter().enumerate().skip(start).filter(|(_, line)| !is_blank_or_comment(line)) {
             let line = line.trim_end_matches(['\r', '\n']);
             let continued = line.trim_end_matches([' ', '\t']).strip_suffix(self.escape);
             let continued = continued.filter(|line| !line.ends_with(self.escape));
@@ -129,6 +129,6 @@ fn directive(line: &str) -> Option<(&str, &str)> {
     key.trim().chars().all(|letter| letter.is_ascii_alphanumeric()).then(|| (key.trim(), value.trim()))
 }
 
-fn is_idle(line: &str) -> bool {
+fn is_blank_or_comment(line: &str) -> bool {
     matches!(line.trim_start().chars().next(), None | Some('#'))
 }

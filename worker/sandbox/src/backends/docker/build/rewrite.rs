@@ -139,7 +139,7 @@ impl Rewriter<'_> {
             self.out.images.push(name.into());
         }
         let ImageConfig { env, shell, .. } = self.bases.get(name).cloned().unwrap_or_default();
-        let usual = ("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin");
+        let usual = ("PATH", evalq_guest::protocol::DEFAULT_PATH);
         let pairs = [usual].into_iter().chain(env.iter().flatten().filter_map(|pair| pair.split_once('=')));
         let variables = pairs.map(|(name, value)| (name.into(), Ok(value.into()))).collect();
         let shell = shell.filter(|shell| !shell.is_empty()).unwrap_or_else(|| vec!["/bin/sh".into(), "-c".into()]);
