@@ -17,7 +17,16 @@ pub fn score(output: &str, expected: &[ExactJson], schema: Option<(&Value, &Sche
         (Some(ExactJson::List(_)), _) | (None, Some("array")) => Some('['),
         _ => None,
     };
-    let Some(found) = find(output, opener) else { return Score::unread("the output's JSON is missing or broken") };
+    let has_numbers =
+        |(written, _): (&Value, _)| matches!(written["items"]["type"].as_str(), Some("integer" | "number"));
+    let likeness = match expected.iter().map(|target| Likeness::of(&target.to_string())).min() {
+        Some(least) => least,
+        None if schema.is_some_and(has_numbers) => Likeness::Numbers,
+        None => Likeness::Json,
+    };
+    let Some(found) = find(output, opener, likeness) else {
+        return Score::unread("the output's JSON is missing or broken");
+    };
     let answer = found.to_string();
     match schema.map(|(_, schema)| schema.check(&found.rounded())) {
         Some(Err(fault)) => pass_or_fail(false, &answer).because(fault),
@@ -25,19 +34,35 @@ pub fn score(output: &str, expected: &[ExactJson], schema: Option<(&Value, &Sche
     }
 }
 
+/// How surely brackets hold an answer: `[1]` and `[1, 2]` may be citations, and `[ ]` a check box.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Likeness {
+    Mark,
+    Numbers,
+    Json,
+}
+
+impl Likeness {
+    fn of(piece: &str) -> Self {
+        match piece.chars().all(|character| character.is_ascii_digit() || "[]{}-., \n".contains(character)) {
+            false => Self::Json,
+            true if piece.contains([',', '.']) => Self::Numbers,
+            true => Self::Mark,
+        }
+    }
+}
+
 /// All of the output, else its last code block, else its last outermost brackets that look like JSON. Never a piece
 /// inside other brackets: broken JSON nearly always has a valid piece inside.
-fn find(output: &str, opener: Option<char>) -> Option<ExactJson> {
+fn find(output: &str, opener: Option<char>, expected: Likeness) -> Option<ExactJson> {
     let block = output.split("```").skip(1).step_by(2).last();
     let block = block.map(|block| block.strip_prefix("json").or(block.strip_prefix("JSON")).unwrap_or(block));
     [Some(output), block].into_iter().flatten().find_map(|text| text.parse().ok()).or_else(|| {
         let pieces =
             outermost_brackets(output).into_iter().map(|range| &output[range]).filter(|piece| starts_as_json(piece));
+        // Of those that could be the answer, the last wins.
         let best = pieces.max_by_key(|piece| {
-            let inside = piece[1..].trim_end_matches([']', '}']).trim();
-            // `[1]` and `[1, 2]` may be citations, and `[ ]` a check box.
-            let has_words = inside.contains(|character: char| !character.is_ascii_digit() && !", ".contains(character));
-            (opener.is_some_and(|opener| piece.starts_with(opener)), has_words, inside.contains(','))
+            (opener.is_some_and(|opener| piece.starts_with(opener)), Likeness::of(piece).min(expected))
         });
         best?.parse().ok()
     })

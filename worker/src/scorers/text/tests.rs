@@ -178,6 +178,18 @@ fn json_is_found_beside_other_brackets() {
     check(json!({"type": "json"}), &["[3, 4]"], &[r#"It is [3, 4] for {"n": 2}, see [1]."#], &["[[3, 4], oops]"]);
 }
 
+#[test]
+fn the_last_json_that_could_be_the_answer_is_read() {
+    for (target, right, wrong) in [
+        (r#"{"a": 1}"#, r#"From {"a": 1, "b": 2} I get {"a": 1}"#, r#"From {"a": 1} I get {"a": 1, "b": 2}"#),
+        ("[-1, 2]", r"\[ x^2 - x = 2 \] or \[ 2x^2 - 2x = 4 \] has the roots [-1, 2]", "Not [-1, 2] but [1, 2]"),
+        ("[5]", "Filtering [-3, 5] gives [5]", "Adding to [5] gives [-3, 5]"),
+        (r#"["a"]"#, r#"Of ["a", "b"] only ["a"] is left, see [1, 2]"#, r#"Not ["a"] but ["b"]"#),
+    ] {
+        check(json!({"type": "json"}), &[target], &[right], &[wrong]);
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..ProptestConfig::default() })]
 
