@@ -162,3 +162,16 @@ def score(trial):
         assert_eq!(["ok", "ok.calls", "ok.interim"].map(|name| run.scores[name].mean), [Some(5.), Some(2.), Some(0.)]);
     }
 }
+
+#[test]
+fn a_pause_in_scoring_does_not_lose_the_score_of_a_sandbox_with_processes() {
+    let lab = lab("def score(trial): return int(trial.sandbox.read('count'))");
+    let mut scorers = json!({"kind": {"type": "judge", "model": "mock/judge", "rubric": "Is it kind?"}});
+    scorers["ok"] = scorer("score")["ok"].take();
+    lab.model.fix("judge", say("GRADE: PASS").failing(401, "invalid_api_key"));
+    let rows = [script([bash("echo 3 > count; sleep 1000 > /dev/null 2>&1 &"), submit()])];
+    let eval = json!({"dataset": rows, "tools": {"bash": {"builtin": "bash"}}, "scorers": scorers});
+    let paused: RunStatus = lab.start_run(eval, &[]).exits(1).json();
+    lab.model.heal();
+    assert_eq!(values(&lab, &lab.json(&["resume", &paused.id.0])), [Some(3.)]);
+}

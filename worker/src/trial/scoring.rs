@@ -44,9 +44,10 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
     // The scorers that `retry` would run again, each with its part of the log.
     let mut unscored = Vec::new();
 
-    // `live` scorers come first: after them the sandbox can go, and nothing else needs the agent's processes.
-    let (live, others): (Vec<_>, Vec<_>) = scorers.iter().partition(|(_, scorer)| place(scorer) == Some(Place::Live));
-    for (name, scorer) in live.into_iter().chain(others) {
+    // `live` scorers come first, since the sandbox may then go. Next come the others that a checkpoint must wait for.
+    let mut in_order = Vec::from_iter(scorers);
+    in_order.sort_by_key(|(_, scorer)| (place(scorer) != Some(Place::Live), can_run_later(scorer, &solved.files)));
+    for (name, scorer) in in_order {
         if scored.contains_key(name) {
             continue;
         }
@@ -61,9 +62,7 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
         trial.log.forget_requests();
         let start = trial.log.len() - solved.events;
         let scores = score_with_checkpoint(trial, name).await?;
-        // Code may look into the agent's own sandbox, and would error the trial if that could not be had.
-        let lacks_sandbox = scorer.is_code() && matches!(solved.files, Files::Saved { whole: false, .. });
-        if scores.values().any(|it| it.value.is_none()) && can_run_later(scorer, &solved.files) && !lacks_sandbox {
+        if scores.values().any(|it| it.value.is_none()) && can_run_later(scorer, &solved.files) {
             unscored.push((name.as_str(), start..trial.log.len() - solved.events));
         }
         scored.insert(name.clone(), scores);
@@ -83,6 +82,8 @@ pub async fn score(trial: &mut TrialContext, ended_by: EndedBy) -> Result<Scores
 fn can_run_later(scorer: &ScorerSpec, files: &Files) -> bool {
     match files {
         Files::Untouched | Files::Broken(_) | Files::Saved { whole: true, .. } => true,
+        // It may look into that sandbox.
+        _ if scorer.is_code() => false,
         Files::Saved { .. } => place(scorer) != Some(Place::Live),
         Files::Dropped(_) => place(scorer).is_none(),
     }
