@@ -67,7 +67,8 @@ async fn start_one(sandbox: &Sandbox, name: &str, service: &Service) -> Result<O
         // It may have put itself in the background.
         Exit::Code(0) => health.await.map(|()| None),
         _ => {
-            Err(SandboxError::Refused(format!("service `{name}` stopped before it was healthy: {}", describe(&ended))))
+            let said = describe(&sandbox.secrets.hide_in(ended));
+            Err(SandboxError::Refused(format!("service `{name}` stopped before it was healthy: {said}")))
         }
     }
 }

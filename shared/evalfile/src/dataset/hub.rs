@@ -149,7 +149,7 @@ impl Hub {
         Err(DownloadError::Permanent(if status == 404 {
             (message + hint).into()
         } else {
-            Problem::is_service_error(message + hint)
+            Problem::service_error(message + hint)
         }))
     }
 }
@@ -160,7 +160,7 @@ fn with_retry<T>(attempt: impl Fn() -> Result<T, DownloadError>) -> Result<T, Pr
         match (attempt(), back_off.next()) {
             (Ok(done), _) => return Ok(done),
             (Err(DownloadError::Permanent(problem)), _) => return Err(problem),
-            (Err(DownloadError::Transient(why, _)), None) => return Err(Problem::is_service_error(why)),
+            (Err(DownloadError::Transient(why, _)), None) => return Err(Problem::service_error(why)),
             (Err(DownloadError::Transient(why, stated)), Some(usual)) => {
                 let seconds = stated.unwrap_or(usual).min(LONGEST_WAIT);
                 tracing::warn!("{why}; trying again in {seconds} s");
@@ -174,7 +174,7 @@ impl From<reqwest::Error> for DownloadError {
     fn from(error: reqwest::Error) -> Self {
         // Someone who is offline should hear so at once.
         if error.is_connect() || error.is_builder() || error.is_redirect() {
-            return Self::Permanent(Problem::is_service_error(format!("cannot reach the Hub: {}", describe(error))));
+            return Self::Permanent(Problem::service_error(format!("cannot reach the Hub: {}", describe(error))));
         }
         Self::Transient(describe(error), None)
     }

@@ -53,7 +53,7 @@ impl Problem {
         Self { key: key.iter().map(|step| step.as_ref().to_owned()).collect(), ..message.to_string().into() }
     }
 
-    pub fn is_service_error(message: String) -> Self {
+    pub fn service_error(message: String) -> Self {
         Self { is_service_error: true, ..message.into() }
     }
 

@@ -56,6 +56,7 @@ impl Assets {
     }
 
     pub fn mount(&mut self, prefix: &str, folder: PathBuf) {
+        self.key_folders.push(folder.clone());
         self.mount = Some((prefix.to_owned(), folder));
     }
 
