@@ -185,7 +185,7 @@ def command_line(command: list[str], eval: Evals | None, options: Mapping[str, o
     choices = [("eval", eval), ("model", options.get("model")), ("sample", options.get("sample"))]
     for name, given in [*choices, *(params.items() if isinstance(params, Mapping) else ())]:
         # It would make no flag, and so run the eval's own choice, such as every sample.
-        if given in ([], ()):
+        if isinstance(given, list | tuple) and not given:
             raise InputError(f"`{name}` is an empty list, which leaves nothing to run")
     arguments = [*command, "--json", *flags({name: by_id(given) for name, given in options.items()})]
     if isinstance(eval, Mapping):

@@ -112,9 +112,9 @@ impl Remote {
         let refuses = |answer: &OciEnvelope| answer.errors.iter().all(|it| it.code != OciErrorCode::Toomanyrequests);
         let is_final = match &error {
             OciDistributionError::RegistryError { envelope, .. } => refuses(envelope),
-            // It has the token server's answer, and no status.
+            // It has the token server's answer, and no status. Docker Hub's names a wrong password in words alone.
             OciDistributionError::AuthenticationFailure(answer) => {
-                serde_json::from_str(answer).is_ok_and(|envelope| refuses(&envelope))
+                answer.contains("password") || serde_json::from_str(answer).is_ok_and(|envelope| refuses(&envelope))
             }
             OciDistributionError::ServerError { code, .. } => matches!(code, 400..=404),
             OciDistributionError::RequestError(_) | OciDistributionError::IoError(_) => false,
