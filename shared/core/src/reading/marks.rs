@@ -99,9 +99,10 @@ fn in_words(text: &str) -> Vec<Mark<'_>> {
         let rest = text[start..limit]
             .trim_start_matches(|character: char| character.is_whitespace() || ":*_".contains(character));
         let line = rest.lines().next().unwrap_or_default().trim_end();
-        // Steps or options follow.
+        // Steps or options follow. Within one line, the `F.` of "C. John F. Kennedy" is no option.
         let is_list = text[start..limit - rest.len()].contains('\n')
-            && re!(r"^(?:1\. |\(?[A-Z][.)] .*\s+\(?[A-Z][.)] )").is_match(rest);
+            && re!(r"^(?:1\. |\(?[A-Z][.)] .*\n\s*\(?[A-Z][.)] |\(?[A-Z]\) .* \(?[A-Z]\) |A\. .* B\. .* C\. )")
+                .is_match(rest);
         let opens_reply =
             (before.len() < 8 && !before.contains(char::is_alphanumeric)) || tail(before).trim_end().ends_with('?');
         (!is_list).then(|| Mark { rank, form, text: line, end: limit - rest.len() + line.len(), opens_reply })

@@ -96,7 +96,8 @@ fn marked(reply: &Stripped, question: &str) -> Option<Read> {
         if opening.is_some() && (is_conclusion || !is_label || is_just_a_number(clause(mark.text))) {
             return opening;
         }
-        let read = opening.or_else(|| in_sentence(reply, start..start + sentence(mark.text).len(), question));
+        let read = opening.or_else(|| after_lead_in(mark.text, &reply.text[mark.end..]));
+        let read = read.or_else(|| in_sentence(reply, start..start + sentence(mark.text).len(), question));
         if is_conclusion {
             // After `ANSWER: unknown`, a number in the working is not the answer.
             let declines = last_digit.is_none_or(|at| at < mark.end) && !mark.text.is_empty();
@@ -106,6 +107,18 @@ fn marked(reply: &Stripped, question: &str) -> Option<Read> {
         let end = read.as_ref()?.as_ref().map_or(start + clause(mark.text).len(), |reading| start + reading.end);
         read.filter(|_| !rest.get_or_init(|| working(&reply.text)).goes_on_after(end))
     })
+}
+
+/// The number on a later line, where a sentence leads up to it, as in "The 3 shirts cost:", and no other line has one.
+fn after_lead_in(line: &str, later: &str) -> Option<Read> {
+    if !line.ends_with(':') || sentence(line) != line {
+        return None;
+    }
+    let mut with_digits = later.lines().filter(|line| line.contains(|character: char| character.is_ascii_digit()));
+    let only = with_digits.next().filter(|_| with_digits.next().is_none())?;
+    // Its end is counted from the start of the marked line.
+    let offset = line.len() + later.find(only)?;
+    leading(only).map(|read| read.map(|reading| Reading { end: offset + reading.end, ..reading }))
 }
 
 /// With a short unit, such as "dollars per day".
@@ -189,11 +202,13 @@ fn on_first_line(text: &str) -> Option<Read> {
 }
 
 fn sentence(text: &str) -> &str {
-    &text[..re!(r"[.!?] |。").find(text).map_or(text.len(), |end| end.start())]
+    let is_title = |at: usize| ["Mr", "Mrs", "Ms", "Dr", "Prof", "St"].iter().any(|title| text[..at].ends_with(title));
+    let mut ends = re!(r"[.!?] |。").find_iter(text).map(|end| end.start());
+    &text[..ends.find(|at| !is_title(*at)).unwrap_or(text.len())]
 }
 
 fn clause(text: &str) -> &str {
-    let end = re!(r"[.;!?,] |。| \([a-zA-Z]| (?:because|since|as|when|if|where|at|for|with|which|and|so) ");
+    let end = re!(r#"[.;!?,] |,"|。| \([a-zA-Z]| (?:because|since|as|when|if|where|at|for|with|which|and|so) "#);
     &text[..end.find(text).map_or(text.len(), |end| end.start())]
 }
 

@@ -174,6 +174,12 @@ fn a_marked_sentence_gives_the_number_that_it_is_about() {
             "So.\nFinal Answer: 3 rooms take 24 hours.",
             "The answer is that he earns $24 in 2 days.",
             "**He earns $24 in 2 days.**",
+            "So.\nANSWER: Mr. Lee earns $24 in 3 days.",
+            "So.\n### Final Answer:\nThe total cost of the 3 shirts is:\n\n**$24**",
+            "So.\nFinal Answer: The cost of the 3 shirts is:\n\\[\n3 \\times 8 = 24\n\\]\nHope that helps.",
+            "So.\nFinal Answer: He pays $24, as follows:\n3 shirts\n8 dollars each",
+            r#"{"answer":24,"explanation":"She has 12 left. Each sells for $2."}"#,
+            r#"{"answer":"24","explanation":"She has 12 left. Each sells for $2."}"#,
         ],
     )]);
     for (question, expected) in [("What do 8 tins cost?", "24"), ("How many tins does $24 buy?", "8")] {
@@ -317,6 +323,8 @@ fn letters_are_read_as_models_write_them() {
             "**ANSWER**:\nB",
             "ANSWER: B) Vitamin C",
             "ANSWER: B. USA",
+            "A. Lincoln is too early.\nB. Kennedy fits.\nThe correct answer is:\n\nB. John F. Kennedy",
+            r#"{"answer":"B","explanation":"A is a city."}"#,
             "ANSWER: B) O",
             "ANSWER: **B**. A fine gas",
             "The answer is (B).",
