@@ -76,7 +76,7 @@ impl Settings {
             ToolChoice::Named(name) => named(name),
         };
         json!({
-            "temperature": self.temperature, "top_p": self.top_p, "stop": self.stop, "tool_choice": tool_choice,
+            "temperature": self.temperature, "top_p": self.top_p, "tool_choice": tool_choice,
             "parallel_tool_calls": self.one_call_at_a_time.then_some(false),
         })
     }

@@ -146,6 +146,11 @@ async fn settings_are_translated_and_a_limit_that_the_server_rejects_is_lowered(
         json!({"max_tokens": 8192, "stop": ["END"], "tool_choice": choice, "response_format": format})
     );
 
+    let responses = StandIn::new(Api::OpenAiResponses).await;
+    let answer = respond(200, r#"{"status": "completed", "output": [], "usage": {"input_tokens": 3}}"#);
+    responses.queue(answer).forward("/v1/messages", request.clone()).await.unwrap();
+    assert_eq!(responses.last_body().get("stop"), None);
+
     request["tools"] = json!([{"type": "bash_20250124", "name": "bash"}]);
     assert!(server.forward("/v1/messages", request).await.unwrap_err().to_string().contains("`bash_20250124`"));
 }

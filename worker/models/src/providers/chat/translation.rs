@@ -24,6 +24,7 @@ impl Translation for Chat {
     fn write_settings(&self, settings: &Settings) -> Value {
         let format = |schema| json!({"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}});
         let mut written = settings.for_openai(|name| json!({"type": "function", "function": {"name": name}}));
+        written["stop"] = settings.stop.clone();
         written["response_format"] = settings.schema.as_ref().map(format).into();
         written
     }
