@@ -1,5 +1,6 @@
 //! Removes a provider's key and header values from whatever echoes them.
 
+use evalq_core::providers::is_distinctive;
 use serde_json::Value;
 
 const REDACTED: &str = "[redacted]";
@@ -8,10 +9,9 @@ const REDACTED: &str = "[redacted]";
 pub struct Redactor(Vec<String>);
 
 impl Redactor {
-    /// A local server's `EMPTY` or `anything` is no secret, and removing such a word from answers would change scores.
+    /// Removing an ordinary word from answers would change scores.
     pub fn for_replies<'a>(secrets: impl Iterator<Item = &'a str>) -> Self {
-        let is_word = |secret: &str| secret.len() < 16 && secret.bytes().all(|byte| byte.is_ascii_alphabetic());
-        Self::new(secrets.filter(|secret| secret.len() >= 8 && !is_word(secret)))
+        Self::new(secrets.filter(|secret| is_distinctive(secret)))
     }
 
     /// Removing a key of a letter or two would only make the message unreadable.

@@ -51,23 +51,23 @@ impl Process {
         let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new().spawn(move || {
             let entered = runtime.enter();
-            let _ = spawned.send(command.spawn().map(Group));
+            let _ = spawned.send(command.spawn().map(|child| Group { id: child.id(), child }));
             drop(entered);
             let _ = released.blocking_recv();
         })?;
         let mut group = child.await.map_err(io::Error::other)??;
         let (Some(input), Some(output), Some(errors)) =
-            (group.0.stdin.take(), group.0.stdout.take(), group.0.stderr.take())
+            (group.child.stdin.take(), group.child.stdout.take(), group.child.stderr.take())
         else {
             return Err(io::Error::other("the process has no pipes"));
         };
-        let id = group.0.id();
+        let id = group.id;
         let end = async move {
             let (_keep_thread, mut printed) = (keep_thread, Vec::new());
             let mut logging = Box::pin(log_output(errors, &mut printed).fuse());
             let status = loop {
                 tokio::select! {
-                    status = group.0.wait() => break status,
+                    status = group.child.wait() => break status,
                     () = &mut logging => {}
                 }
             };
@@ -92,11 +92,15 @@ async fn log_output(output: impl AsyncRead + Unpin, last: &mut Vec<u8>) {
 }
 
 /// A child that leads a process group, which is killed when this is dropped.
-struct Group(Child);
+struct Group {
+    child: Child,
+    /// The child forgets it once it has ended, when its own children may still run.
+    id: Option<u32>,
+}
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
+        if let Some(leader) = self.id.and_then(|id| Pid::from_raw(id as i32)) {
             let _ = kill_process_group(leader, Signal::KILL);
         }
     }

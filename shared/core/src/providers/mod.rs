@@ -155,6 +155,12 @@ impl Vendor {
     }
 }
 
+/// Whether other text would not hold a secret by chance, as it might a local server's `EMPTY` or a team's name.
+pub fn is_distinctive(secret: &str) -> bool {
+    let is_word = secret.len() < 16 && secret.bytes().all(|byte| byte.is_ascii_alphabetic());
+    secret.len() >= 8 && !is_word
+}
+
 impl Endpoint {
     /// What must be removed from anything that the server sends back.
     pub fn secrets(&self) -> impl Iterator<Item = &str> {

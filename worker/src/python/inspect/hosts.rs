@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use evalq_core::plan::InspectSource;
-use evalq_core::providers::Catalogue;
+use evalq_core::providers::{Catalogue, is_distinctive};
 use evalq_evalfile::dataset::IdGlobs;
 use evalq_evalfile::inspect::Description;
 use parking_lot::Mutex;
@@ -18,8 +18,6 @@ use tokio::sync::OnceCell;
 use crate::python::{Access, Failure, Interpreter, Launch, Package, Pool, Process, Request, Unconfined};
 
 pub(super) const MODULE: &str = "evalq._inspect.host";
-/// A shorter secret is looked for only as a variable's whole value.
-const SHORTEST_EMBEDDED_SECRET: usize = 8;
 
 /// Cheap to clone, and starts nothing until it is used. A host builds a task once, for all that share it.
 #[derive(Clone)]
@@ -87,7 +85,7 @@ fn without_secrets(
 ) -> Vec<(OsString, OsString)> {
     let secrets: Vec<_> = catalogue.endpoints().flat_map(|(_, endpoint)| endpoint.secrets()).collect();
     let is_secret = |value: &str| {
-        let holds = |secret: &&str| secret.len() >= SHORTEST_EMBEDDED_SECRET && value.contains(secret);
+        let holds = |secret: &&str| is_distinctive(secret) && value.contains(secret);
         secrets.contains(&value.trim()) || secrets.iter().any(holds)
     };
     variables
@@ -111,5 +109,13 @@ mod tests {
         ];
         let kept = without_secrets(variables.into_iter().map(|(name, value)| (name.into(), value.into())), &catalogue);
         assert_eq!(kept, [("HF_TOKEN".into(), "hf".into())]);
+    }
+
+    #[test]
+    fn a_key_that_is_a_word_does_not_cost_a_host_its_path() {
+        let key = |name: &str| (name == "OPENAI_API_KEY").then(|| "research".to_owned());
+        let catalogue = Catalogue::with_variables(&Default::default(), key).unwrap();
+        let path = [("PATH".into(), "/research/bin".into())];
+        assert_eq!(without_secrets(path.clone().into_iter(), &catalogue), path);
     }
 }
