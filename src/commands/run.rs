@@ -106,6 +106,7 @@ pub async fn rescore(app: &App, original: &str, source: SourceArgs, capacity: Ca
     // The eval may leave the model, the epochs and a sweep's values to the command line. They are the original's.
     options.models = Vec::from_iter(original.model.clone());
     options.epochs = Some(original.epochs);
+    options.original_params.clone_from(&original.params);
     options.rescores = true;
     let mut submissions = read(app, &source, &options, !app.has_cluster()).await?;
     if submissions.len() > 1 {

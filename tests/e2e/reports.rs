@@ -109,6 +109,19 @@ fn each_rescore_of_plain_answers_takes_the_new_evals_sandbox() {
 }
 
 #[test]
+fn rescoring_keeps_the_params_that_the_model_was_given() {
+    let lab = Lab::new();
+    let mut spec = json!({"dataset": [script([say("42")])], "params": {"heat": 0.2, "key": "41"}});
+    spec["generate"] = json!({"temperature": "{{ params.heat }}"});
+    spec["target"] = json!("{{ params.key }}");
+    spec["scorers"] = json!({"ok": {"type": "exact"}});
+    let run = lab.run(spec.clone(), &["--set", "heat=0.9"]);
+    spec["params"]["key"] = json!("42");
+    let again: RunStatus = lab.json(&["rescore", &run.id.0, lab.eval(spec)]);
+    assert_eq!((json!(again.params), again.scores["ok"].mean), (json!({"heat": 0.9, "key": "42"}), Some(1.)));
+}
+
+#[test]
 fn rescoring_takes_the_runs_epochs_and_the_new_evals_variables() {
     let lab = Lab::new();
     lab.set_env("A", "p${B}");

@@ -1,6 +1,7 @@
 //! What the command line adds to an eval.
 
 use evalq_core::plan::Budget;
+use serde_json::{Map, Value};
 
 use crate::dataset::IdGlobs;
 use crate::spec::Extensions;
@@ -23,6 +24,8 @@ pub struct Options {
     pub skip_unsupported: bool,
     /// Only the scorers will run, so Harbor tasks need neither a model nor `oracle`.
     pub rescores: bool,
+    /// Those of the run that is scored again.
+    pub original_params: Map<String, Value>,
     /// A `registry.json`, in which the Harbor tasks' name is looked up.
     pub registry: Option<String>,
     /// The variables that the eval or the Harbor tasks may read.

@@ -124,6 +124,7 @@ impl Submission {
                 return Err(parsed.places.diagnostic(&parts.key_of(&["sandbox", "pass_env"]), not_passed(name)).into());
             }
         }
+        sweep::keep_original(&mut parsed.eval, &options.original_params);
         let placed = |problem: Problem| problem.diagnostic(&parsed.places);
         let combinations = sweep::combinations(&parsed.eval, &options.set, models.len().max(1)).map_err(placed)?;
         notes.extend(lints::templates_in_commands(&parsed.eval).map_err(placed)?);

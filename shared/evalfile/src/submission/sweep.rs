@@ -49,6 +49,16 @@ pub(super) fn combinations(eval: &Eval, set: &[(String, String)], models: usize)
     Ok(combinations)
 }
 
+/// For a rescore: the values that shaped the generation stay those of the original run.
+pub(super) fn keep_original(eval: &mut Eval, original: &Params) {
+    if original.is_empty() {
+        return;
+    }
+    let (dataset, scorers, target, group_by, cluster_by) = Default::default();
+    let generation = Eval { dataset, scorers, target, group_by, cluster_by, ..eval.clone() };
+    eval.params.extend(pinned(original).into_iter().filter(|(name, _)| is_read(&generation, name)));
+}
+
 /// A note for each swept name that no template reads. A script may, but a provider never sees it.
 pub(super) fn unread(eval: &Eval, combinations: &[Params]) -> Result<Vec<String>, Problem> {
     let Some((first, others)) = combinations.split_first() else { return Ok(Vec::new()) };
