@@ -155,3 +155,21 @@ impl Launch for Unconfined {
         Ok(Process::spawn(command).await?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_children_of_a_host_that_dies_are_ended() {
+        let mut host = Command::new("sh");
+        host.args(["-c", "(sleep 60; echo survived) & exit 3"]);
+        let Process { mut output, end, .. } = Process::spawn(host).await.unwrap();
+        assert!(end.await.contains("exit status: 3"));
+        let mut printed = String::new();
+        output.read_to_string(&mut printed).await.unwrap();
+        assert_eq!(printed, "");
+    }
+}
