@@ -34,12 +34,6 @@ impl Plan {
             || self.tools.values().any(|tool| matches!(tool.source, ToolSource::Command(_)))
     }
 
-    /// Whether a solver or a tool is the user's own Python or Rust, which may start a sandbox.
-    pub fn solves_with_code(&self) -> bool {
-        self.tasks().any(|task| matches!(task.solver, SolverSpec::Function(_) | SolverSpec::Custom(_)))
-            || self.tools.values().any(|tool| matches!(tool.source, ToolSource::Function(_) | ToolSource::Custom(_)))
-    }
-
     /// Every sandbox that a trial is known to start.
     pub fn sandboxes(&self) -> Vec<&SandboxSpec> {
         let (mut sandboxes, has_functions) =

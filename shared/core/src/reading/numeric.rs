@@ -116,6 +116,11 @@ fn after_lead_in(line: &str, later: &str) -> Option<Read> {
     }
     let mut with_digits = later.lines().filter(|line| line.contains(|character: char| character.is_ascii_digit()));
     let only = with_digits.next().filter(|_| with_digits.next().is_none())?;
+    // After "He pays $24 for:", "3 shirts at $8 each" explains an answer that was already given.
+    let is_unfinished = re!(r"\b(?:is|are|be|was|were|equals|costs?)\W*$").is_match(line);
+    if !is_unfinished && !only.contains(['=', '≈']) && re!("[0-9][0-9.,/]*").find_iter(only).count() > 1 {
+        return None;
+    }
     // Its end is counted from the start of the marked line.
     let offset = line.len() + later.find(only)?;
     leading(only).map(|read| read.map(|reading| Reading { end: offset + reading.end, ..reading }))
@@ -202,7 +207,8 @@ fn on_first_line(text: &str) -> Option<Read> {
 }
 
 fn sentence(text: &str) -> &str {
-    let is_title = |at: usize| ["Mr", "Mrs", "Ms", "Dr", "Prof", "St"].iter().any(|title| text[..at].ends_with(title));
+    let is_title =
+        |at: usize| matches!(text[..at].rsplit([' ', '*']).next(), Some("Mr" | "Mrs" | "Ms" | "Dr" | "Prof" | "St"));
     let mut ends = re!(r"[.!?] |。").find_iter(text).map(|end| end.start());
     &text[..ends.find(|at| !is_title(*at)).unwrap_or(text.len())]
 }

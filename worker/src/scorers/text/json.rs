@@ -46,6 +46,7 @@ impl Likeness {
     fn of(piece: &str) -> Self {
         match piece.chars().all(|character| character.is_ascii_digit() || "[]{}-., \n".contains(character)) {
             false => Self::Json,
+            true if piece.matches('[').count() > 1 && piece.contains(',') => Self::Json,
             true if piece.contains([',', '.']) => Self::Numbers,
             true => Self::Mark,
         }

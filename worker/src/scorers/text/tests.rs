@@ -183,6 +183,8 @@ fn the_last_json_that_could_be_the_answer_is_read() {
     for (target, right, wrong) in [
         (r#"{"a": 1}"#, r#"From {"a": 1, "b": 2} I get {"a": 1}"#, r#"From {"a": 1} I get {"a": 1, "b": 2}"#),
         ("[-1, 2]", r"\[ x^2 - x = 2 \] or \[ 2x^2 - 2x = 4 \] has the roots [-1, 2]", "Not [-1, 2] but [1, 2]"),
+        ("[[1], [3]]", "It is [[1], [3]], with the shape [2, 1].", "Not [[1], [3]] but [[1, 3]]"),
+        ("[3, 4]", "It is [3, 4], see [[1]](page).", "Not [3, 4] but [3, 5]"),
         ("[5]", "Filtering [-3, 5] gives [5]", "Adding to [5] gives [-3, 5]"),
         (r#"["a"]"#, r#"Of ["a", "b"] only ["a"] is left, see [1, 2]"#, r#"Not ["a"] but ["b"]"#),
     ] {
