@@ -15,8 +15,9 @@ pub const MAX_TRIES: u32 = 5;
 const STREAK_TO_CLOSE: u32 = 8;
 /// The first and the longest time between two probes.
 const GAP: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(8));
-/// A probe that is taken for accepted too soon lets every waiting call fail.
-const SHORTEST_PROBE: Duration = Duration::from_secs(1);
+/// A probe that is taken for accepted too soon lets every waiting call fail. A stream that broke off after many minutes
+/// says little about how long a failure takes.
+const PROBE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
 /// The longest wait for a server that has never been reached, whose address is more likely wrong.
 const NEVER_REACHED: Duration = Duration::from_secs(90);
 /// Failures say nothing about a call that starts this much later.
@@ -115,13 +116,8 @@ impl Availability {
         }
 
         self.streak.take_if(|streak| streak.last + STALE < tries.started);
-        let streak = self.streak.get_or_insert(Streak {
-            since: sent,
-            last: now,
-            failures: 0,
-            closed: None,
-            has_given_up: false,
-        });
+        let streak =
+            self.streak.get_or_insert(Streak { since: now, last: now, failures: 0, closed: None, has_given_up: false });
         (streak.last, streak.failures) = (now, streak.failures + 1);
         let gap = match streak.closed {
             Some((closed, gap)) => (closed < sent).then_some((2 * gap).min(GAP.1)),
@@ -132,7 +128,7 @@ impl Availability {
         let is_overdue = tries.failures + 1 >= MAX_TRIES || now - streak.since >= self.max_outage;
         Verdict {
             is_final: false,
-            close: gap.map(|gap| (gap, time_to_fail(now - sent).max(SHORTEST_PROBE))),
+            close: gap.map(|gap| (gap, time_to_fail(now - sent).clamp(PROBE.0, PROBE.1))),
             needs_ping: was_probe || (is_overdue && !is_overtaken),
         }
     }
@@ -197,6 +193,15 @@ mod tests {
         assert_eq!(closures.count(), 1);
         assert!(!model.answered(start));
         assert!(model.answered(now + SECOND));
+    }
+
+    #[test]
+    fn the_time_that_replies_had_streamed_is_no_part_of_the_outage() {
+        let (mut model, sent) = (Availability::new(MAX_OUTAGE), Instant::now());
+        let (failure, now) = (Failure { sent, is_busy: false }, sent + 2 * MAX_OUTAGE);
+        let closure = (0..100).find_map(|_| model.failed(&mut Tries::new(sent), failure, now).close);
+        assert_eq!(closure, Some((GAP.0, PROBE.1)));
+        assert_eq!(model.ping_failed(&Tries::new(sent), false, now), Outage::Begins);
     }
 
     #[test]

@@ -37,9 +37,10 @@ impl Gate {
         }
     }
 
-    /// Shortens no earlier closure.
+    /// Shortens no earlier closure. It does end the wait for a probe, which has failed.
     pub fn close(&mut self, until: Instant, probe_for: Duration) {
-        *self = Self::Closed { until: self.shut_until(until).unwrap_or(until), probe_for };
+        let until = if let Self::Closed { until: earlier, .. } = *self { earlier.max(until) } else { until };
+        *self = Self::Closed { until, probe_for };
     }
 
     /// For a call that the gate is not shut to.
@@ -48,5 +49,20 @@ impl Gate {
             Self::Closed { probe_for, .. } => Self::Probing { until: now + probe_for },
             Self::Probing { .. } | Self::Open => Self::Open,
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_that_fails_early_is_not_waited_for() {
+        let (mut gate, now, second) = (Gate::Open, Instant::now(), Duration::from_secs(1));
+        gate.close(now, 60 * second);
+        gate.pass(now);
+        gate.close(now + 2 * second, second);
+        gate.close(now + second, second);
+        assert_eq!(gate.shut_until(now), Some(now + 2 * second));
     }
 }
