@@ -42,9 +42,9 @@ impl Coordinator {
             return Err(Error::Conflict(format!("run {} is still running; wait for it, or pause it", original.id)));
         }
         let old = self.store.plan(&original.id).await?;
-        // Only the saved files show whether a solver or tool of the user's own started one.
+        // Only the checkpoints show whether a solver or tool of the user's own started one.
         let used_sandbox =
-            old.tasks().any(|task| old.gives_sandbox(task)) || self.store.has_trial_files(&original.id).await?;
+            old.tasks().any(|task| old.gives_sandbox(task)) || self.store.has_saved_files(original).await?;
         let new = submission.compile(&IndexMap::new());
         if new.inspect.is_some() && old.inspect.is_none() {
             return Err(Error::invalid(format!("run {} is not of an Inspect task, so none can score it", original.id)));

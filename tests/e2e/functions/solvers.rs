@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{cases, lab, scorer, values};
-use crate::support::{Lab, call, say, script, submit, until};
+use crate::support::{Cluster, Lab, call, say, script, submit, until};
 
 const CODE: &str = r#"
 def note(trial, word: str): trial.store.setdefault("words", []).append(word)
@@ -118,12 +118,24 @@ fn the_store_outlasts_the_process() {
 }
 
 #[test]
-fn rescore_keeps_the_sandbox_that_a_solver_worked_in() {
-    let lab = lab("def solve(trial): trial.sandbox.write('answer', '1')");
+fn rescore_keeps_the_sandbox_that_a_solver_worked_in_until_its_files_expire() {
+    let lab = lab("def solve(trial): trial.sandbox.write('answer', '1')\ndef idle(trial): pass");
+    let mut cluster = Cluster::new(&lab);
+    let _worker = cluster.worker(&[]);
     let mut eval = json!({"dataset": cases(&["a"]), "solver": {"function": "own.py:solve"}});
     eval["sandbox"] = json!({"env": {"SCALE": "7"}});
     let run = lab.run(eval.clone(), &[]);
-    eval["sandbox"] = json!({});
+    eval["solver"]["function"] = json!("own.py:idle");
+    let without_sandbox = lab.run(eval.clone(), &[]);
+    eval["sandbox"] = json!({"env": {"SCALE": "2"}, "files": {"answer": "1"}});
     eval["scorers"] = json!({"ok": {"type": "command", "run": "echo $((SCALE * $(cat answer)))", "value": "stdout"}});
-    assert_eq!(values(&lab, &lab.json(&["rescore", &run.id.0, lab.eval(eval)])), [Some(7.)]);
+    let rescore = ["rescore", &run.id.0, lab.eval(eval)];
+    assert_eq!(values(&lab, &lab.json(&rescore)), [Some(7.)]);
+
+    lab.set_env("EVALQ_KEEP_FILES_DAYS", 1);
+    cluster.sql("UPDATE runs SET finished_at = 1");
+    cluster.restart_coordinator();
+    until("the files expire", || cluster.sql("SELECT sum(keeps_files) FROM runs") == "0");
+    assert!(lab.evalq(&rescore).exits(2).stderr.contains("keep_files_days"));
+    assert_eq!(values(&lab, &lab.json(&["rescore", &without_sandbox.id.0, rescore[2]])), [Some(2.)]);
 }

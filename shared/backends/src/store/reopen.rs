@@ -6,12 +6,11 @@ use evalq_core::trial::{RunId, RunState};
 use super::run_metrics::RESET;
 use super::runs::RESUME;
 use super::sql::{ROW_STRIDE, strides};
+use super::trials::SAVED_FILES;
 use super::{Fact, Result, RunRow, Store};
 
 const UNSCORED: &str = "state = 'completed' AND checkpoint IS NOT NULL
     AND (n IN (SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3 AND value IS NULL)) IS TRUE";
-/// Inside a JSON string the quotes would be escaped.
-const NEEDS_NO_FILES: &str = r#"checkpoint NOT LIKE '%"files":{"saved"%'"#;
 const HAS_FILES: &str = "EXISTS (SELECT 1 FROM blobs WHERE blobs.run = $1 AND owner = trials.n)";
 
 impl Store {
@@ -50,7 +49,7 @@ impl Store {
         }
         let unscored = match run.keeps_files {
             true => UNSCORED.into(),
-            false => format!("{UNSCORED} AND ({NEEDS_NO_FILES} OR {HAS_FILES})"),
+            false => format!("{UNSCORED} AND (NOT {SAVED_FILES} OR {HAS_FILES})"),
         };
         let mut reopened = 0;
         for (start, end) in strides(run.trials.total as i64, ROW_STRIDE) {

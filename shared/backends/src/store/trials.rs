@@ -10,8 +10,11 @@ use evalq_core::trial::{LoggedTrial, Outcome, RunId, TrialNumber, TrialRecord, T
 use serde::de::DeserializeOwned;
 
 use super::blobs::LongTexts;
-use super::sql::Row;
+use super::sql::{ROW_STRIDE, Row, strides};
 use super::{Result, RunRow, Store, StoreError};
+
+/// Inside a JSON string the quotes would be escaped.
+pub(super) const SAVED_FILES: &str = r#"checkpoint LIKE '%"files":{"saved"%'"#;
 
 /// Selects, beside a row of `trials`, an expression over the row of its sample.
 pub(super) fn of_sample(expression: &str) -> String {
@@ -82,6 +85,17 @@ impl Store {
         let find = self.query("SELECT state, checkpoint FROM trials WHERE run = $1 AND n = $2");
         let row = find.bind(&run.id.0).bind(trial).fetch_one(&self.reader).await?;
         Ok((run.state_of(row.parsed(0)?), row.json::<Option<_>>(1)?.unwrap_or_default()))
+    }
+
+    /// Whether any of its trials saved a sandbox's files, even if they have expired since.
+    pub async fn has_saved_files(&self, run: &RunRow) -> Result<bool> {
+        let find = format!("SELECT n FROM trials WHERE run = $1 AND n >= $2 AND n < $3 AND {SAVED_FILES} LIMIT 1");
+        for (start, end) in strides(run.trials.total as i64, ROW_STRIDE) {
+            if self.query(&find).bind(&run.id.0).bind(start).bind(end).fetch_optional(&self.reader).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// With the id of its sample. It reads no image or long text, so it works when one is lost.

@@ -82,12 +82,6 @@ impl Store {
         Ok(!find.fetch_all(&self.reader).await?.is_empty())
     }
 
-    /// Whether the files of any of its trials are stored.
-    pub async fn has_trial_files(&self, run: &RunId) -> Result<bool> {
-        let find = self.query("SELECT owner FROM blobs WHERE run = $1 AND owner >= 0 LIMIT 1").bind(&run.0);
-        Ok(find.fetch_optional(&self.reader).await?.is_some())
-    }
-
     /// Drops the trials' files of runs that ended longer ago than `age`. Transcripts and scores stay, and so do
     /// the files of an errored trial, from which a retry goes on.
     pub async fn expire_files(&self, age: Duration) -> Result<()> {
