@@ -111,10 +111,14 @@ fn each_rescore_of_plain_answers_takes_the_new_evals_sandbox() {
 #[test]
 fn rescoring_keeps_the_params_that_the_model_was_given() {
     let lab = Lab::new();
-    let mut spec = json!({"dataset": [script([say("42")])], "params": {"heat": 0.2, "key": "41"}});
+    let mut spec = json!({"dataset": [script([say("42")]), script([say("42")])], "params": {"heat": 0.2, "key": "41"}});
+    spec["dataset"][1]["id"] = json!("b");
+    spec["dataset"][0]["id"] = json!("a");
     spec["generate"] = json!({"temperature": "{{ params.heat }}"});
     spec["target"] = json!("{{ params.key }}");
     spec["scorers"] = json!({"ok": {"type": "exact"}});
+    let own = json!({"type": "command", "run": "[ $KEY = 42 ]", "env": {"KEY": "{{ params.key }}"}});
+    spec["overrides"] = json!({"b": {"scorers": {"ok": own}}});
     let run = lab.run(spec.clone(), &["--set", "heat=0.9"]);
     spec["params"]["key"] = json!("42");
     let again: RunStatus = lab.json(&["rescore", &run.id.0, lab.eval(spec)]);

@@ -55,7 +55,8 @@ pub(super) fn keep_original(eval: &mut Eval, original: &Params) {
         return;
     }
     let (dataset, scorers, target, group_by, cluster_by) = Default::default();
-    let generation = Eval { dataset, scorers, target, group_by, cluster_by, ..eval.clone() };
+    let mut generation = Eval { dataset, scorers, target, group_by, cluster_by, ..eval.clone() };
+    generation.overrides.values_mut().for_each(|parts| parts.scorers = None);
     eval.params.extend(pinned(original).into_iter().filter(|(name, _)| is_read(&generation, name)));
 }
 
