@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use evalq_backends::counters::RateLimiter;
 use evalq_backends::objects;
 use evalq_backends::store::Store;
 use evalq_core::plan::SandboxKind;
@@ -107,11 +106,10 @@ async fn examine(app: &App) -> Vec<CheckResult> {
         match Addresses::of(app).and_then(|urls| Ok((urls.database, urls.queue("doctor")?, urls.counters("doctor")?))) {
             Err(failure) => checks.push(check_result("cluster", true, Err(failure.message))),
             Ok((database, queue, counters)) => {
-                let redis = async { Ok::<_, String>(counters.book("doctor", 0.0, 1.0).await) };
                 let reached = tokio::join!(
                     reach("postgres", Store::ping(database)),
                     reach("rabbitmq", queue.ping()),
-                    reach("redis", redis)
+                    reach("redis", counters.ping())
                 );
                 checks.extend(<[CheckResult; 3]>::from(reached));
             }

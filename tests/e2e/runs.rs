@@ -7,7 +7,7 @@ use evalq_core::trial::{EndedBy, RunState};
 use serde_json::{Value, json};
 
 use crate::support::{
-    GENERIC_ANSWER, Lab, OUTPUT_TOKENS, bash, call, say, script, submit, test_image, tool_results, until,
+    GENERIC_ANSWER, Lab, OUTPUT_TOKENS, Service, bash, call, say, script, submit, test_image, tool_results, until,
 };
 
 #[test]
@@ -159,6 +159,18 @@ fn doctor_checks_docker_apart_from_the_runtime_for_images() {
     let checks: Vec<Value> = lab.json(&["doctor"]);
     let is_ok = |name: &str| checks.iter().find(|check| check["check"] == name).map(|check| check["ok"] == true);
     assert!(is_ok("images").is_some() && is_ok("docker") == Some(false), "{checks:#?}");
+}
+
+#[test]
+fn doctor_tells_a_wrong_password_from_a_redis_that_is_down() {
+    let lab = Lab::new();
+    for service in [Service::Postgres, Service::RabbitMq, Service::Redis] {
+        let mut url = service.shared_url();
+        url.set_password(Some("wrong")).unwrap();
+        lab.set_env(&format!("EVALQ_{}", service.setting()), url);
+    }
+    let report = String::from_utf8(lab.command(&["doctor"]).output().unwrap().stdout).unwrap();
+    assert!(report.lines().any(|line| line.contains("redis") && line.contains("password")), "{report}");
 }
 
 #[test]

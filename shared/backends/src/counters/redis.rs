@@ -112,6 +112,11 @@ impl RedisCounters {
         Ok(Self { connection: Mutex::new(connect(&client)?), client, deployment: deployment.into() })
     }
 
+    /// Tries once, whereas the counters wait for Redis.
+    pub async fn ping(&self) -> Result<(), RedisError> {
+        self.try_once(self.prepare(&BOOK, "rate", "ping").arg(0).arg(0)).await
+    }
+
     fn prepare(&self, script: &'static Script, kind: &str, name: &str) -> ScriptInvocation<'static> {
         script.key(format!("evalq:{}:{kind}:{name}", self.deployment))
     }
