@@ -221,12 +221,12 @@ fn a_broken_task_is_reported_and_never_skipped() {
 
 #[test]
 fn a_task_cannot_link_to_the_keys_or_settings_beside_it() {
-    for private in [".env", "evalq.toml"] {
+    for (private, opened) in [(".env", "."), ("evalq.toml", "."), ("t/.env", "e.yaml")] {
         let folder = task("");
-        folder.write(private, "KEY=secret");
+        folder.write(private, "KEY=secret").write("e.yaml", "harbor: t");
         std::fs::remove_file(folder.path("t/instruction.md")).unwrap();
         std::os::unix::fs::symlink(format!("../{private}"), folder.path("t/instruction.md")).unwrap();
-        assert!(folder.open(".", &oracle()).unwrap_err().contains("a link to keys"));
+        assert!(folder.open(opened, &oracle()).unwrap_err().contains("a link to keys"), "{private}");
     }
 }
 

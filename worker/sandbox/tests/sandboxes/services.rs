@@ -39,6 +39,12 @@ async fn a_service_that_fails_says_why(lab: &Lab) {
     let crashed = lab.try_start(json!({"services": {"db": service("echo no disk; exit 3", "false")}})).await.err();
     assert!(matches!(&crashed, Some(SandboxError::Refused(why)) if why.contains("no disk")), "{crashed:?}");
 
+    // Long output is cut, here inside a passed value.
+    let loud = service(&format!("yes '{}' | head -n 999; exit 3", env!("CARGO_MANIFEST_DIR")), "false");
+    let crashed = lab.try_start(json!({"pass_env": ["CARGO_MANIFEST_DIR"], "services": {"db": loud}})).await.err();
+    let Some(SandboxError::Refused(why)) = crashed else { panic!("{crashed:?}") };
+    assert!(why.contains("[redacted]") && why.replace("[redacted]", "").trim_end().ends_with("exit code 3"), "{why}");
+
     let mut slow = service("sleep 987", "false");
     slow["healthcheck"]["timeout"] = json!(0.3);
     let unhealthy = lab.try_start(json!({"services": {"db": slow}})).await.err();
