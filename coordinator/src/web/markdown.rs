@@ -61,12 +61,21 @@ fn rendered(text: &str) -> Option<String> {
 
 fn as_html(text: &str) -> Option<String> {
     let (mut events, mut depth, mut is_plain) = (Vec::new(), 0, true);
-    for event in Parser::new_ext(text, Options::ENABLE_MATH | Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH) {
+    let parser = Parser::new_ext(text, Options::ENABLE_MATH | Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH);
+    // Markdown takes `[Answer]: 42` for a link's definition, and leaves it out.
+    if parser.reference_definitions().iter().next().is_some() {
+        return None;
+    }
+    for (event, range) in parser.into_offset_iter() {
+        // The stars of `2*3*4` and `(a)**2 + b**2` are arithmetic.
+        let is_in_term = text[..range.start].ends_with(|last: char| last.is_ascii_alphanumeric() || last == ')');
         depth = (depth + usize::from(matches!(event, Event::Start(_)))) - usize::from(matches!(event, Event::End(_)));
         if depth > DEEPEST {
             return None;
         }
         let event = match event {
+            Event::Start(Tag::Emphasis) | Event::End(TagEnd::Emphasis) if is_in_term => Event::Text("*".into()),
+            Event::Start(Tag::Strong) | Event::End(TagEnd::Strong) if is_in_term => Event::Text("**".into()),
             Event::Start(Tag::HtmlBlock) => Event::Start(Tag::Paragraph),
             Event::End(TagEnd::HtmlBlock) => Event::End(TagEnd::Paragraph),
             Event::Html(source) | Event::InlineHtml(source) => Event::Text(source),
@@ -159,8 +168,15 @@ mod tests {
     }
 
     #[test]
+    fn no_part_of_an_answer_is_taken_for_markup() {
+        let page = rendered("*So* 2*3*4 = 24, and x**2 + y**2 is **even**").unwrap();
+        assert!(page.contains("<em>So</em> 2*3*4 = 24, and x**2 + y**2 is <strong>even</strong>"), "{page}");
+        assert_eq!(rendered("**So**\n\n[Answer]: 42"), None);
+    }
+
+    #[test]
     fn an_entity_brings_in_no_hidden_character() {
-        let page = rendered(r"**a** &#x202e;b&#xe0041; $\text{&#x2066;}$").unwrap();
+        let page = rendered(r"**a** &#x202e;b&#xe0041;&#x200b; $\text{&#x2066;}$").unwrap();
         assert!(page.is_ascii() && page.contains(r"\u{202e}b\u{e0041}"), "{page}");
     }
 

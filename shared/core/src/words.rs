@@ -56,6 +56,8 @@ pub fn visible(text: &str) -> String {
     let is_hidden = |character: char| match character {
         '\n' | '\t' => false,
         '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{e0000}'..='\u{e007f}' => true,
+        // Not the joiners, which emoji and some scripts need.
+        '\u{ad}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2060}' | '\u{feff}' => true,
         _ => character.is_control(),
     };
     let (mut shown, mut copied) = (String::with_capacity(text.len()), 0);
