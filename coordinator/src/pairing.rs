@@ -20,6 +20,9 @@ impl Coordinator {
     }
 
     pub async fn compare(&self, a: &RunRow, b: &RunRow) -> Result<Comparison> {
+        if let Some(run) = [a, b].into_iter().find(|run| run.trials.finished() == 0) {
+            return Err(Error::invalid(format!("run {} has no finished trial", run.id)));
+        }
         let plans = tokio::try_join!(self.store.plan(&a.id), self.store.plan(&b.id))?;
         let scores = tokio::try_join!(self.sample_scores(a, &plans.0), self.sample_scores(b, &plans.1))?;
         let reworded = self.reworded((a, &scores.0), (b, &scores.1)).await?;

@@ -66,7 +66,7 @@ pub async fn page(
         }
         #comparison data-live { (result) }
     };
-    Ok(Page::new("Compare", body).live(waiting))
+    Ok(Page::new("Compare", body).live(waiting || a.iter().chain(&b).any(|run| !run.is_at_rest())))
 }
 
 pub fn choice(label: &str, name: &str, chosen: Option<&RunRow>, recent: &[RunRow]) -> Markup {
