@@ -26,7 +26,10 @@ fn run() -> RunStatus {
         "id": "abc", "name": "demo", "model": "m/x", "state": "completed", "created_at": "2026-01-01T00:00:00Z",
         "seconds": 1.0, "epochs": 2, "partial": false, "usage": {},
         "trials": {"total": 2, "pending": 0, "running": 0, "completed": 2, "errored": 0, "cancelled": 0},
-        "scores": {"ok": {"mean": 0.5, "scored": 1, "unscored": 1}},
+        "scores": {"ok": {"mean": 0.5, "scored": 1, "unscored": 1, "reductions": {
+            "max": {"mean": 0.5, "scored": 1, "unscored": 1}, "mean": {"mean": 0.25, "scored": 1, "unscored": 1},
+        }}},
+        "metrics": {"weighted": {"value": 0.75}},
     });
     serde_json::from_value(run).unwrap()
 }
@@ -151,8 +154,10 @@ fn an_inspect_log_holds_finished_trials_and_no_null_score() {
     assert_eq!((&unscored["scores"], &unscored["metadata"]["unscored"]), (&json!({}), &json!({"ok": "no verdict"})));
     let reductions = json!([{"scorer": "ok", "reducer": "max", "samples": [{"sample_id": "a", "value": 1.0}]}]);
     assert_eq!(member(&mut log, "reductions.json"), reductions);
-    let metrics = &member(&mut log, "header.json")["results"]["scores"][0]["metrics"];
-    assert_eq!(*metrics, json!({"mean": {"name": "mean", "value": 0.5, "params": {}}}));
+    let scores = &member(&mut log, "header.json")["results"]["scores"];
+    assert_eq!(scores[0]["metrics"], json!({"mean": {"name": "mean", "value": 0.5, "params": {}}}));
+    assert_eq!((&scores[1]["reducer"], &scores[1]["metrics"]["mean"]["value"]), (&json!("mean"), &json!(0.25)));
+    assert_eq!(scores[2]["metrics"]["weighted"]["value"], 0.75);
 }
 
 #[test]

@@ -16,7 +16,15 @@ pub fn header(log: &Log, ids: &IndexSet<Value>) -> Value {
         RunState::Cancelled => "cancelled",
         RunState::Running | RunState::Paused => "started",
     };
-    let scores: Vec<_> = run.scores.iter().map(|(name, summary)| score(log, name, summary)).collect();
+    let mut scores = Vec::new();
+    for (name, summary) in &run.scores {
+        scores.push(score(name, json!(plan.reduce.first()), summary));
+        scores.extend(summary.reductions.iter().skip(1).map(|(reducer, summary)| score(name, json!(reducer), summary)));
+    }
+    let of_run = metrics(run.metrics.iter().map(|(name, metric)| (name.as_str(), metric.value)));
+    if !of_run.is_empty() {
+        scores.push(json!({"name": "metrics", "scorer": "metrics", "params": {}, "metrics": of_run}));
+    }
     json!({
         "version": 2,
         "status": status,
@@ -52,25 +60,30 @@ pub fn header(log: &Log, ids: &IndexSet<Value>) -> Value {
     })
 }
 
-fn score(log: &Log, name: &str, summary: &ScoreSummary) -> Value {
-    let metrics = [
+fn metrics<'a>(values: impl IntoIterator<Item = (&'a str, Option<f64>)>) -> Map<String, Value> {
+    let metric = |(name, value): (&str, Option<f64>)| {
+        Some((name.to_owned(), json!({"name": name, "value": value?, "params": {}})))
+    };
+    values.into_iter().filter_map(metric).collect()
+}
+
+fn score(name: &str, reducer: Value, summary: &ScoreSummary) -> Value {
+    let values = [
         ("mean", summary.mean),
         ("stderr", summary.stderr),
         ("ci95_low", summary.ci95.map(|[low, _]| low)),
         ("ci95_high", summary.ci95.map(|[_, high]| high)),
         ("worst_case", summary.worst_case),
+        ("macro_average", summary.macro_average.and_then(|average| average.mean)),
     ];
-    let metric = |(name, value): (&str, Option<f64>)| {
-        Some((name.to_owned(), json!({"name": name, "value": value?, "params": {}})))
-    };
     without_nulls(json!({
         "name": name,
         "scorer": name,
-        "reducer": log.plan.reduce.first(),
+        "reducer": reducer,
         "scored_samples": summary.scored,
         "unscored_samples": summary.unscored,
         "params": {},
-        "metrics": metrics.into_iter().filter_map(metric).collect::<Map<_, _>>(),
+        "metrics": metrics(values),
         "metadata": (!summary.groups.is_empty()).then(|| json!({"groups": summary.groups})),
     }))
 }
