@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use evalq_core::plan::{Plan, ScorerSpec};
+use evalq_core::plan::Plan;
 use evalq_core::report::RunStatus;
 use evalq_core::sample::{Input, Target};
 use evalq_core::transcript::Message;
@@ -47,10 +47,7 @@ pub fn columns(run: &RunStatus, plan: &Plan, rows: &RowColumns) -> Vec<Column> {
         text("state", |trial| Some(trial.state.as_str().into())),
     ];
     columns.extend(run.scores.keys().cloned().map(|name| {
-        let spreads = |scorer: &&str| {
-            plan.tasks().any(|task| task.scorers.get(*scorer).is_some_and(ScorerSpec::zero_counts_for_named_values))
-        };
-        let scorer = name.split_once('.').map(|(scorer, _)| scorer).filter(spreads).map(String::from);
+        let scorer = plan.scorer_whose_zero_counts_for(&name).map(String::from);
         number(&format!("score_{name}"), move |trial| {
             let scores = scores(trial)?;
             scores.get(&name).map_or_else(|| bare_zero(scores, scorer.as_deref()?), |score| score.value)

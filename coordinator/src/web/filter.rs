@@ -87,6 +87,7 @@ impl Selection {
             state: parsed(&self.state)?,
             ended_by: parsed(&self.ended_by)?,
             score,
+            zero_of: None,
             group: given(&self.group),
             sample_id: given(&self.sample),
             among: None,
@@ -94,7 +95,10 @@ impl Selection {
     }
 
     pub async fn find(&self, store: &Store, run: &RunRow, mut seek: Seek, limit: usize) -> Result<Found> {
-        let (filter, mut found) = (self.filter()?, Found::default());
+        let (mut filter, mut found) = (self.filter()?, Found::default());
+        if self.score.contains('.') {
+            filter.zero_of = store.plan(&run.id).await?.scorer_whose_zero_counts_for(&self.score).map(String::from);
+        }
         if self.q.is_empty() {
             found.lines.extend(store.browse(run, &filter, seek, limit).await?.into_iter().map(|line| (line, None)));
             return Ok(found);

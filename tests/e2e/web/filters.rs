@@ -22,7 +22,11 @@ fn eval() -> Value {
     rows[1]["input"] = format!("?{} Déjà VU", " and so on".repeat(7000)).into();
     rows[2]["input"] = "? École, Привет".into();
     let number = json!({"type": "command", "run": "cat", "stdin": "{{ output }}", "value": "stdout"});
-    let scorers = json!({"number": number, "one": {"type": "exact"}});
+    // Only `a` and `b` have the named value, and `c` has a 0 in its place.
+    let run =
+        r#"case $(cat) in 0.1) echo '{"score": 0, "x": 1}';; -*) echo '{"x": 0}';; 10) echo '{"score": 0}';; esac"#;
+    let named = json!({"type": "command", "run": run, "stdin": "{{ output }}", "value": "json"});
+    let scorers = json!({"number": number, "one": {"type": "exact"}, "named": named});
     json!({"model": "replay/it", "dataset": rows, "target": "1", "group_by": "row.group", "scorers": scorers})
 }
 
@@ -65,6 +69,8 @@ fn check(reader: &Reader) {
         ("score=number&value=1..", "cf"),
         ("score=number&value=unscored", "d"),
         ("score=one&value=0", "abcd"),
+        ("score=named.x&value=0", "bc"),
+        ("score=named.x&value=unscored", "df"),
         ("score=%00%27&value=0", ""),
         ("group=50", "cef"),
         ("group=50%25", "ab"),

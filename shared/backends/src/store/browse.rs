@@ -23,6 +23,8 @@ pub struct TrialFilter {
     pub ended_by: Option<EndedBy>,
     /// A score's name, and what its value is.
     pub score: Option<(String, ValueFilter)>,
+    /// The scorer whose 0, with no named value beside it, stands for that score.
+    pub zero_of: Option<String>,
     pub group: Option<String>,
     pub sample_id: Option<String>,
     /// Not empty.
@@ -128,10 +130,20 @@ impl Store {
                 .map(|trials| format!("n IN ({})", Vec::from_iter(trials.iter().map(ToString::to_string)).join(", "))),
         );
         if let Some((name, valued)) = &filter.score {
-            let name = placeholder(to_string(name)?);
+            let mut is_named = format!("name = {}", placeholder(to_string(name)?));
+            if let Some(scorer) = &filter.zero_of {
+                // Names are stored as JSON, so a prefix has no closing quote.
+                let own = to_string(scorer)?;
+                let (prefix, own) = (placeholder(format!("{}.", &own[..own.len() - 1])), placeholder(own));
+                is_named += &format!(
+                    " OR name = {own} AND value = 0 AND NOT EXISTS (SELECT 1 FROM scores named
+                      WHERE named.run = $1 AND named.trial = scores.trial
+                      AND substr(named.name, 1, length({prefix})) = {prefix})"
+                );
+            }
             let has = |condition: String| {
                 let trials = "SELECT trial FROM scores WHERE run = $1 AND trial >= $2 AND trial < $3";
-                format!("(n IN ({trials} AND name = {name} AND {condition})) IS TRUE")
+                format!("(n IN ({trials} AND ({is_named}) AND {condition})) IS TRUE")
             };
             let bound = |end: f64, outward: f64| {
                 let widened = (end + outward * RANGE_TOLERANCE * end.abs()).clamp(f64::MIN, f64::MAX);

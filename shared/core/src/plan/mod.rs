@@ -150,6 +150,13 @@ impl Plan {
         [None].into_iter().chain(self.overrides.values().map(Some)).map(|own| self.task_with(own))
     }
 
+    /// The scorer whose 0 stands for this named value in a trial that has no named values.
+    pub fn scorer_whose_zero_counts_for<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let (scorer, _) = name.split_once('.')?;
+        let counts = |task: Task| task.scorers.get(scorer).is_some_and(ScorerSpec::zero_counts_for_named_values);
+        self.tasks().any(counts).then_some(scorer)
+    }
+
     fn task_with<'a>(&'a self, own: Option<&'a TaskOverride>) -> Task<'a> {
         let DefaultTask { sandbox, limits, solver, scorers } = &self.default_task;
         Task {
