@@ -192,6 +192,10 @@ fn each_step_and_its_verifier_may_have_a_network_of_their_own() {
         let check = format!("[ $(cat /tmp/agent)/$({probe}) = {expected} ]");
         lab.write(&format!("tasks/t/steps/{step}/tests/test.sh"), verdict(&check));
     }
-    let trial = trials(&lab, &lab.json(&["run", "tasks", "--oracle"])).remove("t").unwrap();
-    assert_eq!(reward(&trial), Some(1.), "{trial:?}");
+    let agent = json!({"install": "true", "run": format!("bash -c '{probe} >/tmp/agent'")});
+    lab.write("agent.json", json!({"harbor": "tasks", "agent": agent}).to_string());
+    for command in [&["run", "tasks", "--oracle"][..], &["run", "agent.json"]] {
+        let trial = trials(&lab, &lab.json(command)).remove("t").unwrap();
+        assert_eq!(reward(&trial), Some(1.), "{trial:?}");
+    }
 }

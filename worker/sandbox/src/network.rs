@@ -57,6 +57,15 @@ impl Sandbox {
         }
     }
 
+    /// Does `work` with the network of that phase, and then goes back to the one that it had.
+    pub async fn in_phase<T>(&self, phase: Phase, work: impl Future<Output = T>) -> T {
+        let before = self.network.as_ref().map(|Filtered { filter, .. }| (filter, filter.network()));
+        self.enter(phase);
+        let done = work.await;
+        before.into_iter().for_each(|(filter, network)| filter.set(network));
+        done
+    }
+
     /// `None` if it has no filter.
     pub fn refusals(&self) -> Option<Refusals> {
         self.network.as_ref().map(|network| network.filter.refusals.clone())

@@ -212,10 +212,7 @@ fn file_name(path: &str) -> &str {
 
 /// Goes on setting up the agent's sandbox, with the network for that.
 pub async fn prepare_with(sandbox: &Sandbox, name: &str, command: Command) -> Result<(), TrialError> {
-    sandbox.enter(Phase::Setup);
-    let done = run_or_fail(sandbox, name, command).await;
-    sandbox.enter(Phase::Agent);
-    done
+    sandbox.in_phase(Phase::Setup, run_or_fail(sandbox, name, command)).await
 }
 
 /// Runs a command that the trial cannot do without. Its failure is no fault of the model's.

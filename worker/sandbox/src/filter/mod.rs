@@ -66,6 +66,10 @@ impl Filter {
         }
     }
 
+    pub fn network(&self) -> Network {
+        self.network.borrow().clone()
+    }
+
     /// Also cuts the connections that `network` does not allow.
     pub fn set(&self, network: Network) {
         self.network.send_replace(network);
