@@ -125,6 +125,15 @@ fn what_the_agent_failed_to_supply_is_its_own_failure() {
 }
 
 #[test]
+fn a_pending_score_keeps_each_of_its_values() {
+    let lab = Lab::new();
+    let mut scorer = command(r#"python3 -c 'import solution' && s=1 || s=0; echo "{\"score\": $s, \"style\": 0.5}""#);
+    scorer["value"] = json!("json");
+    let run = lab.run(agents(&["true", "touch solution.py"], scorer), &["--concurrency", "1"]);
+    assert_eq!([run.scores["ok"].mean, run.scores["ok.style"].mean], [Some(0.5); 2]);
+}
+
+#[test]
 fn pending_scores_are_settled_on_a_cluster_too() {
     let lab = Lab::new();
     let cluster = Cluster::new(&lab);

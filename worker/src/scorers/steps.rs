@@ -45,17 +45,19 @@ fn combine(strategy: StepStrategy, name: &str, steps: &[(String, Scores)]) -> Sc
     let mean = |sum: f64| sum / given.len() as f64;
     let explanation = explain(steps);
 
-    // A step whose verifier may be broken holds up the whole trial, until another trial clears that verifier.
-    let pending = counted.iter().flat_map(|(_, scores)| scores.values()).find_map(|score| score.pending.as_ref());
-    if let Some(pending) = pending.filter(|pending| pending.value.is_some()) {
-        let value = sums.get(name).copied().map(mean);
-        let pending = Pending { key: pending.key.clone(), value, explanation: Some(explanation.clone()) };
-        return single(name, Score { pending: Some(Box::new(pending)), ..Score::unscored(explanation) });
-    }
     let mut scores: Scores = sums.into_iter().map(|(key, sum)| (key.to_owned(), Score::of(mean(sum)))).collect();
     match scores.first_mut() {
-        Some((_, first)) => first.explanation = Some(explanation),
-        None => scores = single(name, Score::unscored(explanation)),
+        Some((_, first)) => first.explanation = Some(explanation.clone()),
+        None => return single(name, Score::unscored(explanation)),
+    }
+
+    // A step whose verifier may be broken holds up the whole trial, until another trial clears that verifier.
+    let pending = counted.iter().flat_map(|(_, scores)| scores.values()).find_map(|score| score.pending.as_ref());
+    if let Some(Pending { key, .. }) = pending.map(Box::as_ref).filter(|pending| pending.value.is_some()) {
+        for score in scores.values_mut() {
+            let pending = Pending { key: key.clone(), value: score.value, explanation: score.explanation.take() };
+            *score = Score { pending: Some(Box::new(pending)), ..Score::unscored(&explanation) };
+        }
     }
     scores
 }
@@ -101,7 +103,7 @@ mod tests {
     fn a_verifier_that_may_be_broken_leaves_the_trial_pending_at_harbors_reward() {
         let pending = Some(Box::new(Pending { key: "k".into(), value: Some(0.0), explanation: None }));
         let steps = [Score::of(1.0), Score { pending, ..Score::unscored("lacks pytest") }];
-        let scores = combine(StepStrategy::Mean, "reward", &steps.map(|it| ("s".into(), single("reward", it))));
-        assert_eq!((scores[0].value, scores[0].pending.as_ref().unwrap().value), (None, Some(0.5)));
+        let scores = combine(StepStrategy::Mean, "reward", &steps.map(|it| ("s".into(), single("tests", it))));
+        assert_eq!((scores["tests"].value, scores["tests"].pending.as_ref().unwrap().value), (None, Some(0.5)));
     }
 }

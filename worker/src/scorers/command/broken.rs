@@ -58,7 +58,7 @@ impl Scoring<'_> {
             if missing.is_empty() || is_cleared { None } else { self.lacks_anyway(&missing, has_passed).await? };
         let own = scores.values().next().cloned().unwrap_or_default();
         // With no number printed, the scorer crashed on what the model failed to supply.
-        let value = own.value.or((!is_verifier).then_some(0.0));
+        let zero = (own.value.is_none() && !is_verifier).then_some(0.0);
         let Some((lacking, evidence)) = lacking else {
             if has_passed {
                 trial.runtime.record_supplied(&self.key(Evidence::Passed)?).await?;
@@ -67,7 +67,7 @@ impl Scoring<'_> {
                 trial.runtime.record_supplied(&self.key(Evidence::Ran)?).await?;
             }
             return Ok(if own.value.is_none() && !lacks_nothing {
-                self.single(Score { value, ..own })
+                self.single(Score { value: zero, ..own })
             } else {
                 scores
             });
@@ -76,10 +76,15 @@ impl Scoring<'_> {
         let why =
             format!("the scorer fails on `{name}` in a fresh sandbox too. Fix that, or list it in `agent_supplies`");
         let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
-        let pending =
-            Pending { key: Pending::key_for(&self.key(evidence)?, name), value, explanation: own.explanation };
-        let pending = (!has_passed && self.could_supply(lacking, command)).then(|| Box::new(pending));
-        Ok(self.single(Score { pending, ..unscored }))
+        if has_passed || !self.could_supply(lacking, command) {
+            return Ok(self.single(unscored));
+        }
+        let key = Pending::key_for(&self.key(evidence)?, name);
+        let held = |(name, score): (String, Score)| {
+            let pending = Pending { key: key.clone(), value: score.value.or(zero), explanation: score.explanation };
+            (name, Score { pending: Some(Box::new(pending)), ..unscored.clone() })
+        };
+        Ok(scores.into_iter().map(held).collect())
     }
 
     /// The first of `missing` that the scorer also lacks with none of the model's work, and what would clear it.
