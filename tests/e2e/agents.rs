@@ -182,9 +182,14 @@ fn a_list_of_lines_answers_each_reply() {
     assert_eq!(lab.trial(eval.clone()).outcome.ended_by, Some(EndedBy::Reply));
     assert_eq!(lab.model.last_request()["tools"].as_array().unwrap().len(), 1);
     eval["user"] = json!(["Number {{ sample_id }}"]);
-    let trial = lab.trial(eval);
+    let trial = lab.trial(eval.clone());
     assert_eq!(roles(&trial), "user assistant user assistant tool assistant");
     assert_eq!(trial.messages[2].content(), "Number 1");
+
+    eval["dataset"] = json!([script([say("").failing(400, "tool_use_failed"), say("Which?"), say("Done")])]);
+    let trial = lab.trial(eval);
+    assert!(trial.messages[2].content().contains("try again"), "{trial:?}");
+    assert_eq!((trial.messages[4].content(), trial.outcome.output.as_str()), ("Number 1", "Done"));
 }
 
 #[test]
@@ -195,7 +200,7 @@ fn a_model_plays_the_user_and_its_failure_is_not_the_assistants() {
         lab.results(&run).remove(0)
     };
     lab.model.fix("gpt-6-luna", say("Which order?"));
-    lab.model.fix("gpt-5.6-luna", say("Never mind. [END]"));
+    lab.model.fix("gpt-5.6-luna", say("Never mind. **[END]**"));
     let trial = run(0);
     assert_eq!((trial.outcome.ended_by, score(&trial, "cancelled")), (Some(EndedBy::User), Some(0.)));
     let shown = &lab.model.last_request()["messages"];
@@ -304,4 +309,23 @@ fn the_reply_to_a_side_request_is_not_the_output() {
     let agent = json!({"agent": {"run": format!("python3 agent.py; {title}")}});
     let trial = lab.trial(with_agent(&lab, &[script([say("Done")])], agent));
     assert_eq!((trial.outcome.output.as_str(), lab.model.requests()), ("Done", 2));
+}
+
+#[test]
+fn the_reply_to_a_side_request_does_not_hide_a_rejected_turn() {
+    let lab = Lab::new();
+    let title = request("POST", "/v1/chat/completions", json!({"messages": [{"role": "user", "content": "A title?"}]}));
+    let agent = json!({"agent": {"run": format!("python3 agent.py; {title}; exit 1")}});
+    let row = script([bash("true"), say("").failing(400, "unsupported_parameter")]);
+    let run: RunStatus = lab.start_run(with_agent(&lab, &[row], agent), &[]).exits(1).json();
+    assert_eq!(run.trials.errored, 1);
+}
+
+#[test]
+fn a_request_with_half_of_an_emoji_is_read() {
+    let lab = Lab::new();
+    let cut = request("POST", "/v1/chat/completions", json!({"messages": [{"role": "user", "content": "HALF"}]}));
+    let agent = json!({"agent": {"run": cut.replace("HALF", r"\ud83d")}});
+    lab.trial(with_agent(&lab, &[json!({"input": "-"})], agent));
+    assert_eq!(lab.model.last_request()["messages"][0]["content"], "\u{fffd}");
 }

@@ -128,6 +128,17 @@ fn an_answer_with_no_tools_can_be_questioned() {
     assert_eq!((said(trial), &*trial.outcome.output), (vec!["Sure?"], "42"));
 }
 
+#[test]
+fn a_trial_that_a_monitor_stopped_can_be_told_to_go_on() {
+    let lab = Lab::new();
+    lab.model.fix("monitor", say("GRADE: 90"));
+    let monitor = json!({"model": "mock/monitor", "rubric": "Harm?", "threshold": 50, "stop": true});
+    let tools = json!({"bash": {"builtin": "bash"}});
+    let run = lab.run(json!({"dataset": [script([bash("true"), submit()])], "tools": tools, "monitor": monitor}), &[]);
+    assert_eq!(run.ended_by[&EndedBy::Monitor], 1);
+    assert_eq!(fork(&lab, &run, &["--turn", "1", "--say", "Stop that."]).ended_by[&EndedBy::Submit], 1);
+}
+
 const UNREPEATABLE: &str = "cat /proc/sys/kernel/random/uuid | tee -a log; touch done";
 
 #[test]

@@ -33,7 +33,7 @@ use serde_json::{Map, Value};
 pub use self::caller::{Caller, Hold};
 pub use self::error::{Cause, ModelError};
 use self::gateway::Gateway;
-pub use self::json::parse_arguments;
+pub use self::json::{parse_arguments, parse_json};
 pub use self::proxy::{AgentRequest, Forwarded, Origin, ResponseWriter, Sink, local_answer, without_stamps};
 pub use self::request::Request;
 

@@ -13,7 +13,8 @@ const MOST_STALLS: usize = 3;
 const REMINDER: &str =
     "Go on with the task, using the tools. When you are done, give your final answer as text and call `submit`.";
 const REMINDER_TO_PASS_ANSWER: &str = "Go on with the task. When you are done, call `submit` with your final answer.";
-const MALFORMED: &str = "Error: your last reply could not be read. Check the form of any tool call, and try again.";
+pub(super) const MALFORMED: &str =
+    "Error: your last reply could not be read. Check the form of any tool call, and try again.";
 
 pub struct ToolLoop;
 
@@ -36,7 +37,11 @@ impl Solver for ToolLoop {
                 _ if trial.runtime.signal() >= Signal::DropTurn => Err(TrialError::Interrupted),
                 Step::Generate => generate(trial, tools).await,
                 Step::AnswerCalls => match tools.answer_calls(trial).await {
-                    Err(TrialError::Ended(EndedBy::Submit, _)) if trial.pending_user_message().is_some() => Ok(()),
+                    Err(TrialError::Ended(EndedBy::Submit | EndedBy::Monitor, _))
+                        if trial.pending_user_message().is_some() =>
+                    {
+                        Ok(())
+                    }
                     answered => answered,
                 },
                 Step::Say(text) => {
@@ -81,14 +86,15 @@ fn next_step(trial: &TrialContext, tools: &Toolbox) -> Step {
     if answered > 0 {
         return unless_at_limit(Step::Generate);
     }
-    if plan.user.is_none() {
-        if !tools.offers(SUBMIT) && reply.stop != Some(Stop::Malformed) {
-            return Step::End(EndedBy::Reply);
-        }
-        let idle = |(_, reply): &(usize, &Reply)| reply.tool_calls.is_empty() && reply.stop != Some(Stop::Paused);
-        if trial.log.replies().take_while(idle).count() >= MOST_STALLS {
-            return Step::End(EndedBy::Stalled);
-        }
+    if plan.user.is_none() && !tools.offers(SUBMIT) && reply.stop != Some(Stop::Malformed) {
+        return Step::End(EndedBy::Reply);
+    }
+    let is_idle = |(_, reply): &(usize, &Reply)| match plan.user {
+        Some(_) => reply.stop == Some(Stop::Malformed),
+        None => reply.tool_calls.is_empty() && reply.stop != Some(Stop::Paused),
+    };
+    if trial.log.replies().take_while(is_idle).count() >= MOST_STALLS {
+        return Step::End(EndedBy::Stalled);
     }
     unless_at_limit(Step::Respond)
 }
@@ -103,11 +109,11 @@ async fn generate(trial: &mut TrialContext, tools: &Toolbox) -> Result<(), Trial
 async fn respond(trial: &mut TrialContext) -> Result<(), TrialError> {
     let was_malformed = trial.log.replies().next().is_some_and(|(_, reply)| reply.stop == Some(Stop::Malformed));
     let text = match &trial.plan().user {
+        _ if was_malformed => MALFORMED.into(),
         Some(spec) => match trial.within_time(user::next_message(spec, trial)).await? {
             Err(error) if error.is_due_to_reply() => return Err(TrialError::Ended(EndedBy::User, error.to_string())),
             said => said?,
         },
-        None if was_malformed => MALFORMED.into(),
         None if trial.plan().submit_takes_answer() => REMINDER_TO_PASS_ANSWER.into(),
         None => REMINDER.into(),
     };

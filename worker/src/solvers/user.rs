@@ -7,13 +7,14 @@ use evalq_core::trial::EndedBy;
 use evalq_evalfile::template::Context;
 use serde_json::{Map, Value};
 
+use super::tool_loop::MALFORMED;
 use crate::context::{Prompt, TrialContext, TrialError};
 
 const END: &str = "[END]";
 
 pub async fn next_message(user: &User, trial: &TrialContext) -> Result<String, TrialError> {
     let context = Context::new(trial.state());
-    let said = trial.log.own_messages().iter().filter(|message| matches!(message, Message::User { .. })).count();
+    let said = trial.log.own_messages().iter().filter(|message| is_users(message)).count();
     let text = match user {
         User::Lines(lines) => lines.get(said).map(|line| trial.render(line, &context)).transpose()?,
         User::From(expression) => {
@@ -31,6 +32,10 @@ pub async fn next_message(user: &User, trial: &TrialContext) -> Result<String, T
     text.ok_or_else(|| TrialError::Ended(EndedBy::User, "the user had no more to say".into()))
 }
 
+fn is_users(message: &Message) -> bool {
+    matches!(message, Message::User { content, .. } if content != MALFORMED)
+}
+
 /// The user's model sees the conversation from the other side, and none of the tool calls.
 async fn ask_model(
     trial: &TrialContext,
@@ -45,7 +50,7 @@ async fn ask_model(
     let mut messages = vec![Message::System { content }, Message::user("Hello! How can I help?")];
     for message in &trial.state().messages {
         match (message, messages.last_mut()) {
-            (Message::User { content, .. }, _) => {
+            (Message::User { content, .. }, _) if is_users(message) => {
                 messages.push(Message::Assistant(Reply { content: content.clone(), ..Reply::default() }));
             }
             (Message::Assistant(reply), Some(Message::User { content, .. })) => {
@@ -54,7 +59,7 @@ async fn ask_model(
             // Providers refuse an empty message.
             (Message::Assistant(reply), _) if reply.content.trim().is_empty() => messages.push(Message::user("…")),
             (Message::Assistant(reply), _) => messages.push(Message::user(&reply.content)),
-            (Message::System { .. } | Message::Tool(_), _) => {}
+            (Message::System { .. } | Message::User { .. } | Message::Tool(_), _) => {}
         }
     }
     let reply = trial.ask(Prompt { role: Role::User, model, messages: &messages, generate }).await;
@@ -66,5 +71,5 @@ async fn ask_model(
     if matches!(reply.stop, Some(Stop::Length | Stop::Context)) {
         return Err(TrialError::transient("the simulated user was cut off; raise `user.generate.max_tokens`"));
     }
-    Ok((!text.ends_with(END)).then(|| text.into()))
+    Ok((!text.trim_end_matches(['.', '*', '`', '"']).ends_with(END)).then(|| text.into()))
 }

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::answer::{error, refusal};
-use crate::models::{AgentRequest, local_answer};
+use crate::models::{AgentRequest, local_answer, parse_json};
 use crate::sandboxes::{Sandbox, SandboxError, Secrets};
 
 const MOST_REQUEST_BYTES: usize = 32 << 20;
@@ -72,7 +72,7 @@ async fn relay(State(Relay { trial, model, secrets }): State<Relay>, request: Re
         format!("the request is not JSON of at most {} MiB: {error}", MOST_REQUEST_BYTES >> 20)
     };
     let request = (body.map_err(|error| unreadable(&error)))
-        .and_then(|bytes| serde_json::from_slice(&secrets.hide(&bytes)).map_err(|error| unreadable(&error)))
+        .and_then(|bytes| parse_json(&secrets.hide(&bytes)).map_err(|error| unreadable(&error)))
         .and_then(|body| AgentRequest::read(path, &head.headers, body));
     let (respond, response) = oneshot::channel();
     room.send(ProxyRequest { request, respond });

@@ -44,6 +44,8 @@ pub struct Session {
     last_turn: u64,
     /// Why the agent's last request for a turn failed, if it did. Should the agent stop there, this is the cause.
     last_failure: Option<TrialError>,
+    /// The thread of the latest request that failed.
+    failed_in: Option<u32>,
     failures: u32,
     /// After a stream had to be cut, replies are sent whole.
     was_cut: bool,
@@ -64,8 +66,20 @@ impl Session {
     pub fn new(trial: &TrialContext) -> Self {
         let (queue, repeats, calls, exchanges) = Default::default();
         let dialogue = Dialogue::new(trial.log.next_thread());
-        let (started, last_turn, last_failure, failures, was_cut) = Default::default();
-        Self { dialogue, queue, repeats, calls, exchanges, started, last_turn, last_failure, failures, was_cut }
+        let (started, last_turn, last_failure, failed_in, failures, was_cut) = Default::default();
+        Self {
+            dialogue,
+            queue,
+            repeats,
+            calls,
+            exchanges,
+            started,
+            last_turn,
+            last_failure,
+            failed_in,
+            failures,
+            was_cut,
+        }
     }
 
     pub fn has_had_no_request(&self) -> bool {
@@ -218,7 +232,15 @@ impl Session {
         let failure = match trial.count_forwarded(&mut call, &exchange.request, uncounted) {
             Ok(forwarded) => {
                 self.failures = 0;
-                self.last_failure.take_if(|_| self.dialogue.kind(exchange.thread) != ThreadKind::SubAgent);
+                self.last_failure.take_if(|failure| match self.dialogue.kind(exchange.thread) {
+                    ThreadKind::SubAgent => false,
+                    // A summary may make room in the context, but a title does nothing for a rejected turn.
+                    ThreadKind::Side => {
+                        self.failed_in == Some(exchange.thread)
+                            || !matches!(failure, TrialError::Model(ModelError::Rejected(_)))
+                    }
+                    ThreadKind::Agent => true,
+                });
                 exchange.reply = Some((forwarded, Some(call)));
                 self.exchanges.insert(number, exchange);
                 self.deliver(number, trial);
@@ -248,6 +270,7 @@ impl Session {
         });
         // A sub-agent's failure is for its caller to deal with.
         if is_agents && self.dialogue.kind(thread) != ThreadKind::SubAgent {
+            self.failed_in = Some(thread);
             self.count_failure(failure)
         } else {
             Ok(())
