@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 from evalq._inspect import imports, messages, records, rows
-from evalq._inspect.settings import settings
+from evalq._inspect.settings import settings, unsent_stops
 from inspect_ai.dataset import MemoryDataset, Sample
 from inspect_ai.model import ChatMessageTool, ChatMessageUser, ContentAudio, ContentImage, ContentText, GenerateConfig
 from inspect_ai.scorer import Score
@@ -42,6 +42,30 @@ def test_reasoning_is_asked_for_in_each_apis_words():
         {"reasoning": {"effort": "low"}, "own": 1},
         {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}, "own": 1},
     ]
+
+
+def test_reasoning_is_asked_for_only_as_the_model_takes_it():
+    config = GenerateConfig(reasoning_effort="medium")
+    assert [settings(api, "gpt-4.1", config, None) for api in ("openai-chat", "openai-responses")] == [{}, {}]
+    older = settings("anthropic", "claude-sonnet-4-5", config, None)
+    assert older["thinking"]["type"] == "enabled"
+    assert older["thinking"]["budget_tokens"] < older["max_tokens"]
+    both = GenerateConfig(reasoning_effort="medium", reasoning_tokens=4096)
+    assert settings("anthropic", "claude-sonnet-4-6", both, None)["thinking"] == {"type": "adaptive"}
+
+
+@pytest.mark.parametrize(("tag", "is_kept"), [("reasoning", True), ("think", False)])
+def test_a_tag_that_a_task_may_ask_for_stays_in_the_text(tag, is_kept):
+    written = f"<{tag}>Hm</{tag}>\nYes"
+    for raw in [{"role": "assistant", "content": written}, [{"type": "text", "text": written}]]:
+        reply = messages.as_inspect_reads({"content": "Yes", "reasoning": "Hm", "raw": raw}, [])
+        assert (reply["content"], reply["reasoning"]) == ((written, None) if is_kept else ("Yes", "Hm"))
+
+
+def test_a_reply_is_cut_at_a_stop_sequence_that_could_not_be_sent():
+    for model, expected in [("gpt-4.1", "Yes "), ("gpt-6-luna", "Yes END no")]:
+        stops = unsent_stops("openai-responses", model, CONFIG)
+        assert messages.as_inspect_reads({"content": "Yes END no"}, stops)["content"] == expected
 
 
 def test_a_providers_own_json_goes_back_only_with_an_unchanged_message():

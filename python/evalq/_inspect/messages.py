@@ -1,7 +1,8 @@
 """Messages and tools between Inspect's form and evalq's."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from inspect_ai.model import (
     ChatCompletionChoice,
@@ -31,6 +32,8 @@ STOPS: dict[str, StopReason] = {
     "paused": "unknown",
     "malformed": "unknown",
 }
+# evalq takes these for reasoning, whereas Inspect leaves them in the text, where a task may have asked for them.
+PROMPTED_TAG = re.compile(r"\s*<(thinking|thought|reasoning)>")
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -95,6 +98,28 @@ def _with_images(content: str | Sequence[Content]) -> Json:
 def tool_definition(tool: ToolInfo) -> Json:
     function = {"description": tool.description, "schema": json_schema_dump(tool.parameters)}
     return {"name": tool.name, "kind": {"function": function}}
+
+
+def as_inspect_reads(reply: Json, stops: Sequence[str]) -> Json:
+    """With its prompted tags back in the text, and cut at the first of `stops`."""
+    for written in _texts(reply.get("raw")):
+        if PROMPTED_TAG.match(written) and written.endswith(reply["content"]):
+            reasoning = reply.get("reasoning") or ""
+            reply = reply | {"content": written, "reasoning": None if reasoning in written else reasoning}
+            break
+    if ends := [reply["content"].index(stop) for stop in stops if stop and stop in reply["content"]]:
+        return {"content": reply["content"][: min(ends)], "usage": reply.get("usage", {})}
+    return reply
+
+
+def _texts(raw: object) -> Iterator[str]:
+    """The texts in a provider's own JSON."""
+    if isinstance(raw, list):
+        for item in raw:
+            yield from _texts(item)
+    elif isinstance(raw, dict):
+        for key, value in raw.items():
+            yield from [value] if key in ("text", "content") and isinstance(value, str) else _texts(value)
 
 
 def to_output(model: str, reply: Json, tools: list[ToolInfo]) -> ModelOutput:

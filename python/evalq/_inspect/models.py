@@ -9,8 +9,8 @@ from inspect_ai.model._model import _models, active_model
 from inspect_ai.tool import ToolChoice, ToolInfo
 
 from . import messages
-from .settings import settings
-from .trial import Json, current
+from .settings import settings, unsent_stops
+from .trial import current
 
 # These call nothing.
 INSPECTS_OWN = ("mockllm", "none")
@@ -78,12 +78,13 @@ class HostedAPI(ModelAPI):  # type: ignore[misc, unused-ignore]
         trial = current()
         messages.check_sendable(input)
         provider, model = self.name.split("/", 1)
+        api = apis.get(provider, "")
         request = {
             "role": self._role() if trial.phase == "solve" else "judge",
             "model": self.name,
             "messages": [messages.to_evalq(message, trial.replies) for message in input],
             "tools": [messages.tool_definition(tool) for tool in tools],
-            "generate": settings(apis.get(provider, ""), model, config, tool_choice if tools else None),
+            "generate": settings(api, model, config, tool_choice if tools else None),
         }
         answer = await trial.request("model", request)
         # Inspect gives these two to the solver as replies, so that an agent can shorten its history and go on.
@@ -91,7 +92,7 @@ class HostedAPI(ModelAPI):  # type: ignore[misc, unused-ignore]
             answer = {"reply": {"content": answer["message"], "stop": answer["ended_by"]}}
         elif "ended_by" in answer:
             await trial.end(answer)
-        reply: Json = answer["reply"]
+        reply = messages.as_inspect_reads(answer["reply"], unsent_stops(api, model, config))
         output = messages.to_output(model, reply, tools)
         trial.replies[output.message.id] = messages.remember(reply, output.message)
         return output

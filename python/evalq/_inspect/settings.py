@@ -12,6 +12,8 @@ from .trial import Json
 UNSUPPORTED = ("best_of", "prompt_logprobs", "fallback_models", "extra_headers", "modalities")
 # OpenAI's models that reason unless they are told not to, and then take no sampling settings.
 REASONING_MODEL = re.compile(r"o\d|gpt-([5-9]|\d\d+(?!-turbo))(?!.*-chat)")
+# OpenAI's models that take no reasoning settings. Inspect asks them through Chat Completions.
+PLAIN_MODEL = re.compile(r"(ft:|chat)?gpt-[34]")
 
 
 def check_supported(config: GenerateConfig) -> None:
@@ -25,6 +27,11 @@ def settings(api: str, model: str, config: GenerateConfig, choice: ToolChoice | 
     check_supported(config)
     write = {"openai-responses": _responses, "anthropic": _anthropic}.get(api, _chat)
     return _given(**write(model, config, choice)) | (config.extra_body or {})
+
+
+def unsent_stops(api: str, model: str, config: GenerateConfig) -> list[str]:
+    """The stop sequences that Inspect would send, and that the Responses API has no field for."""
+    return (config.stop_seqs or []) if api == "openai-responses" and PLAIN_MODEL.match(model) else []
 
 
 def _given(**values: Any) -> Json:
@@ -46,7 +53,8 @@ def _chat(model: str, config: GenerateConfig, choice: ToolChoice | None) -> Json
     same = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
     schema = _openai_schema(config)
     return {
-        **{name: getattr(config, name) for name in (*same, "logprobs", "top_logprobs", "reasoning_effort")},
+        **{name: getattr(config, name) for name in (*same, "logprobs", "top_logprobs")},
+        "reasoning_effort": None if PLAIN_MODEL.match(model) else config.reasoning_effort,
         "stop": config.stop_seqs,
         "response_format": schema and {"type": "json_schema", "json_schema": schema},
         "parallel_tool_calls": choice and config.parallel_tool_calls,
@@ -68,7 +76,9 @@ def _responses(model: str, config: GenerateConfig, choice: ToolChoice | None) ->
     return {
         **({} if REASONING_MODEL.match(model) and effort != "none" else sampling),
         "max_tokens": config.max_tokens,
-        "reasoning": _given(effort=effort, mode=config.reasoning_mode, summary=summary),
+        "reasoning": {}
+        if PLAIN_MODEL.match(model)
+        else _given(effort=effort, mode=config.reasoning_mode, summary=summary),
         "text": _given(verbosity=config.verbosity, format=schema and {"type": "json_schema", **schema}),
         "parallel_tool_calls": choice and config.parallel_tool_calls,
         "tool_choice": {"type": "function", "name": choice.name}
@@ -77,15 +87,27 @@ def _responses(model: str, config: GenerateConfig, choice: ToolChoice | None) ->
     }
 
 
+def _thinking(model: str, config: GenerateConfig) -> tuple[Json, str | None, int | None]:
+    """Anthropic's `thinking`, `effort` and `max_tokens`. Inspect knows which form each Claude takes."""
+    if not (config.reasoning_effort or config.reasoning_tokens or config.effort):
+        return {}, None, config.max_tokens
+    from inspect_ai.model._providers import _claude
+
+    capabilities = _claude.named_claude_capabilities(model)
+    effort = _claude.accepted_effort(capabilities, config.effort)
+    max_tokens = config.max_tokens or _claude.default_max_tokens(capabilities, config)
+    match _claude.resolve_thinking(capabilities, config):
+        case _claude.Adaptive(effort=adaptive):
+            return {"type": "adaptive"}, adaptive, config.max_tokens
+        case _claude.Budget(tokens=tokens):
+            return {"type": "enabled", "budget_tokens": tokens}, effort, max_tokens
+        case _claude.Off(type=off, max_effort=most):
+            return {"type": off}, most if most and effort in ("xhigh", "max") else effort, config.max_tokens
+    return {}, effort, config.max_tokens
+
+
 def _anthropic(model: str, config: GenerateConfig, choice: ToolChoice | None) -> Json:
-    thinking: Json = {}
-    effort: str | None = config.effort
-    if config.reasoning_effort == "none":
-        thinking = {"type": "disabled"}
-    elif config.reasoning_tokens:
-        thinking = {"type": "enabled", "budget_tokens": config.reasoning_tokens}
-    elif config.reasoning_effort:
-        thinking, effort = {"type": "adaptive"}, config.reasoning_effort.replace("minimal", "low")
+    thinking, effort, max_tokens = _thinking(model, config)
     form = None
     if config.response_schema:
         schema = config.response_schema.json_schema.model_copy(deep=True)
@@ -98,7 +120,7 @@ def _anthropic(model: str, config: GenerateConfig, choice: ToolChoice | None) ->
     if choice not in (None, "none") and config.parallel_tool_calls is False:
         tool_choice["disable_parallel_tool_use"] = True
     return {
-        "max_tokens": config.max_tokens,
+        "max_tokens": max_tokens,
         "stop_sequences": config.stop_seqs,
         "thinking": thinking,
         "output_config": _given(effort=effort, format=form),
