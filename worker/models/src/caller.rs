@@ -28,6 +28,9 @@ pub trait Caller: Send + Sync {
     /// Gives back time that has already run on the trial's clock: that of a failed request, from its first byte.
     fn refund(&self, lost: Duration);
 
+    /// Adds time that was off the trial's clock: a stall in a reply that went on, since the model may have been thinking.
+    fn charge(&self, time: Duration);
+
     /// True when `model` starts to hold one of the caller's calls back, and false when that ends or the call is
     /// dropped. A call has at most one hold at a time, and one that never waits has none.
     fn hold(&self, model: &str, hold: Hold, is_held: bool);

@@ -1,5 +1,6 @@
 //! One HTTP request to a provider, with its deadlines.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,6 +21,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_millis(250);
 /// For how many read timeouts a server may send nothing but keep-alives. No trial's clock runs then to end the call.
 const KEEP_ALIVE_TIMEOUTS: u32 = 10;
+/// A reply that has made no progress for this long, or for half of the read timeout, has stalled.
+const STALL: Duration = Duration::from_secs(30);
 
 /// Asked when the read timeout has passed and the reply has not begun: how much longer to wait.
 type TimeLeft<'a> = &'a (dyn Fn() -> Duration + Sync);
@@ -64,8 +67,15 @@ impl Http {
         Ok(Self { client: builder.build()?, headers, base_url: url.clone(), read_timeout: endpoint.read_timeout })
     }
 
-    /// Calls `on_first_byte` when the reply itself begins, which is after its headers and any keep-alives.
-    pub async fn post(&self, call: &Call<'_>, time_left: TimeLeft<'_>, on_first_byte: impl FnOnce()) -> Exchange {
+    /// Calls `on_first_byte` when the reply itself begins, which is after its headers and any keep-alives. Calls
+    /// `on_stall` when the reply stalls, and drops its result when the reply goes on or ends.
+    pub async fn post<Stall>(
+        &self,
+        call: &Call<'_>,
+        time_left: TimeLeft<'_>,
+        on_first_byte: impl FnOnce(),
+        on_stall: impl Fn() -> Stall,
+    ) -> Exchange {
         let failed = |error| Exchange { error: Some(error), ..Exchange::default() };
         let mut response = match self.in_time(self.send(call), Some(time_left)).await {
             Ok(response) => response,
@@ -78,7 +88,7 @@ impl Http {
                 return failed(if error.no_route { self.with_address(error) } else { error });
             }
             let mut reader = Reader::new(call.api.assembler(), &call.asked);
-            let outcome = self.read(&mut response, &mut reader, time_left, on_first_byte).await;
+            let outcome = self.read(&mut response, &mut reader, time_left, on_first_byte, on_stall).await;
             reader.finish(outcome)
         })
         .await
@@ -93,17 +103,36 @@ impl Http {
         self.client.post(url).headers(headers).body(call.body.clone()).send()
     }
 
-    async fn read(
+    async fn read<Stall>(
         &self,
         response: &mut Response,
         reader: &mut Reader<'_>,
         time_left: TimeLeft<'_>,
         on_first_byte: impl FnOnce(),
+        on_stall: impl Fn() -> Stall,
     ) -> Result<(), RequestError> {
-        let (opened, longest) = (awake::Instant::now(), self.read_timeout.saturating_mul(KEEP_ALIVE_TIMEOUTS));
-        let mut on_first_byte = Some(on_first_byte);
-        while let Some(chunk) = self.in_time(response.chunk(), (!reader.has_begun()).then_some(time_left)).await? {
+        let (patience, longest) =
+            (STALL.min(self.read_timeout / 2), self.read_timeout.saturating_mul(KEEP_ALIVE_TIMEOUTS));
+        let (mut on_first_byte, mut progressed, mut stall) = (Some(on_first_byte), awake::Instant::now(), None);
+        loop {
+            let (before, has_begun) = (reader.progress(), reader.has_begun());
+            let chunk = {
+                let mut next = pin!(self.in_time(response.chunk(), (!has_begun).then_some(time_left)));
+                let may_stall = has_begun && stall.is_none();
+                tokio::select! {
+                    biased;
+                    chunk = &mut next => chunk,
+                    () = async { awake::sleep(patience.saturating_sub(progressed.elapsed())).await }, if may_stall => {
+                        stall = Some(on_stall());
+                        next.await
+                    }
+                }
+            };
+            let Some(chunk) = chunk? else { break };
             reader.push(&chunk)?;
+            if reader.progress() > before {
+                (progressed, stall) = (awake::Instant::now(), None);
+            }
             if let Some(notify) = on_first_byte.take_if(|_| reader.has_begun()) {
                 notify();
             }
@@ -111,7 +140,7 @@ impl Http {
                 let _ = tokio::time::timeout(LINGER, response.chunk()).await;
                 break;
             }
-            if !reader.has_begun() && opened.elapsed() > longest && time_left().is_zero() {
+            if progressed.elapsed() > longest && (has_begun || time_left().is_zero()) {
                 return Err(RequestError::unavailable(format!("the server sent only keep-alives for {longest:?}")));
             }
         }
@@ -134,7 +163,7 @@ impl Http {
         step: impl Future<Output = reqwest::Result<T>>,
         time_left: Option<TimeLeft<'_>>,
     ) -> Result<T, RequestError> {
-        let (mut step, mut wait) = (std::pin::pin!(step), self.read_timeout);
+        let (mut step, mut wait) = (pin!(step), self.read_timeout);
         while !wait.is_zero() {
             if let Some(outcome) = awake::timeout(wait, &mut step).await {
                 return outcome.map_err(RequestError::unavailable);

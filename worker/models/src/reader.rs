@@ -51,7 +51,12 @@ impl<'a> Reader<'a> {
 
     /// Whether anything but white space, comments, keep-alive events and word of a queue has arrived.
     pub fn has_begun(&self) -> bool {
-        self.is_json == Some(true) || self.events > 0
+        self.progress() > 0
+    }
+
+    /// Grows with each piece of the reply itself.
+    pub fn progress(&self) -> u64 {
+        if self.is_json == Some(true) { self.pending.len() as u64 } else { self.events }
     }
 
     pub fn is_closed(&self) -> bool {

@@ -108,6 +108,15 @@ impl Clock {
         });
     }
 
+    /// Charges time that has just passed in a pause. A clock that is not running would not have counted it.
+    pub(crate) fn charge(&self, time: Duration) {
+        self.update(|state| {
+            if state.is_running() {
+                state.charged += time;
+            }
+        });
+    }
+
     /// Charges for a call that was answered from the store: up to where the clock first stood at its end, but no more
     /// than it took. Says whether that has used up the time.
     pub(crate) fn catch_up(&self, stood_at: Duration, took: Duration) -> bool {

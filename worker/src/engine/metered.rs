@@ -79,6 +79,10 @@ impl Caller for Metered<'_> {
         self.clock.refund(lost);
     }
 
+    fn charge(&self, time: Duration) {
+        self.clock.charge(time);
+    }
+
     fn hold(&self, model: &str, hold: Hold, is_held: bool) {
         let EngineRuntime { host, permit, .. } = self.runtime;
         host.permits.hold(permit.flow(), model, hold, is_held);

@@ -4,6 +4,7 @@ pub mod retries;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use evalq_backends::counters::RateLimiter;
 use evalq_backends::telemetry::{metrics, spans};
@@ -152,9 +153,14 @@ impl Gateway {
             state.queue.reply_began(sent);
             first_byte.get_or_init(Instant::now);
         };
+        // Otherwise the time limit could end a reply that the provider has lost, and the trial would be scored.
+        let stalled = Mutex::new(Duration::ZERO);
+        let on_stall = || {
+            scopeguard::guard((pause_clock(caller), Instant::now()), |(_, since)| *stalled.lock() += since.elapsed())
+        };
         let exchange = tokio::select! {
             biased;
-            exchange = http.post(call, &time_left, on_first_byte) => exchange,
+            exchange = http.post(call, &time_left, on_first_byte, on_stall) => exchange,
             never = Box::pin(held.after_silence(|| first_byte.get().is_some())) => match never {},
             never = Box::pin(state.queue.follow(sent, || first_byte.get().is_some())) => match never {},
         };
@@ -167,8 +173,10 @@ impl Gateway {
 
         let error = outcome.as_ref().err().map(RequestError::label);
         metrics::model_call(&self.name, model_name(call.model), seconds, error);
-        if let Some(charged) = charged.filter(|_| error.is_some()) {
-            caller.refund(charged);
+        match (charged, stalled.into_inner()) {
+            (Some(charged), stalled) if error.is_some() => caller.refund(charged.saturating_sub(stalled)),
+            (_, Duration::ZERO) => {}
+            (_, stalled) => caller.charge(stalled),
         }
         Box::pin(self.account(call, usage, caller)).await;
         outcome.map(|mut answer| {

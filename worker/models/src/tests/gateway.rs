@@ -139,8 +139,8 @@ async fn an_outage_that_lasts_too_long_has_its_own_error() {
 }
 
 #[tokio::test]
-async fn the_clock_starts_at_the_first_byte_of_the_reply() {
-    let server = StandIn::new(Api::OpenAiChat).await;
+async fn the_clock_starts_at_the_first_byte_and_is_charged_for_a_stall_that_ends() {
+    let server = StandIn::with(json!({"read_timeout": 6}), Arc::new(Ledger::default())).await;
     let (send, chunks) = futures::channel::mpsc::unbounded::<Result<String, std::io::Error>>();
     server.queue(respond(200, Body::from_stream(chunks)));
     let serve = async {
@@ -148,9 +148,26 @@ async fn the_clock_starts_at_the_first_byte_of_the_reply() {
         assert_eq!(*server.trial.pauses.lock(), [true]);
         send.unbounded_send(Ok(events([json!({"choices": [{"delta": {"content": "Hi"}}]})]))).unwrap();
         until(|| (*server.trial.pauses.lock() == [true, false]).then_some(())).await;
+        until(|| (*server.trial.pauses.lock() == [true, false, true]).then_some(())).await;
         send.unbounded_send(Ok(events(["[DONE]"]))).unwrap();
     };
     assert_eq!(tokio::join!(server.ask(), serve).0.unwrap().content, "Hi");
+    assert!(!server.trial.charged.lock().is_zero());
+}
+
+#[tokio::test]
+async fn a_reply_that_stalls_behind_keep_alives_stops_the_clock_and_is_tried_again() {
+    let server = StandIn::with(json!({"read_timeout": 1}), Arc::new(Ledger::default())).await;
+    let start = futures::stream::iter([events([json!({"choices": [{"delta": {"content": "Lost"}}]})])]);
+    let pings = futures::stream::repeat(": ping\n\n".to_owned()).then(async |ping| {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        ping
+    });
+    server.queue(respond(200, Body::from_stream(start.chain(pings).map(Ok::<_, std::io::Error>))));
+    assert_eq!(server.queue(respond(200, SAID)).ask().await.unwrap().content, "Hi");
+    // For the first byte, the stall, the back-off, and the second request's first byte.
+    assert_eq!(*server.trial.pauses.lock(), [true, false].repeat(4));
+    assert!(server.trial.charged.lock().is_zero());
 }
 
 #[tokio::test]

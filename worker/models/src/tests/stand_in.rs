@@ -155,6 +155,7 @@ pub struct Trial {
     pub spent: Mutex<Vec<Usage>>,
     pub pauses: Mutex<Vec<bool>>,
     pub refunds: Mutex<Vec<Duration>>,
+    pub charged: Mutex<Duration>,
     pub holds: Mutex<Vec<(Hold, bool)>>,
 }
 
@@ -184,6 +185,10 @@ impl Caller for Trial {
         // A clock that is paused has nothing to give back.
         let depth: i32 = self.pauses.lock().iter().map(|&is_paused| if is_paused { 1 } else { -1 }).sum();
         self.refunds.lock().extend((depth == 0).then_some(lost));
+    }
+
+    fn charge(&self, time: Duration) {
+        *self.charged.lock() += time;
     }
 
     fn hold(&self, _: &str, hold: Hold, is_held: bool) {
