@@ -102,6 +102,19 @@ fn only_the_verifier_gives_a_reward() {
 }
 
 #[test]
+fn a_verifier_is_not_broken_by_a_harmless_error_or_by_what_the_fix_must_add() {
+    let lab = Lab::new();
+    let partial = "absent-tool; { cat /tmp/earned || echo 0.2; } >/logs/verifier/reward.txt";
+    task(&lab, "partial", &prebuilt(), "echo 1 >/tmp/earned", partial);
+    for (name, module) in [("project", "shop"), ("library", "json")] {
+        let verifier = format!("cd /tmp; touch shop.py; python3 -c 'from {module} import helper'; {FAIL}");
+        task(&lab, name, &prebuilt(), "true", &verifier);
+    }
+    let trials = trials(&lab, &lab.evalq(&["run", "tasks", "--oracle", "--json"]).exits(1).json());
+    assert_eq!(["partial", "project", "library"].map(|name| reward(&trials[name])), [Some(1.), Some(0.), None]);
+}
+
+#[test]
 fn a_task_starts_where_docker_would_and_its_tests_belong_to_the_verifier() {
     let lab = Lab::new();
     let verifier = format!("[ \"$(cat /tmp/start; stat -c %U /tests /tests/*)\" = $'/\\nroot\\nroot' ] && {PASS}");

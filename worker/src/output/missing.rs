@@ -22,7 +22,7 @@ const WORDINGS: [(&str, Option<&str>); 20] = [
     (r"child_exception_type.*\s+FileNotFoundError: .*: '([^'/]+)'", Some(HAS_PROGRAM)),
     (r"(?m)^make(?:\[\d+\])?: ([^\s:/]+): (?:No such file|Command not found)", Some(HAS_PROGRAM)),
     (r"No module named '?([\w.]+)", Some(HAS_PYTHON_MODULE)),
-    (r"cannot import name '(\w+)'", None),
+    (r"cannot import name '(\w+)'(?: from '[\w.]+' \((?<file>/[^)\n]+)\))?", None),
     (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:not found|No such file)", None),
     (r"(?m)^\S*sh: (?:line )?(?:\d+: )?(\S*/\S+): (?:Permission denied|cannot execute)", None),
     (r"(?m)^\S*sh: (?:0: cannot open )?([^\s:]+): No such file", None),
@@ -44,6 +44,8 @@ pub struct Missing {
     pub name: String,
     /// A place in `WORDINGS`. A file that is there but cannot be run is not one that is absent.
     wording: Option<usize>,
+    /// A Python file lacks it that is neither Python's, an installed package's, nor under `/tests`.
+    pub is_in_project: bool,
 }
 
 /// The exit code of a shell that cannot find a program.
@@ -55,6 +57,7 @@ pub fn in_output(done: &Output) -> Vec<Missing> {
         return vec![Missing {
             name: format!("a program that it does not name (exit code {NOT_FOUND})"),
             wording: None,
+            is_in_project: false,
         }];
     }
     named
@@ -66,9 +69,15 @@ fn in_text(text: &str) -> Vec<Missing> {
     if text.is_empty() {
         return Vec::new();
     }
+    let is_foreign =
+        |file: &str| file.starts_with("/tests/") || file.contains("/lib/python") || file.contains("-packages/");
     let found = PATTERNS.iter().enumerate().flat_map(|(wording, pattern)| {
         let matches = pattern.iter().flat_map(|pattern| pattern.captures_iter(text)).take(MOST_NAMES);
-        matches.map(move |found| Missing { name: found[1].into(), wording: Some(wording) })
+        matches.map(move |found| Missing {
+            name: found[1].into(),
+            wording: Some(wording),
+            is_in_project: found.name("file").is_some_and(|file| !is_foreign(file.as_str())),
+        })
     });
     IndexSet::<_>::from_iter(found).into_iter().take(MOST_NAMES).collect()
 }
@@ -150,7 +159,7 @@ mod tests {
 
     #[test]
     fn a_name_is_a_whole_word() {
-        let missing = Missing { name: "/app/run".into(), wording: None };
+        let missing = Missing { name: "/app/run".into(), wording: None, is_in_project: false };
         assert!(missing.is_named_in("Write `run`.") && !missing.is_named_in("running a rerun"));
     }
 }

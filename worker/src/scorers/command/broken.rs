@@ -22,11 +22,12 @@ enum Evidence {
     Passed,
 }
 
-fn passed(scores: &Scores) -> bool {
-    scores.values().next().is_some_and(|score| score.value.is_some_and(|value| value > 0.0))
-}
-
 impl Scoring<'_> {
+    /// The score with the scorer's own name, or else the first.
+    fn own(&self, scores: &Scores) -> Score {
+        scores.get(self.name).or(scores.values().next()).cloned().unwrap_or_default()
+    }
+
     /// A scorer that lacks something gives no score, until that is shown to be the model's to supply.
     pub(super) async fn unless_broken(
         &self,
@@ -35,8 +36,9 @@ impl Scoring<'_> {
         command: &Command,
     ) -> Result<Scores, TrialError> {
         let Self { spec, state, trial, .. } = *self;
+        let own = self.own(&scores);
         let (lacks_nothing, is_verifier, has_passed) =
-            (missing.is_empty(), spec.value == ValueFrom::Reward, passed(&scores));
+            (missing.is_empty(), spec.value == ValueFrom::Reward, own.value > Some(0.0));
         let steps = trial.task().steps;
         // An early step often passes with no work at all, so a fresh sandbox would show nothing.
         if has_passed && !lacks_nothing && spec.harbor.is_some() && self.has_steps() {
@@ -45,9 +47,12 @@ impl Scoring<'_> {
         // A Harbor task has no `agent_supplies`, so its instruction stands in for that.
         let instruction = if is_verifier && !lacks_nothing { state.input.messages() } else { Vec::new() };
         let of_steps = || steps.iter().filter_map(|step| step.instruction.as_deref()).filter(|_| is_verifier);
+        // Its hidden tests may also import what the fix has to add to the project.
+        let to_add = missing.iter().filter(|it| is_verifier && it.is_in_project);
+        let to_add = Vec::from_iter(to_add.map(|it| it.name.clone()));
         let supplied = || {
             let instructions = instruction.iter().map(Message::content).chain(of_steps());
-            spec.agent_supplies.iter().map(String::as_str).chain(instructions)
+            spec.agent_supplies.iter().chain(&to_add).map(String::as_str).chain(instructions)
         };
         missing.retain(|it| !supplied().any(|text| it.is_named_in(text)));
 
@@ -55,8 +60,7 @@ impl Scoring<'_> {
             && missing.iter().all(|it| self.could_supply(it, command))
             && trial.runtime.is_supplied(&self.key(Evidence::Passed)?);
         let lacking =
-            if missing.is_empty() || is_cleared { None } else { self.lacks_anyway(&missing, has_passed).await? };
-        let own = scores.values().next().cloned().unwrap_or_default();
+            if missing.is_empty() || is_cleared { None } else { self.lacks_anyway(&missing, own.value).await? };
         // With no number printed, the scorer crashed on what the model failed to supply.
         let zero = (own.value.is_none() && !is_verifier).then_some(0.0);
         let Some((lacking, evidence)) = lacking else {
@@ -75,7 +79,8 @@ impl Scoring<'_> {
         let name = &lacking.name;
         let why =
             format!("the scorer fails on `{name}` in a fresh sandbox too. Fix that, or list it in `agent_supplies`");
-        let unscored = Score::unscored(output::with_line(why, own.explanation.as_deref().unwrap_or_default()));
+        let printed = scores.values().find_map(|score| score.explanation.as_deref());
+        let unscored = Score::unscored(output::with_line(why, printed.unwrap_or_default()));
         if has_passed || !self.could_supply(lacking, command) {
             return Ok(self.single(unscored));
         }
@@ -91,7 +96,7 @@ impl Scoring<'_> {
     async fn lacks_anyway<'m>(
         &self,
         missing: &'m [Missing],
-        has_passed: bool,
+        value: Option<f64>,
     ) -> Result<Option<(&'m Missing, Evidence)>, TrialError> {
         let Self { spec, trial, .. } = *self;
         let sandbox = self.fresh_sandbox().await?;
@@ -114,8 +119,10 @@ impl Scoring<'_> {
         for got_past in fresh_missing.iter().filter(|it| trial.workspace.has_changes() && !missing.contains(it)) {
             trial.runtime.record_supplied(&Pending::key_for(&self.key(Evidence::Ran)?, &got_past.name)).await?;
         }
-        // A pass counts unless no work at all passes too, as it does with `missing-program | tail`.
-        if has_passed && !passed(&fresh_scores) {
+        // A pass counts unless no work at all passes too, as it does with `missing-program | tail`. A verifier may give
+        // partial credit for no work.
+        let fresh = self.own(&fresh_scores).value;
+        if value > Some(0.0) && (fresh <= Some(0.0) || (spec.value == ValueFrom::Reward && value > fresh)) {
             return Ok(None);
         }
         if let Some(same) = missing.iter().find(|it| fresh_missing.contains(it)) {
