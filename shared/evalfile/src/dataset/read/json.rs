@@ -4,8 +4,9 @@ use std::io::{self, BufRead, Cursor};
 
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
-use super::{Lines, Numbered, Rows, text_of, too_long, unreadable};
+use super::{Lines, Numbered, Rows, only, text_of, too_long, unreadable};
 use crate::dataset::columns::Columns;
 use crate::dataset::row::Row;
 use crate::limits::MAX_ROW_BYTES;
@@ -28,11 +29,15 @@ pub(super) fn values(text: impl BufRead + 'static, columns: &Columns) -> Rows {
     if let Some((line, Ok(text))) = &first
         && !in_list
         && rest.peek().is_none()
-        && let Some(list) = wrapped_list(text, columns)
     {
-        let offset = list.as_ptr().addr() - text.as_ptr().addr();
-        let line = line + text[..offset].matches('\n').count();
-        return Box::new(Objects::new(Cursor::new(list.to_owned()), line).map(parse));
+        if let Some(list) = wrapped_list(text, columns) {
+            let offset = list.as_ptr().addr() - text.as_ptr().addr();
+            let line = line + text[..offset].matches('\n').count();
+            return Box::new(Objects::new(Cursor::new(list.to_owned()), line).map(parse));
+        } else if holds_columns(text) {
+            let advice = r#"save a list of rows, as pandas does with `orient="records"`, or put a single row in `[ ]`"#;
+            return only(*line, format!("this object seems to hold whole columns; {advice}"));
+        }
     }
     Box::new(first.into_iter().chain(rest).map(parse))
 }
@@ -43,6 +48,18 @@ fn wrapped_list<'a>(text: &'a str, columns: &Columns) -> Option<&'a str> {
     let holds_objects = |value: &&str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
     let mut lists = fields.values().map(|value| value.get()).filter(holds_objects);
     lists.next().filter(|_| lists.next().is_none() && columns.count_among(fields.keys()) == 0)
+}
+
+/// As in `{"q": ["a", "b"], …}` or `{"q": {"0": "a", "1": "b"}, …}`, which would pass for one row.
+fn holds_columns(text: &str) -> bool {
+    let length = |column: &Value| match column {
+        Value::Array(cells) if !cells.iter().any(Value::is_object) => cells.len(),
+        Value::Object(cells) if cells.contains_key("0") => cells.len(),
+        _ => 0,
+    };
+    let fields: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
+    let first = fields.values().next().map_or(0, length);
+    fields.len() > 1 && first > 1 && fields.values().all(|column| length(column) == first)
 }
 
 fn parse((line, text): Numbered<String>) -> Numbered<Row> {

@@ -148,6 +148,11 @@ impl Header {
                 self.separator,
             ));
         }
+        let is_rule =
+            |cell: &String| is_blank(cell) || (cell.contains("--") && cell.trim_matches([' ', ':', '-']).is_empty());
+        if self.separator == '|' && cells.iter().all(is_rule) {
+            return Err("this is the rule of a Markdown table; save the table as CSV".into());
+        }
         let repeats = || self.names.iter().zip(&cells).all(|(name, cell)| name.eq_ignore_ascii_case(cell.trim()));
         if (width > 1 || self.line == 0) && repeats() {
             let hint = if self.line == 0 { ", which is only for a table with no header" } else { "" };

@@ -188,3 +188,20 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn whole_columns_and_markdown_tables_are_not_taken_for_rows() {
+    for (name, content, cause) in [
+        ("a.json", r#"{"input": ["a", "b"], "target": ["c", "d"]}"#, "whole columns"),
+        ("a.json", r#"{"input": {"0": "a", "1": "b"}, "target": {"0": "c", "1": "d"}}"#, "whole columns"),
+        ("a.csv", "| input | target |\n|---|:--|\n| a | c |\n", "Markdown"),
+    ] {
+        let folder = Folder::new();
+        folder
+            .write(name, content)
+            .write("e.yaml", format!("model: a/b\nscorers: {{ok: {{type: exact}}}}\ndataset: {name}"));
+        let refusal = folder.open("e.yaml", &Options::default()).unwrap_err();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+    assert_eq!(read("a.json", r#"{"input": "a", "target": ["c", "d"]}"#).len(), 1);
+}
