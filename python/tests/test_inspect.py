@@ -66,6 +66,8 @@ def test_a_reply_is_cut_at_a_stop_sequence_that_could_not_be_sent():
     for model, expected in [("gpt-4.1", "Yes "), ("gpt-6-luna", "Yes END no")]:
         stops = unsent_stops("openai-responses", model, CONFIG)
         assert messages.as_inspect_reads({"content": "Yes END no"}, stops)["content"] == expected
+    refusal = {"content": "No. Never.", "stop": "refusal"}
+    assert messages.as_inspect_reads(refusal, ["."]) == refusal
 
 
 def test_a_providers_own_json_goes_back_only_with_an_unchanged_message():

@@ -107,9 +107,11 @@ def as_inspect_reads(reply: Json, stops: Sequence[str]) -> Json:
             reasoning = reply.get("reasoning") or ""
             reply = reply | {"content": written, "reasoning": None if reasoning in written else reasoning}
             break
-    if ends := [reply["content"].index(stop) for stop in stops if stop and stop in reply["content"]]:
-        return {"content": reply["content"][: min(ends)], "usage": reply.get("usage", {})}
-    return reply
+    ends = [reply["content"].index(stop) for stop in stops if stop and stop in reply["content"]]
+    if not ends or reply.get("stop") in ("context", "refusal"):
+        return reply
+    kept = {key: value for key, value in reply.items() if key not in ("raw", "stop", "tool_calls")}
+    return kept | {"content": reply["content"][: min(ends)]}
 
 
 def _texts(raw: object) -> Iterator[str]:
