@@ -21,7 +21,9 @@ pub fn next_turn(request: &Request) -> Result<Reply, ModelError> {
     let number = request.messages.iter().filter(|message| message.is_generated()).count() + 1;
 
     let turns = request.row["replay"].as_array();
-    let turns = turns.ok_or_else(|| reject("but the row has no `replay` column with a list of them".into()))?;
+    let turns = turns.ok_or_else(|| {
+        reject("but the row has no `replay` column with a list of them, which a CSV cell cannot be".into())
+    })?;
     let turn = turns.get(number - 1);
     let turn = turn.ok_or_else(|| reject(format!("but the row has {} and this is turn {number}", turns.len())))?;
     let turn = Turn::deserialize(turn).map_err(|error| reject(format!("but turn {number} is unreadable: {error}")))?;

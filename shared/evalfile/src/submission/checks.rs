@@ -122,7 +122,10 @@ fn check_name(what: &str, name: &str) -> Result<(), String> {
     if name.trim().is_empty() {
         Err(format!("the {what} is empty"))
     } else if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
-        Err(format!("the {what} `{}` must be one line of at most {MAX_NAME_BYTES} bytes", excerpt(name)))
+        Err(format!(
+            "the {what} `{}` must be one line of at most {MAX_NAME_BYTES} bytes, with no control character",
+            excerpt(name)
+        ))
     } else {
         Ok(())
     }
