@@ -131,7 +131,7 @@ fn a_worker_that_cannot_read_long_texts_errors_nothing_and_a_lost_one_ends_its_t
 }
 
 #[test]
-fn slow_files_go_to_an_object_store_which_is_waited_for() {
+fn files_go_to_an_object_store_which_is_waited_for() {
     let (lab, s3) = (Lab::new(), Services::start_only(&[Service::S3]));
     s3.keep_files_of(&lab);
     let doctor = |changed: &[(&str, &str)]| {

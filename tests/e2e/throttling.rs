@@ -113,7 +113,7 @@ fn a_wrong_address_is_named_while_it_is_waited_for() {
 }
 
 #[test]
-fn slow_requests_that_always_fail_are_errored_even_when_they_take_every_place() {
+fn requests_that_always_fail_are_errored_even_when_they_take_every_place() {
     let lab = Lab::new();
     let step = |n| if n < 4 { say("42").failing(500, "server_error") } else { say("42") };
     let rows = Vec::from_iter((0..10).map(|n| json!({"input": script([step(n)])["input"], "target": "42"})));

@@ -10,7 +10,7 @@ use evalq_backends::retry::retry_outages;
 use reqwest::Url;
 use tempfile::TempDir;
 
-suite!([folder, s3], [slow_objects_come_back_until_they_are_deleted]);
+suite!([folder, s3], [objects_come_back_until_they_are_deleted]);
 
 struct Place {
     objects: Arc<dyn Objects>,
@@ -48,7 +48,7 @@ async fn s3() -> Place {
     Place { objects: objects.unwrap(), server: Some(server), _folder: folder }
 }
 
-async fn slow_objects_come_back_until_they_are_deleted(place: Place) {
+async fn objects_come_back_until_they_are_deleted(place: Place) {
     let (objects, content) = (&*place.objects, Vec::from_iter((0..600_000).map(|at| (at % 251) as u8)));
     retry_outages("it to start", || objects::probe(objects)).await.unwrap();
     assert_eq!(objects.get("a/b").await.unwrap(), None);

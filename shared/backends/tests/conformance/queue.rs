@@ -113,7 +113,7 @@ async fn a_cancelled_wait_loses_nothing(queue: impl Queue) {
 }
 
 #[tokio::test]
-async fn slow_a_broker_with_an_alarm_is_waited_for_on_one_connection() {
+async fn a_broker_with_an_alarm_is_waited_for_on_one_connection() {
     let folder = tempfile::tempdir().unwrap();
     // The broker stops when the script's stdin closes.
     let mut holder = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/services"))
