@@ -69,9 +69,13 @@ impl EngineRuntime {
         Metered::new(self, clock)
     }
 
-    /// Says whether the lease still held. New turns clear a suspect, which then runs like any other trial.
+    /// Also stores new replies, and says whether the lease still held. New turns clear a suspect, which then runs like
+    /// any other trial.
     async fn write_progress(&self, write: Write) -> Result<bool, StoreError> {
-        let (clears, is_stored) = (write.has_new_turns(), self.host.writer.write(&self.run.id, write).await?);
+        let write = self.host.services.store.move_long_texts_to_blobs(&self.run.id, write).await?;
+        // The attempt may end at any await, so there must be none between taking the replies and queueing them.
+        let write = write.keeping_replies(self.replay.drain()?);
+        let (clears, is_stored) = (write.has_new_turns(), self.host.writer.enqueue(&self.run.id, write).await?);
         if clears && is_stored {
             let mut pass = self.pass.lock();
             *pass = pass.take().map(Pass::cleared);
@@ -86,14 +90,12 @@ impl EngineRuntime {
 
     /// Stores new replies and progress for as long as the attempt lasts.
     pub async fn keep_saving(&self) -> Infallible {
-        let replay = &self.replay;
         loop {
             self.has_unsaved.notified().await;
             sleep(SAVE_DELAY).await;
             let save = async {
                 let write = Write::new(self.lease, &Change::Progress, None, LogPiece::default())?;
-                self.write_progress(write.keeping_replies(replay.drain()?).showing_progress(self.progress.drain()?))
-                    .await
+                self.write_progress(write.showing_progress(self.progress.drain()?)).await
             };
             // Replies that are not stored are only paid for again.
             let _ = Box::pin(save).await;

@@ -102,11 +102,15 @@ impl BatchWriter {
 
     /// Resolves once the write is stored, with false if its lease no longer held.
     pub async fn write(&self, run: &RunId, write: Write) -> store::Result<bool> {
-        let write = self.0.store.move_long_texts_to_blobs(run, write).await?;
+        self.enqueue(run, self.0.store.move_long_texts_to_blobs(run, write).await?).await
+    }
+
+    /// The same for a write whose long texts have been moved. It is stored even if the future is dropped.
+    pub fn enqueue(&self, run: &RunId, write: Write) -> impl Future<Output = store::Result<bool>> {
         let (done, stored) = oneshot::channel();
         self.0.unwritten.lock().entries.push(Entry { run: run.clone(), write, done });
         self.0.arrived.notify_one();
-        stored.await.unwrap_or(Ok(false))
+        async { stored.await.unwrap_or(Ok(false)) }
     }
 
     /// The reading is stored with the next write, if not before.
